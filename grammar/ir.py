@@ -1,0 +1,285 @@
+"""The typed WGSL program. Names are resolved, conversions explicit, and loops have one form.
+
+Nodes compare by identity. A name is kept for messages and signatures, never for decisions.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from grammar.diagnostics import Span
+from grammar.types import Scalar, Space, Type
+
+Constant = bool | int | float | tuple["Constant", ...]
+"""A scalar, or the elements, columns or members of a composite. A u32 is never negative."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Symbol:
+    """An immutable value: a `let` or a parameter. `builtin` is a parameter's `@builtin` name."""
+
+    name: str
+    type: Type
+    span: Span
+    builtin: str | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Variable:
+    """A `var`. `type` is what it stores; `slot` is a resource's (group, binding)."""
+
+    name: str
+    type: Type
+    space: Space
+    span: Span
+    writable: bool = True
+    slot: tuple[int, int] | None = None
+    initializer: Expression | None = None  # of a `var<private>`
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Override:
+    name: str
+    type: Scalar
+    span: Span
+    id: int | None
+    default: Expression | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Expression:
+    """`type` is None only for a call that returns nothing."""
+
+    type: Type | None
+    span: Span
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Literal(Expression):
+    """Any const-expression, evaluated."""
+
+    value: Constant
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Use(Expression):
+    symbol: Symbol
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OverrideUse(Expression):
+    """Gone after `specialize`."""
+
+    override: Override
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Address(Expression):
+    """A pointer to `variable`."""
+
+    variable: Variable
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Load(Expression):
+    pointer: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Index(Expression):
+    """An element of an array, vector (`v.x` too) or matrix. Of a pointer, a pointer to it."""
+
+    base: Expression
+    index: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Field(Expression):
+    """Member number `index` of a struct. Of a pointer, a pointer to it."""
+
+    base: Expression
+    index: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Swizzle(Expression):
+    """Two to four lanes of a vector value."""
+
+    base: Expression
+    lanes: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Unary(Expression):
+    """`-`, `!` or `~`."""
+
+    op: str
+    operand: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Binary(Expression):
+    """`op` is WGSL's token. A scalar beside a vector or matrix is not splatted."""
+
+    op: str
+    left: Expression
+    right: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Construct(Expression):
+    """A composite from its parts.
+
+    A vector takes scalars and vectors of its own scalar type, or one scalar to splat. A matrix
+    takes its columns, or all of its scalars. A zero value is a `Literal`.
+    """
+
+    parts: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Convert(Expression):
+    """A scalar, vector or matrix converted, value by value, to the scalar type of `type`."""
+
+    operand: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Builtin(Expression):
+    """A built-in function by its WGSL name, `bitcast`, barriers and atomics included."""
+
+    name: str
+    arguments: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call(Expression):
+    function: Function
+    arguments: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Statement:
+    span: Span
+
+
+Block = tuple[Statement, ...]
+"""Scopes are resolved, so a nested `{ }` is spliced into its parent."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Let(Statement):
+    symbol: Symbol
+    value: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Declare(Statement):
+    """A function's `var`. Each time it runs, the variable becomes `value`, or zero."""
+
+    variable: Variable
+    value: Expression | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Store(Statement):
+    """`a op= b` and `a++` are a `Store` of a `Binary`, after a `Let` of the pointer if need be."""
+
+    pointer: Expression
+    value: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Evaluate(Statement):
+    """A call statement, or `_ = value`."""
+
+    value: Expression
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class If(Statement):
+    condition: Expression
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Case:
+    values: tuple[int, ...]
+    is_default: bool
+    body: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Switch(Statement):
+    selector: Expression
+    cases: tuple[Case, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Loop(Statement):
+    """Every loop. The condition of a `for` or `while` is a first `If(condition, (), (Break,))`."""
+
+    body: Block
+    continuing: Block
+    break_if: Expression | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Break(Statement):
+    """Leaves the nearest loop or switch."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Continue(Statement):
+    pass
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Return(Statement):
+    value: Expression | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Function:
+    name: str
+    parameters: tuple[Symbol, ...]
+    result: Type | None
+    body: Block
+    span: Span
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class EntryPoint:
+    """A compute entry point, with what it uses, directly or through calls.
+
+    Every parameter is one built-in value: a struct of them is rebuilt by a first `Let`.
+    `variables` are the module-scope ones, resources first and in binding order.
+    """
+
+    function: Function
+    workgroup_size: tuple[Expression, Expression, Expression]  # Literals after `specialize`
+    variables: tuple[Variable, ...]
+    overrides: tuple[Override, ...]
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def local_size(self) -> tuple[int, int, int]:
+        """The workgroup size of a specialized entry point."""
+        x, y, z = (
+            size.value
+            for size in self.workgroup_size
+            if isinstance(size, Literal) and isinstance(size.value, int)
+        )
+        return x, y, z
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Module:
+    entry_points: tuple[EntryPoint, ...]
+    variables: tuple[Variable, ...]
+    overrides: tuple[Override, ...]
+    span: Span

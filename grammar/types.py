@@ -1,0 +1,152 @@
+"""WGSL's concrete types and their memory layout (specification section 14.4)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, assert_never
+
+if TYPE_CHECKING:
+    from grammar.ir import Expression
+
+Space = Literal["function", "private", "workgroup", "uniform", "storage"]
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """`bool`, `i32`, `u32`, `f32` or `f16`. Abstract numbers do not outlive the checker."""
+
+    name: str
+
+    @property
+    def is_float(self) -> bool:
+        return self.name in ("f32", "f16")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+BOOL, I32, U32, F32, F16 = (Scalar(name) for name in ("bool", "i32", "u32", "f32", "f16"))
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    element: Scalar
+    count: int
+
+    def __str__(self) -> str:
+        return f"vec{self.count}<{self.element}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """`count` columns, each an `element`."""
+
+    element: Vector
+    count: int
+
+    def __str__(self) -> str:
+        return f"mat{self.count}x{self.element.count}<{self.element.element}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """`count` is None for a run-time size, and until `specialize` resolves an `override_count`."""
+
+    element: Type
+    count: int | None
+    override_count: Expression | None = None
+
+    def __str__(self) -> str:
+        return f"array<{self.element}{'' if self.count is None else f', {self.count}'}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    name: str
+    type: Type
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Struct:
+    """`size` counts a trailing run-time array as one element."""
+
+    name: str
+    members: tuple[Member, ...]
+    size: int
+    alignment: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, slots=True)
+class Atomic:
+    element: Scalar
+
+    def __str__(self) -> str:
+        return f"atomic<{self.element}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """A pointer or a reference: after checking they are the same thing."""
+
+    space: Space
+    target: Type
+
+    def __str__(self) -> str:
+        return f"ptr<{self.space}, {self.target}>"
+
+
+Type = Scalar | Vector | Matrix | Array | Struct | Atomic | Pointer
+
+
+def round_up(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+def align_of(type_: Type) -> int:
+    match type_:
+        case Scalar() | Atomic() | Pointer():
+            return size_of(type_)
+        case Vector(element, count):
+            return size_of(element) * (4 if count == 3 else count)
+        case Matrix() | Array():
+            return align_of(type_.element)
+        case Struct():
+            return type_.alignment
+    assert_never(type_)
+
+
+def size_of(type_: Type) -> int:
+    """In bytes. A run-time array counts as one element."""
+    match type_:
+        case Scalar() | Atomic() | Pointer():
+            return 2 if type_ == F16 else 4
+        case Vector() | Matrix() | Array():
+            return stride_of(type_) * (type_.count or 1)
+        case Struct():
+            return type_.size
+    assert_never(type_)
+
+
+def stride_of(type_: Vector | Matrix | Array) -> int:
+    """The bytes from one element to the next."""
+    return round_up(size_of(type_.element), align_of(type_.element))
+
+
+def scalars_of(type_: Type, offset: int = 0) -> Iterator[tuple[int, Scalar]]:
+    """The byte offset and type of each scalar, in order. A run-time array gives one element."""
+    match type_:
+        case Scalar():
+            yield offset, type_
+        case Atomic():
+            yield offset, type_.element
+        case Vector() | Matrix() | Array():
+            for index in range(type_.count or 1):
+                yield from scalars_of(type_.element, offset + index * stride_of(type_))
+        case Struct():
+            for member in type_.members:
+                yield from scalars_of(member.type, offset + member.offset)

@@ -1,0 +1,1 @@
+"""The compiler proper: typed module in, verified model out. Internal."""

@@ -1,0 +1,1 @@
+"""The operator graph, its table of operations and its checker."""

@@ -1,0 +1,1 @@
+"""What a host program supplies: values, dispatches, buffers and weights."""

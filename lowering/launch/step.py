@@ -1,0 +1,44 @@
+"""One dispatch, with everything that its host program would supply."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from grammar.ir import EntryPoint, Variable
+from grammar.types import Scalar
+
+DEFAULT_SUBGROUP_SIZE = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A scalar, or a vector, matrix or array of them, in a uniform or a small storage struct.
+
+    Without `values` it is open: a model input called `name`, with one element for each offset.
+    An open parameter with a `maximum` is dynamic: it may shape indices, and is 0 to `maximum`.
+    """
+
+    name: str
+    path: str
+    variable: Variable
+    scalar: Scalar
+    offsets: tuple[int, ...]
+    values: tuple[int | float, ...] | None = None
+    maximum: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A specialized entry point and its launch.
+
+    A resource that has `parameters` is read through them; any other is a buffer, known by its
+    variable's name. `sizes` has the bytes of each buffer whose size was given or assumed.
+    `subgroup_size` is None where the user named none, so the result must not depend on it.
+    """
+
+    entry: EntryPoint
+    dispatch: tuple[int, int, int]
+    parameters: tuple[Parameter, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    subgroup_size: int | None = None
