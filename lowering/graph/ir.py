@@ -16,11 +16,15 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantization:
-    """real = scale * (stored - zero_point), with one pair, or one for each index along `axis`."""
+    """real = scale * (stored - zero_point), with one pair, or one for each index along `axis`.
+
+    With `block`, the tensor is [N, K] and `scales` is [N, K / block]: one for each run of a row.
+    """
 
     scales: np.ndarray
     zero_points: np.ndarray
     axis: int = 0
+    block: int = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,6 +32,7 @@ class Tensor:
     """`dtype` is NumPy's name for it, or `int4`, whose `data` holds one value in each int8.
 
     A constant has `data`. `signature` is the shape with -1 on each axis that may be resized.
+    `foreign` keeps the schema fields of a tensor read from a file that have no place here.
     """
 
     shape: Shape
@@ -36,6 +41,7 @@ class Tensor:
     quantization: Quantization | None = None
     name: str = ""
     signature: Shape | None = None
+    foreign: Mapping[str, Any] | None = None
 
     @property
     def size(self) -> int:
@@ -52,7 +58,8 @@ class Op:
 
     `options` has the schema's field names in snake case, and enums by name ("SAME", "RELU").
     WHILE has the options `cond` and `body`, each a `Graph`. `spans` are the WGSL that the op came
-    from, the most telling first, and `steps` the positions of those dispatches.
+    from, the most telling first, and `steps` the positions of those dispatches. `foreign` keeps
+    what else a file said of the op, such as its `version`.
     """
 
     kind: str
@@ -61,6 +68,20 @@ class Op:
     options: Mapping[str, Any] = field(default_factory=dict)
     spans: tuple[Span, ...] = ()
     steps: tuple[int, ...] = ()
+    foreign: Mapping[str, Any] | None = None
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        """The inputs that are present."""
+        return tuple(tensor for tensor in self.inputs if tensor is not None)
+
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        return {key: value for key, value in self.options.items() if isinstance(value, Graph)}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,3 +91,19 @@ class Graph:
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     ops: tuple[Op, ...]
+
+    def tensors(self) -> list[Tensor]:
+        """Each tensor of this graph (not of its subgraphs) once, in order of first appearance."""
+        inner = [tensor for op in self.ops for tensor in (*op.operands, *op.outputs)]
+        return list(dict.fromkeys([*self.inputs.values(), *inner, *self.outputs.values()]))
+
+    def producers(self) -> dict[Tensor, Op]:
+        return {tensor: op for op in self.ops for tensor in op.outputs}
+
+    def consumers(self) -> dict[Tensor, list[Op]]:
+        """The ops that read each tensor, once for each operand. Unread tensors have none."""
+        readers: dict[Tensor, list[Op]] = {tensor: [] for tensor in self.tensors()}
+        for op in self.ops:
+            for tensor in op.operands:
+                readers[tensor].append(op)
+        return readers

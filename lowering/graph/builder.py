@@ -1,0 +1,227 @@
+"""Builds a graph one op at a time, folding constants and sharing repeated work."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from grammar.diagnostics import Span
+from lowering.graph.arrays import (
+    SAMPLED_ELEMENTS,
+    fingerprint,
+    is_per_channel,
+    quantization_key,
+    same_bits,
+    storage,
+)
+from lowering.graph.evaluate import run
+from lowering.graph.ir import Graph, Op, Quantization, Tensor
+from lowering.graph.operation import Call, require
+from lowering.graph.table import OPERATIONS, infer, operation_of
+
+Operand = Tensor | np.ndarray | np.generic | Sequence[Any] | int | float | None
+
+# Folding may make a constant this many times the size of its operands,
+FOLDED_GROWTH = 4
+# or of this many elements (a mask made from two ranges), or fewer if it only repeats elements.
+FOLDED_ELEMENTS = 1 << 18
+REPEATED_ELEMENTS = 1 << 12
+REPEATING = frozenset({"BROADCAST_TO", "TILE", "PAD", "PADV2", "SCATTER_ND"})
+NEVER_FOLDED = frozenset({"DEQUANTIZE", "WHILE"})
+
+
+class Builder:
+    """New ops are stamped with the current `spans` and `steps`."""
+
+    def __init__(self) -> None:
+        self.spans: tuple[Span, ...] = ()
+        self.steps: tuple[int, ...] = ()
+        self._ops: dict[Hashable, Op] = {}
+        self._producers: dict[Tensor, Op] = {}
+        self._constants: dict[Hashable, list[Tensor]] = {}
+        self._folded: dict[Hashable, tuple[Tensor, ...]] = {}
+
+    def input(
+        self,
+        shape: Iterable[int],
+        dtype: str = "float32",
+        name: str = "",
+        quantization: Quantization | None = None,
+    ) -> Tensor:
+        return Tensor(tuple(map(int, shape)), dtype, None, quantization, name)
+
+    def constant(
+        self,
+        array: Any,
+        quantization: Quantization | None = None,
+        dtype: str | None = None,
+        name: str = "",
+    ) -> Tensor:
+        """An array is not copied. Python's ints and floats become int32 and float32."""
+        data = np.asarray(array, storage(dtype) if dtype else None)
+        if dtype is None and not isinstance(array, np.ndarray | np.generic) and data.dtype != bool:
+            data = data.astype(np.float32 if data.dtype.kind == "f" and data.size else np.int32)
+        return self._shared(Tensor(data.shape, dtype or data.dtype.name, data, quantization, name))
+
+    def op(
+        self,
+        kind: str,
+        *inputs: Operand,
+        dtype: str | None = None,
+        quantization: Quantization | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """The one output of an op. `dtype` and `quantization` are the output's, where needed."""
+        (output,) = self.ops(kind, *inputs, dtype=dtype, quantization=quantization, **options)
+        return output
+
+    def ops(
+        self,
+        kind: str,
+        *inputs: Operand,
+        dtype: str | None = None,
+        quantization: Quantization | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, ...]:
+        """The outputs of an op."""
+        op = self.draft(kind, inputs, options, dtype, quantization)
+        key = _identity(op)
+        if key in self._ops:
+            return self._ops[key].outputs
+        if key not in self._folded and _is_worth_folding(op):
+            self._folded[key] = self._fold(op)
+        return self._folded[key] if key in self._folded else self._add(op, key)
+
+    def draft(
+        self,
+        kind: str,
+        inputs: Iterable[Operand],
+        options: Mapping[str, Any],
+        dtype: str | None = None,
+        quantization: Quantization | None = None,
+    ) -> Op:
+        """An op with its options filled in and its outputs inferred, not yet in the graph."""
+        operation = operation_of(kind)
+        operands = tuple(self._operand(value) for value in inputs)
+        options = {**operation.defaults, **options}
+        results = infer(kind, Call(operands, options, dtype))
+        if operation.derived:
+            # The writer derives these again, so they must not make equal ops look different.
+            outputs = tuple(Tensor(*result) for result in results)
+            derived = operation.derived(Op(kind, operands, outputs, options))
+            options = {key: value for key, value in options.items() if key not in derived}
+        unknown = sorted(options.keys() - operation.defaults.keys())
+        require(not unknown, f"{kind} has no options {unknown}")
+        source = operands[operation.data]
+        if operation.moves and source and not quantization:
+            quantization = _moved_quantization(kind, source, operands)
+        outputs = tuple(Tensor(shape, type_, None, quantization) for shape, type_ in results)
+        return Op(kind, operands, outputs, options, self.spans, self.steps)
+
+    def producer(self, tensor: Tensor) -> Op | None:
+        return self._producers.get(tensor)
+
+    def inline(self, graph: Graph, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies the ops of `graph` onto `inputs`. Where they have no spans or steps, it stamps."""
+        values = {tensor: inputs[key] for key, tensor in graph.inputs.items()}
+        for key, tensor in graph.inputs.items():
+            given = inputs[key]
+            fits = (given.shape, given.dtype) == (tensor.shape, tensor.dtype)
+            require(fits, f"'{key}' must be {tensor.dtype}{list(tensor.shape)}")
+        spans, steps = self.spans, self.steps
+        for op in graph.ops:
+            self.spans, self.steps = op.spans or spans, op.steps or steps
+            operands = [tensor and values.get(tensor, tensor) for tensor in op.inputs]
+            values.update(zip(op.outputs, self.copy(op, operands), strict=True))
+        self.spans, self.steps = spans, steps
+        return {key: values.get(tensor, tensor) for key, tensor in graph.outputs.items()}
+
+    def copy(self, op: Op, inputs: Sequence[Operand], **options: Any) -> tuple[Tensor, ...]:
+        """The outputs of an op like `op` on other operands, with `options` changed."""
+        moves = OPERATIONS[op.kind].moves
+        return self.ops(
+            op.kind,
+            *inputs,
+            dtype=op.output.dtype,
+            quantization=None if moves else op.output.quantization,
+            **{**op.options, **options},
+        )
+
+    def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Graph:
+        """The graph of the ops that `outputs` need."""
+        return prune(Graph(dict(inputs), dict(outputs), tuple(self._ops.values())))
+
+    def _add(self, op: Op, key: Hashable) -> tuple[Tensor, ...]:
+        self._ops[key] = op
+        self._producers.update(dict.fromkeys(op.outputs, op))
+        return op.outputs
+
+    def _operand(self, value: Operand) -> Tensor | None:
+        if isinstance(value, Tensor):
+            return value if value.data is None else self._shared(value)
+        return None if value is None else self.constant(value)
+
+    def _shared(self, constant: Tensor) -> Tensor:
+        """The first constant seen with the same contents."""
+        assert constant.data is not None
+        contents = fingerprint(constant.data)
+        key = constant.shape, constant.dtype, quantization_key(constant.quantization), contents
+        candidates = self._constants.setdefault(key, [])
+        if constant in candidates:
+            return constant
+        for known in candidates:
+            assert known.data is not None
+            if constant.size <= SAMPLED_ELEMENTS or same_bits(known.data, constant.data):
+                return known
+        candidates.append(constant)
+        return constant
+
+    def _fold(self, op: Op) -> tuple[Tensor, ...]:
+        values = run(op, [tensor and tensor.data for tensor in op.inputs])
+        name = max(op.operands, key=lambda tensor: tensor.size).name
+        return tuple(
+            self._shared(replace(tensor, data=value, name=name))
+            for tensor, value in zip(op.outputs, values, strict=True)
+        )
+
+
+def prune(graph: Graph) -> Graph:
+    """`graph` without the ops that no output needs."""
+    needed = set(graph.outputs.values())
+    kept = []
+    for op in reversed(graph.ops):
+        if not needed.isdisjoint(op.outputs):
+            needed.update(op.operands)
+            kept.append(op)
+    return Graph(graph.inputs, graph.outputs, tuple(reversed(kept)))
+
+
+def _identity(op: Op) -> Hashable:
+    result = op.output.dtype, quantization_key(op.output.quantization)
+    return op.kind, op.inputs, tuple(op.options.items()), result
+
+
+def _is_worth_folding(op: Op) -> bool:
+    if op.kind in NEVER_FOLDED or any(tensor.data is None for tensor in op.operands):
+        return False
+    allowance = REPEATED_ELEMENTS if op.kind in REPEATING else FOLDED_ELEMENTS
+    grown = FOLDED_GROWTH * sum(tensor.size for tensor in op.operands)
+    return sum(tensor.size for tensor in op.outputs) <= max(allowance, grown)
+
+
+def _moved_quantization(
+    kind: str, source: Tensor, operands: Sequence[Tensor | None]
+) -> Quantization | None:
+    quantization = source.quantization
+    if kind == "WHILE" or quantization is None:
+        return None
+    if not is_per_channel(source):
+        return quantization
+    movable = kind == "TRANSPOSE" and not quantization.block
+    require(movable, f"{kind} cannot move per-channel values; dequantize them first")
+    return replace(
+        quantization, axis=Call(tuple(operands), {}).integers(1).index(quantization.axis)
+    )
