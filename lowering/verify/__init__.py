@@ -1,0 +1,1 @@
+"""Runs a kernel and its model by independent means, and compares them."""
