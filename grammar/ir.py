@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from grammar.diagnostics import Span
+from grammar.diagnostics import Diagnostic, Span
 from grammar.types import Scalar, Space, Type
 
 Constant = bool | int | float | tuple["Constant", ...]
@@ -279,7 +279,13 @@ class EntryPoint:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Module:
+    """`unsupported` has the name of each compute entry point left out, with the reason."""
+
     entry_points: tuple[EntryPoint, ...]
     variables: tuple[Variable, ...]
     overrides: tuple[Override, ...]
     span: Span
+    unsupported: tuple[tuple[str, Diagnostic], ...] = ()
+    text: str = ""  # plain WGSL: preprocessed, and with every binding numbered
+    digest: str = ""  # of the tokens, so comments and white space do not count
+    includes: tuple[str, ...] = ()  # the paths that `#include` read

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, assert_never
 
 if TYPE_CHECKING:
@@ -95,6 +95,7 @@ class Pointer:
 
     space: Space
     target: Type
+    writable: bool = field(default=True, compare=False)
 
     def __str__(self) -> str:
         return f"ptr<{self.space}, {self.target}>"

@@ -1,0 +1,158 @@
+"""Compute entry points: their inputs, their workgroup size, and what they use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+
+from grammar import ir, limits
+from grammar.check.attributes import Attributes, builtin_of
+from grammar.check.conversions import coerce, common_scalar
+from grammar.check.declarations import ENTRY_ATTRIBUTES
+from grammar.check.expressions import Expressions
+from grammar.check.scope import suggest
+from grammar.check.type_names import positive_count
+from grammar.diagnostics import InvalidSource, Span
+from grammar.source import syntax
+from grammar.types import I32, U32, Array, Struct, Type, Vector
+from grammar.walk import Node, reachable
+
+_INPUTS: dict[str, Type] = {
+    **dict.fromkeys(
+        ("global_invocation_id", "local_invocation_id", "workgroup_id", "num_workgroups"),
+        Vector(U32, 3),
+    ),
+    **dict.fromkeys(
+        (
+            "local_invocation_index",
+            "subgroup_invocation_id",
+            "subgroup_size",
+            "subgroup_id",
+            "num_subgroups",
+        ),
+        U32,
+    ),
+}
+
+
+def entry_point(
+    node: syntax.Function,
+    function: ir.Function,
+    declarations: Mapping[str, syntax.Declaration],
+    expressions: Expressions,
+) -> ir.EntryPoint:
+    function = _flatten_inputs(function, declarations)
+    size = _workgroup_size(node, expressions)
+    variables, overrides = _uses(function, *size)
+    position = {name: index for index, name in enumerate(declarations)}
+    variables.sort(key=lambda one: (one.slot is None, one.slot, position[one.name]))
+    overrides.sort(key=lambda one: position[one.name])
+    for first, second in zip(variables, variables[1:], strict=False):
+        if second.slot is not None and first.slot == second.slot:
+            raise InvalidSource(
+                f"`{first.name}` and `{second.name}` have the same group and binding, "
+                f"and `{node.name}` uses both",
+                second.span,
+                labels=[(first.span, "the other one")],
+            )
+    return ir.EntryPoint(function, size, tuple(variables), tuple(overrides))
+
+
+def check_workgroup_size(size: Sequence[ir.Expression]) -> None:
+    """Of the extents that are known."""
+    known = [
+        positive_count(extent, "a workgroup's size", extent.span)
+        for extent in size
+        if isinstance(extent, ir.Literal)
+    ]
+    what = "invocations in a workgroup"
+    limits.enforce(prod(known), limits.WORKGROUP_INVOCATIONS, what, size[0].span)
+
+
+def _workgroup_size(
+    node: syntax.Function, expressions: Expressions
+) -> tuple[ir.Expression, ir.Expression, ir.Expression]:
+    attributes = Attributes(node.attributes, ENTRY_ATTRIBUTES, expressions)
+    role = "a workgroup's size"
+    given = [
+        expressions.override_expression(argument, role)
+        for argument in attributes.arguments("workgroup_size", most=3)
+    ]
+    if not given:
+        raise InvalidSource(
+            f"`{node.name}` has no workgroup size", node.span, help="add `@workgroup_size(64)`"
+        )
+    scalar = common_scalar(given, (I32, U32))
+    if scalar is None:
+        raise InvalidSource(f"type mismatch: {role} must be all i32 or all u32", given[0].span)
+    one = ir.Literal(scalar, node.span, 1)
+    x, y, z = [*(coerce(extent, scalar, role) for extent in given), one, one][:3]
+    check_workgroup_size((x, y, z))
+    return x, y, z
+
+
+def _flatten_inputs(
+    function: ir.Function, declarations: Mapping[str, syntax.Declaration]
+) -> ir.Function:
+    """Give each member of a struct of built-in values a parameter of its own."""
+    inputs: list[ir.Symbol] = []
+    rebuilt: list[ir.Statement] = []
+    for parameter in function.parameters:
+        type_, span = parameter.type, parameter.span
+        if parameter.builtin or not isinstance(type_, Struct):
+            inputs.append(parameter)
+            continue
+        declaration = declarations[type_.name]
+        assert isinstance(declaration, syntax.Struct)
+        symbols = [
+            ir.Symbol(member.name, member.type, written.span, builtin_of(written))
+            for member, written in zip(type_.members, declaration.members, strict=True)
+        ]
+        inputs += symbols
+        parts = tuple(ir.Use(symbol.type, span, symbol) for symbol in symbols)
+        rebuilt.append(ir.Let(span, parameter, ir.Construct(type_, span, parts)))
+    _check_inputs(inputs)
+    return replace(function, parameters=tuple(inputs), body=(*rebuilt, *function.body))
+
+
+def _check_inputs(inputs: list[ir.Symbol]) -> None:
+    seen: dict[str, Span] = {}
+    for symbol in inputs:
+        name, span = symbol.builtin, symbol.span
+        if name is None:
+            raise InvalidSource(
+                f"`{symbol.name}` is an input of a compute entry point, so it needs `@builtin`",
+                span,
+            )
+        if name not in _INPUTS:
+            raise InvalidSource(
+                f"`{name}` is not a built-in value of compute shaders",
+                span,
+                help=suggest(name, _INPUTS),
+            )
+        if symbol.type != _INPUTS[name]:
+            raise InvalidSource(
+                f"type mismatch: `{name}` is {_INPUTS[name]}, not {symbol.type}", span
+            )
+        if name in seen:
+            raise InvalidSource(f"`{name}` is given twice", span, labels=[(seen[name], "and here")])
+        seen[name] = span
+
+
+def _uses(*roots: Node) -> tuple[list[ir.Variable], list[ir.Override]]:
+    """The module's variables and overrides under `roots`, and under their own declarations."""
+    variables: dict[ir.Variable, None] = {}
+    overrides: dict[ir.Override, None] = {}
+    pending: list[Node | None] = list(roots)
+    for root in pending:
+        for node in reachable(root) if root else ():
+            if isinstance(node, ir.OverrideUse) and node.override not in overrides:
+                overrides[node.override] = None
+                pending.append(node.override.default)
+            elif isinstance(node, ir.Address) and node.variable not in variables:
+                variables[node.variable] = None
+                pending.append(node.variable.initializer)
+                if isinstance(node.variable.type, Array):
+                    pending.append(node.variable.type.override_count)
+    return [one for one in variables if one.space != "function"], list(overrides)

@@ -1,0 +1,1 @@
+"""Evaluation of const-expressions and override-expressions."""

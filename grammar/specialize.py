@@ -1,0 +1,94 @@
+"""Give overrides their values, as creating a pipeline does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from grammar import ir
+from grammar.check.entry_points import check_workgroup_size
+from grammar.check.expressions import require_constant
+from grammar.check.properties import enforce_value_limit
+from grammar.check.type_names import positive_count
+from grammar.constants.fold import fold, short_circuits
+from grammar.constants.numbers import INTEGERS, NoValue, represent
+from grammar.diagnostics import BadInput, Span
+from grammar.limits import recursion_room
+from grammar.types import Array, Matrix, Scalar, Struct, Vector
+
+
+def specialize(
+    entry: ir.EntryPoint, values: Mapping[ir.Override, bool | int | float]
+) -> ir.EntryPoint:
+    """`entry` with each override replaced by its value or default, and all that follows folded.
+
+    What does not depend on an override keeps its identity, as every buffer does.
+    """
+    if not entry.overrides:
+        return entry
+    with recursion_room():
+        specialized: ir.EntryPoint = _Substitution(values).apply(replace(entry, overrides=()))
+    check_workgroup_size(
+        [require_constant(extent, "a workgroup's size") for extent in specialized.workgroup_size]
+    )
+    return specialized
+
+
+class _Substitution:
+    def __init__(self, values: Mapping[ir.Override, bool | int | float]) -> None:
+        self._values = values
+        self._done: dict[int, Any] = {}  # by identity, so that shared nodes stay shared
+
+    def apply(self, node: Any) -> Any:
+        if isinstance(node, Span | Scalar | Vector | Matrix | Struct | ir.Literal):
+            return node
+        if isinstance(node, tuple):
+            parts = [self.apply(part) for part in node]
+            return node if all(a is b for a, b in zip(parts, node, strict=True)) else tuple(parts)
+        if not is_dataclass(node):
+            return node
+        if id(node) not in self._done:
+            self._done[id(node)] = self._rebuild(node)
+        return self._done[id(node)]
+
+    def _rebuild(self, node: Any) -> Any:
+        match node:
+            case ir.OverrideUse():
+                return replace(self.apply(node.override), span=node.span)
+            case ir.Override():
+                return self._value_of(node)
+            case ir.Binary() if short_circuits(node.op, self.apply(node.left)):
+                return self.apply(node.left)
+            case Array(override_count=ir.Expression() as size):
+                count = require_constant(self.apply(size), "an array's size")
+                array = Array(node.element, positive_count(count, "an array's size", size.span))
+                enforce_value_limit(array, size.span)
+                return array
+        changes = {}
+        for field in fields(node):
+            old = getattr(node, field.name)
+            if (new := self.apply(old)) is not old:
+                changes[field.name] = new
+        if not changes:
+            return node
+        node = replace(node, **changes)
+        return fold(node) if isinstance(node, ir.Expression) else node
+
+    def _value_of(self, override: ir.Override) -> ir.Expression:
+        name, type_, span = override.name, override.type, override.span
+        if override not in self._values:
+            if override.default is None:
+                raise BadInput(
+                    f"the override `{name}` has no value",
+                    span,
+                    help=f"pass --override {name}=VALUE",
+                )
+            return self.apply(override.default)
+        value = self._values[override]
+        try:
+            if type_ in INTEGERS and value % 1 != 0:
+                raise NoValue(f"{value} is not an integer")
+            return ir.Literal(type_, span, represent(value, type_))
+        except NoValue as error:
+            raise BadInput(f"the override `{name}` is {type_}, and {error}", span) from None
