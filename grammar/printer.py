@@ -22,8 +22,9 @@ def format_module(module: ir.Module) -> str:
     entries = {entry.function: entry for entry in module.entry_points}
     nodes = list(reachable(*entries))
     structs: dict[str, Struct] = {}
-    for typed in (*module.variables, *(node for node in nodes if isinstance(node, ir.Expression))):
-        _collect_structs(typed.type, structs)
+    for typed in (*module.variables, *nodes):
+        if isinstance(typed, ir.Variable | ir.Expression):
+            _collect_structs(typed.type, structs)
     with recursion_room():
         sections = [
             *(_struct(one) for one in structs.values()),

@@ -83,11 +83,9 @@ def _components(type_: Type, arguments: Arguments, span: Span) -> tuple[ir.Expre
         if sum(counts) in (1, type_.count):
             wanted = [Vector(type_.element, n) if n > 1 else type_.element for n in counts]
     elif isinstance(type_, Matrix):
-        column = type_.element
-        by_columns = len(arguments) == type_.count
-        wanted = (
-            [column] * type_.count if by_columns else [column.element] * type_.count * column.count
-        )
+        wanted = [type_.element] * type_.count
+        if len(arguments) > type_.count:
+            wanted = [type_.element.element] * (type_.count * type_.element.count)
     parts = tuple(part for part in map(try_coerce, arguments, wanted) if part is not None)
     if not len(parts) == len(arguments) == len(wanted):
         raise _mismatch(str(type_), arguments, span)

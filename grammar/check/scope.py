@@ -99,11 +99,11 @@ class Scope:
                 message = f"{feature} are not supported: `{node.name}`"
                 return Unsupported(message, node.span, help=advice)
         known = [*self.environment.names, *(name for one in self._blocks for name in one), *others]
-        advice = [suggest(node.name, known)]
+        hints = [suggest(node.name, known)]
         if self.environment.is_template:
-            advice.append(f"if it is a macro, pass -D {node.name}=VALUE")
+            hints.append(f"if it is a macro, pass -D {node.name}=VALUE")
         return InvalidSource(
-            f"unknown {kind} `{node.name}`", node.span, help=" ".join(filter(None, advice))
+            f"unknown {kind} `{node.name}`", node.span, help=" ".join(filter(None, hints))
         )
 
 

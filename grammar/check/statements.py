@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from grammar import ir
 from grammar.check import operators
-from grammar.check.conversions import coerce, common_scalar, concretize, to_scalar, type_of
+from grammar.check.conversions import coerce, common_scalar, concretize
 from grammar.check.expressions import Expressions, Reference, load, require_constant
 from grammar.check.properties import enforce_value_limit, is_constructible
 from grammar.check.type_names import address_space
@@ -104,7 +104,7 @@ class Statements:
 
     def _assignment(self, node: syntax.Assign) -> ir.Block:
         span = node.span
-        place = node.target and self._place(node.target)
+        place = self._place(node.target) if node.target else None
         value = (
             self._expressions.value(node.value) if node.value else ir.Literal(ABSTRACT_INT, span, 1)
         )

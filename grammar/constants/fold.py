@@ -113,7 +113,7 @@ def _scalar(node: ir.Expression) -> Scalar:
 def _round(value: Any, type_: Type | None) -> Any:
     if isinstance(type_, Struct):
         return tuple(map(_round, value, (member.type for member in type_.members)))
-    return lanewise(partial(numbers.wrap, scalar=scalar_of(type_)), value)
+    return lanewise(numbers.wrap, value, scalar_of(type_))
 
 
 def _construct(type_: Type | None, parts: list[Any]) -> Any:

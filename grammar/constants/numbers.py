@@ -34,7 +34,8 @@ def scalar_of(type_: Type | None) -> Scalar | None:
 def with_scalar(type_: Any, scalar: Scalar) -> Any:
     """The type of the same shape that is made of `scalar`."""
     if isinstance(type_, Vector | Matrix | Array):
-        return type(type_)(with_scalar(type_.element, scalar), type_.count)
+        composite: Any = type(type_)
+        return composite(with_scalar(type_.element, scalar), type_.count)
     return scalar
 
 

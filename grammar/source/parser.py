@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
-from lark import Transformer, UnexpectedToken, v_args
+from lark import Lark, Transformer, UnexpectedToken, v_args
 
 from grammar.diagnostics import InvalidSource, Span
 from grammar.source import syntax
@@ -30,7 +31,7 @@ def parse(tokens: list[Token]) -> tuple[Node, ...]:
     """The directives and declarations of a module."""
     if not tokens:
         return ()
-    parser: Any = build_parser(_TreeBuilder()).parse_interactive()
+    parser: Any = _parser().parse_interactive()
     previous = tokens[0]
     for token in [*tokens, Token("$END", "", _after(tokens[-1].span), 0)]:
         try:
@@ -39,6 +40,11 @@ def parse(tokens: list[Token]) -> tuple[Node, ...]:
             raise _syntax_error(token, previous, parser.accepts()) from None
         previous = token
     return tree
+
+
+@cache
+def _parser() -> Lark:
+    return build_parser(_TreeBuilder())
 
 
 def _syntax_error(token: Token, previous: Token, accepted: set[str]) -> InvalidSource:
