@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from grammar.diagnostics import Span, Unsupported
 
 SOURCE_CHARACTERS = 4_000_000  # of a file with all that it includes
-TOKENS = 500_000
+TOKENS = 250_000
 INCLUDES = 1_000
 INCLUDE_DEPTH = 32
 MACRO_DEPTH = 64
@@ -24,14 +24,12 @@ WORKGROUP_INVOCATIONS = 4_096
 _FRAMES_PER_NODE = 12
 
 
-def enforce(amount: int, limit: int, what: str, span: Span | None) -> None:
+def enforce(
+    amount: int, limit: int, what: str, span: Span, help: str = "simplify the kernel, or split it"
+) -> None:
     """Refuse `amount` if it is past `limit`. `what` names the unit: "levels of nesting"."""
     if amount > limit:
-        raise Unsupported(
-            f"more than {limit:,} {what}, which is the limit",
-            span,
-            help="make the kernel smaller, or split it",
-        )
+        raise Unsupported(f"more than {limit:,} {what}, which is the limit", span, help=help)
 
 
 @contextmanager

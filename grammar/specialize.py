@@ -13,7 +13,7 @@ from grammar.check.properties import enforce_value_limit
 from grammar.check.type_names import positive_count
 from grammar.constants.fold import fold, short_circuits
 from grammar.constants.numbers import INTEGERS, NoValue, represent
-from grammar.diagnostics import BadInput, Span
+from grammar.diagnostics import BadInput, InvalidSource, Span
 from grammar.limits import recursion_room
 from grammar.types import Array, Matrix, Scalar, Struct, Vector
 
@@ -27,11 +27,18 @@ def specialize(
     """
     if not entry.overrides:
         return entry
-    with recursion_room():
-        specialized: ir.EntryPoint = _Substitution(values).apply(replace(entry, overrides=()))
-    check_workgroup_size(
-        [require_constant(extent, "a workgroup's size") for extent in specialized.workgroup_size]
-    )
+    substitution = _Substitution(values)
+    try:
+        with recursion_room():
+            specialized: ir.EntryPoint = substitution.apply(replace(entry, overrides=()))
+        size = specialized.workgroup_size
+        check_workgroup_size([require_constant(extent, "a workgroup's size") for extent in size])
+    except InvalidSource as error:
+        raise BadInput(
+            f"with these override values: {error}",
+            error.diagnostic.span,
+            help="choose others with --override NAME=VALUE",
+        ) from None
     return specialized
 
 

@@ -8,7 +8,7 @@ from math import prod
 
 from grammar import ir, limits
 from grammar.check.attributes import Attributes, builtin_of
-from grammar.check.conversions import coerce, common_scalar
+from grammar.check.conversions import coerce
 from grammar.check.declarations import ENTRY_ATTRIBUTES
 from grammar.check.expressions import Expressions
 from grammar.check.scope import suggest
@@ -83,11 +83,8 @@ def _workgroup_size(
         raise InvalidSource(
             f"`{node.name}` has no workgroup size", node.span, help="add `@workgroup_size(64)`"
         )
-    scalar = common_scalar(given, (I32, U32))
-    if scalar is None:
-        raise InvalidSource(f"type mismatch: {role} must be all i32 or all u32", given[0].span)
-    one = ir.Literal(scalar, node.span, 1)
-    x, y, z = [*(coerce(extent, scalar, role) for extent in given), one, one][:3]
+    extents = [coerce(one, I32 if one.type == I32 else U32, role) for one in given]
+    x, y, z = [*extents, *[ir.Literal(U32, node.span, 1)] * 2][:3]
     check_workgroup_size((x, y, z))
     return x, y, z
 

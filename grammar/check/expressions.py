@@ -184,12 +184,10 @@ def load(operand: Operand) -> ir.Expression:
         type_of(operand)
         return operand
     target, span = operand.type.target, operand.pointer.span
+    if isinstance(target, Atomic):  # wgpu allows it
+        return builtins.call_builtin("atomicLoad", [operand.pointer], span)
     if not is_constructible(target):
-        raise InvalidSource(
-            f"{target} cannot be read as a value",
-            span,
-            help="use `atomicLoad`" if isinstance(target, Atomic) else "index it, or take `&`",
-        )
+        raise InvalidSource(f"{target} cannot be read whole", span, help="index it, or take `&`")
     if isinstance(target, Array | Struct):
         enforce_value_limit(target, span)
     return ir.Load(target, span, operand.pointer)

@@ -1,7 +1,9 @@
 """Behaviour analysis (specification section 9.7): the ways in which control leaves a block."""
 
+from collections.abc import Collection
+
 from grammar import ir
-from grammar.diagnostics import InvalidSource
+from grammar.diagnostics import InvalidSource, Unsupported
 from grammar.walk import walk
 
 _JUMPS: dict[type, str] = {ir.Break: "break", ir.Continue: "continue", ir.Return: "return"}
@@ -16,14 +18,26 @@ def check_flow(function: ir.Function) -> None:
         )
 
 
-def _exits(block: ir.Block) -> set[str]:
+def _exits(block: ir.Block, unskippable: Collection[ir.Symbol | ir.Variable] = ()) -> set[str]:
     """Which of "next", "break", "continue" and "return" can happen."""
     exits = {"next"}
     for statement in block:
+        if "continue" in exits and _declared_by(statement) in unskippable:
+            raise InvalidSource(
+                "a `continue` skips this declaration, which the `continuing` block uses",
+                statement.span,
+                help="declare it before the first `continue`",
+            )
         own = _statement_exits(statement)
         if "next" in exits:
             exits = exits - {"next"} | own
     return exits
+
+
+def _declared_by(statement: ir.Statement) -> ir.Symbol | ir.Variable | None:
+    if isinstance(statement, ir.Let):
+        return statement.symbol
+    return statement.variable if isinstance(statement, ir.Declare) else None
 
 
 def _statement_exits(statement: ir.Statement) -> set[str]:
@@ -39,34 +53,16 @@ def _statement_exits(statement: ir.Statement) -> set[str]:
 
 
 def _loop_exits(loop: ir.Loop) -> set[str]:
-    _check_skipped_declarations(loop)
-    exits = _exits(loop.body)
+    used_by_continuing = {
+        node.symbol if isinstance(node, ir.Use) else node.variable
+        for node in walk(*loop.continuing, *([loop.break_if] if loop.break_if else []))
+        if isinstance(node, ir.Use | ir.Address)
+    }
+    exits = _exits(loop.body, used_by_continuing)
     _exits(loop.continuing)
     ends = "break" in exits or loop.break_if is not None
     if not ends and "return" not in exits:
-        raise InvalidSource(
+        raise Unsupported(
             "this loop never ends", loop.span, help="give it a condition, a `break` or a `return`"
         )
     return exits & {"return"} | ({"next"} if ends else set())
-
-
-def _check_skipped_declarations(loop: ir.Loop) -> None:
-    """`continuing` may not use a declaration that a `continue` jumps over."""
-    tail = walk(*loop.continuing, *([loop.break_if] if loop.break_if else []))
-    used = {
-        node.symbol if isinstance(node, ir.Use) else node.variable
-        for node in tail
-        if isinstance(node, ir.Use | ir.Address)
-    }
-    positions = [
-        position
-        for position, node in enumerate(loop.body)
-        if (isinstance(node, ir.Let) and node.symbol in used)
-        or (isinstance(node, ir.Declare) and node.variable in used)
-    ]
-    if positions and "continue" in _exits(loop.body[: positions[-1]]):
-        raise InvalidSource(
-            "a `continue` skips this declaration, which the `continuing` block uses",
-            loop.body[positions[-1]].span,
-            help="declare it before the first `continue`",
-        )

@@ -44,7 +44,7 @@ class _Checked:
 
 
 def check_module(nodes: Sequence[syntax.Node], span: Span, *, is_template: bool) -> ir.Module:
-    has_compute = any(isinstance(node, syntax.Function) and node.has("compute") for node in nodes)
+    has_compute = any(_has_stage(node, "compute") for node in nodes)
     try:
         extensions = _extensions(nodes)
     except Unsupported:
@@ -57,9 +57,8 @@ def check_module(nodes: Sequence[syntax.Node], span: Span, *, is_template: bool)
 def _extensions(nodes: Sequence[syntax.Node]) -> list[str]:
     """Directives may stand anywhere, since templates put them after an `#include`."""
     names = []
-    for node in nodes:
-        for name in node.names if isinstance(node, syntax.Directive) else ():
-            assert isinstance(node, syntax.Directive)
+    for node in (one for one in nodes if isinstance(one, syntax.Directive)):
+        for name in node.names:
             if name.name not in _KNOWN[node.keyword]:
                 raise Unsupported(
                     f"the extension `{name.name}` is not supported",
@@ -93,9 +92,9 @@ class _ModuleChecker:
         self._number_bindings()
         meanings, entries, refusals = [], [], {}
         for name, node in self._declarations.items():
-            if isinstance(node, syntax.Function) and any(map(node.has, _OTHER_STAGES)):
+            is_entry = _has_stage(node, "compute")
+            if _has_stage(node, *_OTHER_STAGES) and not is_entry:
                 continue
-            is_entry = isinstance(node, syntax.Function) and node.has("compute")
             try:
                 meanings.append(meaning := self._check_once(node).meaning)
                 if is_entry:
@@ -142,7 +141,7 @@ class _ModuleChecker:
 
     def _resolve(self, use: syntax.Name) -> Meaning:
         node = self._declarations[use.name]
-        if isinstance(node, syntax.Function) and any(map(node.has, ("compute", *_OTHER_STAGES))):
+        if _has_stage(node, "compute", *_OTHER_STAGES):
             raise InvalidSource(f"`{use.name}` is an entry point, so it cannot be used", use.span)
         if use.name in self._in_progress:
             names = list(self._in_progress)
@@ -200,6 +199,10 @@ class _ModuleChecker:
                     return declarations.override(node, expressions)
             assert isinstance(node, syntax.Value)
             return declarations.variable(node, self._slots.get(node.name), expressions)
+
+
+def _has_stage(node: syntax.Node, *stages: str) -> bool:
+    return isinstance(node, syntax.Function) and any(map(node.has, stages))
 
 
 def _is_buffer(node: syntax.Value) -> bool:

@@ -81,4 +81,5 @@ def enforce_type_limits(type_: Type, span: Span) -> None:
 
 
 def enforce_value_limit(type_: Type, span: Span) -> None:
-    limits.enforce(size_of(type_), limits.VALUE_BYTES, "bytes in a value outside a buffer", span)
+    what = "bytes in a value outside a buffer"
+    limits.enforce(size_of(type_), limits.VALUE_BYTES, what, span, "keep it in a storage buffer")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from grammar import ir
 from grammar.check import operators
+from grammar.check.builtins import call_builtin
 from grammar.check.conversions import coerce, common_scalar, concretize
 from grammar.check.expressions import Expressions, Reference, load, require_constant
 from grammar.check.properties import enforce_value_limit, is_constructible
@@ -110,6 +111,13 @@ class Statements:
         )
         if place is None:
             return (ir.Evaluate(span, concretize(value)),)
+        if isinstance(place.type.target, Atomic):
+            if node.op is not None:
+                raise InvalidSource(
+                    "an operator cannot update an atomic", span, help="use `atomicAdd` or the like"
+                )
+            # wgpu allows it.
+            return (ir.Evaluate(span, call_builtin("atomicStore", [place.pointer, value], span)),)
         if node.value is None and place.type.target not in (I32, U32):
             raise InvalidSource(f"`++` and `--` need i32 or u32, not {place.type.target}", span)
         before: ir.Block = ()
@@ -137,8 +145,6 @@ class Statements:
                 node.span,
                 help="declare it as `var<storage, read_write>`",
             )
-        if isinstance(place.type.target, Atomic):
-            raise InvalidSource("an atomic cannot be assigned", node.span, help="use `atomicStore`")
         return place
 
     def _call(self, node: syntax.Call) -> ir.Statement:

@@ -160,7 +160,7 @@ def _divide(op: str, scalar: Scalar, left: Any, right: Any) -> Any:
     return quotient if op == "/" else left - quotient * right
 
 
-def _shift(op: str, scalar: Scalar, value: int, count: int) -> int:
+def _shift(op: str, scalar: Scalar, value: int, count: int) -> Any:
     if count >= 32 and scalar != numbers.ABSTRACT_INT:
         raise NoValue(f"{scalar} cannot be shifted by {count} bits")
-    return value >> count if op == ">>" else value << min(count, 64)
+    return value >> count if op == ">>" else numbers.represent(value << min(count, 64), scalar)

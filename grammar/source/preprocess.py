@@ -127,7 +127,8 @@ class _Preprocessor:
                 )
 
     def _include(self, rest: str, span: Span, depth: int) -> None:
-        limits.enforce(depth, limits.INCLUDE_DEPTH, "includes inside one another", span)
+        advice = "if a file includes itself, guard it with `#ifndef` or `#pragma once`"
+        limits.enforce(depth, limits.INCLUDE_DEPTH, "includes inside one another", span, advice)
         limits.enforce(len(self.includes) + 1, limits.INCLUDES, "includes", span)
         path = self._find(rest, span)
         self.includes.append(str(path))

@@ -1,0 +1,2 @@
+#pragma once
+fn twice(x: f32) -> f32 { return x + x; }
