@@ -1,0 +1,83 @@
+"""How each operation behaves on integers: TFLite's quantization rules, as tables."""
+
+from __future__ import annotations
+
+from grammar.diagnostics import Span
+from lowering.graph.arrays import is_per_channel
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.table import OPERATIONS
+from lowering.quantize.grid import Grid, is_real
+
+# Each result is one of the operands' values, so they share a grid, and saturate alike.
+SELECTING = frozenset(
+    {kind for kind, operation in OPERATIONS.items() if operation.moves}
+    - {"WHILE", "BROADCAST_TO", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"}
+    | {"SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN"}
+)
+SHARING = SELECTING | {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
+CLAMPS = frozenset({"RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"})
+COMPARISONS = frozenset({"EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"})
+ARG_EXTREMES = frozenset({"ARG_MAX", "ARG_MIN"})
+CONVERSIONS = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})
+# The result may be on any grid.
+RESCALING = (
+    CLAMPS
+    | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "MEAN", "SUM", "BATCH_MATMUL"}
+    | {"ABS", "EXP", "LOG", "RSQRT", "GELU", "ELU", "HARD_SWISH", "LEAKY_RELU", "PRELU"}
+)
+FIXED_GRIDS = {
+    "SOFTMAX": {"int8": Grid("int8", 1 / 256, -128), "int16": Grid("int16", 1 / 32768)},
+    "LOGISTIC": {"int8": Grid("int8", 1 / 256, -128), "int16": Grid("int16", 1 / 32768)},
+    "TANH": {"int8": Grid("int8", 1 / 128), "int16": Grid("int16", 1 / 32768)},
+}
+# The weights' axis of output channels. Weights are operand 1 of each.
+CHANNEL_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0}
+
+INTEGER_KINDS = frozenset(
+    [*SHARING, *RESCALING, *COMPARISONS, *ARG_EXTREMES, *CONVERSIONS, *FIXED_GRIDS, *CHANNEL_AXIS]
+)
+
+
+def data_position(op: Op) -> int:
+    """Where an op with weights has its activations."""
+    return 2 if op.kind == "TRANSPOSE_CONV" else 0
+
+
+def bias_position(op: Op) -> int:
+    return 3 if op.kind == "TRANSPOSE_CONV" else 2
+
+
+def operand(op: Op, position: int) -> Tensor:
+    tensor = op.inputs[position]
+    assert tensor is not None
+    return tensor
+
+
+def bias_of(op: Op) -> Tensor | None:
+    position = bias_position(op)
+    return op.inputs[position] if position < len(op.inputs) else None
+
+
+def real_operands(op: Op) -> list[Tensor]:
+    return [tensor for tensor in op.operands if is_real(tensor)]
+
+
+def touches_reals(op: Op) -> bool:
+    return bool(real_operands(op)) or any(is_real(tensor) for tensor in op.outputs)
+
+
+def why_float(op: Op) -> str | None:
+    """Why an op on real values cannot run on integers, after every rewrite was tried."""
+    if op.kind == "DIV":
+        return "its divisor reaches zero or changes sign in the calibration samples"
+    if op.kind not in INTEGER_KINDS:
+        return "TFLite has no integer kernel for it"
+    if op.kind == "CAST" and not is_real(op.output):
+        return "its exact integer result needs the exact value"
+    if op.kind in CONVERSIONS and any(map(is_per_channel, (operand(op, 0), op.output))):
+        return "it has a scale for each channel, which only weights may have"
+    return None
+
+
+def span_of(op: Op) -> Span | None:
+    return op.spans[0] if op.spans else None

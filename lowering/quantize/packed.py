@@ -1,0 +1,132 @@
+"""Weights that the kernel already packs, moved from their exact form to a fast FULLY_CONNECTED."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowering.graph.arrays import integer_range, is_per_channel
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Op, Quantization, Tensor
+from lowering.graph.operation import ACTIVATION, NO_ACTIVATION
+from lowering.quantize.grid import WEIGHT_LIMIT, symmetric
+from lowering.quantize.operators import operand
+
+# XNNPACK takes blocks of a multiple of this.
+BLOCK_MULTIPLE = 32
+# How far, relative to the largest, a block's scale may move when it is stored as float16.
+SCALE_TOLERANCE = 2.0**-10
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """weight[n, g, b] = scales[n, g] * codes[n, g, b] + offsets[n, g], with positive scales."""
+
+    codes: np.ndarray
+    scales: np.ndarray
+    offsets: np.ndarray
+    name: str
+
+
+def find_packed(weights: Tensor, producers: Mapping[Tensor, Op]) -> Packed | None:
+    """Matches DEQUANTIZE of a constant, with a scale and perhaps a minimum for each run."""
+    op, minimums = _through_reshapes(weights, producers), None
+    if op is not None and op.kind == "ADD" and op.options.get(ACTIVATION, "NONE") == "NONE":
+        minimums, scaled = sorted(op.operands, key=lambda tensor: tensor.data is None)
+        op = producers.get(scaled)
+    if op is None or op.kind != "DEQUANTIZE":
+        return None
+    stored = operand(op, 0)
+    quantization = stored.quantization
+    if stored.data is None or quantization is None or stored.size != weights.size:
+        return None
+    rows = weights.shape[0]
+    runs = max(quantization.scales.size, rows)
+    if quantization.block or runs % rows or (is_per_channel(stored) and quantization.axis != 0):
+        return None
+    if is_per_channel(stored) and quantization.scales.size != runs:
+        return None
+    if minimums and (minimums.data is None or minimums.shape != (runs, 1) or stored.rank != 2):
+        return None
+
+    def per_run(values: np.ndarray | None) -> np.ndarray:
+        return np.broadcast_to(np.ravel(0 if values is None else values), runs).reshape(rows, -1)
+
+    return _normalized(
+        stored.data.reshape(rows, runs // rows, -1).astype(np.int16),
+        per_run(quantization.scales).astype(np.float32),
+        per_run(quantization.zero_points).astype(np.int16),
+        per_run(minimums.data if minimums else None).astype(np.float32),
+        stored.name,
+    )
+
+
+def _through_reshapes(tensor: Tensor, producers: Mapping[Tensor, Op]) -> Op | None:
+    op = producers.get(tensor)
+    while op is not None and op.kind == "RESHAPE":
+        op = producers.get(operand(op, 0))
+    return op
+
+
+def _normalized(
+    codes: np.ndarray, scales: np.ndarray, zero_points: np.ndarray, offsets: np.ndarray, name: str
+) -> Packed:
+    """The fast kernels take no zero points, and only positive scales."""
+    signs = np.sign(scales).astype(np.int16)
+    codes = (codes - zero_points[..., None]) * signs[..., None]
+    scales = np.abs(scales)
+    scales[scales == 0] = scales.max() or 1.0
+    if codes.shape[1] > 1:
+        # Blocks must be int4, so those that are not are shifted there: negating -8 gave 8.
+        low, high = integer_range("int4")
+        shifts = np.maximum(codes.max(axis=-1) - high, 0) + np.minimum(codes.min(axis=-1) - low, 0)
+        codes, offsets = codes - shifts[..., None], offsets + shifts * scales
+    return Packed(codes, scales, offsets, name)
+
+
+def fast_weights(packed: Packed) -> Tensor | None:
+    """The codes as weights of a FULLY_CONNECTED, or None if no fast kernel takes them."""
+    rows, groups, run = packed.codes.shape
+    codes = packed.codes.reshape(rows, -1)
+    low, high = integer_range("int4")
+    is_int4 = low <= codes.min() and codes.max() <= high
+    if groups == 1:
+        if np.abs(codes).max() > WEIGHT_LIMIT + 1:
+            return None
+        # Without XNNPACK, the x86 kernel negates weights, and -128 overflows.
+        codes = np.clip(codes, -WEIGHT_LIMIT, WEIGHT_LIMIT)
+        quantization = symmetric(packed.scales.ravel())
+    else:
+        with np.errstate(over="ignore"):
+            halves = np.maximum(
+                packed.scales.astype(np.float16), np.finfo(np.float16).smallest_subnormal
+            )
+        moved = np.abs(halves - packed.scales).max() / packed.scales.max()
+        if not is_int4 or run % BLOCK_MULTIPLE or moved > SCALE_TOLERANCE:
+            return None
+        quantization = Quantization(halves.astype(np.float32), np.zeros(1, np.int64), block=run)
+    dtype = "int4" if is_int4 else "int8"
+    return Tensor(codes.shape, dtype, codes.astype(np.int8), quantization, packed.name)
+
+
+def fast_product(b: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> Tensor:
+    """Each run's offset multiplies the sum of that run of the input: a second, small product."""
+    source, inputs = operand(op, 0), (op.inputs[0], weights, *op.inputs[2:])
+    if not offsets.any():
+        return b.copy(op, inputs, asymmetric_quantize_inputs=True)[0]
+    (product,) = b.copy(op, inputs, asymmetric_quantize_inputs=True, **NO_ACTIVATION)
+    groups, width = offsets.shape[1], weights.shape[1]
+    runs = b.op("RESHAPE", source, [source.size // width, groups, width // groups])
+    name = weights.name and f"{weights.name}_offsets"
+    halves = offsets.astype(np.float16)
+    if np.array_equal(halves, offsets):
+        table = b.op("DEQUANTIZE", b.constant(halves, name=name))
+    else:
+        table = b.constant(offsets.astype(np.float32), name=name)
+    correction = b.op("FULLY_CONNECTED", b.op("SUM", runs, [2]), table)
+    if correction.shape != product.shape:
+        correction = b.op("RESHAPE", correction, product.shape)
+    activation = op.options.get(ACTIVATION, "NONE")
+    return b.op("ADD", product, correction, fused_activation_function=activation)

@@ -1,0 +1,131 @@
+"""`int8-weights` and `f16`: smaller constants under float activations, with no calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from grammar.diagnostics import Diagnostic
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Graph, Op, Tensor
+from lowering.quantize.edit import replace_ops, substitute, unpacked_constants
+from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, symmetric
+from lowering.quantize.operators import CHANNEL_AXIS, operand, span_of
+from lowering.quantize.packed import fast_product, fast_weights, find_packed
+
+# A smaller constant saves less than its DEQUANTIZE costs.
+SMALLEST_HALVED = 64
+# Relative to the largest element. Only values beyond float16's normal range move further.
+HALF_TOLERANCE = 2.0**-10
+# A smaller table is seldom weights, and is not worth two more ops.
+SMALLEST_TABLE = 1024
+
+
+def to_half(graph: Graph, kept: Collection[Op]) -> tuple[Graph, list[Diagnostic]]:
+    """Stores float32 constants as float16. The interpreter widens them once, as it loads."""
+    widened: dict[Tensor, Tensor] = {}
+    ops: list[Op] = []
+    notes = []
+    for tensor, readers in graph.consumers().items():
+        readers = [op for op in readers if op not in kept]
+        if tensor.data is None or tensor.dtype != "float32" or tensor.size < SMALLEST_HALVED:
+            continue
+        if not readers:
+            continue
+        first = readers[0]
+        if (halves := _halved(tensor.data)) is None:
+            message = f"a constant of {first.kind} stays float32: it is outside float16's range"
+            notes.append(Diagnostic("info", message, span_of(first)))
+            continue
+        stored = Tensor(tensor.shape, "float16", halves, name=tensor.name)
+        widened[tensor] = Tensor(tensor.shape, "float32")
+        ops.append(Op("DEQUANTIZE", (stored,), (widened[tensor],), {}, first.spans, first.steps))
+    return substitute(replace(graph, ops=(*ops, *graph.ops)), widened, {*kept, *ops}), notes
+
+
+def _halved(values: np.ndarray) -> np.ndarray | None:
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16)
+    finite = np.isfinite(values)
+    error = np.abs(halves[finite] - values[finite]).max(initial=0)
+    return halves if error <= HALF_TOLERANCE * np.abs(values[finite]).max(initial=0) else None
+
+
+def to_int8_weights(graph: Graph, kept: Collection[Op]) -> tuple[Graph, list[Diagnostic]]:
+    shrinker = _Shrinker(graph)
+    return replace_ops(graph, shrinker.shrink, kept), list(dict.fromkeys(shrinker.notes))
+
+
+class _Shrinker:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.producers = graph.producers()
+        self.notes: list[Diagnostic] = []
+
+    @cached_property
+    def unpacked(self) -> dict[Tensor, Tensor]:
+        return unpacked_constants(self.graph)
+
+    def shrink(self, b: Builder, op: Op) -> Tensor | None:
+        if op.output.dtype != "float32":
+            return None
+        match op.kind:
+            case "FULLY_CONNECTED":
+                return self.fully_connected(b, op)
+            case "CONV_2D" if operand(op, 0).shape[-1] == operand(op, 1).shape[-1]:
+                weights = self.rounded(operand(op, 1), 0)
+                return weights and b.copy(op, _with_weights(op, weights))[0]
+            case "CONV_2D" | "DEPTHWISE_CONV_2D" | "TRANSPOSE_CONV":
+                return self.widened_at_run_time(b, op, CHANNEL_AXIS[op.kind])
+            case "BATCH_MATMUL":
+                columns = operand(op, 1).rank - (2 if op.options.get("adj_y") else 1)
+                return self.widened_at_run_time(b, op, columns)
+            case "GATHER" if operand(op, 0).size >= SMALLEST_TABLE:
+                return self.table(b, op)
+        return None
+
+    def rounded(self, weights: Tensor, axis: int) -> Tensor | None:
+        if weights.data is None or not np.isfinite(weights.data).all():
+            return None
+        return int8_weights(weights, axis)
+
+    def fully_connected(self, b: Builder, op: Op) -> Tensor | None:
+        weights = operand(op, 1)
+        packed = find_packed(weights, self.producers)
+        if packed is not None and (fast := fast_weights(packed)) is not None:
+            if np.abs(packed.codes).max() > WEIGHT_LIMIT:
+                self.note(op, "weights of -128 become -127, the least that the int8 kernels take")
+            return fast_product(b, op, fast, packed.offsets)
+        if weights.data is None and weights in self.unpacked:
+            self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
+            weights = replace(self.unpacked[weights], name=packed.name if packed else "")
+        rounded = self.rounded(weights, 0)
+        if rounded is None:
+            return None
+        return b.copy(op, _with_weights(op, rounded), asymmetric_quantize_inputs=True)[0]
+
+    def widened_at_run_time(self, b: Builder, op: Op, axis: int) -> Tensor | None:
+        """For ops whose kernel for int8 weights is missing, or slower than the float one."""
+        weights = self.rounded(operand(op, 1), axis)
+        return weights and b.copy(op, _with_weights(op, b.op("DEQUANTIZE", weights)))[0]
+
+    def table(self, b: Builder, op: Op) -> Tensor | None:
+        """Gathers int8 rows and their scales, so the whole table is never widened."""
+        table, indices = op.operands
+        is_by_row = not op.options.get("axis") and not op.options.get("batch_dims")
+        rounded = self.rounded(table, 0) if is_by_row and table.rank > 1 else None
+        if rounded is None or rounded.quantization is None:
+            return None
+        scales = rounded.quantization.scales.reshape(-1, *[1] * (table.rank - 1))
+        codes = b.op("GATHER", replace(rounded, quantization=symmetric(np.ones(1))), indices)
+        return b.op("MUL", b.op("DEQUANTIZE", codes), b.op("GATHER", scales, indices))
+
+    def note(self, op: Op, message: str) -> None:
+        self.notes.append(Diagnostic("info", message, span_of(op)))
+
+
+def _with_weights(op: Op, weights: Tensor) -> list[Tensor | None]:
+    return [op.inputs[0], weights, *op.inputs[2:]]
