@@ -20,7 +20,7 @@ from lowering.graph.arrays import (
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
 from lowering.graph.operation import Call, require
-from lowering.graph.table import OPERATIONS, infer, operation_of
+from lowering.graph.table import OPERATIONS, infer, operation_of, with_defaults
 
 Operand = Tensor | np.ndarray | np.generic | Sequence[Any] | int | float | None
 
@@ -42,7 +42,7 @@ class Builder:
         self._ops: dict[Hashable, Op] = {}
         self._producers: dict[Tensor, Op] = {}
         self._constants: dict[Hashable, list[Tensor]] = {}
-        self._folded: dict[Hashable, tuple[Tensor, ...]] = {}
+        self._distinct: set[Tensor] = set()
 
     def input(
         self,
@@ -87,39 +87,27 @@ class Builder:
         **options: Any,
     ) -> tuple[Tensor, ...]:
         """The outputs of an op."""
-        op = self.draft(kind, inputs, options, dtype, quantization)
-        key = _identity(op)
-        if key in self._ops:
-            return self._ops[key].outputs
-        if key not in self._folded and _is_worth_folding(op):
-            self._folded[key] = self._fold(op)
-        return self._folded[key] if key in self._folded else self._add(op, key)
+        return self._place(self._draft(kind, inputs, options, dtype, quantization))
 
-    def draft(
-        self,
-        kind: str,
-        inputs: Iterable[Operand],
-        options: Mapping[str, Any],
-        dtype: str | None = None,
-        quantization: Quantization | None = None,
-    ) -> Op:
-        """An op with its options filled in and its outputs inferred, not yet in the graph."""
-        operation = operation_of(kind)
-        operands = tuple(self._operand(value) for value in inputs)
-        options = {**operation.defaults, **options}
-        results = infer(kind, Call(operands, options, dtype))
-        if operation.derived:
-            # The writer derives these again, so they must not make equal ops look different.
-            outputs = tuple(Tensor(*result) for result in results)
-            derived = operation.derived(Op(kind, operands, outputs, options))
-            options = {key: value for key, value in options.items() if key not in derived}
-        unknown = sorted(options.keys() - operation.defaults.keys())
-        require(not unknown, f"{kind} has no options {unknown}")
-        source = operands[operation.data]
-        if operation.moves and source and not quantization:
-            quantization = _moved_quantization(kind, source, operands)
-        outputs = tuple(Tensor(shape, type_, None, quantization) for shape, type_ in results)
-        return Op(kind, operands, outputs, options, self.spans, self.steps)
+    def adopt(self, op: Op, inputs: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
+        """`op` on operands of the same types. It keeps its outputs unless it is folded or shared."""
+        operands = tuple(map(self._operand, inputs))
+        return self._place(
+            with_defaults(op if operands == op.inputs else replace(op, inputs=operands))
+        )
+
+    def reshape(self, tensor: Tensor, shape: Iterable[int]) -> Tensor:
+        """`tensor` in another shape, with no RESHAPE that is idle or follows another."""
+        shape = tuple(shape)
+        if tensor.shape == shape:
+            return tensor
+        source = self.before_reshapes(tensor)
+        return source if source.shape == shape else self.op("RESHAPE", source, shape)
+
+    def before_reshapes(self, tensor: Tensor) -> Tensor:
+        while (op := self.producer(tensor)) and op.kind == "RESHAPE":
+            tensor = op.operands[0]
+        return tensor
 
     def producer(self, tensor: Tensor) -> Op | None:
         return self._producers.get(tensor)
@@ -154,10 +142,48 @@ class Builder:
         """The graph of the ops that `outputs` need."""
         return prune(Graph(dict(inputs), dict(outputs), tuple(self._ops.values())))
 
-    def _add(self, op: Op, key: Hashable) -> tuple[Tensor, ...]:
-        self._ops[key] = op
-        self._producers.update(dict.fromkeys(op.outputs, op))
+    def _draft(
+        self,
+        kind: str,
+        inputs: Iterable[Operand],
+        options: Mapping[str, Any],
+        dtype: str | None = None,
+        quantization: Quantization | None = None,
+    ) -> Op:
+        """An op with its options filled in and its outputs inferred, not yet in the graph."""
+        operation = operation_of(kind)
+        operands = tuple(self._operand(value) for value in inputs)
+        options = {**operation.defaults, **options}
+        results = infer(kind, Call(operands, options, dtype))
+        if operation.derived:
+            # The writer derives these again, so they must not make equal ops look different.
+            outputs = tuple(Tensor(*result) for result in results)
+            derived = operation.derived(Op(kind, operands, outputs, options))
+            options = {key: value for key, value in options.items() if key not in derived}
+        unknown = sorted(options.keys() - operation.defaults.keys())
+        require(not unknown, f"{kind} has no options {unknown}")
+        source = operands[operation.data]
+        if operation.moves and source and not quantization:
+            quantization = _moved_quantization(kind, source, operands)
+        outputs = tuple(Tensor(shape, type_, None, quantization) for shape, type_ in results)
+        return Op(kind, operands, outputs, options, self.spans, self.steps)
+
+    def _place(self, op: Op) -> tuple[Tensor, ...]:
+        if known := self._ops.get(_identity(op)):
+            return known.outputs
+        if _is_worth_folding(op):
+            return self._fold(op)
+        self._add(op)
         return op.outputs
+
+    def _add(self, op: Op) -> None:
+        self._ops[_identity(op)] = op
+        self._producers.update(dict.fromkeys(op.outputs, op))
+
+    def _remove(self, op: Op) -> None:
+        del self._ops[_identity(op)]
+        for tensor in op.outputs:
+            del self._producers[tensor]
 
     def _operand(self, value: Operand) -> Tensor | None:
         if isinstance(value, Tensor):
@@ -166,17 +192,18 @@ class Builder:
 
     def _shared(self, constant: Tensor) -> Tensor:
         """The first constant seen with the same contents."""
+        if constant in self._distinct:
+            return constant
         assert constant.data is not None
         contents = fingerprint(constant.data)
         key = constant.shape, constant.dtype, quantization_key(constant.quantization), contents
         candidates = self._constants.setdefault(key, [])
-        if constant in candidates:
-            return constant
         for known in candidates:
             assert known.data is not None
             if constant.size <= SAMPLED_ELEMENTS or same_bits(known.data, constant.data):
                 return known
         candidates.append(constant)
+        self._distinct.add(constant)
         return constant
 
     def _fold(self, op: Op) -> tuple[Tensor, ...]:
@@ -201,7 +228,7 @@ def prune(graph: Graph) -> Graph:
 
 def _identity(op: Op) -> Hashable:
     result = op.output.dtype, quantization_key(op.output.quantization)
-    return op.kind, op.inputs, tuple(op.options.items()), result
+    return op.kind, op.inputs, frozenset(op.options.items()), result
 
 
 def _is_worth_folding(op: Op) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from lowering.graph.ir import Op
+from lowering.graph.ir import Op, Tensor
 from lowering.graph.operation import Call, InvalidGraph, Operation, Result, require
 from lowering.graph.ops import (
     control,
@@ -25,10 +25,17 @@ OPERATIONS: Mapping[str, Operation] = MappingProxyType(
 )
 ELEMENTWISE = frozenset({"CAST", *(operation.kind for operation in elementwise.OPERATIONS)})
 
+REDUCTIONS = frozenset(kind for kind, row in OPERATIONS.items() if "keep_dims" in row.defaults)
+
 
 def operation_of(kind: str) -> Operation:
     require(kind in OPERATIONS, f"{kind} is not in the table of operations")
     return OPERATIONS[kind]
+
+
+def takes(kind: str, tensor: Tensor) -> bool:
+    """Whether the interpreter runs `kind` on data of this type and rank."""
+    return tensor.dtype in OPERATIONS[kind].dtypes and tensor.rank <= OPERATIONS[kind].max_rank
 
 
 def with_defaults(op: Op) -> Op:

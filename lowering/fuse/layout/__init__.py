@@ -1,0 +1,1 @@
+"""Moves transposes and reshapes through a graph until they cancel."""

@@ -1,0 +1,67 @@
+"""An op's axes as they lie in storage, so that the op can run there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lowering.fuse.facts import PREFERRED_RANK
+from lowering.fuse.layout.strides import (
+    Digit,
+    Order,
+    labels_for,
+    merged_runs,
+    stored_order,
+    strides_of,
+)
+from lowering.fuse.layout.values import Value
+from lowering.graph.ir import Shape
+
+Labelled = list[tuple[int, Hashable]]
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """The digits of a tensor's `axes`, with their `extents`. `stored` lists them in storage order."""
+
+    axes: tuple[int, ...]
+    extents: Shape
+    stored: tuple[int, ...]
+
+    @staticmethod
+    def of(value: Value, shape: Shape) -> Frame | None:
+        if (by_axis := value.order.by_axis(shape)) is None:
+            return None
+        digits = [digit for own in by_axis for digit in own]
+        axes = tuple(axis for axis, own in enumerate(by_axis) for _ in own)
+        return Frame(axes, tuple(digit.extent for digit in digits), tuple(stored_order(digits)))
+
+    def unit(self, axis: int) -> int:
+        """How far one step of the axis's first digit goes along the axis."""
+        own = [extent for a, extent in zip(self.axes, self.extents, strict=True) if a == axis]
+        return math.prod(own[1:])
+
+    def without(self, axes: Sequence[int]) -> Shape:
+        """The extents of a tensor that is broadcast along `axes`, or reduced over them."""
+        return tuple(1 if a in axes else n for a, n in zip(self.axes, self.extents, strict=True))
+
+    def resized(self, shape: Shape) -> Shape:
+        """The extents of a tensor that differs only in the first digit of some axes."""
+        return tuple(
+            shape[axis] // self.unit(axis) if self.axes.index(axis) == digit else extent
+            for digit, (axis, extent) in enumerate(zip(self.axes, self.extents, strict=True))
+        )
+
+    def order(self, extents: Shape) -> Order:
+        """The order of a tensor with these extents that is stored as this frame is."""
+        strides = dict(zip(self.stored, strides_of([extents[d] for d in self.stored]), strict=True))
+        return Order.of(Digit(extent, strides[digit]) for digit, extent in enumerate(extents))
+
+    def shapes(self, labels: Sequence[Hashable], preferred: Sequence[Shape]) -> Iterator[Labelled]:
+        """Shapes for the stored tensor in which no axis mixes digits of two labels, best first."""
+        runs = merged_runs((self.extents[digit], labels[digit]) for digit in self.stored)
+        for shape in preferred:
+            if len(shape) <= PREFERRED_RANK and (found := labels_for(shape, runs)) is not None:
+                yield list(zip(shape, found, strict=True))
+        yield runs

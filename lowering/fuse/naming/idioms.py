@@ -1,0 +1,201 @@
+"""Groups of ops that have a name of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowering.fuse.facts import CONVOLUTIONS, integers, with_rank, without_units
+from lowering.fuse.naming.flow import PRODUCTS, SCALES, SHIFTS, Flow
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.table import ELEMENTWISE, OPERATIONS
+
+BATCH_NORM, BIAS = "BatchNormalization", "Bias"
+ROOTS = ("RSQRT", "SQRT", "POW")
+AVERAGES = ("MEAN", "SUM")
+MASKS = ("SELECT_V2", *SHIFTS)
+INDEX_OPERANDS = {"GATHER": 1, "GATHER_ND": 1, "SCATTER_ND": 0, "DYNAMIC_UPDATE_SLICE": 2}
+
+
+@dataclass(frozen=True, slots=True)
+class Idiom:
+    """`ops` as one, named where `anchor` stands. The empty name hides them."""
+
+    name: str
+    anchor: Op
+    ops: tuple[Op, ...]
+
+
+def idioms(flow: Flow) -> list[Idiom]:
+    """Idioms that share no op. The larger kinds are looked for first."""
+    found: list[Idiom] = []
+    taken: set[Op] = set()
+    for match in MATCHERS:
+        for op in flow.graph.ops:
+            if op not in taken and (idiom := match(flow, op)):
+                found.append(idiom)
+                taken.update(idiom.ops)
+    return found
+
+
+def _is_light(op: Op) -> bool:
+    return op.kind in ELEMENTWISE or (OPERATIONS[op.kind].moves and not op.subgraphs)
+
+
+def _attention(flow: Flow, softmax: Op) -> Idiom | None:
+    """A product, scales and masks, a softmax, and another product."""
+    mix = flow.only_user(softmax.output) if softmax.kind == "SOFTMAX" else None
+    if not mix or mix.kind not in PRODUCTS:
+        return None
+    between = flow.above(softmax.operands, _is_light)
+    sources = (flow.maker(tensor) for op in (softmax, *between) for tensor in op.operands)
+    scores = next((op for op in sources if op and op.kind in PRODUCTS), None)
+    if not scores:
+        return None
+    scalings = [op for op in map(flow.maker, scores.operands) if op and flow.parameter(op)]
+    ops = (scores, *between, softmax, mix, *(op for op in scalings if op.steps == scores.steps))
+    heads = softmax.output.size // int(np.prod(softmax.output.shape[-2:]))
+    masks = [op for op in between if op.kind in MASKS and op.output.size == softmax.output.size]
+    mask = "no mask" if not masks else "causal mask" if any(map(_is_causal, masks)) else "masked"
+    return Idiom(f"Attention ({heads} head{'s' * (heads != 1)}, {mask})", mix, ops)
+
+
+def _is_causal(op: Op) -> bool:
+    for tensor in op.operands:
+        if tensor.data is not None and len(without_units(tensor.shape)) == 2:
+            cells = tensor.data.squeeze()
+            kept = cells == cells[-1, 0]
+            if np.array_equal(kept, np.tri(*kept.shape, kept[0].sum() - 1, dtype=bool)):
+                return True
+    return False
+
+
+def _normalization(flow: Flow, root: Op) -> Idiom | None:
+    """x, less its mean or not, over the root of a mean of squares, with a scale and a shift."""
+    if root.kind not in ROOTS:
+        return None
+    size = root.output.size
+    spread = flow.above(root.operands, lambda op: op.output.size <= size and op.kind in ELEMENTWISE)
+    makers = (flow.maker(tensor) for op in (root, *spread) for tensor in op.operands)
+    averages = [op for op in dict.fromkeys(makers) if op and op.kind in AVERAGES]
+    squares = [
+        op for op in (flow.maker(a.operands[0]) for a in averages) if op and _squares(flow, op)
+    ]
+    if not squares:
+        return None
+    x, ops = squares[0].operands[0], [root, *spread, *averages, *squares]
+    centring = squares[0] if squares[0].kind == "SQUARED_DIFFERENCE" else flow.maker(x)
+    means = _means_in(flow, centring) if centring else []
+    is_centred = bool(means) or len(averages) > 1
+    ops += [centring, *means] if centring and means else []
+    below = list(_applications(flow, root, x.size))
+    if not any(op.output.size == x.size for op in below):
+        return None
+    for op in below:
+        ops += [op, *flow.above(op.operands, lambda o: _prepares(flow, o, x.size))]
+    if is_centred:
+        name = (
+            "GroupNormalization" if _is_grouped(flow, averages[0], below) else "LayerNormalization"
+        )
+    else:
+        is_mean = averages[0].kind == "MEAN" or any(op.kind in SCALES for op in spread)
+        name = "RMSNormalization" if is_mean else "L2Normalization"
+    return Idiom(name, below[-1], tuple(ops))
+
+
+def _squares(flow: Flow, op: Op) -> bool:
+    is_self_product = op.kind == "MUL" and len({flow.origin(t) for t in op.operands}) == 1
+    return op.kind in ("SQUARE", "SQUARED_DIFFERENCE") or is_self_product
+
+
+def _means_in(flow: Flow, op: Op) -> list[Op]:
+    """The ops that make the mean which `op` takes away, if it does."""
+    if op.kind not in (*SHIFTS, "SQUARED_DIFFERENCE"):
+        return []
+    smaller = [tensor for tensor in op.operands if flow.origin(tensor).size < op.output.size]
+    found = flow.above(smaller, lambda above: above.output.size < op.output.size)
+    return found if any(above.kind in AVERAGES for above in found) else []
+
+
+def _prepares(flow: Flow, op: Op, size: int) -> bool:
+    """Whether it works on parameters or statistics, or centres the data."""
+    return (op.kind in ELEMENTWISE and op.output.size < size) or bool(_means_in(flow, op))
+
+
+def _applications(flow: Flow, root: Op, size: int) -> Iterator[Op]:
+    """The arithmetic that follows `root`: until it meets the data, then while it has parameters."""
+    op = root
+    while (user := next(iter(flow.users(op.output)), None)) and user.kind in (*SCALES, *SHIFTS):
+        if op.output.size >= size and not (flow.parameter(user) and user.steps == root.steps):
+            return
+        yield (op := user)
+
+
+def _is_grouped(flow: Flow, average: Op, below: list[Op]) -> bool:
+    """Whether the scale after it is not one value for each of the elements averaged."""
+    source = average.operands[0]
+    count = int(np.prod([source.shape[axis] for axis in integers(average, 1)]))
+    sizes = [found[1].size for op in below if (found := flow.parameter(op))]
+    return any(size not in (1, count) for size in sizes)
+
+
+def _affine(flow: Flow, first: Op) -> Idiom | None:
+    """A scale and a shift for each channel are a batch norm, and a shift alone is a bias."""
+    if not (start := flow.parameter(first)):
+        return None
+    links, parameters = [first], [start[1]]
+    while (user := flow.only_user(links[-1].output)) and (found := flow.parameter(user)):
+        if user.steps != first.steps:
+            break
+        links.append(user)
+        parameters.append(found[1])
+    vectors = {link.kind for link, given in zip(links, parameters, strict=True) if given.size > 1}
+    preparations = flow.above(parameters, _is_light)
+    source = flow.maker(start[0])
+    if not vectors.isdisjoint(SCALES) and not vectors.isdisjoint(SHIFTS):
+        is_batch_norm = (
+            any(op.kind in ROOTS for op in preparations)
+            or all(parameter.data is not None for parameter in parameters)
+            or (source is not None and source.kind in CONVOLUTIONS)
+        )
+        if is_batch_norm and _have_one_axis(links, parameters):
+            return Idiom(BATCH_NORM, links[-1], (*links, *preparations))
+    is_bias = first.kind in SHIFTS and (start[1].size > 1 or first.output.shape[-1:] == (1,))
+    return Idiom(BIAS, first, (first,)) if is_bias else None
+
+
+def _have_one_axis(links: list[Op], parameters: list[Tensor]) -> bool:
+    """Whether the parameters all go with the same channels."""
+    sizes = {parameter.size for parameter in parameters} - {1}
+    smallest = (min(link.operands, key=lambda tensor: tensor.size) for link in links)
+    shapes = {with_rank(tensor.shape, 8) for tensor in smallest if tensor.size > 1}
+    return len(sizes) == 1 and (len(shapes) == 1 or len({link.output.shape for link in links}) > 1)
+
+
+def _silu(flow: Flow, op: Op) -> Idiom | None:
+    for x, gate in (op.operands, op.operands[::-1]) if op.kind == "MUL" else ():
+        logistic = flow.maker(gate)
+        if logistic and logistic.kind == "LOGISTIC":
+            if flow.origin(logistic.operands[0]) is flow.origin(x):
+                return Idiom("Silu", op, (logistic, op))
+    return None
+
+
+def _index_arithmetic(flow: Flow, op: Op) -> Idiom | None:
+    """What only works out positions is part of the op that uses them."""
+    if op.kind not in INDEX_OPERANDS:
+        return None
+    ops = flow.above([op.operands[INDEX_OPERANDS[op.kind]]], _is_light)
+    integral = [above for above in ops if not above.output.dtype.startswith("float")]
+    return Idiom("", integral[0], tuple(integral)) if integral else None
+
+
+MATCHERS: tuple[Callable[[Flow, Op], Idiom | None], ...] = (
+    _attention,
+    _normalization,
+    _affine,
+    _silu,
+    _index_arithmetic,
+)

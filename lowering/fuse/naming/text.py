@@ -1,0 +1,154 @@
+"""From idioms and the remaining ops to one line of text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import groupby
+
+from lowering.fuse.facts import CONVOLUTIONS, IMAGE_OPS, activation, without_units
+from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow, is_transparent
+from lowering.fuse.naming.idioms import BATCH_NORM, BIAS, Idiom, idioms
+from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.table import ELEMENTWISE, OPERATIONS
+
+LONGEST_CHAIN = 8
+CAMEL_CASED = (*ELEMENTWISE, "SOFTMAX", "LOG_SOFTMAX")
+RENAMED = {"LOGISTIC": "Sigmoid", "SELECT_V2": "Select", "SPLIT_V": "SPLIT", "PADV2": "PAD"}
+IN_A_CHAIN = {
+    "CONV_2D": "Conv",
+    "DEPTHWISE_CONV_2D": "DepthwiseConv",
+    "TRANSPOSE_CONV": "ConvTranspose",
+    BATCH_NORM: "BatchNorm",
+}
+FUSED = ("Gemm", "Conv+BatchNorm", "DepthwiseConv+BatchNorm", "ConvTranspose+BatchNorm")
+# Beside arithmetic these only say where its operands lie.
+ADDRESSING = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "PAD", "PADV2", "BITCAST", "REVERSE_V2")
+PACKED = ("int8", "uint8", "int4")
+NOT_ACTIVATIONS = (*SCALES, *SHIFTS, "NEG", "CAST")
+
+
+def classification(linked: Graph, optimized: Graph) -> str:
+    """The name of a graph, from its steps as they were linked and from what they became."""
+    if all(OPERATIONS[op.kind].moves for op in linked.ops):
+        kinds = [op.kind for op in optimized.ops if op.kind != "RESHAPE"]
+        return _joined([_op_name(kind) for kind, _ in groupby(kinds)] or ["RESHAPE"])
+    flow = Flow(linked)
+    names = _with_biases_absorbed(_names(flow, optimized))
+    packing = next(filter(None, (_packing(flow, op) for op in linked.ops)), None)
+    if len(names) > 1:
+        names = [IN_A_CHAIN.get(name, name) for name in names]
+    text = _joined(names)
+    if packing:
+        return f"{text} ({packing})"
+    return f"{text} (fused)" if text in FUSED else text
+
+
+def _names(flow: Flow, optimized: Graph) -> list[str]:
+    found = idioms(flow)
+    anchored = {idiom.anchor: idiom for idiom in found}
+    hidden = {op for idiom in found for op in idiom.ops}
+    kept = {op.kind for op in optimized.ops}
+    shows_transposes = "TRANSPOSE" in kept and kept.isdisjoint((*LINEAR, *IMAGE_OPS))
+    names: list[str] = []
+    for op in flow.graph.ops:
+        if op in anchored:
+            names.append(_idiom_name(flow, anchored[op]))
+        elif op in hidden or op.kind in ADDRESSING:
+            continue
+        elif not is_transparent(op) or (op.kind == "TRANSPOSE" and shows_transposes):
+            names += _op_names(op, kept)
+    return list(filter(None, names)) or [_op_name(op.kind) for op in optimized.ops]
+
+
+def _idiom_name(flow: Flow, idiom: Idiom) -> str:
+    """A shift is a bias only after a product or a convolution."""
+    if idiom.name != BIAS:
+        return idiom.name
+    sources = (flow.maker(tensor) for tensor in idiom.anchor.operands)
+    return BIAS if any(op and op.kind in LINEAR for op in sources) else _op_name(idiom.anchor.kind)
+
+
+def _op_names(op: Op, kept: set[str]) -> list[str]:
+    """An op, as what it became, with the bias and the activation that it holds."""
+    became = op.kind if op.kind in kept or op.kind not in PRODUCTS else "FULLY_CONNECTED"
+    names = [_op_name(became if became in kept else op.kind)]
+    if op.kind == "FULLY_CONNECTED" and any(
+        b.data is None or b.data.any() for b in op.operands[2:]
+    ):
+        names.append(BIAS)
+    return names if activation(op) == "NONE" else [*names, _op_name(activation(op))]
+
+
+def _op_name(kind: str) -> str:
+    return RENAMED.get(kind) or (kind.title().replace("_", "") if kind in CAMEL_CASED else kind)
+
+
+def _with_biases_absorbed(names: list[str]) -> list[str]:
+    absorbed: list[str] = []
+    for name in names:
+        last = absorbed[-1] if absorbed else ""
+        if name != BIAS:
+            absorbed.append(name)
+        elif last in PRODUCTS:
+            absorbed[-1] = "Gemm"
+        elif last not in (*CONVOLUTIONS, "Gemm"):
+            absorbed.append("Add")
+    return absorbed
+
+
+def _joined(names: list[str]) -> str:
+    if len(names) <= LONGEST_CHAIN:
+        return "+".join(names)
+    counts = Counter(names).most_common()
+    return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts)
+
+
+def _packing(flow: Flow, op: Op) -> str | None:
+    """How the weights of a product or a convolution are stored, if they are packed."""
+    if op.kind not in LINEAR:
+        return None
+    for side in op.operands[:2]:
+        steps = flow.above(
+            [side], lambda above: above.kind in ("DEQUANTIZE", "CAST", *SCALES, *SHIFTS)
+        )
+        packed = next((s.operands[0] for s in steps if s.operands[0].dtype in PACKED), None)
+        if packed is None:
+            continue
+        after = flow.only_user(op.output)
+        scalings = [step for step in (*steps, after) if step and step.kind in SCALES]
+        counts = [min(flow.origin(tensor).size for tensor in step.operands) for step in scalings]
+        if packed.quantization:
+            counts.append(packed.quantization.scales.size)
+        return f"{packed.dtype} weights{_granularity(max(counts, default=0), side)}"
+    return None
+
+
+def _granularity(scales: int, weights: Tensor) -> str:
+    if scales <= 1:
+        return ", per-tensor scale" * scales
+    return ", per-channel scale" if scales in weights.shape else ", per-block scale"
+
+
+def is_epilogue(first: Graph, second: Graph) -> bool:
+    """Whether `second` takes an output of `first` through a batch norm, a bias or an activation."""
+    consumed = [key for key in second.inputs if key in first.outputs]
+    if len(consumed) != 1 or len(second.outputs) != 1:
+        return False
+    x, (result,) = second.inputs[consumed[0]], second.outputs.values()
+    if not x.size == result.size == first.outputs[consumed[0]].size:
+        return False
+    is_row = len(without_units(first.outputs[consumed[0]].shape)) <= 1
+    largest = x.size if is_row and any(op.kind in LINEAR for op in first.ops) else x.size - 1
+    flow, data = Flow(second), {x}
+    applied = []
+    for op in second.ops:
+        if data.isdisjoint(op.operands):
+            continue
+        parameters = [flow.origin(tensor) for tensor in op.operands if tensor not in data]
+        if op.kind != "RESHAPE":
+            if op.kind not in ELEMENTWISE or any(p.size > max(largest, 1) for p in parameters):
+                return False
+            has_vector = any(p.size > 1 or p.size == largest for p in parameters)
+            applied.append(op.kind not in NOT_ACTIVATIONS or (op.kind in SHIFTS and has_vector))
+        data.add(op.output)
+    return result in data and any(applied)

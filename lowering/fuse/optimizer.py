@@ -1,0 +1,57 @@
+"""The order in which rules and passes run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from lowering.fuse.boundary import absorb_reshapes, separate_outputs
+from lowering.fuse.editor import Editor
+from lowering.fuse.layout.propagation import propagate_layouts
+from lowering.fuse.rules import (
+    affine,
+    clamps,
+    conversions,
+    masks,
+    padding,
+    products,
+    shapes,
+    slices,
+)
+from lowering.graph.builder import prune
+from lowering.graph.ir import Graph, Op
+
+SIMPLIFY = (
+    *shapes.RULES,
+    *slices.RULES,
+    *conversions.RULES,
+    *affine.RULES,
+    *clamps.RULES,
+    *products.CANONICAL,
+)
+# Weights are scaled only once the chain after them is merged, so that they are copied once.
+FOLD = (*SIMPLIFY, *products.FOLDING, *masks.RULES)
+# These hide an op inside another, where the rules above would not see it.
+FUSE = (*shapes.RULES, clamps.fuse_activation, *padding.RULES, slices.join_into_split)
+
+
+def optimize(graph: Graph, *, fixed_shapes: Collection[str] = ()) -> Graph:
+    """An equal graph. Inputs and outputs keep their keys and bytes, and `fixed_shapes` their shapes."""
+    return separate_outputs(_optimize(graph, fixed_shapes))
+
+
+def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
+    graph = prune(graph)
+    graph = replace(graph, ops=tuple(map(_optimize_subgraphs, graph.ops)))
+    graph = Editor(graph).rewrite(SIMPLIFY).graph()
+    graph = propagate_layouts(graph)
+    graph = Editor(graph).rewrite(SIMPLIFY).rewrite(FOLD).rewrite(FUSE).graph()
+    return absorb_reshapes(graph, fixed_shapes)
+
+
+def _optimize_subgraphs(op: Op) -> Op:
+    optimized = {
+        key: separate_outputs(_optimize(graph, {*graph.inputs, *graph.outputs}), is_loop=True)
+        for key, graph in op.subgraphs.items()
+    }
+    return replace(op, options={**op.options, **optimized}) if optimized else op

@@ -1,0 +1,1 @@
+"""Local rewrites. Each states its identity, and returns None where that does not apply."""

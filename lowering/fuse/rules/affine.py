@@ -1,0 +1,131 @@
+"""Chains of arithmetic with constants, as one multiplication and one addition."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lowering.fuse.editor import Editor, rule
+from lowering.fuse.facts import activation, feeds_a_jump, split_constant
+from lowering.graph.ir import Op, Tensor
+
+KINDS = ("ADD", "SUB", "MUL", "DIV", "NEG")
+# Scales in this range can be multiplied together, or into weights, far from overflow.
+SMALLEST_SCALE, LARGEST_SCALE = 1e-12, 1e12
+# Regrouping a sum costs the rounding of its largest term. A shift up to this costs 2e-5.
+LARGEST_SHIFT = 256.0
+# Ops above have been merged already, so a longer chain has nothing more to give.
+LONGEST_CHAIN = 4
+
+ONE, ZERO = np.ones(()), np.zeros(())
+
+
+class Affine(NamedTuple):
+    """x * scale + shift, with the constants in float64."""
+
+    x: Tensor
+    scale: np.ndarray = ONE
+    shift: np.ndarray = ZERO
+
+    @property
+    def scales(self) -> bool:
+        return bool(np.any(self.scale != 1))
+
+    @property
+    def shifts(self) -> bool:
+        return bool(np.any(self.shift != 0))
+
+    @property
+    def cost(self) -> int:
+        return 1 if np.all(self.scale == -1) else self.scales + self.shifts
+
+
+def affine_of(op: Op) -> Affine | None:
+    """What a float op with one run-time operand does to it."""
+    if op.kind not in KINDS or op.output.dtype != "float32" or activation(op) != "NONE":
+        return None
+    if op.kind == "NEG":
+        return Affine(op.operands[0], -ONE)
+    if not (split := split_constant(op)):
+        return None
+    x, constant, is_first = split[0], split[1].astype(np.float64), split[0] is op.operands[0]
+    match op.kind:
+        case "ADD":
+            return Affine(x, shift=constant)
+        case "SUB":
+            return Affine(x, shift=-constant) if is_first else Affine(x, -ONE, constant)
+        case "MUL":
+            return Affine(x, constant)
+        case _:
+            return Affine(x, 1 / constant) if is_first and np.all(constant != 0) else None
+
+
+def is_moderate(scale: np.ndarray) -> bool:
+    size = np.abs(scale)
+    return bool(np.all((size == 0) | ((size >= SMALLEST_SCALE) & (size <= LARGEST_SCALE))))
+
+
+def can_regroup(shift: np.ndarray, then: Affine) -> bool:
+    """Whether (x + shift) * scale + shift' may be x * scale + (...) without losing digits.
+
+    This keeps `x + 2**23 - 2**23`, which rounds, and any mask of -1e30 or minus infinity.
+    """
+    if not (np.all(np.isfinite(shift)) and np.all(np.isfinite(then.shift))):
+        return not np.any(shift)
+    if np.all(np.abs(shift) <= LARGEST_SHIFT):
+        return True
+    largest = LARGEST_SHIFT * min(np.abs(then.shift).max(), 1.0)
+    return bool(np.all(np.abs(shift * then.scale) <= largest))
+
+
+def _composed(first: Affine, then: Affine) -> Affine | None:
+    constants = first.scale, first.shift, then.scale, then.shift
+    # A constant for each row and one for each column would merge into one for each element.
+    if np.broadcast(*constants).size > max(constant.size for constant in constants):
+        return None
+    if not (
+        is_moderate(first.scale) and is_moderate(then.scale) and can_regroup(first.shift, then)
+    ):
+        return None
+    return Affine(first.x, first.scale * then.scale, first.shift * then.scale + then.shift)
+
+
+def apply(graph: Editor, affine: Affine) -> Tensor:
+    scale, shift = (np.asarray(part, np.float32) for part in (affine.scale, affine.shift))
+    if np.all(scale == -1):
+        return graph.op("SUB", shift, affine.x)
+    x = graph.op("MUL", affine.x, scale) if affine.scales else affine.x
+    return graph.op("ADD", x, shift) if affine.shifts else x
+
+
+@rule("ADD", "SUB", "MUL", "DIV")
+def drop_neutral_operand(graph: Editor, op: Op) -> Tensor | None:
+    """x + 0 == x - 0 == x * 1 == x / 1 == x"""
+    split = split_constant(op)
+    if not split or activation(op) != "NONE" or op.output.quantization:
+        return None
+    x, constant = split
+    commutes = op.kind in ("ADD", "MUL")
+    neutral = np.all(constant == (op.kind in ("MUL", "DIV")))
+    return x if neutral and (commutes or x is op.operands[0]) else None
+
+
+@rule(*KINDS)
+def merge_affine_chain(graph: Editor, op: Op) -> Tensor | None:
+    """((x + a) * b + c) * d == x * (b * d) + (a * b + c) * d, for real numbers."""
+    merged, chain = affine_of(op), [op]
+    while merged and len(chain) < LONGEST_CHAIN and graph.is_private(merged.x):
+        above = graph.producer(merged.x)
+        if not above or not (first := affine_of(above)):
+            return None
+        merged = _composed(first, merged)
+        chain.append(above)
+        if merged and merged.cost < len(chain) and not feeds_a_jump(graph, op.output):
+            for link in chain:
+                graph.credit(link)
+            return apply(graph, merged)
+    return None
+
+
+RULES = (drop_neutral_operand, merge_affine_chain)

@@ -1,0 +1,78 @@
+"""Clamps: naming them, merging them, and fusing them into the op before."""
+
+from __future__ import annotations
+
+from lowering.fuse.editor import Editor, rule
+from lowering.fuse.facts import VIEWS, activation, split_constant
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.operation import ACTIVATION, CLAMPS, FUSIBLE
+
+Interval = tuple[float, float]
+NAMED = tuple(kind for kind in CLAMPS if kind != "NONE")
+KINDS = (*NAMED, "MAXIMUM", "MINIMUM")
+EVERYTHING = CLAMPS["NONE"]
+
+
+def clamp_of(op: Op) -> tuple[Tensor, Interval] | None:
+    """The operand and the interval of an op that only clamps floats."""
+    if op.kind not in KINDS or op.output.dtype != "float32":
+        return None
+    if op.kind in NAMED:
+        return op.operands[0], CLAMPS[op.kind]
+    split = split_constant(op)
+    if not split or split[1].size != 1:
+        return None
+    x, bound = split[0], split[1].item()
+    return x, (bound, EVERYTHING[1]) if op.kind == "MAXIMUM" else (EVERYTHING[0], bound)
+
+
+def bounds(graph: Editor, tensor: Tensor) -> Interval:
+    """An interval that holds every element, as far as the op that made it shows."""
+    while (op := graph.producer(tensor)) and op.kind in (*VIEWS, "SLICE", "MAX_POOL_2D"):
+        if activation(op) != "NONE":
+            break
+        tensor = op.operands[0]
+    if op is None:
+        return EVERYTHING
+    clamp = clamp_of(op)
+    return clamp[1] if clamp else CLAMPS[activation(op)]
+
+
+def _name(first: Interval, then: Interval) -> str | None:
+    """The activation that clamps to one interval and then to the other."""
+    both = max(first[0], then[0]), min(first[1], then[1])
+    return next((name for name in NAMED if CLAMPS[name] == both), None)
+
+
+@rule(*KINDS)
+def simplify_clamp(graph: Editor, op: Op) -> Tensor | None:
+    """max(x, 0) is RELU, min(RELU(x), 6) is RELU6, and a clamp of what is in range is idle."""
+    if not (clamp := clamp_of(op)):
+        return None
+    x, interval = clamp
+    known = bounds(graph, x)
+    if interval[0] <= known[0] and known[1] <= interval[1]:
+        return x
+    above = graph.producer(x)
+    if above and (first := clamp_of(above)) and (name := _name(first[1], interval)):
+        graph.credit(above)
+        return graph.op(name, first[0])
+    name = _name(EVERYTHING, interval)
+    return graph.op(name, x) if name and name != op.kind else None
+
+
+@rule(*KINDS)
+def fuse_activation(graph: Editor, op: Op) -> Tensor | None:
+    """An op that can clamp its own result does so."""
+    clamp = clamp_of(op)
+    path = graph.private_path(clamp[0], VIEWS) if clamp else []
+    if not clamp or not path or ACTIVATION not in path[-1].options:
+        return None
+    *views, host = path
+    name = _name(CLAMPS[activation(host)], clamp[1])
+    if name not in FUSIBLE:
+        return None
+    return graph.replay(views, graph.remake(host, host.inputs, **{ACTIVATION: name}))
+
+
+RULES = (simplify_clamp,)

@@ -1,0 +1,85 @@
+"""Changes of type that cancel, and packed constants that can be rearranged while packed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lowering.fuse.editor import Editor, rule
+from lowering.fuse.facts import feeds_a_jump
+from lowering.graph.arrays import is_per_channel
+from lowering.graph.ir import Op, Tensor
+
+
+@rule("CAST", "BITCAST")
+def drop_idle_conversion(graph: Editor, op: Op) -> Tensor | None:
+    x = op.operands[0]
+    return x if x.dtype == op.output.dtype and x.quantization is op.output.quantization else None
+
+
+@rule("BITCAST")
+def drop_bitcast_round_trip(graph: Editor, op: Op) -> Tensor | None:
+    first = graph.made_by(graph.before_reshapes(op.operands[0]), "BITCAST")
+    if not first or first.operands[0].dtype != op.output.dtype:
+        return None
+    x = first.operands[0]
+    return graph.reshape(x, op.output.shape) if x.quantization is op.output.quantization else None
+
+
+@rule("CAST")
+def drop_cast_round_trip(graph: Editor, op: Op) -> Tensor | None:
+    """There and back changes nothing, if the type between holds every value or every bit."""
+    first = graph.made_by(op.operands[0], "CAST")
+    if not first or first.operands[0].dtype != op.output.dtype or first.operands[0].quantization:
+        return None
+    outer, inner = np.dtype(op.output.dtype), np.dtype(first.output.dtype)
+    keeps_bits = outer.kind in "iu" and inner.kind in "iu" and inner.itemsize >= outer.itemsize
+    exact = keeps_bits or np.can_cast(outer, inner, "safe")
+    return first.operands[0] if exact or _only_stores_halves(graph, first, op) else None
+
+
+def _only_stores_halves(graph: Editor, first: Op, second: Op) -> bool:
+    """One step writes f16 and the next reads it, in a model whose results are all f16 anyway."""
+    return (
+        (first.output.dtype, second.output.dtype) == ("float16", "float32")
+        and bool(first.steps)
+        and set(first.steps).isdisjoint(second.steps)
+        and all(tensor.dtype == "float16" for tensor in graph.outputs.values())
+        and not feeds_a_jump(graph, second.output)
+    )
+
+
+@rule("RESHAPE", "TRANSPOSE")
+def rearrange_while_packed(graph: Editor, op: Op) -> Tensor | None:
+    """view(dequantize(c)) == dequantize(view(c)), while the channel axis stays an axis."""
+    unpack = graph.made_by(op.operands[0], "DEQUANTIZE")
+    if not unpack or unpack.operands[0].data is None:
+        return None
+    packed = unpack.operands[0]
+    if op.kind == "TRANSPOSE" or not is_per_channel(packed):
+        moved: Tensor | None = graph.remake(op, [packed, op.inputs[1]])
+    else:
+        moved = _reshaped_per_channel(packed, op.output.shape)
+    return moved and graph.remake(unpack, [moved])
+
+
+def _reshaped_per_channel(packed: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    assert packed.quantization and packed.data is not None
+    channel = packed.quantization.axis
+    wanted = math.prod(packed.shape[:channel]), packed.shape[channel]
+    for axis, extent in enumerate(shape):
+        if (math.prod(shape[:axis]), extent) == wanted:
+            quantization = replace(packed.quantization, axis=axis)
+            data = packed.data.reshape(shape)
+            return replace(packed, shape=shape, data=data, quantization=quantization)
+    return None
+
+
+RULES = (
+    drop_idle_conversion,
+    drop_bitcast_round_trip,
+    drop_cast_round_trip,
+    rearrange_while_packed,
+)

@@ -1,0 +1,96 @@
+"""Reshapes and broadcasts that are idle, or that a neighbour can do."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lowering.fuse.editor import Editor, rule
+from lowering.fuse.facts import integers, without_units
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.operation import broadcast
+from lowering.graph.table import ELEMENTWISE, REDUCTIONS, takes
+
+BROADCASTING = sorted(ELEMENTWISE - {"ATAN2", "SELECT", "PRELU"})
+
+
+@rule("RESHAPE")
+def merge_reshapes(graph: Editor, op: Op) -> Tensor | None:
+    """Only the last shape counts."""
+    x = op.operands[0]
+    if x.shape == op.output.shape or graph.made_by(x, "RESHAPE"):
+        return graph.reshape(x, op.output.shape)
+    return None
+
+
+@rule("TRANSPOSE")
+def reshape_instead_of_transpose(graph: Editor, op: Op) -> Tensor | None:
+    """Moving axes of extent 1 moves no element."""
+    x = op.operands[0]
+    moved = [axis for axis in integers(op, 1) if x.shape[axis] != 1]
+    return graph.reshape(x, op.output.shape) if moved == sorted(moved) else None
+
+
+@rule("BROADCAST_TO", "TILE", "PAD", "PADV2", "MIRROR_PAD", "SLICE", *sorted(REDUCTIONS))
+def drop_idle_resizing(graph: Editor, op: Op) -> Tensor | None:
+    """These change nothing when they keep the number of elements."""
+    x = op.operands[0]
+    idle = x.size == op.output.size > 0 and x.quantization is op.output.quantization
+    return graph.reshape(x, op.output.shape) if idle else None
+
+
+@rule("RESHAPE")
+def choose_keep_dims(graph: Editor, op: Op) -> Tensor | None:
+    """A reduction can keep or drop its axes by itself."""
+    x, shape = op.operands[0], op.output.shape
+    reduction = graph.made_by(x, *REDUCTIONS)
+    if not reduction or not graph.is_private(x) or without_units(x.shape) != without_units(shape):
+        return None
+    other = graph.remake(reduction, reduction.inputs, keep_dims=not reduction.options["keep_dims"])
+    return other if other.shape == shape else None
+
+
+@rule(*BROADCASTING)
+def broadcast_implicitly(graph: Editor, op: Op) -> Tensor | None:
+    """f(broadcast(a), b) == broadcast(f(a, b)), and the outer broadcast is often idle."""
+    growths = [graph.made_by(tensor, "BROADCAST_TO") for tensor in op.operands]
+    if not any(growths):
+        return None
+    operands = [g.operands[0] if g else t for g, t in zip(growths, op.operands, strict=True)]
+    if broadcast(*(tensor.shape for tensor in operands)) == op.output.shape:
+        return graph.remake(op, operands)
+    if takes("BROADCAST_TO", op.output) and all(graph.is_private(g.output) for g in growths if g):
+        return graph.op("BROADCAST_TO", graph.remake(op, operands), op.output.shape)
+    return None
+
+
+@rule(*BROADCASTING)
+def shrink_repeated_constant(graph: Editor, op: Op) -> Tensor | None:
+    """A constant that repeats along an axis need not have that axis."""
+    if not any(x.data is None and x.shape == op.output.shape for x in op.operands):
+        return None
+    operands = [_shrunk(graph, tensor) for tensor in op.operands]
+    return graph.remake(op, operands) if tuple(operands) != op.operands else None
+
+
+def _shrunk(graph: Editor, tensor: Tensor) -> Tensor:
+    data = tensor.data
+    if data is None or tensor.size <= 1 or tensor.quantization:
+        return tensor
+    for axis, extent in enumerate(tensor.shape):
+        before = (slice(None),) * axis
+        first, last = data[(*before, slice(1))], data[(*before, slice(-1, None))]
+        if extent > 1 and np.array_equal(first, last) and np.all(data == first):
+            data = first
+    if data.size == tensor.size:
+        return tensor
+    return graph.constant(data.reshape(()) if data.size == 1 else data, name=tensor.name)
+
+
+RULES = (
+    merge_reshapes,
+    reshape_instead_of_transpose,
+    drop_idle_resizing,
+    choose_keep_dims,
+    broadcast_implicitly,
+    shrink_repeated_constant,
+)

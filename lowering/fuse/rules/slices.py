@@ -1,0 +1,192 @@
+"""Slices, pads and concatenations that undo or repeat each other, as those of an arena do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lowering.fuse.editor import Editor, rule
+from lowering.fuse.facts import integers, scalar
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.operation import Call
+from lowering.graph.ops.movement import strided_index
+from lowering.graph.table import takes
+
+
+def _slice(graph: Editor, x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tensor:
+    return x if tuple(size) == x.shape else graph.op("SLICE", x, list(begin), list(size))
+
+
+def _with(values: Sequence[int], axis: int, value: int) -> list[int]:
+    return [*values[:axis], value, *values[axis + 1 :]]
+
+
+def _concatenate(graph: Editor, parts: Sequence[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else graph.op("CONCATENATION", *parts, axis=axis)
+
+
+def margins_of(pad: Op) -> np.ndarray:
+    return np.reshape(integers(pad, 1), (-1, 2))
+
+
+def fill_of(pad: Op) -> float | None:
+    """What a PAD or PADV2 fills with, if that is a plain constant."""
+    if pad.output.quantization:
+        return None
+    return 0 if pad.kind == "PAD" else scalar(pad.operands[2])
+
+
+@rule("STRIDED_SLICE")
+def slice_without_strides(graph: Editor, op: Op) -> Tensor | None:
+    """A STRIDED_SLICE whose steps are all 1 is a SLICE."""
+    x, index = op.operands[0], strided_index(Call(op.inputs, op.options))
+    if len(index) != x.rank or not all(isinstance(part, slice) for part in index):
+        return None
+    picked = [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
+    if not all(len(run) == 1 or (run and run.step == 1) for run in picked):
+        return None
+    return _slice(graph, x, [run.start for run in picked], op.output.shape)
+
+
+@rule("SLICE")
+def merge_slices(graph: Editor, op: Op) -> Tensor | None:
+    """x[a:][b:] == x[a + b:]"""
+    if not (first := graph.made_by(op.operands[0], "SLICE")):
+        return None
+    begin = np.add(integers(first, 1), integers(op, 1)).tolist()
+    return _slice(graph, first.operands[0], begin, op.output.shape)
+
+
+@rule("SLICE")
+def slice_the_parts(graph: Editor, op: Op) -> Tensor | None:
+    """A slice of a concatenation needs only the parts that it overlaps."""
+    whole = graph.made_by(op.operands[0], "CONCATENATION")
+    if not whole or not op.output.size:
+        return None
+    axis = whole.options["axis"] % whole.output.rank
+    begin, size = integers(op, 1), op.output.shape
+    overlaps, start = [], -begin[axis]
+    for part in whole.operands:
+        low, high = max(start, 0), min(start + part.shape[axis], size[axis])
+        if low < high:
+            overlaps.append((part, _with(begin, axis, low - start), _with(size, axis, high - low)))
+        start += part.shape[axis]
+    cuts = sum(part.data is None and tuple(kept) != part.shape for part, _, kept in overlaps)
+    if len(overlaps) > 1 and cuts > graph.is_private(whole.output):
+        return None
+    return _concatenate(graph, [_slice(graph, *overlap) for overlap in overlaps], axis)
+
+
+@rule("SLICE")
+def slice_inside_padding(graph: Editor, op: Op) -> Tensor | None:
+    """A slice that misses the padding is a slice of what was padded."""
+    if not (pad := graph.made_by(op.operands[0], "PAD", "PADV2")):
+        return None
+    begin = integers(op, 1) - margins_of(pad)[:, 0]
+    inside = np.all(begin >= 0) and np.all(begin + op.output.shape <= pad.operands[0].shape)
+    return _slice(graph, pad.operands[0], begin.tolist(), op.output.shape) if inside else None
+
+
+@rule("SLICE")
+def slice_before_flattening(graph: Editor, op: Op) -> Tensor | None:
+    """Whole rows of a flattened tensor are a slice of it, which may meet what joined them."""
+    flat = op.operands[0]
+    source = graph.before_reshapes(flat)
+    joined = graph.made_by(source, "CONCATENATION", "PAD", "PADV2", "SLICE")
+    if flat.rank != 1 or source is flat or not joined or source.size < 2:
+        return None
+    axis = next(axis for axis, extent in enumerate(source.shape) if extent > 1)
+    row, (start,) = math.prod(source.shape[axis + 1 :]), integers(op, 1)
+    if start % row or op.output.size % row:
+        return None
+    begin = _with([0] * source.rank, axis, start // row)
+    rows = _slice(graph, source, begin, _with(source.shape, axis, op.output.size // row))
+    return graph.reshape(rows, op.output.shape)
+
+
+@rule("CONCATENATION")
+def merge_parts(graph: Editor, op: Op) -> Tensor | None:
+    """Nested concatenations are one, and neighbouring slices of one tensor are one slice."""
+    axis = op.options["axis"] % op.output.rank
+    parts: list[Tensor] = []
+    for operand in op.operands:
+        inner = graph.made_by(operand, "CONCATENATION")
+        nested = (
+            inner and graph.is_private(operand) and inner.options["axis"] % operand.rank == axis
+        )
+        for part in inner.operands if inner and nested else [operand]:
+            if parts and (joined := _joined_slices(graph, parts[-1], part, axis)):
+                parts[-1] = joined
+            elif part.size or not op.output.size:
+                parts.append(part)
+    changed = len(parts) == 1 or tuple(parts) != op.operands
+    return _concatenate(graph, parts, axis) if changed else None
+
+
+def _joined_slices(graph: Editor, first: Tensor, second: Tensor, axis: int) -> Tensor | None:
+    left, right = graph.made_by(first, "SLICE"), graph.made_by(second, "SLICE")
+    if not left or not right or left.operands[0] is not right.operands[0]:
+        return None
+    begin = integers(left, 1)
+    if integers(right, 1) != _with(begin, axis, begin[axis] + first.shape[axis]):
+        return None
+    size = _with(first.shape, axis, first.shape[axis] + second.shape[axis])
+    return _slice(graph, left.operands[0], begin, size)
+
+
+@rule("PAD", "PADV2")
+def merge_pads(graph: Editor, op: Op) -> Tensor | None:
+    """Two pads with one fill are one pad, and a fill of zero needs no operand."""
+    x, fill = op.operands[0], fill_of(op)
+    first = graph.made_by(x, "PAD", "PADV2")
+    if first and fill is not None and fill_of(first) == fill:
+        margins = (margins_of(first) + margins_of(op)).tolist()
+        return graph.remake(op, [first.operands[0], margins, *op.inputs[2:]])
+    return graph.op("PAD", *op.inputs[:2]) if op.kind == "PADV2" and fill == 0 else None
+
+
+@rule("SLICE")
+def join_into_split(graph: Editor, op: Op) -> Tensor | None:
+    """Slices that cut one tensor into consecutive pieces are one SPLIT."""
+    x, axis = op.operands[0], _only_cut_axis(op)
+    if axis is None or any(integers(op, 1)) or not takes("SPLIT", x):
+        return None
+    starting_at = {
+        integers(reader, 1)[axis]: reader
+        for reader in graph.readers(x)
+        if reader.kind == "SLICE" and _only_cut_axis(reader) == axis and reader.output.size
+    } | {0: op}
+    pieces, end = [], 0
+    while end in starting_at:
+        pieces.append(starting_at.pop(end))
+        end += pieces[-1].output.shape[axis]
+    if end != x.shape[axis]:
+        return None
+    for piece in pieces:
+        graph.credit(piece)
+    sizes = [piece.output.shape[axis] for piece in pieces]
+    if len(set(sizes)) == 1:
+        outputs = graph.ops("SPLIT", axis, x, num_splits=len(sizes))
+    else:
+        outputs = graph.ops("SPLIT_V", x, sizes, axis)
+    for piece, output in zip(pieces[1:], outputs[1:], strict=True):
+        graph.substitute(piece.output, output)
+    return outputs[0]
+
+
+def _only_cut_axis(op: Op) -> int | None:
+    (cut,) = np.nonzero(np.not_equal(op.operands[0].shape, op.output.shape))
+    return int(cut[0]) if cut.size == 1 else None
+
+
+RULES = (
+    slice_without_strides,
+    merge_slices,
+    slice_the_parts,
+    slice_inside_padding,
+    slice_before_flattening,
+    merge_parts,
+    merge_pads,
+)

@@ -1,0 +1,86 @@
+"""Ops with weights and a bias, and how a scale for each channel goes into their weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lowering.fuse.editor import Editor
+from lowering.fuse.facts import CONVOLUTIONS, activation
+from lowering.graph.arrays import is_per_channel
+from lowering.graph.ir import Op, Quantization, Tensor
+
+WEIGHTED = (*CONVOLUTIONS, "FULLY_CONNECTED")
+# Weights that another op reads too are copied only up to this many elements.
+LARGEST_DUPLICATE = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A float convolution or FULLY_CONNECTED. Its channels are the last axis of its output."""
+
+    op: Op
+
+    @property
+    def weights(self) -> Tensor:
+        return self.op.operands[1]
+
+    @property
+    def channels(self) -> int:
+        return self.op.output.shape[-1]
+
+    @property
+    def bias(self) -> np.ndarray | None:
+        """None if it is known only at run time."""
+        given = self.op.operands[self._bias_position :]
+        return given[0].data if given else np.zeros(self.channels, np.float32)
+
+    def with_parameters(self, graph: Editor, weights: Tensor, bias: Tensor | np.ndarray) -> Tensor:
+        if isinstance(bias, np.ndarray):
+            bias = graph.constant(np.broadcast_to(bias, self.channels).astype(np.float32))
+        first, _, *rest = self.op.inputs[: self._bias_position]
+        return graph.remake(self.op, [first, weights, *rest, bias])
+
+    def scaled_weights(self, graph: Editor, scale: np.ndarray) -> Tensor | None:
+        """The weights with each channel scaled, or None if they cannot be. Packed ones stay so."""
+        weights, axis = self.weights, 3 if self.op.kind == "DEPTHWISE_CONV_2D" else 0
+        scale = np.broadcast_to(scale, self.channels)
+        if weights.size > LARGEST_DUPLICATE and not graph.is_private(weights):
+            return None
+        if weights.data is not None and weights.dtype == "float32":
+            along = scale.astype(np.float32).reshape(-1, *[1] * (weights.rank - 1 - axis))
+            return graph.constant(np.multiply(weights.data, along, order="C"), name=weights.name)
+        unpack = graph.made_by(graph.before_reshapes(weights), "DEQUANTIZE")
+        packed = unpack and _rescaled(unpack.operands[0], weights, axis, scale)
+        if not unpack or not packed:
+            return None
+        return graph.reshape(graph.remake(unpack, [packed]), weights.shape)
+
+    @property
+    def _bias_position(self) -> int:
+        return 3 if self.op.kind == "TRANSPOSE_CONV" else 2
+
+
+def linear_layer(op: Op | None) -> Layer | None:
+    """`op` as a layer, if nothing follows its bias."""
+    is_layer = op and op.kind in WEIGHTED and op.output.dtype == "float32"
+    return Layer(op) if op and is_layer and activation(op) == "NONE" else None
+
+
+def _rescaled(packed: Tensor, weights: Tensor, axis: int, scale: np.ndarray) -> Tensor | None:
+    """The constant that `weights` is unpacked from, with `scale` in its own scales."""
+    old = packed.quantization
+    if packed.data is None or old is None or not np.all(scale > 0):
+        return None
+    scales, zero_points = np.ravel(old.scales), np.ravel(old.zero_points)
+    if np.all(scale == scale[0]):
+        scales, axis = scales * scale[0], old.axis
+    elif packed.shape == weights.shape and (not is_per_channel(packed) or old.axis == axis):
+        scales = scales * scale
+    elif axis == old.axis == 0 and scales.size % scale.size == 0:
+        scales = scales * np.repeat(scale, scales.size // scale.size)  # several blocks a channel
+    else:
+        return None
+    zero_points = np.broadcast_to(zero_points, scales.size)
+    return replace(packed, quantization=Quantization(scales.astype(np.float32), zero_points, axis))
