@@ -13,8 +13,7 @@ from typing import IO
 import numpy as np
 
 from grammar.diagnostics import BadInput
-from lowering.launch.arrays import _reading as reading
-from lowering.launch.arrays import npy_header
+from lowering.launch.arrays import npy_header, reading
 
 SUFFIX = ".npy"
 

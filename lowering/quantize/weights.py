@@ -79,10 +79,10 @@ class _Shrinker:
                 weights = self.rounded(operand(op, 1), 0)
                 return weights and b.copy(op, _with_weights(op, weights))[0]
             case "CONV_2D" | "DEPTHWISE_CONV_2D" | "TRANSPOSE_CONV":
-                return self.widened_at_run_time(b, op, CHANNEL_AXIS[op.kind])
+                return self.widened_on_load(b, op, CHANNEL_AXIS[op.kind])
             case "BATCH_MATMUL":
                 columns = operand(op, 1).rank - (2 if op.options.get("adj_y") else 1)
-                return self.widened_at_run_time(b, op, columns)
+                return self.widened_on_load(b, op, columns)
             case "GATHER" if operand(op, 0).size >= SMALLEST_TABLE:
                 return self.table(b, op)
         return None
@@ -107,7 +107,7 @@ class _Shrinker:
             return None
         return b.copy(op, _with_weights(op, rounded), asymmetric_quantize_inputs=True)[0]
 
-    def widened_at_run_time(self, b: Builder, op: Op, axis: int) -> Tensor | None:
+    def widened_on_load(self, b: Builder, op: Op, axis: int) -> Tensor | None:
         """For ops whose kernel for int8 weights is missing, or slower than the float one."""
         weights = self.rounded(operand(op, 1), axis)
         return weights and b.copy(op, _with_weights(op, b.op("DEQUANTIZE", weights)))[0]

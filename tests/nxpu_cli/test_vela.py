@@ -1,0 +1,52 @@
+import pytest
+
+from grammar.diagnostics import BadInput, CompileError
+from lowering.emit import read, serialize
+from lowering.graph.builder import Builder
+from nxpu_cli.vela import run_vela
+from tests.support.networks import ON_EVERY_ETHOS, one
+from tests.support.quantized import Network, kinds
+
+pytest.importorskip("ethosu.vela")
+
+
+def side_by_side(names):
+    """Several networks in one model, since Vela is slow to start (and slow on very wide ones)."""
+    builder, inputs, outputs, draws = Builder(), {}, {}, {}
+    for name in names:
+        net = ON_EVERY_ETHOS[name]
+        results = builder.inline(net.graph, net.graph.inputs)
+        inputs |= {f"{name} {key}": tensor for key, tensor in net.graph.inputs.items()}
+        outputs |= {f"{name} {key}": tensor for key, tensor in results.items()}
+        draws |= {f"{name} {key}": draw for key, draw in net.draws.items()}
+    return serialize(Network(builder.finish(inputs, outputs), draws).quantized(count=4).graph)
+
+
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        *(("ethos-u55-128", list(ON_EVERY_ETHOS)[start::4]) for start in range(4)),
+        ("ethos-u65-256", ["residual block", "layer norm", "attention"]),
+        ("ethos-u85-256", ["residual block", "layer norm", "attention"]),
+    ],
+)
+def test_vela_takes_int8_models_whole(config, names):
+    result = run_vela(side_by_side(names), config)
+    assert (result.cpu_operators, result.refusals) == (0, ())
+    assert result.cycles > 0 and result.milliseconds > 0
+    assert set(kinds(read(result.model).graph)) == {"CUSTOM"}
+    assert [each.level for each in result.diagnostics] == ["info"]
+
+
+def test_what_vela_leaves_on_the_cpu_is_a_warning_with_its_reasons():
+    result = run_vela(serialize(one("SIN").quantized().graph), "ethos-u55-128")
+    assert result.cpu_operators == 3
+    assert "SIN" in [refusal["op"] for refusal in result.as_json()["refusals"]]
+    assert result.diagnostics[0].level == "warning"
+
+
+def test_a_wrong_configuration_or_a_failure_is_a_message():
+    with pytest.raises(BadInput, match="accelerator configurations"):
+        run_vela(b"", "--help")
+    with pytest.raises(CompileError, match="Vela failed for ethos-u55-7.*invalid choice"):
+        run_vela(b"", "ethos-u55-7")
