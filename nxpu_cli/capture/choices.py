@@ -1,0 +1,45 @@
+"""The user's corrections to what is inferred, and the names that they refer to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+MAX_NAME_BYTES = 100
+WINDOWS_DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """`routine` and `runs` count from 1. No `runs` means all of them, as no `outputs` does."""
+
+    routine: int = 1
+    runs: tuple[range, ...] = ()
+    inputs: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    dynamic: Mapping[str, int] = field(default_factory=dict)
+
+
+def plain(label: str) -> str:
+    """A label as a name that is safe as a file name on any system. It may be empty."""
+    name = re.sub(r"[^\w.-]+", "_", label).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+    return WINDOWS_DEVICE.sub(r"\1_", name.strip("._-"))
+
+
+class Names:
+    """Hands out plain names that differ, even on a file system that ignores case."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {name.casefold() for name in taken}
+        self.counts: dict[str, int] = {}
+
+    def claim(self, label: str) -> str:
+        name = stem = plain(label) or "unnamed"
+        while name.casefold() in self.taken:
+            self.counts[stem] = self.counts.get(stem, 1) + 1
+            name = f"{stem}_{self.counts[stem]}"
+        self.taken.add(name.casefold())
+        return name

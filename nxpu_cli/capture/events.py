@@ -1,0 +1,132 @@
+"""What a trace holds: a WebGPU program's commands, in the order in which the queue ran them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+CHUNK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    """Bytes that stay in the trace file until they are asked for."""
+
+    file: BinaryIO
+    position: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, part: slice) -> bytes:
+        self.file.seek(self.position + part.start)
+        return self.file.read(part.stop - part.start)
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """Its parts, end to end. Equal contents have equal bytes; unequal ones may too."""
+
+    parts: tuple[Blob | bytes, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.parts))
+
+    def chunks(self, offset: int, size: int) -> Iterator[bytes]:
+        for part in self.parts:
+            end = min(offset + size, len(part))
+            for start in range(max(offset, 0), end, CHUNK_BYTES):
+                yield part[start : min(start + CHUNK_BYTES, end)]
+            offset -= len(part)
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    id: int
+    size: int
+    label: str
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shader:
+    label: str
+    code: str
+
+
+Slot = tuple[int, int]
+"""A (group, binding)."""
+
+Counts = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """The host puts `content` into `target`."""
+
+    target: Range
+    content: Content
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """The host finds `content` in `source`. A probe is the recorder's own reading."""
+
+    source: Range
+    content: Content
+    probe: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    source: Range
+    target: Range
+
+
+@dataclass(frozen=True, slots=True)
+class Clear:
+    target: Range
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """`target` is overwritten by something that a model cannot do, which `what` names."""
+
+    target: Range
+    what: str
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    """A binding that is no buffer is the name of its kind. Indirect counts lie in a `Range`."""
+
+    shader: Shader
+    entry: str | None
+    constants: tuple[tuple[str, float], ...]
+    bindings: tuple[tuple[Slot, Range | str], ...]
+    workgroups: Counts | Range
+
+
+@dataclass(frozen=True, slots=True)
+class Render:
+    """A render pass, with every shader and resource that it used."""
+
+    shaders: tuple[Shader, ...]
+    bindings: tuple[tuple[Slot, Range | str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """The end of one submission to the queue."""
+
+
+Event = Write | Read | Copy | Clear | Opaque | Dispatch | Render | Submit

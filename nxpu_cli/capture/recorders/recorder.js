@@ -1,0 +1,291 @@
+// Records a program's use of WebGPU as a trace (docs/trace-format.md). No dependencies.
+//
+// Load it before the program makes its first buffer, in a page, a worker, Deno or Node:
+//
+//   const recording = nxpuRecord((bytes) => parts.push(bytes));
+//   ...the program runs...
+//   await recording.stop();
+//
+// The callback gets the file in pieces, in order, and may return a promise.
+globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
+  const BLOB_BYTES = 4 << 20;
+  const COUNTS_BYTES = 12;
+  const [MAP_READ, COPY_SRC, COPY_DST, INDIRECT] = [0x1, 0x4, 0x8, 0x100];
+  const PROBE = "nxpu probe";
+
+  const notes = new WeakMap(); // what is known about each WebGPU object
+  const blobs = new Map(); // digest -> id
+  const unfinished = new Set(); // promises of mappings and pipelines
+  const restore = [];
+  const text = new TextEncoder();
+  let nextId = 0;
+  let written = Promise.resolve();
+  let backlog = 0;
+  let missed = false;
+
+  // Hashing is asynchronous, so all output goes through one chain that keeps it in order.
+  function later(job) {
+    backlog++;
+    written = written.then(job).finally(() => backlog--);
+  }
+  const line = (event) => write(text.encode(JSON.stringify(event) + "\n"));
+  const emit = (event) => later(() => line(event));
+
+  async function store(bytes) {
+    const digest = new Uint32Array(await crypto.subtle.digest("SHA-256", bytes)).join();
+    if (!blobs.has(digest)) {
+      blobs.set(digest, blobs.size);
+      await line({ op: "blob", id: blobs.get(digest), size: bytes.length });
+      await write(bytes);
+      await write(text.encode("\n"));
+    }
+    return blobs.get(digest);
+  }
+
+  // Copies `bytes` now, as the program may change them as soon as its call returns.
+  function transfer(event, bytes) {
+    const parts = [];
+    for (let start = 0; start < bytes.length; start += BLOB_BYTES) {
+      parts.push(bytes.slice(start, start + BLOB_BYTES));
+    }
+    later(async () => {
+      const data = [];
+      while (parts.length) data.push(await store(parts.shift()));
+      await line({ ...event, data });
+    });
+  }
+
+  // The note on an object. One that was made before recording began spoils the trace.
+  function noteOn(object) {
+    if (!notes.has(object)) throw new ReferenceError("made before recording began");
+    return notes.get(object);
+  }
+
+  function place(buffer, offset = 0) {
+    const note = noteOn(buffer);
+    if (note.id === undefined) {
+      note.id = nextId++; // announced at first use, as labels are often set after creation
+      emit({ op: "buffer", id: note.id, size: buffer.size, label: buffer.label ?? "" });
+    }
+    return { buffer: note.id, offset };
+  }
+
+  function replace(type, name, wrap) {
+    const prototype = api[type]?.prototype;
+    const original = prototype?.[name];
+    if (!original) return;
+    prototype[name] = wrap(original);
+    restore.push(() => (prototype[name] = original));
+  }
+
+  // A fault of the recorder must not reach the program: it goes into the trace.
+  function guarded(hook) {
+    try {
+      hook();
+    } catch (error) {
+      if (!missed) emit({ op: "missed", what: error.message });
+      missed = true;
+    }
+  }
+
+  // Calls hook(object, result, ...arguments) after each call that returns.
+  function watch(type, name, hook) {
+    replace(type, name, (original) => function (...args) {
+      const result = original.apply(this, args);
+      guarded(() => hook(this, result, ...args));
+      return result;
+    });
+  }
+
+  function track(promise, hook = () => {}) {
+    const settled = promise
+      .then((value) => guarded(() => hook(value)), () => {})
+      .then(() => unfinished.delete(settled));
+    unfinished.add(settled);
+  }
+
+  replace("GPUDevice", "createBuffer", (original) => function (descriptor) {
+    const { label, size, usage, mappedAtCreation } = descriptor;
+    const readable = usage & INDIRECT ? usage | COPY_SRC : usage; // for the probe below
+    const buffer = original.call(this, { label, size, usage: readable, mappedAtCreation });
+    notes.set(buffer, { mapped: [] });
+    return buffer;
+  });
+  watch("GPUDevice", "createShaderModule", (_, module, { label = "", code }) => {
+    notes.set(module, nextId++);
+    emit({ op: "shader", id: notes.get(module), label, code });
+  });
+  watch("GPUDevice", "createBindGroupLayout", (_, layout, { entries }) => {
+    const dynamic = [...entries].filter((entry) => entry.buffer?.hasDynamicOffset);
+    notes.set(layout, dynamic.map((entry) => entry.binding).sort((a, b) => a - b));
+  });
+  watch("GPUDevice", "createBindGroup", (_, group, { layout, entries }) => {
+    const bindings = [...entries].map(({ binding, resource }) => {
+      const range = resource instanceof api.GPUBuffer ? { buffer: resource } : resource;
+      if (!range.buffer) {
+        return { binding, resource: resource instanceof api.GPUSampler ? "sampler" : "texture" };
+      }
+      const { buffer, offset = 0, size = buffer.size - offset } = range;
+      return { binding, ...place(buffer, offset), size };
+    });
+    notes.set(group, { bindings, dynamic: notes.get(layout) ?? [] });
+  });
+
+  const describe = {
+    Compute: ({ compute: { module, entryPoint = null, constants = {} } }) => ({
+      shader: noteOn(module),
+      entry: entryPoint,
+      constants: Object.fromEntries(Object.entries(constants).map(([k, v]) => [k, Number(v)])),
+    }),
+    Render: ({ vertex, fragment }) => ({
+      shaders: [vertex, fragment].filter(Boolean).map((stage) => noteOn(stage.module)),
+    }),
+  };
+  for (const kind of ["Compute", "Render"]) {
+    watch("GPUDevice", `create${kind}Pipeline`, (_, pipeline, descriptor) => {
+      notes.set(pipeline, describe[kind](descriptor));
+    });
+    watch("GPUDevice", `create${kind}PipelineAsync`, (_, promise, descriptor) => {
+      const note = describe[kind](descriptor);
+      track(promise, (pipeline) => notes.set(pipeline, note));
+    });
+  }
+
+  watch("GPUBuffer", "mapAsync", (_, promise) => track(promise));
+  watch("GPUQueue", "onSubmittedWorkDone", (_, promise) => track(promise));
+  watch("GPUBuffer", "getMappedRange", (buffer, range, offset = 0) => {
+    const note = noteOn(buffer);
+    if (buffer.usage & MAP_READ) {
+      const probe = buffer.label === PROBE;
+      transfer({ op: "read", ...place(buffer, offset), probe }, new Uint8Array(range));
+    } else {
+      note.mapped.push({ offset, range });
+    }
+  });
+  replace("GPUBuffer", "unmap", (original) => function () {
+    guarded(() => {
+      for (const { offset, range } of noteOn(this).mapped.splice(0)) {
+        transfer({ op: "write", ...place(this, offset) }, new Uint8Array(range));
+      }
+    });
+    return original.call(this);
+  });
+  watch("GPUQueue", "writeBuffer", (_, __, buffer, offset, data, start = 0, length) => {
+    const unit = data.BYTES_PER_ELEMENT ?? 1;
+    const all = ArrayBuffer.isView(data)
+      ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength)
+      : new Uint8Array(data);
+    const end = length === undefined ? undefined : (start + length) * unit;
+    transfer({ op: "write", ...place(buffer, offset) }, all.subarray(start * unit, end));
+  });
+
+  watch("GPUDevice", "createCommandEncoder", (device, encoder) => {
+    notes.set(encoder, { device, events: [], probes: [] });
+  });
+  const encode = (encoder, event) => noteOn(encoder).events.push(event);
+  watch("GPUCommandEncoder", "copyBufferToBuffer", (encoder, _, ...args) => {
+    const short = typeof args[1] === "object"; // (source, destination, size)
+    const [source, from, target, to, size = source.size - from] = short
+      ? [args[0], 0, args[1], 0, args[2]]
+      : args;
+    encode(encoder, { op: "copy", from: place(source, from), to: place(target, to), size });
+  });
+  watch("GPUCommandEncoder", "clearBuffer", (encoder, _, buffer, offset = 0, size) => {
+    encode(encoder, { op: "clear", ...place(buffer, offset), size: size ?? buffer.size - offset });
+  });
+  watch("GPUCommandEncoder", "copyTextureToBuffer", (encoder, _, __, { buffer, offset = 0 }) => {
+    const what = "a copy from a texture";
+    encode(encoder, { op: "opaque", ...place(buffer, offset), size: buffer.size - offset, what });
+  });
+  watch("GPUCommandEncoder", "resolveQuerySet", (encoder, _, __, ___, count, buffer, offset) => {
+    encode(encoder, { op: "opaque", ...place(buffer, offset), size: 8 * count, what: "a query" });
+  });
+  for (const type of ["GPUCommandEncoder", "GPURenderBundleEncoder"]) {
+    watch(type, "finish", (encoder, commands) => notes.set(commands, noteOn(encoder)));
+  }
+  replace("GPUQueue", "submit", (original) => function (commandBuffers) {
+    const all = [...commandBuffers];
+    original.call(this, all);
+    guarded(() => {
+      const recordings = all.map(noteOn);
+      for (const { events } of recordings) events.forEach(emit);
+      emit({ op: "submit" });
+      for (const probe of recordings.flatMap((recording) => recording.probes)) {
+        track(probe.mapAsync(MAP_READ), () => {
+          probe.getMappedRange();
+          probe.destroy();
+        });
+      }
+    });
+  });
+
+  function passBegun(encoder, pass) {
+    notes.set(pass, { encoder, pipelines: [], groups: [], everBound: [], indirect: [] });
+  }
+  watch("GPUCommandEncoder", "beginComputePass", passBegun);
+  watch("GPUCommandEncoder", "beginRenderPass", passBegun);
+  watch("GPUDevice", "createRenderBundleEncoder", passBegun);
+  for (const type of ["GPUComputePassEncoder", "GPURenderPassEncoder", "GPURenderBundleEncoder"]) {
+    watch(type, "setPipeline", (pass, _, pipeline) => {
+      noteOn(pass).pipelines.push(noteOn(pipeline));
+    });
+    watch(type, "setBindGroup", (pass, _, index, group, offsets = [], start = 0) => {
+      const { bindings, dynamic } = group ? noteOn(group) : { bindings: [] };
+      const bound = bindings.map((binding) => {
+        const rank = dynamic.indexOf(binding.binding);
+        const moved = rank < 0 ? {} : { offset: binding.offset + offsets[start + rank] };
+        return { ...binding, ...moved, group: index };
+      });
+      noteOn(pass).groups[index] = bound;
+      noteOn(pass).everBound.push(...bound);
+    });
+  }
+
+  function dispatch(pass, counts) {
+    const { encoder, pipelines, groups } = noteOn(pass);
+    encode(encoder, { op: "dispatch", ...pipelines.at(-1), bindings: groups.flat(), ...counts });
+  }
+  watch("GPUComputePassEncoder", "dispatchWorkgroups", (pass, _, x, y = 1, z = 1) => {
+    dispatch(pass, { workgroups: [x, y, z].map(Math.trunc) });
+  });
+  watch("GPUComputePassEncoder", "dispatchWorkgroupsIndirect", (pass, _, buffer, offset) => {
+    noteOn(pass).indirect.push({ buffer, offset });
+    dispatch(pass, { indirect: place(buffer, offset) });
+  });
+  // Copies the counts of indirect dispatches aside, to be read after the submission.
+  watch("GPUComputePassEncoder", "end", (pass) => {
+    const { encoder, indirect } = noteOn(pass);
+    const { device, probes } = noteOn(encoder);
+    for (const { buffer, offset } of indirect) {
+      const usage = MAP_READ | COPY_DST;
+      probes.push(device.createBuffer({ label: PROBE, size: COUNTS_BYTES, usage }));
+      encoder.copyBufferToBuffer(buffer, offset, probes.at(-1), 0, COUNTS_BYTES);
+    }
+  });
+  watch("GPURenderPassEncoder", "executeBundles", (pass, _, bundles) => {
+    for (const bundle of bundles) {
+      noteOn(pass).pipelines.push(...noteOn(bundle).pipelines);
+      noteOn(pass).everBound.push(...noteOn(bundle).everBound);
+    }
+  });
+  watch("GPURenderPassEncoder", "end", (pass) => {
+    const { encoder, pipelines, everBound } = noteOn(pass);
+    const shaders = [...new Set(pipelines.flatMap((pipeline) => pipeline.shaders))];
+    encode(encoder, { op: "render", shaders, bindings: everBound });
+  });
+
+  emit({ format: "nxpu-trace", version: 1, recorder: "recorder.js" });
+  return {
+    // True while the program waits for the GPU, or part of the trace is still unwritten.
+    get busy() {
+      return unfinished.size > 0 || backlog > 0;
+    },
+    // Puts WebGPU back as it was, and finishes the trace.
+    async stop() {
+      await Promise.all(unfinished);
+      for (const undo of restore.splice(0)) undo();
+      emit({ op: "end" });
+      await written;
+    },
+  };
+};

@@ -1,0 +1,89 @@
+"""The folder of a recording: its trace is kept first, and the rest is worked out from that."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from grammar.diagnostics import BadInput, Diagnostic
+from nxpu_cli.capture.choices import Choices
+from nxpu_cli.capture.events import Dispatch
+from nxpu_cli.capture.folder import HEADING, MANIFEST, files_of, samples_of
+from nxpu_cli.capture.inference import infer
+from nxpu_cli.capture.summary import summarize
+from nxpu_cli.capture.trace import read_trace
+from nxpu_cli.files import write_all
+
+TRACE = "recording.nxtrace"
+GENERATED = {"kernels": "*.wgsl", "weights": "*.bin", "samples": "*/*/*.bin"}
+
+
+def check_folder(folder: Path) -> None:
+    """Only an earlier recording is replaced: other files of these names are the user's."""
+    manifest = folder / MANIFEST
+    with contextlib.suppress(OSError), manifest.open("rb") as file:
+        if file.readline().lstrip(b"\xef\xbb\xbf").startswith(HEADING.encode()):
+            return
+    for path in (manifest, *(folder / name for name in GENERATED)):
+        if path.exists():
+            raise BadInput(
+                f"{path} exists, and is not part of a recording", help="choose another folder"
+            )
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def activity(path: Path) -> int:
+    """How many dispatches a trace has, or -1 if WebGPU was not used at all."""
+    with opened(path) as file:
+        events = read_trace(file, "the recording")
+    return sum(isinstance(event, Dispatch) for event in events) if events else -1
+
+
+def record(folder: Path, run: Callable[[Path], BadInput]) -> Path:
+    """Keeps the busiest trace that `run` leaves. It returns the error for there being none."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".nxpu-", dir=folder))
+    except OSError as error:
+        raise BadInput(f"cannot write in {folder}: {error.strerror}") from None
+    try:
+        unused = run(scratch)
+        traces = {path: activity(path) for path in sorted(scratch.glob("*.nxtrace"))}
+        if max(traces.values(), default=-1) < 0:
+            raise unused
+        return max(traces, key=traces.__getitem__).replace(folder / TRACE)
+    except OSError as error:
+        raise BadInput(f"cannot record into {folder}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for path in missing:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+
+
+def write_recording(trace: Path, folder: Path, choices: Choices) -> list[Diagnostic]:
+    with opened(trace) as file:
+        program = infer(read_trace(file, str(trace)), choices)
+        samples = samples_of(program)
+        files = {folder / path: data for path, data in files_of(program, samples).items()}
+        earlier = [path for name, glob in GENERATED.items() for path in (folder / name).glob(glob)]
+        write_all(files)
+    for stale in (path for path in earlier if path not in files):
+        with contextlib.suppress(OSError):
+            stale.unlink()
+            for parent in stale.relative_to(folder).parents[:-1]:
+                (folder / parent).rmdir()
+    return summarize(program, samples, choices)

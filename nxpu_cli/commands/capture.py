@@ -1,0 +1,158 @@
+"""`nxpu capture`: record a running WebGPU program as a manifest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from grammar.diagnostics import BadInput
+from nxpu_cli.capture.browser import BrowserSettings, record_page, recorder_script
+from nxpu_cli.capture.choices import Choices
+from nxpu_cli.console import Console
+
+URL = re.compile(r"(https?|file)://", re.IGNORECASE)
+TRACE_SUFFIX = ".nxtrace"
+HEADLESS_TIMEOUT = 120.0
+NO_END = 2**62
+
+
+def parse_runs(_: click.Context, __: click.Parameter, text: str | None) -> tuple[range, ...]:
+    spans = []
+    for part in text.split(",") if text is not None else ():
+        found = re.fullmatch(r"\s*([1-9][0-9]{0,8})(-([0-9]{1,9})?)?\s*", part)
+        last = found and (int(found[3] or NO_END) if found[2] else int(found[1]))
+        if not found or not last or last < int(found[1]):
+            raise click.BadParameter(f"'{part}' is not a run or a range of runs, as in 2,4-6,9-")
+        spans.append(range(int(found[1]), last + 1))
+    return tuple(spans)
+
+
+def parse_limits(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, int]:
+    limits = {}
+    for pair in pairs:
+        found = re.fullmatch(r"(.+)=([0-9]{1,10})", pair)
+        if not found or int(found[2]) >= 2**31:
+            raise click.BadParameter(f"'{pair}' is not NAME=MAX, with MAX below 2^31")
+        limits[found[1]] = int(found[2])
+    return limits
+
+
+def print_script(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(recorder_script(), nl=False)
+        context.exit()
+
+
+def names_option(flag: str, name: str, help: str) -> Any:
+    return click.option(flag, name, multiple=True, metavar="NAME", help=help)
+
+
+@click.command("capture")
+@click.argument("target", nargs=-1, required=True, metavar="URL | TRACE | -- PROGRAM [ARGS]...")
+@click.option(
+    "-o",
+    "--output",
+    "folder",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder for pipeline.toml, its kernels, weights and samples, and the trace.",
+)
+@click.option("--runs", callback=parse_runs, metavar="2,4-6,9-", help="Use only these runs.")
+@click.option(
+    "--routine",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Which repeated sequence of dispatches to take. 1 has the most dispatches in all.",
+)
+@names_option("--input", "inputs", "Make this buffer or uniform field an input.")
+@names_option("--constant", "constants", "Keep this buffer or field as the first run had it.")
+@names_option("--state", "state", "Carry this partly written buffer from run to run.")
+@names_option("--result", "outputs", "Make this buffer an output, in place of the readbacks.")
+@click.option(
+    "--dynamic",
+    multiple=True,
+    callback=parse_limits,
+    metavar="NAME=MAX",
+    help="An integer uniform field is a model input, from 0 to MAX.",
+)
+@click.option("--browser", metavar="PATH", help="The Chromium or Chrome to use. Default: on PATH.")
+@click.option("--headed", is_flag=True, help="Show the page, and record until it is closed.")
+@click.option(
+    "--idle",
+    type=click.FloatRange(0, 1e6),
+    default=BrowserSettings().idle,
+    show_default=True,
+    metavar="SECONDS",
+    help="Stop when the page has not used WebGPU or fetched anything for this long.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    metavar="SECONDS",
+    help=f"Stop a page that is still running. Default: {HEADLESS_TIMEOUT:g}, unless --headed.",
+)
+@click.option(
+    "--print-recorder",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=print_script,
+    help="Print the JavaScript recorder, for your own page, Deno or Node, and exit.",
+)
+@click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
+def command(
+    target: tuple[str, ...],
+    folder: Path,
+    browser: str | None,
+    headed: bool,
+    idle: float,
+    timeout: float | None,
+    quiet: bool,
+    **corrections: Any,
+) -> None:
+    """Record a WebGPU program as a manifest that `nxpu compile` takes.
+
+    Give the URL of a page, or after `--` a Python program that uses wgpu. It must run its
+    network at least twice, on different inputs. Give a .nxtrace file to work out the manifest
+    again with other flags.
+    """
+    from nxpu_cli.capture import recording
+
+    recording.check_folder(folder)
+    trace = Path(target[0])
+    if len(target) == 1 and URL.match(target[0]):
+        limit = timeout or (None if headed else HEADLESS_TIMEOUT)
+        settings = BrowserSettings(browser, headed, idle, limit)
+        trace = recording.record(folder, lambda scratch: visit(target[0], scratch, settings))
+    elif len(target) > 1 or trace.suffix != TRACE_SUFFIX:
+        trace = recording.record(folder, lambda scratch: run(target, scratch))
+    console = Console(verbosity=-1 if quiet else 0)
+    if trace != Path(target[0]):
+        console.info(f"wrote {trace}; give it to `nxpu capture` to try other flags")
+    for diagnostic in recording.write_recording(trace, folder, Choices(**corrections)):
+        console.show(diagnostic)
+    console.info(f"wrote {folder / recording.MANIFEST}")
+
+
+def visit(url: str, scratch: Path, settings: BrowserSettings) -> BadInput:
+    errors = record_page(url, scratch, settings)
+    return BadInput(
+        f"{url} never used WebGPU" + (f"; the page threw: {errors[0]:.300}" if errors else ""),
+        help="WebGPU needs https or localhost; if the page waits for a click use --headed, "
+        "and if it starts late raise --idle",
+    )
+
+
+def run(program: Sequence[str], scratch: Path) -> BadInput:
+    from nxpu_cli.capture.program import record_program
+
+    record_program(program, scratch)
+    return BadInput(
+        "the program never used WebGPU through the `wgpu` package",
+        help="the recorder is loaded through PYTHONPATH, which Python's -E, -I and -S switch off",
+    )
