@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from grammar.diagnostics import Span, Unsupported
 
 SOURCE_CHARACTERS = 4_000_000  # of a file with all that it includes
+LINES = 100_000  # of one file
 TOKENS = 250_000
 INCLUDES = 1_000
 INCLUDE_DEPTH = 32

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from grammar import limits
 from grammar.diagnostics import InvalidSource, Span
 
 _LINE_BREAK = re.compile("\r\n|[\n\v\f\r\x85\u2028\u2029]")
@@ -56,7 +57,9 @@ def split_lines(text: str, file: str) -> list[Line]:
     """The lines of a file, with spaces in place of comments. Block comments nest."""
     lines = []
     open_comments: list[Span] = []
-    for number, written in enumerate(_LINE_BREAK.split(text.removeprefix("\ufeff")), 1):
+    rows = _LINE_BREAK.split(text.removeprefix("\ufeff"), maxsplit=limits.LINES + 1)
+    limits.enforce(len(rows) - 1, limits.LINES, "lines in a file", Span(file, 1, 1))
+    for number, written in enumerate(rows, 1):
         pieces, position = [], 0
         while mark := (_BLOCK_MARK if open_comments else _COMMENT_START).search(written, position):
             before = written[position : mark.start()]
