@@ -33,15 +33,18 @@ def load(
 
 
 def _write_slots(text: str, nodes: Sequence[syntax.Node], module: ir.Module) -> str:
-    """`text` with each `@group` and `@binding` that was left out."""
-    slots = {variable.name: variable.slot for variable in module.variables}
+    """`text` with each `@group` and `@binding` that was left out, and uniforms called uniform."""
+    buffers = {variable.name: variable for variable in module.variables if variable.slot}
     pieces, position = [], 0
     for node in nodes:
-        if isinstance(node, syntax.Value) and (slot := slots.get(node.name)):
+        if isinstance(node, syntax.Value) and (buffer := buffers.get(node.name)):
             pieces.append(text[position : node.offset])
             position = node.offset
             written = [attribute.name for attribute in node.attributes]
-            for name, number in zip(("group", "binding"), slot, strict=True):
+            for name, number in zip(("group", "binding"), buffer.slot or (), strict=True):
                 if name not in written:
                     pieces.append(f"@{name}({number}) ")
+            if buffer.space == "uniform":
+                pieces.append("var<uniform>")
+                position = text.index(">", position) + 1
     return "".join(pieces) + text[position:] + "\n"

@@ -101,5 +101,5 @@ def test_bindings_without_numbers_are_taken_in_order():
     module = load(kernel("", declarations), "k.wgsl")
     slots = {one.name: one.slot for one in module.variables}
     assert slots == {"a": (0, 0), "p": None, "b": (0, 2), "c": (0, 1), "d": (1, 0), "e": (0, 3)}
-    assert "@group(0) @binding(2) var<uniform> b" in module.text
+    assert "@group(0) @binding(3) var<uniform> e" in module.text
     assert "@group(1) @binding(0) var<storage> d" in module.text
