@@ -1,0 +1,1 @@
+"""What will run where, and why: profiles, rewrites, placement, partitions and plans."""

@@ -1,0 +1,45 @@
+"""Estimates of what moving a tensor and running an op cost. They rank choices, no more."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lowering.devices.profile import Profile
+from lowering.devices.site import WEIGHTED, Site
+from lowering.graph.ir import Tensor
+
+_BITS = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}
+
+
+def byte_size(tensor: Tensor) -> int:
+    """Types with no fixed size, such as strings, count one byte for each element."""
+    if tensor.dtype in _BITS:
+        return (tensor.size * _BITS[tensor.dtype] + 7) // 8
+    return tensor.size * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
+
+
+def route(size: int, source: Profile, target: Profile, host: Profile) -> tuple[str, float]:
+    """The path that `size` bytes take between two devices, and its cost in microseconds."""
+    if source.memory == target.memory:
+        return "shared", 0.0
+    links = [device for device in (source, target) if device.memory != host.memory]
+    cost = sum(
+        link.costs.transfer_us + size / link.costs.bytes_per_us + size / host.costs.bytes_per_us
+        for link in links
+    )
+    return ("staged" if len(links) == 2 else "direct"), cost
+
+
+def operations(site: Site) -> int:
+    """Multiply-adds for a contraction, and otherwise one for each element of the largest tensor."""
+    kind, weights = site.op.kind, site.weights
+    if weights is None or weights.rank < 2 or site.main is None or site.result is None:
+        return max((tensor.size for tensor in site.data_tensors()), default=0)
+    if kind not in WEIGHTED:
+        return site.result.size * weights.shape[-1 if site.op.options.get("adj_y") else -2]
+    if kind == "TRANSPOSE_CONV":
+        return site.main.size * math.prod(weights.shape[:-1])
+    taps = weights.shape[:-1] if kind == "DEPTHWISE_CONV_2D" else weights.shape[1:]
+    return site.result.size * math.prod(taps)

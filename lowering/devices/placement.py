@@ -1,0 +1,107 @@
+"""Each op goes to the first device that can take it and is available."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lowering.devices.costs import byte_size, route
+from lowering.devices.partition import Partition, partition
+from lowering.devices.profile import Decline, Profile
+from lowering.devices.site import Site, Survey
+from lowering.devices.targets import Targets
+from lowering.graph.ir import Graph, Tensor
+
+UNAVAILABLE = Decline("unavailable", "it is unavailable", fix="leave out `--unavailable`")
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """`declined` has the reason of each device before `device`, which is None if all declined."""
+
+    site: Site
+    device: Profile | None
+    declined: Mapping[str, Decline]
+
+    @property
+    def fallback(self) -> bool:
+        """Whether a device that could have taken the op was skipped as unavailable."""
+        return self.device is not None and UNAVAILABLE in self.declined.values()
+
+    @property
+    def on_npu(self) -> bool:
+        return self.device is not None and self.device.kind == "npu"
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """`tensor` moves before the partition at position `before`, the first there to read it."""
+
+    tensor: Tensor
+    source: str
+    target: str
+    before: int
+    bytes: int
+    path: str
+    estimated_us: float
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """One assignment for each op of `graph`. If one has no device, there are no partitions."""
+
+    graph: Graph
+    targets: Targets
+    assignments: tuple[Assignment, ...]
+    partitions: tuple[Partition, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
+
+    @property
+    def failed(self) -> list[Assignment]:
+        """The ops that no device takes, or that miss an NPU which is required."""
+        required = self.targets.require_npu
+        return [a for a in self.assignments if a.device is None or (required and not a.on_npu)]
+
+
+def assign(site: Site, targets: Targets) -> Assignment:
+    declined: dict[str, Decline] = {}
+    for profile in targets.profiles:
+        decline = profile.decline(site)
+        if decline is None and profile.name in targets.unavailable:
+            decline = UNAVAILABLE
+        if decline is None:
+            return Assignment(site, profile, declined)
+        declined[profile.name] = decline
+    return Assignment(site, None, declined)
+
+
+def place(graph: Graph, targets: Targets) -> Placement:
+    survey = Survey()
+    assignments = tuple(assign(survey.visit(op), targets) for op in graph.ops)
+    devices = [assignment.device.name for assignment in assignments if assignment.device]
+    if len(devices) < len(assignments):
+        return Placement(graph, targets, assignments)
+    partitions = partition(graph.ops, devices)
+    return Placement(
+        graph, targets, assignments, partitions, _transfers(graph, partitions, targets)
+    )
+
+
+def _transfers(
+    graph: Graph, partitions: tuple[Partition, ...], targets: Targets
+) -> tuple[Transfer, ...]:
+    profiles = {profile.name: profile for profile in targets.profiles}
+    home: dict[Tensor, str] = {}
+    transfers: dict[tuple[Tensor, str], Transfer] = {}
+    for position, part in enumerate(partitions):
+        target = part.device
+        for op in (graph.ops[index] for index in part.ops):
+            for tensor in filter(None, op.inputs):
+                source = home.get(tensor, target)
+                if source != target and (tensor, target) not in transfers:
+                    size = byte_size(tensor)
+                    path, cost = route(size, profiles[source], profiles[target], targets.host)
+                    transfer = Transfer(tensor, source, target, position, size, path, cost)
+                    transfers[tensor, target] = transfer
+            home.update(dict.fromkeys(op.outputs, target))
+    return tuple(transfers.values())

@@ -1,0 +1,131 @@
+"""A placement as separate models, and the plan that says how to run them in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lowering.devices import records
+from lowering.devices.partition import Partition
+from lowering.devices.placement import Placement
+from lowering.devices.report import device_records, transfer_record
+from lowering.emit import tensor_names
+from lowering.graph.ir import Graph, Tensor
+from lowering.launch.tables import Table
+
+SCHEMA_VERSION = 1
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A model whose signature has these keys. A key is the name of a tensor of the plan."""
+
+    device: str
+    model: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """`inputs` and `outputs` give the tensor behind each key of the whole model's signature."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    steps: tuple[Step, ...]
+
+    def run(
+        self,
+        feeds: Mapping[str, Value],
+        run_step: Callable[[int, dict[str, Value]], Mapping[str, Value]],
+    ) -> dict[str, Value]:
+        values = {tensor: feeds[key] for key, tensor in self.inputs.items()}
+        for position, step in enumerate(self.steps):
+            values.update(run_step(position, {name: values[name] for name in step.inputs}))
+        return {key: values[tensor] for key, tensor in self.outputs.items()}
+
+
+def split(placement: Placement, stem: str) -> tuple[dict[str, Any], dict[str, Graph]]:
+    """The plan as JSON, and the graph of each partition by file name."""
+    graph, names = placement.graph, tensor_names(placement.graph)
+    partitions = placement.partitions or (Partition(placement.targets.profiles[0].name, ()),)
+    files = [f"{stem}.{position}.{part.device}.tflite" for position, part in enumerate(partitions)]
+    models = dict(zip(files, _pieces(graph, partitions, names), strict=True))
+    steps = [
+        {"device": part.device, "model": file, "inputs": [*g.inputs], "outputs": [*g.outputs]}
+        for part, (file, g) in zip(partitions, models.items(), strict=True)
+    ]
+    plan = {
+        "schema_version": SCHEMA_VERSION,
+        "devices": device_records(placement),
+        "inputs": {key: names[tensor] for key, tensor in graph.inputs.items()},
+        "outputs": {key: names[tensor] for key, tensor in graph.outputs.items()},
+        "partitions": steps,
+        "transfers": [transfer_record(transfer, names) for transfer in placement.transfers],
+    }
+    return plan, models
+
+
+def _pieces(
+    graph: Graph, partitions: Sequence[Partition], names: Mapping[Tensor, str]
+) -> list[Graph]:
+    """The last piece also has the model's ends that no op touches, so that none is lost."""
+    groups = [[graph.ops[index] for index in part.ops] for part in partitions]
+    made = [dict.fromkeys(t for op in ops for t in op.outputs) for ops in groups]
+    read = [
+        dict.fromkeys(t for op in ops for t in op.operands if t.data is None and t not in own)
+        for ops, own in zip(groups, made, strict=True)
+    ]
+    wanted = {*graph.outputs.values(), *(tensor for tensors in read for tensor in tensors)}
+    results = [[tensor for tensor in own if tensor in wanted] for own in made]
+    produced = graph.producers()
+    loose = [tensor for tensor in graph.outputs.values() if tensor not in produced]
+    unread = [tensor for tensor in graph.inputs.values() if tensor not in wanted]
+    read[-1].update(dict.fromkeys(tensor for tensor in (*loose, *unread) if tensor.data is None))
+    results[-1] += loose
+    return [
+        Graph({names[t]: t for t in inputs}, {names[t]: t for t in outputs}, tuple(ops))
+        for inputs, outputs, ops in zip(read, results, groups, strict=True)
+    ]
+
+
+def parse_plan(table: Table) -> Plan:
+    """Refuses a plan in which a device reads a tensor that is not there by then."""
+    records.expect_version(table, "schema_version", SCHEMA_VERSION)
+    inputs, outputs = (
+        {key: side.string(key) for key in side.items}
+        for side in (table.table("inputs"), table.table("outputs"))
+    )
+    transfers = {
+        tuple(row.string(key) for key in ("tensor", "from", "to"))
+        for row in records.rows(table, "transfers")
+    }
+    given = set(inputs.values())
+    home: dict[str, str] = {}
+    steps = []
+    for row in records.rows(table, "partitions"):
+        device = row.string("device")
+        step = Step(device, row.string("model"), row.strings("inputs"), row.strings("outputs"))
+        for name in (name for name in step.inputs if name not in given):
+            if name not in home:
+                raise row.error("inputs", f"no earlier partition computes `{name}`")
+            if home[name] != device and (name, home[name], device) not in transfers:
+                route = f"from {home[name]} to {device}"
+                raise row.error("inputs", f"no transfer brings `{name}` {route}")
+        home.update(dict.fromkeys(step.outputs, device))
+        steps.append(step)
+    if not outputs:
+        raise table.error("outputs", "the plan has none")
+    if lacking := set(outputs.values()) - home.keys():
+        raise table.error("outputs", f"no partition computes `{min(lacking)}`")
+    if unread := given - {name for step in steps for name in step.inputs}:
+        raise table.error("inputs", f"no partition reads `{min(unread)}`")
+    return Plan(inputs, outputs, tuple(steps))
+
+
+def unchecked_devices(table: Table) -> list[str]:
+    devices = records.rows(table, "devices")
+    return [device.string("name") for device in devices if device.items.get("checked") is not True]

@@ -1,0 +1,189 @@
+"""What a device takes, and its reason when it does not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from lowering.devices.facts import Value, fact
+from lowering.devices.site import CONTROL_FLOW, Site
+
+KINDS = ("npu", "gpu", "cpu")
+HOST_MEMORY = "host"
+QUANTIZE_FIX = "compile with `--precision int8 --calibration SAMPLES`"
+
+
+@dataclass(frozen=True, slots=True)
+class Decline:
+    """Why a device does not take an op: the rule, where the rule is from, and any way out.
+
+    An op with a `fatal` decline makes the device's compiler refuse the whole model.
+    """
+
+    rule: str
+    reason: str
+    source: str = ""
+    fix: str = ""
+    fatal: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.reason} [{self.rule}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """A fact is one of `allowed`, or, if that is None, lies from `low` to `high`."""
+
+    fact: str
+    allowed: tuple[Value, ...] | None = None
+    low: float = float("-inf")
+    high: float = float("inf")
+
+    def holds(self, value: Value) -> bool:
+        if self.allowed is not None:
+            return value in self.allowed
+        return not isinstance(value, str) and self.low <= value <= self.high
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Some ops (None is all of them), at the levels with these positions."""
+
+    ops: frozenset[str] | None
+    excluded: frozenset[str]
+    levels: range
+
+    def covers(self, kind: str, level: int) -> bool:
+        listed = self.ops is None or kind in self.ops
+        return listed and kind not in self.excluded and level in self.levels
+
+
+@dataclass(frozen=True, slots=True)
+class Support:
+    """The device takes these ops on these types (None is all of them), if no limit objects."""
+
+    scope: Scope
+    types: tuple[str, ...] | None
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """An op that meets every `when` must meet every `require`. With no `require`, it is declined.
+
+    A fact that an op does not have fails a `when` and passes a `require`.
+    """
+
+    scope: Scope
+    when: tuple[Condition, ...]
+    require: tuple[Condition, ...]
+    decline: Decline
+
+    def objection(self, site: Site) -> Decline | None:
+        for condition in self.when:
+            value = fact(condition.fact, site)
+            if value is None or not condition.holds(value):
+                return None
+        for condition in self.require:
+            value = fact(condition.fact, site)
+            if value is None or condition.holds(value):
+                continue
+            if isinstance(value, bool):
+                return self.decline
+            found = f"{condition.fact.removeprefix('option:').replace('_', ' ')}: {value}"
+            return replace(self.decline, reason=f"{self.decline.reason} ({found})")
+        return None if self.require else self.decline
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """Estimates, in microseconds. The defaults err towards a slow link and a modest device."""
+
+    transfer_us: float = 50.0
+    bytes_per_us: float = 1000.0
+    launch_us: float = 100.0
+    operations_per_us: float = 10000.0
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """A device at one of its `levels`. `checked_with` is the tool that confirmed it, if any."""
+
+    name: str
+    kind: str
+    description: str = ""
+    memory: str = HOST_MEMORY
+    costs: Costs = Costs()
+    levels: tuple[str, ...] = ()
+    level: int = 0
+    support: tuple[Support, ...] = ()
+    limits: tuple[Limit, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)
+    max_partitions: int | None = None
+    max_partitions_fix: str = ""
+    tool: str = ""
+    tool_config: str = ""
+    checked_with: str = ""
+
+    @property
+    def family(self) -> str:
+        """The name without a level."""
+        return self.name.partition("@")[0]
+
+    def has_type(self, dtype: Value | None) -> bool:
+        return any(entry.types is None or dtype in entry.types for entry in self.support)
+
+    def decline(self, site: Site) -> Decline | None:
+        """The device's reason not to take the op, or None if it takes it."""
+        if self.kind != "cpu" and site.op.kind in CONTROL_FLOW:
+            return Decline(
+                "control-flow",
+                "only the CPU runs control flow",
+                fix="bound the loop by a constant or a `--param`, not by buffer contents",
+            )
+        if self.kind != "cpu" and site.data_dependent:
+            return Decline("data-dependent-shape", "a shape here is known only at run time")
+        decline = self._decline_at(site, self.level)
+        if decline is None:
+            return None
+        for level in range(self.level + 1, len(self.levels)):
+            if self._decline_at(site, level) is None:
+                later = f"`--device {self.family}@{self.levels[level]}` takes it"
+                return replace(decline, fix="; or ".join(filter(None, (decline.fix, later))))
+        return decline
+
+    def _decline_at(self, site: Site, level: int) -> Decline | None:
+        limits = [limit for limit in self.limits if limit.scope.covers(site.op.kind, level)]
+        return (
+            _first_objection([limit for limit in limits if limit.decline.fatal], site)
+            or self._lack_of_support(site, level)
+            or _first_objection(limits, site)
+        )
+
+    def _lack_of_support(self, site: Site, level: int) -> Decline | None:
+        kind, dtype = site.op.kind, fact("type", site)
+        entries = [entry for entry in self.support if entry.scope.covers(kind, level)]
+        if not entries:
+            source = self.support[0].source if self.support else ""
+            return Decline("op", f"it has no {kind}", source)
+        if any(entry.types is None or dtype in entry.types for entry in entries):
+            return None
+        types = list(dict.fromkeys(name for entry in entries for name in entry.types or ()))
+        reason = f"it takes {kind} on {', '.join(types)}, not on {dtype}"
+        return Decline("type", reason, entries[0].source, _type_fix(str(dtype), types))
+
+
+def _first_objection(limits: list[Limit], site: Site) -> Decline | None:
+    return next(filter(None, (limit.objection(site) for limit in limits)), None)
+
+
+def _type_fix(dtype: str, types: list[str]) -> str:
+    if dtype.startswith("float") and "int8" in types:
+        return QUANTIZE_FIX
+    if dtype == "int16" and "int8" in types:
+        return "compile with `--precision int8`"
+    if dtype in ("int8", "int16") and "float32" in types:
+        return "compile with `--precision keep`"
+    if "int" in dtype and "float32" in types:
+        return "compute this in f32"
+    return ""

@@ -1,0 +1,204 @@
+"""Profiles as TOML: the built-in ones by name, and users' own by path."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import fields, replace
+from pathlib import Path
+
+from ai_edge_litert.schema_py_generated import BuiltinOperator
+
+from grammar.diagnostics import BadInput
+from grammar.text import decode
+from lowering.devices import records
+from lowering.devices.facts import FACTS, OPTION_PREFIX, TYPES
+from lowering.devices.profile import (
+    HOST_MEMORY,
+    KINDS,
+    Condition,
+    Costs,
+    Decline,
+    Limit,
+    Profile,
+    Scope,
+    Support,
+)
+from lowering.emit.schema import names_of
+from lowering.launch.names import suggest
+from lowering.launch.reading import read_bytes
+from lowering.launch.tables import Table
+
+FORMAT = 1
+MAX_BYTES = 1 << 20
+MAX_EXTENSIONS = 16
+TOOLS = ("interpreter", "vela")
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_KEYS = (
+    *("format", "name", "extends", "kind", "description", "memory", "levels", "default_level"),
+    *("costs", "partitions", "check", "sources", "support", "limit"),
+)
+_SCOPE_KEYS = ("ops", "except", "since", "until", "source")
+_OPS = tuple(names_of(BuiltinOperator).values())
+_FOLDER = Path(__file__).with_name("profiles")
+
+
+def builtin_names() -> list[str]:
+    """A file whose name starts with `_` is only there to be extended."""
+    return sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
+
+
+def load_profile(reference: str) -> Profile:
+    """`reference` is a built-in name or a path, and may end in `@LEVEL`."""
+    base, at, level = reference.rpartition("@")
+    if not at or reference.endswith(".toml"):
+        return _load(reference, Path(), 0)
+    profile = _load(base, Path(), 0)
+    if level not in profile.levels:
+        advice = suggest(level, profile.levels, "levels")
+        raise BadInput(f"the device `{profile.name}` has no level `{level}`", help=advice)
+    return replace(profile, name=f"{profile.name}@{level}", level=profile.levels.index(level))
+
+
+def _load(reference: str, folder: Path, depth: int) -> Profile:
+    path = _FOLDER / f"{reference}.toml" if reference in builtin_names() else folder / reference
+    if _NAME.fullmatch(reference) and path.suffix != ".toml" and not path.exists():
+        advice = suggest(reference, builtin_names(), "built-in devices")
+        raise BadInput(f"there is no device or file `{reference}`", help=advice)
+    table = records.toml_table(decode(read_bytes(path, MAX_BYTES), str(path)), str(path))
+    records.expect_version(table, "format", FORMAT)
+    table.allow(_KEYS)
+    if "extends" not in table.items:
+        return _extended(_blank(table), table)
+    if depth == MAX_EXTENSIONS:
+        raise table.error("extends", f"goes in a circle, or over {MAX_EXTENSIONS} profiles deep")
+    if "levels" in table.items:
+        raise table.error("levels", "must be left to the profile that this one extends")
+    return _extended(_load(table.string("extends"), path.parent, depth + 1), table)
+
+
+def _name(table: Table) -> str:
+    # A report's `stats` has the key `failed` beside the devices' names.
+    if not _NAME.fullmatch(name := table.string("name")) or name == "failed":
+        raise table.error("name", "expected up to 64 letters, digits, `.`, `-` or `_`")
+    return name
+
+
+def _blank(table: Table) -> Profile:
+    name, kind = _name(table), records.choice(table, "kind", KINDS)
+    levels = table.strings("levels")
+    if not all(map(_NAME.fullmatch, levels)):
+        raise table.error("levels", "expected names of letters, digits, `.`, `-` or `_`")
+    memory = HOST_MEMORY if kind == "cpu" else name
+    return Profile(name, kind, memory=memory, levels=levels, level=max(len(levels) - 1, 0))
+
+
+def _extended(base: Profile, table: Table) -> Profile:
+    sources, costs = table.table("sources"), table.table("costs")
+    costs.allow([entry.name for entry in fields(Costs)])
+    profile = replace(
+        base,
+        name=_name(table),
+        kind=records.choice(table, "kind", KINDS) if "kind" in table.items else base.kind,
+        description=records.text(table, "description", base.description),
+        memory=records.text(table, "memory", base.memory),
+        level=_level(table, "default_level", base.levels, base.level),
+        costs=replace(base.costs, **{key: records.positive(costs, key) for key in costs.items}),
+        sources={**base.sources, **{key: sources.string(key) for key in sources.items}},
+    )
+    return _with_check(_with_partitions(_with_rules(profile, table), table), table)
+
+
+def _with_rules(profile: Profile, table: Table) -> Profile:
+    support, limits = (
+        records.rows(table, key) if key in table.items else [] for key in ("support", "limit")
+    )
+    if not support and not profile.support:
+        raise table.error(None, "there is no [[support]], so the device takes nothing")
+    return replace(
+        profile,
+        support=(*profile.support, *(_support(row, profile) for row in support)),
+        limits=(*profile.limits, *(_limit(row, profile) for row in limits)),
+        checked_with="" if support or limits else profile.checked_with,
+    )
+
+
+def _with_partitions(profile: Profile, table: Table) -> Profile:
+    if "partitions" not in table.items:
+        return profile
+    partitions = table.table("partitions")
+    partitions.allow(("max", "fix", "source"))
+    _source(partitions, profile)
+    most, fix = partitions.integer("max", 1, 2**31), records.text(partitions, "fix")
+    return replace(profile, max_partitions=most, max_partitions_fix=fix)
+
+
+def _with_check(profile: Profile, table: Table) -> Profile:
+    if "check" not in table.items:
+        return profile
+    check = table.table("check")
+    check.allow(("tool", "config", "checked_with"))
+    tool = records.choice(check, "tool", TOOLS)
+    config = check.string("config") if tool == "vela" else ""
+    checked_with = records.text(check, "checked_with")
+    return replace(profile, tool=tool, tool_config=config, checked_with=checked_with)
+
+
+def _level(table: Table, key: str, levels: tuple[str, ...], default: int) -> int:
+    return levels.index(records.choice(table, key, levels)) if key in table.items else default
+
+
+def _scope(table: Table, levels: tuple[str, ...]) -> Scope:
+    ops = frozenset(records.choices(table, "ops", _OPS)) if "ops" in table.items else None
+    excluded = frozenset(records.choices(table, "except", _OPS))
+    first = _level(table, "since", levels, 0)
+    return Scope(ops, excluded, range(first, _level(table, "until", levels, len(levels)) + 1))
+
+
+def _source(table: Table, profile: Profile) -> str:
+    if (key := table.string("source")) not in profile.sources:
+        advice = suggest(key, profile.sources, "sources")
+        raise table.error("source", f"`{key}` is not a key of [sources]", advice)
+    return profile.sources[key]
+
+
+def _support(table: Table, profile: Profile) -> Support:
+    table.allow((*_SCOPE_KEYS, "types"))
+    types = records.choices(table, "types", TYPES) if "types" in table.items else None
+    return Support(_scope(table, profile.levels), types, _source(table, profile))
+
+
+def _limit(table: Table, profile: Profile) -> Limit:
+    table.allow((*_SCOPE_KEYS, "name", "when", "require", "reason", "fix", "fatal"))
+    name, reason = table.string("name"), table.string("reason")
+    if not isinstance(fatal := table.items.get("fatal", False), bool):
+        raise table.error("fatal", "expected true or false")
+    decline = Decline(name, reason, _source(table, profile), records.text(table, "fix"), fatal)
+    when, require = (
+        tuple(_condition(side, key) for key in side.items)
+        for side in (table.table("when"), table.table("require"))
+    )
+    return Limit(_scope(table, profile.levels), when, require, decline)
+
+
+def _condition(table: Table, name: str) -> Condition:
+    if name not in FACTS and not name.startswith(OPTION_PREFIX):
+        raise table.error(name, "unknown fact", suggest(name, FACTS, "facts"))
+    given, values = table.items[name], FACTS[name].values if name in FACTS else None
+    if isinstance(values, tuple):
+        return Condition(name, records.choices(table, name, values))
+    if isinstance(given, dict) and values is not bool:
+        return _range(table.table(name), name)
+    allowed = tuple(given) if isinstance(given, list) else (given,)
+    types = (values,) if values else (bool, int, float, str)
+    if not all(type(value) in types for value in allowed):
+        nouns = {bool: "true or false", int: "whole numbers, or `min` and `max`"}
+        raise table.error(name, f"expected {nouns.get(types[-1], 'strings, numbers or booleans')}")
+    return Condition(name, allowed)
+
+
+def _range(bounds: Table, name: str) -> Condition:
+    bounds.allow(("min", "max"))
+    low = bounds.integer("min", -(2**63), 2**63) if "min" in bounds.items else -(2**63)
+    high = bounds.integer("max", low, 2**63) if "max" in bounds.items else float("inf")
+    return Condition(name, None, low, high)

@@ -1,0 +1,123 @@
+"""Products and convolutions in other forms. Each rule returns None where it does not apply."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lowering.devices.rewrites.axes import reshaped, sliced
+from lowering.graph.arrays import is_per_channel
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Op, Quantization, Tensor
+from lowering.graph.operation import ACTIVATION
+
+# Past this many groups or batches, the copies of an op cost more than the device gains.
+MAX_COPIES = 32
+
+
+def matmul_as_fully_connected(op: Op, out: Builder) -> Tensor | None:
+    """a @ b == fully_connected(a, transpose(b)), once for each matrix of b."""
+    if op.kind != "BATCH_MATMUL":
+        return None
+    left, right = op.operands
+    batch = math.prod(right.shape[:-2])
+    if batch > 1 and (batch > MAX_COPIES or math.prod(op.output.shape[:-2]) != batch):
+        return None
+    if right.quantization is not None and np.any(right.quantization.zero_points):
+        return None
+    left = _swapped(left, out) if op.options["adj_x"] else left
+    right = right if op.options["adj_y"] else _swapped(right, out)
+    shared = math.prod(left.shape[:-2]) == 1
+    rows = _matrices(left, 1, out) * batch if shared else _matrices(left, batch, out)
+    grid = op.output.quantization
+    products = [
+        out.op("FULLY_CONNECTED", x, weights, _zero_bias(x, weights, out), quantization=grid)
+        for x, weights in zip(rows, _matrices(right, batch, out), strict=True)
+    ]
+    return out.op("CONCATENATION", *products, axis=0) if batch > 1 else products[0]
+
+
+def _swapped(tensor: Tensor, out: Builder) -> Tensor:
+    return out.op("TRANSPOSE", tensor, [*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2])
+
+
+def _matrices(tensor: Tensor, count: int, out: Builder) -> list[Tensor]:
+    """The rows of `tensor`, in `count` equal parts."""
+    stack = reshaped(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]), out)
+    rows = stack.shape[0] // count
+    return [sliced(stack, 0, part * rows, rows, out) for part in range(count)]
+
+
+def _zero_bias(x: Tensor, weights: Tensor, out: Builder) -> Tensor:
+    zeros = np.zeros(weights.shape[0])
+    if x.quantization is None or weights.quantization is None:
+        return out.constant(zeros, dtype=x.dtype)
+    scales = np.ravel(x.quantization.scales * weights.quantization.scales).astype(np.float32)
+    grid = Quantization(scales, np.zeros(scales.size, np.int64))
+    return out.constant(zeros, grid, "int64" if x.dtype == "int16" else "int32")
+
+
+def plain_fully_connected(op: Op, out: Builder) -> Tensor | None:
+    """The oldest form of the op: it has a bias, and its result is a matrix."""
+    if op.kind != "FULLY_CONNECTED" or (len(op.operands) == 3 and not op.options["keep_num_dims"]):
+        return None
+    x, weights, *bias = op.operands
+    operands = [x, weights, *(bias or [_zero_bias(x, weights, out)])]
+    return out.copy(op, operands, keep_num_dims=False)[0]
+
+
+def fully_connected_as_convolution(op: Op, out: Builder) -> Tensor | None:
+    """Each row is a pixel, and the weights are a 1x1 filter."""
+    if op.kind != "FULLY_CONNECTED" or len(op.operands) < 3:
+        return None
+    x, weights, bias = op.operands
+    if weights.data is None or (weights.quantization and weights.quantization.block):
+        return None
+    depth = weights.shape[1]
+    taps = out.constant(weights.data[:, None, None], weights.quantization, weights.dtype)
+    image = reshaped(x, (1, x.size // depth, 1, depth), out)
+    options = {ACTIVATION: op.options[ACTIVATION]}
+    return out.op("CONV_2D", image, taps, bias, quantization=op.output.quantization, **options)
+
+
+def convolve_each_group(op: Op, out: Builder) -> Tensor | None:
+    """A grouped convolution is one convolution for each group, joined along the channels."""
+    if op.kind != "CONV_2D":
+        return None
+    image, weights, bias = op.operands
+    depth = weights.shape[3]
+    groups = image.shape[3] // depth
+    if not 1 < groups <= MAX_COPIES:
+        return None
+    units = weights.shape[0] // groups
+    results: list[Tensor] = []
+    for group in range(groups):
+        parameters = [_channels(tensor, group * units, units, out) for tensor in (weights, bias)]
+        results += out.copy(op, [sliced(image, 3, group * depth, depth, out), *parameters])
+    return out.op("CONCATENATION", *results, axis=3)
+
+
+def _channels(tensor: Tensor, start: int, count: int, out: Builder) -> Tensor:
+    """Some output channels of a filter or a bias, with their scales."""
+    if tensor.data is None or tensor.quantization is None or not is_per_channel(tensor):
+        return sliced(tensor, 0, start, count, out)
+    kept, grid = slice(start, start + count), tensor.quantization
+    grid = replace(grid, scales=grid.scales[kept], zero_points=grid.zero_points[kept])
+    return out.constant(tensor.data[kept], grid, tensor.dtype)
+
+
+def pad_explicitly(op: Op, out: Builder) -> Tensor | None:
+    """A SAME convolution is a VALID one on the image padded with zeros."""
+    if op.kind not in ("CONV_2D", "DEPTHWISE_CONV_2D") or op.options["padding"] != "SAME":
+        return None
+    image, weights, bias = op.operands
+    margins = [[0, 0] for _ in range(4)]
+    for axis, letter in ((1, "h"), (2, "w")):
+        span = (weights.shape[axis] - 1) * op.options[f"dilation_{letter}_factor"] + 1
+        covered = (op.output.shape[axis] - 1) * op.options[f"stride_{letter}"] + span
+        total = max(covered - image.shape[axis], 0)
+        margins[axis] = [total // 2, total - total // 2]
+    padded = out.op("PAD", image, margins) if np.any(margins) else image
+    return out.copy(op, [padded, weights, bias], padding="VALID")[0]
