@@ -112,7 +112,7 @@ def symmetric(scales: np.ndarray, axis: int = 0) -> Quantization:
     return Quantization(scales.astype(np.float32), np.zeros(scales.size, np.int64), axis)
 
 
-def along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
+def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
     """A vector shaped to broadcast along one axis."""
     return values.reshape([-1 if each == axis else 1 for each in range(rank)])
 
@@ -131,6 +131,6 @@ def int8_weights(weights: Tensor, axis: int, scales: np.ndarray | None = None) -
     assert weights.data is not None
     if scales is None:
         scales = channel_scales(weights.data, axis)
-    steps = np.rint(weights.data / along(scales, axis, weights.rank))
+    steps = np.rint(weights.data / _along(scales, axis, weights.rank))
     codes = np.clip(steps, -WEIGHT_LIMIT, WEIGHT_LIMIT).astype(np.int8)
     return Tensor(weights.shape, "int8", codes, symmetric(scales, axis), weights.name)

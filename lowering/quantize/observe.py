@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from grammar.diagnostics import BadInput
 from lowering.emit import serialize
 from lowering.graph.builder import prune
 from lowering.graph.ir import Graph, Tensor
 from lowering.quantize.clipping import Histogram
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.samples import Feeds
-from lowering.verify.interpreter import Session
+from lowering.verify.interpreter import InterpreterError, Session
 
 NOTHING = Range(np.inf, -np.inf)
 # A row of logits that is all below this is masked out, and its softmax is of no use to anyone.
@@ -100,9 +101,13 @@ def observe(
     for tensor in averaged:
         found[tensor].total = np.zeros(tensor.shape or (1,), np.float32)
     if varying := [tensor for tensor in found if tensor.data is None]:
-        for values in trace(graph, varying, samples):
-            for tensor, value in values.items():
-                found[tensor].add(value)
+        try:
+            for values in trace(graph, varying, samples):
+                for tensor, value in values.items():
+                    found[tensor].add(value)
+        except InterpreterError as error:
+            number = found[varying[0]].count
+            raise BadInput(f"the model fails on calibration sample {number}: {error}") from None
     return found
 
 

@@ -9,6 +9,7 @@ from grammar.diagnostics import BadInput, Diagnostic
 from lowering.graph.check import check
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.calibrated import calibrate_and_convert
+from lowering.quantize.grid import is_real
 from lowering.quantize.ports import with_float32_ports
 from lowering.quantize.samples import Feeds, Samples
 from lowering.quantize.settings import Settings
@@ -44,16 +45,18 @@ def quantize(
     """`step_names[n]` are the names by which `--keep-float` may call the step at position n."""
     reference = with_float32_ports(graph) if settings.float_io else graph
     kept = _kept_ops(reference, settings.keep_float, step_names)
-    samples = _samples(reference, settings, channels_last)
+    is_calibrated = settings.needs_calibration and any(map(is_real, reference.tensors()))
+    samples = None
+    if is_calibrated or settings.calibration is not None:
+        samples = _samples(reference, settings, channels_last)
     notes = list(samples.warnings if samples else ())
     source, result = reference, reference
     twins: Mapping[Tensor, Tensor] = {}
-    if settings.needs_calibration:
-        assert samples is not None
+    if is_calibrated and samples is not None:
         conversion = calibrate_and_convert(reference, settings, samples, kept)
         source, result, twins = conversion.source, conversion.graph, conversion.twins
         notes += conversion.diagnostics
-    elif settings.precision != "keep":
+    elif settings.precision in ("f16", "int8-weights"):
         shrink = to_half if settings.precision == "f16" else to_int8_weights
         result, remarks = shrink(reference, kept)
         notes += remarks
@@ -64,11 +67,9 @@ def quantize(
     return Quantized(result, tuple(notes), settings, reference, source, twins, samples)
 
 
-def _samples(graph: Graph, settings: Settings, channels_last: Collection[str]) -> Samples | None:
+def _samples(graph: Graph, settings: Settings, channels_last: Collection[str]) -> Samples:
     if settings.calibration is not None:
         return Samples(settings.calibration, graph.inputs, channels_last)
-    if not settings.needs_calibration:
-        return None
     if not graph.inputs:
         return Samples({}, {})
     arrays = ", ".join(

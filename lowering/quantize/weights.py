@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
-from lowering.graph.builder import Builder
+from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.edit import replace_ops, substitute, unpacked_constants
-from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, symmetric
-from lowering.quantize.operators import CHANNEL_AXIS, operand, span_of
+from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, is_real, symmetric
+from lowering.quantize.operators import CHANNEL_AXIS, CONVERSIONS, operand, span_of
 from lowering.quantize.packed import fast_product, fast_weights, find_packed
 
 # A smaller constant saves less than its DEQUANTIZE costs.
@@ -65,10 +64,6 @@ class _Shrinker:
         self.producers = graph.producers()
         self.notes: list[Diagnostic] = []
 
-    @cached_property
-    def unpacked(self) -> dict[Tensor, Tensor]:
-        return unpacked_constants(self.graph)
-
     def shrink(self, b: Builder, op: Op) -> Tensor | None:
         if op.output.dtype != "float32":
             return None
@@ -88,6 +83,10 @@ class _Shrinker:
         return None
 
     def rounded(self, weights: Tensor, axis: int) -> Tensor | None:
+        """Float weights, perhaps stored as f16, as int8. Packed ones are left as they are."""
+        producer = self.producers.get(weights)
+        if producer and producer.kind in CONVERSIONS and is_real(stored := operand(producer, 0)):
+            weights = stored
         if weights.data is None or not np.isfinite(weights.data).all():
             return None
         return int8_weights(weights, axis)
@@ -99,13 +98,17 @@ class _Shrinker:
             if np.abs(packed.codes).max() > WEIGHT_LIMIT:
                 self.note(op, "weights of -128 become -127, the least that the int8 kernels take")
             return fast_product(b, op, fast, packed.offsets)
-        if weights.data is None and weights in self.unpacked:
-            self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
-            weights = replace(self.unpacked[weights], name=packed.name if packed else "")
         rounded = self.rounded(weights, 0)
+        if rounded is None and (unpacked := self.unpacked(weights)):
+            self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
+            rounded = self.rounded(replace(unpacked, name=packed.name if packed else ""), 0)
         if rounded is None:
             return None
         return b.copy(op, _with_weights(op, rounded), asymmetric_quantize_inputs=True)[0]
+
+    def unpacked(self, weights: Tensor) -> Tensor | None:
+        """One tensor at a time: all of a large model's weights would not fit as floats."""
+        return unpacked_constants(prune(replace(self.graph, outputs={"": weights}))).get(weights)
 
     def widened_on_load(self, b: Builder, op: Op, axis: int) -> Tensor | None:
         """For ops whose kernel for int8 weights is missing, or slower than the float one."""

@@ -7,7 +7,7 @@ from lowering.quantize.clipping import Histogram, clipped_range
 from lowering.quantize.grid import Grid, Range
 from lowering.quantize.samples import Samples
 from tests.support.networks import NETWORKS, one, two
-from tests.support.quantized import normal, uniform, warnings_of
+from tests.support.quantized import integers, normal, uniform, warnings_of
 
 METHODS = ["percentile", "kl-divergence", "mse"]
 ZEROS = np.zeros((3, 6, 20), np.float32)
@@ -133,3 +133,13 @@ def test_channels_first_samples_follow_a_channels_last_input():
     array = np.arange(24.0).reshape(1, 2, 3, 4)
     samples = Samples({"x": array}, {"x": Tensor((1, 3, 4, 2), "float32")}, ["x"])
     np.testing.assert_array_equal(next(iter(samples))["x"], array.transpose(0, 2, 3, 1))
+
+
+def test_a_sample_with_an_index_out_of_range_is_named():
+    with pytest.raises(BadInput, match="fails on calibration sample 1"):
+        NETWORKS["embedding"].quantized(calibration={"x": np.int32([[1, 2], [3, 50]])})
+
+
+def test_a_model_without_floats_needs_no_samples():
+    net = one("ADD", 3, draw=integers(5, high=9))
+    assert net.quantized(calibration=None).graph is net.graph

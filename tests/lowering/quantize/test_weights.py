@@ -139,3 +139,14 @@ def test_packed_weights_become_int8_in_an_integer_model():
     assert kinds(graph) == ["FULLY_CONNECTED"]
     assert {tensor.dtype for tensor in graph.tensors()} == {"int8", "int32"}
     assert net.worst_decibels(graph) > 30
+
+
+def test_weights_that_the_kernel_keeps_as_f16_become_int8_too():
+    def build(b, x):
+        filters = b.op("DEQUANTIZE", weights(5, 3, 3, 4).astype(np.float16))
+        return b.op("CONV_2D", x, filters, weights(5))
+
+    net = network(build, x=normal(1, 6, 6, 4))
+    result = shrunk(net, "int8-weights")
+    assert (kinds(result.graph), result.diagnostics) == (["CONV_2D"], ())
+    assert net.worst_decibels(result.graph) > 38
