@@ -92,10 +92,8 @@ def _head(model: Any, sizes: list[int], *, outside: bool) -> tuple[bytearray, li
 def tensor_names(graph: Graph) -> dict[Tensor, str]:
     """A distinct name for each tensor. An output with an input's key is `<key>_out`."""
     wanted = {tensor: key for key, tensor in graph.inputs.items()}
-    for key, tensor in graph.outputs.items():
+    for key, tensor in sorted(graph.outputs.items(), key=lambda item: item[0] in graph.inputs):
         wanted.setdefault(tensor, f"{key}_out" if key in graph.inputs else key)
-    # A key is a promise, so it gets its name before any name that was made up.
-    wanted = dict(sorted(wanted.items(), key=lambda item: _is_made_up(item[1], graph)))
     for position, op in enumerate(graph.ops):
         stem = f"{op.kind.lower()}_{position}"
         for index, operand in enumerate(op.operands):
@@ -111,10 +109,6 @@ def tensor_names(graph: Graph) -> dict[Tensor, str]:
             name = f"{stem}_{repeats[stem]}"
         names[tensor], repeats[name] = name, 0
     return names
-
-
-def _is_made_up(name: str, graph: Graph) -> bool:
-    return name not in graph.inputs and name not in graph.outputs
 
 
 class _ModelWriter:

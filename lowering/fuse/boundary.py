@@ -16,7 +16,7 @@ TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
 def channels_last(graph: Graph, names: Collection[str]) -> Graph:
-    """`graph` with these NCHW inputs and outputs as NHWC. `optimize` then cancels the transposes."""
+    """`graph` with these NCHW inputs and outputs as NHWC, by transposes that `optimize` cancels."""
     for name in names:
         if name not in graph.inputs and name not in graph.outputs:
             known = ", ".join(dict.fromkeys([*graph.inputs, *graph.outputs]))
@@ -41,7 +41,7 @@ def channels_last(graph: Graph, names: Collection[str]) -> Graph:
 
 
 def _image_shapes(graph: Graph, names: Collection[str]) -> dict[str, Shape]:
-    """The four axes of each named tensor. One that a flat kernel touches gets them from the graph."""
+    """The four axes of each named tensor. A flat one gets them from the ops around it."""
     from lowering.fuse.optimizer import optimize  # it imports this module
 
     tensors = {**graph.outputs, **graph.inputs}
@@ -52,7 +52,7 @@ def _image_shapes(graph: Graph, names: Collection[str]) -> dict[str, Shape]:
     for name in names:
         if tensors[name].rank != 4:
             raise BadInput(
-                f"--layout {name}=nhwc needs four axes, but '{name}' is {list(tensors[name].shape)}",
+                f"--layout {name}=nhwc needs four axes, not {list(tensors[name].shape)}",
                 help=f"give its shape with --shape {name}=N,C,H,W",
             )
     return {name: tensors[name].shape for name in names}
@@ -73,20 +73,24 @@ def absorb_reshapes(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
             return 1 <= inner.rank <= PREFERRED_RANK
         return len(without_units(inner.shape)) > len(without_units(outer.shape)) and is_image(inner)
 
-    inputs, outputs, dropped = dict(graph.inputs), dict(graph.outputs), set()
+    inputs, outputs = dict(graph.inputs), dict(graph.outputs)
     for key, tensor in graph.outputs.items():
         op = producers.get(tensor)
         if op and op.kind == "RESHAPE" and key not in fixed_shapes:
             outputs[key] = op.operands[0] if says_more(op.operands[0], tensor) else tensor
-    exposed = set(outputs.values())
+    exposed = {*graph.outputs.values(), *outputs.values()}
     for key, tensor in graph.inputs.items():
         readers = consumers[tensor]
         if key in fixed_shapes or tensor in exposed or len(readers) != 1:
             continue
         if readers[0].kind == "RESHAPE" and says_more(readers[0].output, tensor):
             inputs[key] = readers[0].output
-            dropped.add(readers[0])
-    return prune(Graph(inputs, outputs, tuple(op for op in graph.ops if op not in dropped)))
+    # State that is fed back keeps one shape.
+    for key in inputs.keys() & outputs.keys():
+        if inputs[key].shape != outputs[key].shape:
+            inputs[key], outputs[key] = graph.inputs[key], graph.outputs[key]
+    given = set(inputs.values())
+    return prune(Graph(inputs, outputs, tuple(op for op in graph.ops if op.output not in given)))
 
 
 def separate_outputs(graph: Graph, *, is_loop: bool = False) -> Graph:

@@ -91,7 +91,7 @@ class Editor(Builder):
         return op if op and op.kind in kinds else None
 
     def private_path(self, tensor: Tensor, through: Container[str]) -> list[Op]:
-        """The producers above `tensor` while each has one reader, up to one that is not `through`."""
+        """The producers of private tensors from `tensor` up, ending with one not in `through`."""
         path: list[Op] = []
         while self.is_private(tensor) and (op := self.producer(tensor)):
             path.append(op)

@@ -48,6 +48,10 @@ def without_units(shape: Shape) -> Shape:
     return tuple(extent for extent in shape if extent != 1)
 
 
+def last_two_swapped(matrix: Tensor) -> list[int]:
+    return [*range(matrix.rank - 2), matrix.rank - 1, matrix.rank - 2]
+
+
 def is_static(graph: Builder, tensor: Tensor) -> bool:
     """Whether it is a constant, or one that is only unpacked or rearranged."""
     while (op := graph.producer(tensor)) and op.kind in (*VIEWS, "DEQUANTIZE"):

@@ -36,7 +36,7 @@ FUSE = (*shapes.RULES, clamps.fuse_activation, *padding.RULES, slices.join_into_
 
 
 def optimize(graph: Graph, *, fixed_shapes: Collection[str] = ()) -> Graph:
-    """An equal graph. Inputs and outputs keep their keys and bytes, and `fixed_shapes` their shapes."""
+    """An equal graph. Inputs and outputs keep keys and bytes, and in `fixed_shapes` shapes too."""
     return separate_outputs(_optimize(graph, fixed_shapes))
 
 

@@ -85,7 +85,7 @@ def _with_tensors(graph: Graph, new: Mapping[Tensor, Tensor]) -> Graph:
 
 
 def _with_open_extents(graph: Graph, other: Graph) -> Graph | None:
-    """`graph` with -1 for each listed extent that `other` has otherwise, if nothing else differs."""
+    """`graph` with -1 for each listed extent that differs in `other`, if nothing else does."""
     if not _have_one_structure(graph, other):
         return None
     ops = []
@@ -110,7 +110,7 @@ def _have_one_structure(graph: Graph, other: Graph) -> bool:
 
 
 def _structure(graph: Graph) -> object:
-    """All that is not an extent or a constant. Graphs with loops never agree: their state is fixed."""
+    """All but the extents and constants. Graphs with loops never agree: their state is fixed."""
     numbers = {tensor: number for number, tensor in enumerate(_computed(graph))}
 
     def describe(op: Op) -> object:

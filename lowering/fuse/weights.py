@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lowering.fuse.editor import Editor
-from lowering.fuse.facts import CONVOLUTIONS, activation
+from lowering.fuse.facts import CONVOLUTIONS, activation, is_static
 from lowering.graph.arrays import is_per_channel
+from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
 
 WEIGHTED = (*CONVOLUTIONS, "FULLY_CONNECTED")
@@ -66,6 +68,17 @@ def linear_layer(op: Op | None) -> Layer | None:
     """`op` as a layer, if nothing follows its bias."""
     is_layer = op and op.kind in WEIGHTED and op.output.dtype == "float32"
     return Layer(op) if op and is_layer and activation(op) == "NONE" else None
+
+
+def as_weights(graph: Builder, matrix: Tensor, *, transposed: bool) -> Tensor:
+    """A side of a product as [outputs, inputs]."""
+    matrix = graph.reshape(matrix, matrix.shape[-2:])
+    return graph.op("TRANSPOSE", matrix, [1, 0]) if transposed else matrix
+
+
+def is_static_matrix(graph: Builder, tensor: Tensor) -> bool:
+    single = math.prod(tensor.shape[:-2]) == 1
+    return single and tensor.dtype == "float32" and is_static(graph, tensor)
 
 
 def _rescaled(packed: Tensor, weights: Tensor, axis: int, scale: np.ndarray) -> Tensor | None:

@@ -90,7 +90,7 @@ class Builder:
         return self._place(self._draft(kind, inputs, options, dtype, quantization))
 
     def adopt(self, op: Op, inputs: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
-        """`op` on operands of the same types. It keeps its outputs unless it is folded or shared."""
+        """`op` on operands of the same types. It keeps its outputs, unless folded or shared."""
         operands = tuple(map(self._operand, inputs))
         return self._place(
             with_defaults(op if operands == op.inputs else replace(op, inputs=operands))
@@ -207,7 +207,7 @@ class Builder:
         return constant
 
     def _fold(self, op: Op) -> tuple[Tensor, ...]:
-        values = run(op, [tensor and tensor.data for tensor in op.inputs])
+        values = run(op, [tensor.data if tensor else None for tensor in op.inputs])
         name = max(op.operands, key=lambda tensor: tensor.size).name
         return tuple(
             self._shared(replace(tensor, data=value, name=name))

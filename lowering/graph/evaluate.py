@@ -29,7 +29,7 @@ def trace(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Iterator[tuple[Tenso
         live[tensor] = np.asarray(feeds[key], storage(tensor.dtype)).reshape(tensor.shape)
         yield tensor, live[tensor]
     for op in graph.ops:
-        operands = [tensor and live.get(tensor, tensor.data) for tensor in op.inputs]
+        operands = [live.get(tensor, tensor.data) if tensor else None for tensor in op.inputs]
         for tensor, value in zip(op.outputs, run(op, operands), strict=True):
             live[tensor] = value
             yield tensor, value

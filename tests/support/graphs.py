@@ -8,6 +8,8 @@ from lowering.graph.builder import Builder
 from lowering.graph.check import check
 from lowering.graph.evaluate import evaluate
 
+MASKED = 1e20
+
 
 class Sketch(Builder):
     """A builder that names its inputs, draws values for them, and makes ops by attribute."""
@@ -53,12 +55,13 @@ def kinds(graph):
 
 
 def assert_close(actual, expected, tolerance=2e-5):
-    """Outputs by key hold the same elements: floats to `tolerance` of the largest, others exactly."""
+    """The outputs hold the same elements: floats to `tolerance` of the largest, others exactly."""
     assert actual.keys() == expected.keys()
     for key, wanted in expected.items():
         assert actual[key].dtype == wanted.dtype
         if wanted.dtype.kind == "f":
-            largest = np.abs(wanted[np.abs(wanted) < 1e20].astype(float)).max(initial=0)
+            sizes = np.abs(wanted.astype(float))
+            largest = sizes[sizes < MASKED].max(initial=0)
             np.testing.assert_allclose(
                 actual[key].ravel(), wanted.ravel(), rtol=tolerance, atol=tolerance * largest
             )

@@ -34,7 +34,9 @@ class RandomSketch(Sketch):
             y = self.pick(growers)(x)
             if y is not None and y.size <= LARGEST_TENSOR and y.rank:
                 self.made.append(y)
-        return self.done(self.made[-1], *(self.pick(self.made) for _ in range(self.pick([0, 0, 1]))))
+        return self.done(
+            self.made[-1], *(self.pick(self.made) for _ in range(self.pick([0, 0, 1])))
+        )
 
     def broadcastable(self, shape):
         narrowed = [extent if self.chance(0.4) else 1 for extent in shape]
@@ -46,7 +48,9 @@ class RandomSketch(Sketch):
             return self.RESHAPE(x, self.pick(others))
         if self.chance():
             cuts = [0, *(axis for axis in range(1, x.rank) if self.chance()), x.rank]
-            return self.RESHAPE(x, [math.prod(x.shape[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)])
+            return self.RESHAPE(
+                x, [math.prod(x.shape[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+            )
         shape, rest = [], x.size
         for _ in range(self.between(0, 4)):
             shape.append(self.pick([d for d in range(1, 13) if rest % d == 0]))
@@ -67,7 +71,9 @@ class RandomSketch(Sketch):
         constant = self.positive(*shape) * np.float32(self.pick([1, 1, -1]))
         if kind != "DIV" and self.chance(0.2):
             return self.op(kind, constant, x)
-        return self.op(kind, x, constant, fused_activation_function=self.pick(["NONE"] * 9 + ["RELU"]))
+        return self.op(
+            kind, x, constant, fused_activation_function=self.pick(["NONE"] * 9 + ["RELU"])
+        )
 
     def grow_join(self, x):
         if self.chance(0.3):
@@ -110,7 +116,9 @@ class RandomSketch(Sketch):
 
     def grow_pad(self, x):
         margins = [[self.pick([0, 0, 0, 1, 2]) for _ in range(2)] for _ in x.shape]
-        return self.PAD(x, margins) if self.chance() else self.PADV2(x, margins, self.pick([0.0, 2.0]))
+        return (
+            self.PAD(x, margins) if self.chance() else self.PADV2(x, margins, self.pick([0.0, 2.0]))
+        )
 
     def grow_along_an_axis(self, x):
         axis = self.between(0, x.rank - 1)
@@ -142,7 +150,11 @@ class RandomSketch(Sketch):
             return None
         image = self.TRANSPOSE(self.RESHAPE(x, self.pick(images)), [0, 2, 3, 1])
         size, stride, channels = self.between(1, 3), self.between(1, 2), image.shape[3]
-        margins = [[0, 0], *([self.between(0, size - 1) for _ in range(2)] for _ in range(2)), [0, 0]]
+        margins = [
+            [0, 0],
+            *([self.between(0, size - 1) for _ in range(2)] for _ in range(2)),
+            [0, 0],
+        ]
         if min(image.shape[axis] + sum(margins[axis]) for axis in (1, 2)) < size:
             return None
         strides = {"stride_h": stride, "stride_w": stride}

@@ -23,7 +23,7 @@ Labelled = list[tuple[int, Hashable]]
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """The digits of a tensor's `axes`, with their `extents`. `stored` lists them in storage order."""
+    """The axis and extent of each digit of a tensor. `stored` lists them in storage order."""
 
     axes: tuple[int, ...]
     extents: Shape

@@ -1,4 +1,4 @@
-"""Chooses, for each region of a graph, how far its transposes sink.
+"""Carries reshapes and transposes downward through every op that allows it.
 
 Sinking a transpose may cancel it, but may also copy it into several branches. So the graph is
 walked once under each policy, and each region between convolutions takes its cheapest.
@@ -9,14 +9,37 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from lowering.fuse.layout.sinking import CARRIERS, Policy, Sinker
+from lowering.fuse.facts import IMAGE_OPS, VIEWS, integers
+from lowering.fuse.layout.axes import ONE_AXIS, PER_AXIS, carry_along_axes, carry_reduction
+from lowering.fuse.layout.elementwise import carry_elementwise
+from lowering.fuse.layout.products import carry_batch_matmul, carry_fully_connected
+from lowering.fuse.layout.values import Value
+from lowering.fuse.layout.walk import Policy, Walk
+from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.table import ELEMENTWISE, OPERATIONS, REDUCTIONS
 
 # Of equally cheap policies the first wins, since an op that ends beside its convolution can fuse.
-POLICIES = (Policy.FREE, Policy.ALWAYS, Policy.NEVER)
+POLICIES = (Policy.IF_FREE, Policy.ALWAYS, Policy.NEVER)
 TRANSPOSE_COST = 10
 # A product with a constant on the left takes no bias or activation, so it costs nearly as much.
 UNFUSED_PRODUCT_COST = 9
+
+
+def _carry_view(walk: Walk, op: Op) -> list[Value]:
+    x = op.operands[0]
+    return [walk.value(x) if op.kind == "RESHAPE" else walk.transpose(x, x.shape, integers(op, 1))]
+
+
+# Each gives an op's results, computed where its operands lie, or None if it needs them in order.
+CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = {
+    **dict.fromkeys(VIEWS, _carry_view),
+    **dict.fromkeys(ELEMENTWISE, carry_elementwise),
+    **dict.fromkeys(REDUCTIONS, carry_reduction),
+    **dict.fromkeys((*PER_AXIS, *ONE_AXIS), carry_along_axes),
+    "FULLY_CONNECTED": carry_fully_connected,
+    "BATCH_MATMUL": carry_batch_matmul,
+}
 
 
 def propagate_layouts(graph: Graph) -> Graph:
@@ -31,21 +54,59 @@ def propagate_layouts(graph: Graph) -> Graph:
     best = {region: min(POLICIES, key=lambda p: costs[p][region]) for region in regions}
     if set(best.values()) == {POLICIES[0]}:
         return results[POLICIES[0]]
-    return Sinker(graph, lambda tensor: best.get(region_of(tensor), POLICIES[0])).run()
+    return _sink(graph, Walk(lambda tensor: best.get(region_of(tensor), POLICIES[0])))
 
 
 def _attempt(
     graph: Graph, policy: Policy, region_of: Callable[[Tensor], Tensor]
 ) -> tuple[Graph, Counter[Tensor]]:
-    sinker = Sinker(graph, lambda _: policy)
-    result = sinker.run()
+    walk = Walk(lambda _: policy)
+    result = _sink(graph, walk)
     costs: Counter[Tensor] = Counter()
     for op in result.ops:
-        if op.kind == "TRANSPOSE" and op in sinker.origins:
-            costs[region_of(sinker.origins[op])] += TRANSPOSE_COST
+        if op.kind == "TRANSPOSE":
+            costs[region_of(walk.origins[op])] += TRANSPOSE_COST
         elif _has_constant_on_the_left(op):
-            costs[region_of(sinker.origins.get(op, op.output))] += UNFUSED_PRODUCT_COST
+            costs[region_of(walk.origins[op])] += UNFUSED_PRODUCT_COST
     return result, costs
+
+
+def _sink(graph: Graph, walk: Walk) -> Graph:
+    shaped = (op for op in graph.ops if op.kind not in VIEWS and op.kind not in ELEMENTWISE)
+    needs_its_shape = {tensor for op in shaped for tensor in op.operands}
+    images = {op.operands[0] for op in graph.ops if op.kind in IMAGE_OPS}
+    for op in graph.ops:
+        walk.out.spans, walk.out.steps = op.spans, op.steps
+        stays = op.kind in PER_AXIS and op.output in images  # a pad may yet fold into its window
+        values = CARRIERS[op.kind](walk, op) if not stays and _can_carry(walk, op) else None
+        walk.values.update(zip(op.outputs, values or _keep(walk, op), strict=True))
+        # A reshape that must be made anyway is no use to the element-wise ops beside it.
+        if (
+            op.kind in VIEWS
+            and op.output in needs_its_shape
+            and walk.value(op.output).order.is_plain
+        ):
+            walk.values[op.output] = Value.of(walk.tensor(op.output))
+    producers, outputs = graph.producers(), {}
+    for key, tensor in graph.outputs.items():
+        if last := producers.get(tensor):
+            walk.out.spans, walk.out.steps = last.spans, last.steps
+        outputs[key] = walk.tensor(tensor)
+    return walk.out.finish(graph.inputs, outputs)
+
+
+def _can_carry(walk: Walk, op: Op) -> bool:
+    if op.kind not in CARRIERS or all(map(walk.is_static, op.operands)):
+        return False
+    movable = OPERATIONS["TRANSPOSE"].dtypes
+    tensors = (*op.operands, *op.outputs)
+    return all(t.size and t.dtype in movable and not is_per_channel(t) for t in tensors)
+
+
+def _keep(walk: Walk, op: Op) -> list[Value]:
+    outputs = walk.out.adopt(op, [tensor and walk.tensor(tensor) for tensor in op.inputs])
+    walk.note(outputs[0], op.output)
+    return list(map(Value.of, outputs))
 
 
 def _has_constant_on_the_left(op: Op) -> bool:
@@ -63,7 +124,7 @@ def _regions(graph: Graph) -> Callable[[Tensor], Tensor]:
         return tensor
 
     for op in graph.ops:
-        if op.kind in CARRIERS or op.kind == "FULLY_CONNECTED" or _has_constant_on_the_left(op):
+        if _has_constant_on_the_left(op) if op.kind == "BATCH_MATMUL" else op.kind in CARRIERS:
             for tensor in (*op.operands, *op.outputs[1:]):
                 if tensor.data is None:
                     parents[find(tensor)] = find(op.output)

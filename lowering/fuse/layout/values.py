@@ -47,7 +47,7 @@ class ValueBuilder(Builder):
         )
 
     def transpose(self, value: Value, shape: Shape, permutation: Sequence[int]) -> Value:
-        """`value` in `shape`, transposed. The two orders become one, unless they have no such form."""
+        """`value` in `shape`, transposed. The two orders become one if they can."""
         order = value.order.transposed(shape, permutation)
         longest = max(PREFERRED_RANK, len(value.order.digits), len(without_units(shape)))
         if order is not None and len(order.digits) <= longest:

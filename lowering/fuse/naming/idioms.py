@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowering.fuse.facts import CONVOLUTIONS, integers, with_rank, without_units
-from lowering.fuse.naming.flow import PRODUCTS, SCALES, SHIFTS, Flow
+from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.table import ELEMENTWISE, OPERATIONS
 
@@ -67,7 +67,7 @@ def _is_causal(op: Op) -> bool:
         if tensor.data is not None and len(without_units(tensor.shape)) == 2:
             cells = tensor.data.squeeze()
             kept = cells == cells[-1, 0]
-            if np.array_equal(kept, np.tri(*kept.shape, kept[0].sum() - 1, dtype=bool)):
+            if np.array_equal(kept, np.tril(np.ones_like(kept), kept[0].sum() - 1)):
                 return True
     return False
 
@@ -142,7 +142,7 @@ def _is_grouped(flow: Flow, average: Op, below: list[Op]) -> bool:
 
 
 def _affine(flow: Flow, first: Op) -> Idiom | None:
-    """A scale and a shift for each channel are a batch norm, and a shift alone is a bias."""
+    """A scale and a shift for each channel are a batch norm, and a shift of a product a bias."""
     if not (start := flow.parameter(first)):
         return None
     links, parameters = [first], [start[1]]
@@ -163,7 +163,7 @@ def _affine(flow: Flow, first: Op) -> Idiom | None:
         if is_batch_norm and _have_one_axis(links, parameters):
             return Idiom(BATCH_NORM, links[-1], (*links, *preparations))
     is_bias = first.kind in SHIFTS and (start[1].size > 1 or first.output.shape[-1:] == (1,))
-    return Idiom(BIAS, first, (first,)) if is_bias else None
+    return Idiom(BIAS, first, (first,)) if is_bias and source and source.kind in LINEAR else None
 
 
 def _have_one_axis(links: list[Op], parameters: list[Tensor]) -> bool:
@@ -177,9 +177,9 @@ def _have_one_axis(links: list[Op], parameters: list[Tensor]) -> bool:
 def _silu(flow: Flow, op: Op) -> Idiom | None:
     for x, gate in (op.operands, op.operands[::-1]) if op.kind == "MUL" else ():
         logistic = flow.maker(gate)
-        if logistic and logistic.kind == "LOGISTIC":
-            if flow.origin(logistic.operands[0]) is flow.origin(x):
-                return Idiom("Silu", op, (logistic, op))
+        gated = logistic.operands[0] if logistic and logistic.kind == "LOGISTIC" else None
+        if logistic and gated and flow.origin(gated) is flow.origin(x):
+            return Idiom("Silu", op, (logistic, op))
     return None
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from lowering.fuse.facts import CONVOLUTIONS, IMAGE_OPS, activation, without_units
 from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow, is_transparent
-from lowering.fuse.naming.idioms import BATCH_NORM, BIAS, Idiom, idioms
+from lowering.fuse.naming.idioms import BATCH_NORM, BIAS, idioms
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.table import ELEMENTWISE, OPERATIONS
 
@@ -52,20 +52,12 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
     names: list[str] = []
     for op in flow.graph.ops:
         if op in anchored:
-            names.append(_idiom_name(flow, anchored[op]))
+            names.append(anchored[op].name)
         elif op in hidden or op.kind in ADDRESSING:
             continue
         elif not is_transparent(op) or (op.kind == "TRANSPOSE" and shows_transposes):
             names += _op_names(op, kept)
     return list(filter(None, names)) or [_op_name(op.kind) for op in optimized.ops]
-
-
-def _idiom_name(flow: Flow, idiom: Idiom) -> str:
-    """A shift is a bias only after a product or a convolution."""
-    if idiom.name != BIAS:
-        return idiom.name
-    sources = (flow.maker(tensor) for tensor in idiom.anchor.operands)
-    return BIAS if any(op and op.kind in LINEAR for op in sources) else _op_name(idiom.anchor.kind)
 
 
 def _op_names(op: Op, kept: set[str]) -> list[str]:

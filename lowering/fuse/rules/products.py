@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
@@ -14,26 +12,14 @@ from lowering.fuse.facts import (
     feeds_a_jump,
     integers,
     is_static,
+    last_two_swapped,
     with_rank,
 )
 from lowering.fuse.layout.strides import merged_runs
 from lowering.fuse.rules import affine
 from lowering.fuse.rules.affine import Affine, affine_of, can_regroup, is_moderate
-from lowering.fuse.weights import Layer, linear_layer
-from lowering.graph.builder import Builder
+from lowering.fuse.weights import Layer, as_weights, is_static_matrix, linear_layer
 from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.operation import ACTIVATION
-
-
-def as_weights(graph: Builder, matrix: Tensor, *, transposed: bool) -> Tensor:
-    """A side of a product as [outputs, inputs]."""
-    matrix = graph.reshape(matrix, matrix.shape[-2:])
-    return graph.op("TRANSPOSE", matrix, [1, 0]) if transposed else matrix
-
-
-def is_static_matrix(graph: Builder, tensor: Tensor) -> bool:
-    single = math.prod(tensor.shape[:-2]) == 1
-    return single and tensor.dtype == "float32" and is_static(graph, tensor)
 
 
 def _fully_connected(graph: Editor, x: Tensor, weights: Tensor, shape: Shape) -> Tensor:
@@ -73,8 +59,7 @@ def swap_the_factors(graph: Editor, op: Op) -> Tensor | None:
     """(a @ b).T == b.T @ a.T"""
     x = op.operands[0]
     product = graph.made_by(x, "BATCH_MATMUL")
-    swap = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
-    if not product or not graph.is_private(x) or integers(op, 1) != swap:
+    if not product or not graph.is_private(x) or integers(op, 1) != last_two_swapped(x):
         return None
     if any(tensor.dtype != "float32" for tensor in product.operands):
         return None
@@ -138,7 +123,7 @@ def scale_an_earlier_layer(graph: Editor, op: Op) -> Tensor | None:
     if not path or any(len(set(link.operands)) < len(link.operands) for link in path[:-1]):
         return None
     layer = linear_layer(path[-1])
-    scaled = layer and _folded(graph, layer, step)
+    scaled = _folded(graph, layer, step) if layer else None
     return scaled and graph.replay(path[:-1], scaled)
 
 
@@ -149,16 +134,11 @@ def fuse_run_time_bias(graph: Editor, op: Op) -> Tensor | None:
         layer = linear_layer(graph.producer(x)) if graph.is_private(x) else None
         if not layer or layer.bias is None or layer.bias.any() or is_static(graph, layer.weights):
             continue
-        if x.shape == op.output.shape and bias.shape[-1:] == (bias.size,) == (layer.channels,):
-            if bias is x:
-                continue
+        is_vector = bias.shape[-1:] == (bias.size,) == (layer.channels,)
+        if is_vector and bias is not x and x.shape == op.output.shape:
             summed = layer.with_parameters(graph, layer.weights, graph.reshape(bias, [bias.size]))
-            return _with_activation(graph, summed, op)
+            return summed if activation(op) == "NONE" else graph.op(activation(op), summed)
     return None
-
-
-def _with_activation(graph: Editor, x: Tensor, op: Op) -> Tensor:
-    return x if activation(op) == "NONE" else graph.op(op.options[ACTIVATION], x)
 
 
 CANONICAL = (use_fully_connected, complete_fully_connected, swap_the_factors, merge_batch_axes)

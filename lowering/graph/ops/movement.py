@@ -32,7 +32,6 @@ from lowering.graph.operation import (
 from lowering.graph.ops.elementwise import INT8_2, INT8_2_INT16_3, Versions
 
 MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-SPLITTABLE = NUMBERS | {"float16"}
 PAD_VERSIONS: Versions = {"int8": 2, "int16": 3, rank_above(4): 4, "bool": 5}
 
 _movement = partial(Operation, moves=True)
@@ -280,7 +279,7 @@ OPERATIONS = [
         2,
         _infer_split,
         lambda op, axis, x: _split(op, x, axis),
-        SPLITTABLE,
+        NUMBERS,
         "SplitOptions",
         {"num_splits": 0},
         {"int8": 2, "int32": 3, "int16": 4},
@@ -292,7 +291,7 @@ OPERATIONS = [
         3,
         _infer_split_v,
         lambda op, x, _, axis: _split(op, x, axis),
-        SPLITTABLE,
+        NUMBERS,
         "SplitVOptions",
         versions=INT8_2,
         derived=_piece_count,

@@ -1,0 +1,137 @@
+"""An op along some axes runs along the places where those axes are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lowering.fuse.facts import PREFERRED_RANK, integers
+from lowering.fuse.layout.frames import Frame, Labelled
+from lowering.fuse.layout.values import Value
+from lowering.fuse.layout.walk import Walk
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.table import OPERATIONS
+
+# Ops that take a list with an entry for each axis: its position, and the entry that does nothing.
+# None stands for the whole extent.
+PER_AXIS: dict[str, dict[int, Any]] = {
+    "PAD": {1: [0, 0]},
+    "PADV2": {1: [0, 0]},
+    "MIRROR_PAD": {1: [0, 0]},
+    "SLICE": {1: 0, 2: None},
+    "STRIDED_SLICE": {1: 0, 2: None, 3: 1},
+    "TILE": {1: 1},
+}
+# Ops along one axis, and the position of the operand that names it.
+ONE_AXIS = {"CONCATENATION": None, "SPLIT": 0, "SPLIT_V": 2, "CUMSUM": 1, "REVERSE_V2": 1}
+# These can work in blocks, on the first digit of an axis that has several.
+BLOCKWISE = frozenset({"PAD", "PADV2", "SLICE", "CONCATENATION", "SPLIT"})
+
+
+def carry_reduction(walk: Walk, op: Op) -> list[Value] | None:
+    x = op.operands[0]
+    if not (frame := walk.frame(x)):
+        return None
+    value, axes = walk.value(x), [axis % x.rank for axis in integers(op, 1)]
+    stored = next(frame.shapes([axis in axes for axis in frame.axes], [value.stored.shape]))
+    reduced = [axis for axis, (_, is_reduced) in enumerate(stored) if is_reduced]
+    if not reduced or len(stored) > max(PREFERRED_RANK, x.rank):
+        return None
+    source = walk.out.reshape(value.stored, [extent for extent, _ in stored])
+    return [Value(walk.out.copy(op, [source, reduced])[0], frame.order(frame.without(axes)))]
+
+
+def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
+    parts = op.operands if op.kind == "CONCATENATION" else [op.operands[OPERATIONS[op.kind].data]]
+    lead = walk.lead(parts)
+    frame = walk.frame(lead)
+    active = _active_axes(op, lead) if frame else None
+    if not frame or not active or not _works_in_blocks(op, frame, active):
+        return None
+    extents = [frame.resized(part.shape) for part in parts]
+    stored = _stored_shape(frame, active, walk.value(lead).stored)
+    if len(stored) > max(PREFERRED_RANK, lead.rank) or not walk.may_impose(
+        lead, frame, parts, extents
+    ):
+        return None
+    moved = {}
+    for part, own in zip(parts, extents, strict=True):
+        shape = tuple(
+            part.shape[a] // frame.unit(a) if isinstance(a, int) else n for n, a in stored
+        )
+        moved[part] = walk.realize(walk.transpose(part, own, frame.stored), shape, part)
+    operands: list[Any] = [moved.get(tensor) or walk.tensor(tensor) for tensor in op.operands]
+    options = _move_axes(op, operands, frame, stored)
+    return [
+        Value(result, frame.order(frame.resized(old.shape)))
+        for result, old in zip(walk.out.copy(op, operands, **options), op.outputs, strict=True)
+    ]
+
+
+def _stored_shape(frame: Frame, active: Sequence[int], stored: Tensor) -> Labelled:
+    """A shape with one axis for the first digit of each active axis, which labels it."""
+    labels = [
+        axis if axis in active and frame.axes.index(axis) == digit else None
+        for digit, axis in enumerate(frame.axes)
+    ]
+    shapes = frame.shapes(labels, [stored.shape])
+    return next(s for s in shapes if sum(label is not None for _, label in s) == len(active))
+
+
+def _active_axes(op: Op, x: Tensor) -> list[int] | None:
+    """The axes that an op works along, or None if it is in a form that cannot be moved."""
+    if op.kind in ONE_AXIS:
+        position = ONE_AXIS[op.kind]
+        axes = [op.options["axis"]] if position is None else integers(op, position)
+        return [axes[0] % x.rank] if len(axes) == 1 else None
+    if op.kind == "STRIDED_SLICE" and (any(op.options.values()) or op.operands[1].size != x.rank):
+        return None
+    return [
+        axis
+        for axis, extent in enumerate(x.shape)
+        if any(
+            np.any(_entries(op, position)[axis] != (extent if neutral is None else neutral))
+            for position, neutral in PER_AXIS[op.kind].items()
+        )
+    ]
+
+
+def _entries(op: Op, position: int) -> np.ndarray:
+    if (op.kind, position) == ("SLICE", 2):
+        return np.array(op.output.shape)
+    return np.reshape(integers(op, position), op.operands[position].shape)
+
+
+def _works_in_blocks(op: Op, frame: Frame, active: Sequence[int]) -> bool:
+    """Whether all that the op does along each active axis is done to its first digit."""
+    for axis in active:
+        unit = frame.unit(axis)
+        if axis not in frame.axes or (unit > 1 and op.kind not in BLOCKWISE):
+            return False
+        parts = op.operands if op.kind == "CONCATENATION" else op.outputs
+        counts = [part.shape[axis] for part in parts]
+        counts += [_entries(op, position)[axis] for position in PER_AXIS.get(op.kind, ())]
+        if any(np.any(count % unit) for count in counts):
+            return False
+    return True
+
+
+def _move_axes(op: Op, operands: list[Any], frame: Frame, stored: Labelled) -> dict[str, int]:
+    """Rewrites the operands that name axes, and gives the options that do."""
+    for position, neutral in PER_AXIS.get(op.kind, {}).items():
+        entries = _entries(op, position)
+        operands[position] = [
+            (entries[axis] // frame.unit(axis)).tolist()
+            if isinstance(axis, int)
+            else (extent if neutral is None else neutral)
+            for extent, axis in stored
+        ]
+    if op.kind not in ONE_AXIS:
+        return {}
+    moved = next(place for place, (_, axis) in enumerate(stored) if axis is not None)
+    if (named := ONE_AXIS[op.kind]) is None:
+        return {"axis": moved}
+    operands[named] = np.full(op.operands[named].shape, moved, np.int32)
+    return {}

@@ -1,0 +1,105 @@
+"""A matrix product reads its operands in the order they are stored, by a flag or by its weights."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lowering.fuse.facts import PREFERRED_RANK, last_two_swapped
+from lowering.fuse.layout.strides import Digit, Order, stored_order
+from lowering.fuse.layout.values import Value
+from lowering.fuse.layout.walk import Policy, Walk
+from lowering.fuse.weights import as_weights, is_static_matrix
+from lowering.graph.ir import Op, Tensor
+
+
+class Rows(NamedTuple):
+    """Stored rows, weights whose columns are in the same order, and the order of their product."""
+
+    source: Tensor
+    weights: Tensor
+    order: Order
+
+
+def carry_fully_connected(walk: Walk, op: Op) -> list[Value] | None:
+    x = op.operands[0]
+    if walk.value(x).order.is_plain or not walk.may_sink(x):
+        return None
+    weights, *bias = map(walk.tensor, op.operands[1:])
+    if not (rows := _rows_in_place(walk, walk.value(x), weights)):
+        return None
+    (product,) = walk.out.copy(op, [rows.source, rows.weights, *bias], keep_num_dims=False)
+    return [Value(product, rows.order)]
+
+
+def carry_batch_matmul(walk: Walk, op: Op) -> list[Value]:
+    return [_channel_mix(walk, op) or _with_adjoints(walk, op)]
+
+
+def _rows_in_place(walk: Walk, value: Value, weights: Tensor) -> Rows | None:
+    """None unless each row of `value` is stored in one piece."""
+    units, inner = weights.shape
+    count = value.stored.size // inner
+    axes = value.order.by_axis((count, inner))
+    if axes is None or any(digit.extent * digit.stride > inner for digit in axes[1]):
+        return None
+    rows, columns = axes
+    if len(columns) > 1:
+        if weights.data is None or weights.quantization:
+            return None
+        split = weights.data.reshape(units, *(digit.extent for digit in columns))
+        data = split.transpose(0, *(1 + index for index in stored_order(columns)))
+        weights = walk.out.constant(data.reshape(units, inner), name=weights.name)
+    source = value.stored
+    if source.shape[-1:] != (inner,) or not 2 <= source.rank <= PREFERRED_RANK:
+        source = walk.out.reshape(source, (count, inner))
+    digits = [Digit(extent, stride // inner * units) for extent, stride in rows]
+    return Rows(source, weights, Order.of([*digits, Digit(units, 1)]))
+
+
+def _channel_mix(walk: Walk, op: Op) -> Value | None:
+    """constant @ x is a 1x1 convolution over x's columns, once they are stored as rows."""
+    x = op.operands[1]
+    if not walk.may_sink(x) or x.dtype != "float32" or not walk.is_static(op.operands[0]):
+        return None
+    if not is_static_matrix(walk.out, matrix := walk.tensor(op.operands[0])):
+        return None
+    weights = as_weights(walk.out, matrix, transposed=op.options["adj_x"])
+    units, inner = weights.shape
+    value = (
+        walk.value(x) if op.options["adj_y"] else walk.transpose(x, x.shape, last_two_swapped(x))
+    )
+    rows = _rows_in_place(walk, value, weights)
+    if not rows and walk.policy_at(x) is Policy.ALWAYS:
+        rows = _rows_in_place(
+            walk, Value.of(walk.realize(value, (x.size // inner, inner), x)), weights
+        )
+    if not rows:
+        return None
+    bias = np.zeros(units, np.float32)
+    if rows.source.rank == 4:
+        filter_ = walk.out.reshape(rows.weights, (units, 1, 1, inner))
+        product = walk.out.op("CONV_2D", rows.source, filter_, bias)
+    else:
+        product = walk.out.op("FULLY_CONNECTED", rows.source, rows.weights, bias)
+    shape = (*op.output.shape[:-2], op.output.shape[-1], units)
+    value = walk.out.transpose(Value(product, rows.order), shape, last_two_swapped(op.output))
+    walk.note(value.stored, op.output)
+    return value
+
+
+def _with_adjoints(walk: Walk, op: Op) -> Value:
+    """A side that is stored transposed is read so."""
+    operands, flags = [], {}
+    for x, flag in zip(op.operands, ("adj_x", "adj_y"), strict=True):
+        value, swap = walk.value(x), last_two_swapped(x)
+        swapped = value.order.transposed(x.shape, swap)
+        if not value.order.is_plain and swapped and swapped.is_plain:
+            flags[flag] = not op.options[flag]
+            operands.append(walk.out.reshape(value.stored, [x.shape[axis] for axis in swap]))
+        else:
+            operands.append(walk.tensor(x))
+    (product,) = walk.out.copy(op, operands, **flags)
+    walk.note(product, op.output)
+    return Value.of(product)
