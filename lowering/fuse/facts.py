@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.fuse.editor import Editor
-from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.operation import ACTIVATION
 from lowering.graph.table import ELEMENTWISE, OPERATIONS
@@ -50,13 +49,6 @@ def without_units(shape: Shape) -> Shape:
 
 def last_two_swapped(matrix: Tensor) -> list[int]:
     return [*range(matrix.rank - 2), matrix.rank - 1, matrix.rank - 2]
-
-
-def is_static(graph: Builder, tensor: Tensor) -> bool:
-    """Whether it is a constant, or one that is only unpacked or rearranged."""
-    while (op := graph.producer(tensor)) and op.kind in (*VIEWS, "DEQUANTIZE"):
-        tensor = op.operands[0]
-    return tensor.data is not None
 
 
 def split_constant(op: Op) -> tuple[Tensor, np.ndarray] | None:

@@ -12,6 +12,7 @@ from lowering.fuse.rules import (
     affine,
     clamps,
     conversions,
+    folding,
     masks,
     padding,
     products,
@@ -27,10 +28,10 @@ SIMPLIFY = (
     *conversions.RULES,
     *affine.RULES,
     *clamps.RULES,
-    *products.CANONICAL,
+    *products.RULES,
 )
 # Weights are scaled only once the chain after them is merged, so that they are copied once.
-FOLD = (*SIMPLIFY, *products.FOLDING, *masks.RULES)
+FOLD = (*SIMPLIFY, *folding.RULES, *masks.RULES)
 # These hide an op inside another, where the rules above would not see it.
 FUSE = (*shapes.RULES, clamps.fuse_activation, *padding.RULES, slices.join_into_split)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowering.fuse.editor import Editor
-from lowering.fuse.facts import CONVOLUTIONS, activation, is_static
+from lowering.fuse.facts import CONVOLUTIONS, activation
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
@@ -44,11 +44,14 @@ class Layer:
         first, _, *rest = self.op.inputs[: self._bias_position]
         return graph.remake(self.op, [first, weights, *rest, bias])
 
+    def may_copy_weights(self, graph: Editor) -> bool:
+        return self.weights.size <= LARGEST_DUPLICATE or graph.is_private(self.weights)
+
     def scaled_weights(self, graph: Editor, scale: np.ndarray) -> Tensor | None:
         """The weights with each channel scaled, or None if they cannot be. Packed ones stay so."""
         weights, axis = self.weights, 3 if self.op.kind == "DEPTHWISE_CONV_2D" else 0
         scale = np.broadcast_to(scale, self.channels)
-        if weights.size > LARGEST_DUPLICATE and not graph.is_private(weights):
+        if not self.may_copy_weights(graph):
             return None
         if weights.data is not None and weights.dtype == "float32":
             along = scale.astype(np.float32).reshape(-1, *[1] * (weights.rank - 1 - axis))
@@ -64,21 +67,28 @@ class Layer:
         return 3 if self.op.kind == "TRANSPOSE_CONV" else 2
 
 
+def layer_of(op: Op | None) -> Layer | None:
+    return Layer(op) if op and op.kind in WEIGHTED and op.output.dtype == "float32" else None
+
+
 def linear_layer(op: Op | None) -> Layer | None:
     """`op` as a layer, if nothing follows its bias."""
-    is_layer = op and op.kind in WEIGHTED and op.output.dtype == "float32"
-    return Layer(op) if op and is_layer and activation(op) == "NONE" else None
+    return layer_of(op) if op and activation(op) == "NONE" else None
 
 
-def as_weights(graph: Builder, matrix: Tensor, *, transposed: bool) -> Tensor:
-    """A side of a product as [outputs, inputs]."""
+def as_weights(graph: Builder, matrix: Tensor, *, transposed: bool) -> Tensor | None:
+    """A side of a product as [outputs, inputs], if it is one matrix known at compile time."""
+    if (
+        math.prod(matrix.shape[:-2]) != 1
+        or matrix.dtype != "float32"
+        or not graph.is_static(matrix)
+    ):
+        return None
+    source = graph.producer(matrix)
+    if transposed and source and source.kind != "DEQUANTIZE":
+        return None  # it would be transposed on every run
     matrix = graph.reshape(matrix, matrix.shape[-2:])
     return graph.op("TRANSPOSE", matrix, [1, 0]) if transposed else matrix
-
-
-def is_static_matrix(graph: Builder, tensor: Tensor) -> bool:
-    single = math.prod(tensor.shape[:-2]) == 1
-    return single and tensor.dtype == "float32" and is_static(graph, tensor)
 
 
 def _rescaled(packed: Tensor, weights: Tensor, axis: int, scale: np.ndarray) -> Tensor | None:

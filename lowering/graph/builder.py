@@ -43,6 +43,7 @@ class Builder:
         self._producers: dict[Tensor, Op] = {}
         self._constants: dict[Hashable, list[Tensor]] = {}
         self._distinct: set[Tensor] = set()
+        self._static: set[Tensor] = set()
 
     def input(
         self,
@@ -112,6 +113,10 @@ class Builder:
     def producer(self, tensor: Tensor) -> Op | None:
         return self._producers.get(tensor)
 
+    def is_static(self, tensor: Tensor) -> bool:
+        """Whether it is a constant, or is made from constants that were left packed or small."""
+        return tensor.data is not None or tensor in self._static
+
     def inline(self, graph: Graph, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Copies the ops of `graph` onto `inputs`. Where they have no spans or steps, it stamps."""
         values = {tensor: inputs[key] for key, tensor in graph.inputs.items()}
@@ -179,6 +184,8 @@ class Builder:
     def _add(self, op: Op) -> None:
         self._ops[_identity(op)] = op
         self._producers.update(dict.fromkeys(op.outputs, op))
+        if all(map(self.is_static, op.operands)):
+            self._static.update(op.outputs)
 
     def _remove(self, op: Op) -> None:
         del self._ops[_identity(op)]

@@ -77,7 +77,7 @@ class Op:
     @property
     def operands(self) -> tuple[Tensor, ...]:
         """The inputs that are present."""
-        return tuple(tensor for tensor in self.inputs if tensor is not None)
+        return tuple(filter(None, self.inputs))
 
     @property
     def subgraphs(self) -> dict[str, Graph]:

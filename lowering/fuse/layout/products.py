@@ -10,7 +10,7 @@ from lowering.fuse.facts import PREFERRED_RANK, last_two_swapped
 from lowering.fuse.layout.strides import Digit, Order, stored_order
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
-from lowering.fuse.weights import as_weights, is_static_matrix
+from lowering.fuse.weights import as_weights
 from lowering.graph.ir import Op, Tensor
 
 
@@ -63,9 +63,9 @@ def _channel_mix(walk: Walk, op: Op) -> Value | None:
     x = op.operands[1]
     if not walk.may_sink(x) or x.dtype != "float32" or not walk.is_static(op.operands[0]):
         return None
-    if not is_static_matrix(walk.out, matrix := walk.tensor(op.operands[0])):
+    weights = as_weights(walk.out, walk.tensor(op.operands[0]), transposed=op.options["adj_x"])
+    if not weights:
         return None
-    weights = as_weights(walk.out, matrix, transposed=op.options["adj_x"])
     units, inner = weights.shape
     value = (
         walk.value(x) if op.options["adj_y"] else walk.transpose(x, x.shape, last_two_swapped(x))

@@ -44,16 +44,16 @@ CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = {
 
 def propagate_layouts(graph: Graph) -> Graph:
     region_of = _regions(graph)
-    results: dict[Policy, Graph] = {}
-    costs: dict[Policy, Counter[Tensor]] = {}
-    for policy in POLICIES:
-        results[policy], costs[policy] = _attempt(graph, policy, region_of)
-        if not costs[policy]:
-            return results[policy]
+    first, cost = _attempt(graph, POLICIES[0], region_of)
+    # No policy rids a region of its last transpose, unless that serves a product.
+    is_settled = max(cost.values(), default=0) <= TRANSPOSE_COST
+    if is_settled and not any(map(_has_constant_on_the_left, graph.ops)):
+        return first
+    costs = {POLICIES[0]: cost} | {p: _attempt(graph, p, region_of)[1] for p in POLICIES[1:]}
     regions = {region for cost in costs.values() for region in cost}
     best = {region: min(POLICIES, key=lambda p: costs[p][region]) for region in regions}
     if set(best.values()) == {POLICIES[0]}:
-        return results[POLICIES[0]]
+        return first
     return _sink(graph, Walk(lambda tensor: best.get(region_of(tensor), POLICIES[0])))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 
-from lowering.fuse.facts import PREFERRED_RANK, is_static
+from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.frames import Frame
 from lowering.fuse.layout.values import Value, ValueBuilder
 from lowering.graph.ir import Op, Shape, Tensor
@@ -50,7 +50,7 @@ class Walk:
             self.origins.setdefault(op, origin)
 
     def is_static(self, tensor: Tensor) -> bool:
-        return is_static(self.out, self.value(tensor).stored)
+        return self.out.is_static(self.value(tensor).stored)
 
     def lead(self, operands: Iterable[Tensor]) -> Tensor:
         """The operand whose storage the others follow: one with a transpose pending, or else the

@@ -85,6 +85,28 @@ def a_transposed_convolution_gains_a_bias(s):
     return s.RELU(s.ADD(s.MUL(y, s.normal(3)), s.normal(3)))
 
 
+@becomes("TANH FULLY_CONNECTED FULLY_CONNECTED")
+def a_scale_and_a_shift_go_into_every_layer_after_them(s):
+    y = s.ADD(s.MUL(s.TANH(s.x(3, 4)), s.normal(4)), s.normal(4))
+    return dense(s, y), s.RELU(dense(s, y))
+
+
+@becomes("MUL FULLY_CONNECTED TANH")
+def a_scale_that_is_needed_anyway_stays(s):
+    y = s.MUL(s.x(3, 4), s.normal(4))
+    return dense(s, y), s.TANH(y)
+
+
+@becomes("ADD CONV_2D")
+def a_shift_cannot_pass_padding(s):
+    return conv(s, s.ADD(s.x(1, 5, 6, 2), s.normal(2)), padding="SAME")
+
+
+@becomes("DEQUANTIZE RESHAPE BATCH_MATMUL")
+def blocks_are_not_transposed_on_every_run(s):
+    return s.BATCH_MATMUL(s.x(2, 3), s.RESHAPE(packed(s, 6, 8, "int4"), [3, 16]))
+
+
 @becomes("CONV_2D MUL")
 def a_scale_after_an_activation_stays(s):
     return s.MUL(s.RELU(conv(s, s.x(1, 5, 6, 2))), s.normal(5))

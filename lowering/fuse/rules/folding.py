@@ -1,0 +1,111 @@
+"""Scales and shifts that go into the weights and bias of a neighbouring layer."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lowering.fuse.editor import Editor, rule
+from lowering.fuse.facts import (
+    VIEWS,
+    activation,
+    feeds_a_jump,
+)
+from lowering.fuse.rules import affine
+from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, can_regroup, is_moderate
+from lowering.fuse.weights import Layer, layer_of, linear_layer
+from lowering.graph.ir import Op, Tensor
+
+
+def _per_channel(constant: np.ndarray, channels: int) -> np.ndarray | None:
+    along_last = constant.size == 1 or constant.shape[-1] == constant.size == channels
+    return constant.reshape(-1) if along_last else None
+
+
+def _folded(graph: Editor, layer: Layer, step: Affine) -> Tensor | None:
+    scale, shift = (_per_channel(part, layer.channels) for part in (step.scale, step.shift))
+    if scale is None or shift is None or layer.bias is None or not is_moderate(scale):
+        return None
+    if not can_regroup(layer.bias, Affine(step.x, scale, shift)):
+        return None
+    weights = layer.scaled_weights(graph, scale) if step.scales else layer.weights
+    return weights and layer.with_parameters(graph, weights, layer.bias * scale + shift)
+
+
+@rule(*affine.KINDS)
+def fold_into_layer(graph: Editor, op: Op) -> Tensor | None:
+    """(w * x + b) * s + t == (w * s) * x + (b * s + t), with one s and t for each channel."""
+    step = affine_of(op)
+    if not step or not graph.is_private(step.x):
+        return None
+    layer = linear_layer(graph.producer(step.x))
+    if not layer or (step.scales and feeds_a_jump(graph, op.output)):
+        return None
+    return _folded(graph, layer, step)
+
+
+@rule("MUL", "DIV", "NEG")
+def scale_an_earlier_layer(graph: Editor, op: Op) -> Tensor | None:
+    """(q @ k) * s == (q * s) @ k, so a number goes into the weights that made q."""
+    step = affine_of(op)
+    if not step or step.scale.size != 1 or feeds_a_jump(graph, op.output):
+        return None
+    path = graph.private_path(step.x, (*VIEWS, "BATCH_MATMUL"))
+    if not path or any(len(set(link.operands)) < len(link.operands) for link in path[:-1]):
+        return None
+    layer = linear_layer(path[-1])
+    scaled = _folded(graph, layer, step) if layer else None
+    return scaled and graph.replay(path[:-1], scaled)
+
+
+@rule("FULLY_CONNECTED", "CONV_2D")
+def fold_from_before(graph: Editor, op: Op) -> Tensor | None:
+    """w @ (x * s + t) == (w * s) @ x + w @ t, worth doing when every reader can do the same."""
+    x = op.operands[0]
+    above = graph.producer(x)
+    step = affine_of(above) if above else None
+    if not step or not x.rank or graph.is_output(x) or not is_moderate(step.scale):
+        return None
+    scale, shift = (_per_channel(part, x.shape[-1]) for part in (step.scale, step.shift))
+    if scale is None or shift is None or not np.all(np.abs(shift) <= LARGEST_SHIFT):
+        return None
+    if not all(_can_absorb(graph, reader, x, step) for reader in graph.readers(x)):
+        return None
+    layer = Layer(op)
+    weights, bias = layer.weights.data, layer.bias
+    assert above and weights is not None and bias is not None
+    graph.credit(above)
+    moved = weights @ np.broadcast_to(shift, x.shape[-1]).astype(np.float32)
+    if step.scales:
+        weights = np.multiply(weights, scale.astype(np.float32), order="C")
+    bias = bias + moved.reshape(layer.channels, -1).sum(axis=1)
+    return graph.remake(op, [step.x, graph.constant(weights, name=layer.weights.name), bias])
+
+
+def _can_absorb(graph: Editor, op: Op, x: Tensor, step: Affine) -> bool:
+    """Padding is zero, not the shift, so a shift cannot go into a padded convolution."""
+    layer = layer_of(op)
+    if not layer or op.kind not in ("FULLY_CONNECTED", "CONV_2D") or layer.bias is None:
+        return False
+    weights = layer.weights
+    is_plain = weights.data is not None and weights.dtype == "float32"
+    if not is_plain or weights.shape[-1:] != x.shape[-1:] or not layer.may_copy_weights(graph):
+        return False
+    is_padded = op.options.get("padding") == "SAME"
+    return not (is_padded and step.shifts) and not feeds_a_jump(graph, op.output)
+
+
+@rule("ADD")
+def fuse_run_time_bias(graph: Editor, op: Op) -> Tensor | None:
+    """Only beside run-time weights: with constant ones it would take the op away from XNNPACK."""
+    for x, bias in (op.operands, op.operands[::-1]):
+        layer = linear_layer(graph.producer(x)) if graph.is_private(x) else None
+        if not layer or layer.bias is None or layer.bias.any() or graph.is_static(layer.weights):
+            continue
+        is_vector = bias.shape[-1:] == (bias.size,) == (layer.channels,)
+        if is_vector and bias is not x and x.shape == op.output.shape:
+            summed = layer.with_parameters(graph, layer.weights, graph.reshape(bias, [bias.size]))
+            return summed if activation(op) == "NONE" else graph.op(activation(op), summed)
+    return None
+
+
+RULES = (fold_into_layer, scale_an_earlier_layer, fold_from_before, fuse_run_time_bias)
