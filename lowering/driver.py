@@ -1,0 +1,196 @@
+"""The way through the stages.
+
+Pipeline ─lift→ Formulas ─classify→ fragments ─link→ Graph ─fuse→ ─emit→ ─verify→ float model
+float model ─quantize→ ─fit to device→ ─emit→ ─verify→ final model
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from grammar.diagnostics import BadInput, Diagnostic
+from lowering.emit import serialize
+from lowering.fuse import optimize
+from lowering.fuse.boundary import channels_last
+from lowering.fuse.naming import classification
+from lowering.graph.check import check
+from lowering.graph.ir import Graph
+from lowering.launch.assume.guess import Analysis, Guess, assumed_warning
+from lowering.launch.drafts import Drafts
+from lowering.launch.names import suggest
+from lowering.launch.pipeline import Pipeline, subject_of
+from lowering.link import remarks
+from lowering.link.linker import link
+from lowering.link.listener import Collector, Listener
+from lowering.link.neighbours import fused_groups
+from lowering.link.program import Program, follow
+from lowering.link.sizes import at_probe_sizes
+from lowering.model import Model, Signature, metadata
+from lowering.options import Options
+
+
+def separate_models(pipeline: Pipeline, options: Options, listener: Listener) -> list[Pipeline]:
+    """The entry points of one file, as a pipeline for each run of neighbours that fuse."""
+    alone = [replace(pipeline, commands=(command,)) for command in pipeline.commands]
+    if len(alone) == 1 or not options.fuse_entries:
+        return alone
+    heard = Collector()
+    try:
+        steps = [at_probe_sizes(lower(each, options, heard)).steps[0] for each in alone]
+    except Exception:
+        for diagnostic in heard.seen:
+            listener.show(diagnostic)
+        raise
+    return fused_groups(pipeline, steps)
+
+
+def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
+    """Fill in what was left unsaid, then lift and classify each step."""
+    drafts = Drafts(pipeline)
+    if pipeline.manifest:
+        return follow(drafts, None, listener, explains=True)
+    size = max(options.symbolic_dim, 1)
+    guess = Guess(Analysis([drafts.of(dispatch) for dispatch in pipeline.dispatches], size))
+    try:
+        return follow(drafts, guess, listener, explains=True)
+    finally:
+        # An error may be due to an assumed value.
+        if guess.assumptions:
+            warning = assumed_warning(list(guess.assumptions.values()))
+            listener.show(replace(warning, message=f"{_subject(pipeline)}: {warning.message}"))
+
+
+def float_signature(pipeline: Pipeline, options: Options, listener: Listener) -> Signature:
+    program = lower(pipeline, options, listener)
+    remarks.check_weight_sizes(program)
+    generic = remarks.generic_lowerings(program)
+    if options.require_native:
+        remarks.refuse_generic(generic)
+    listener.progress("optimizing", 0, 1)
+    linked, graph = _graphs(program, options)
+    check(graph)
+    probe = at_probe_sizes(program)
+    telling = (linked, graph) if probe is program else _graphs(probe, options)
+    name = classification(*telling)
+    for diagnostic in (
+        Diagnostic("info", f"{_subject(pipeline)}: classified as {name}"),
+        *(remarks.generic_warning(*found) for found in generic),
+        *remarks.runtime_filters(program, telling[1]),
+    ):
+        listener.show(diagnostic)
+    return Signature(program, graph, name, tuple(miss for _, miss in generic))
+
+
+def _graphs(program: Program, options: Options) -> tuple[Graph, Graph]:
+    """As linked, and optimized."""
+    linked = link(program)
+    ports = {*linked.inputs, *linked.outputs}
+    turned = [name for name in options.channels_last if name in ports]
+    graph = channels_last(linked, turned) if turned else linked
+    return linked, optimize(graph, fixed_shapes=[*program.pipeline.shapes, *turned])
+
+
+def check_layouts(models: Sequence[Model], options: Options) -> None:
+    graphs = [signature.graph for model in models for signature in model.signatures]
+    ports = [name for graph in graphs for name in (*graph.inputs, *graph.outputs)]
+    for name in options.channels_last:
+        if name not in ports:
+            advice = suggest(name, ports, "inputs and outputs")
+            raise BadInput(f"--layout: no model has an input or output `{name}`", help=advice)
+
+
+def float_model(pipelines: Sequence[Pipeline], options: Options, listener: Listener) -> Model:
+    """One model with a signature for each pipeline, in the kernels' own precision."""
+    signatures = [float_signature(pipeline, options, listener) for pipeline in pipelines]
+    return _verified(_emit(signatures), options, listener)
+
+
+def final_model(model: Model, options: Options, listener: Listener) -> Model:
+    """A float model in the precision, and for the devices, that were asked for."""
+    if not options.precision.changes_model and options.targets is None:
+        return model
+    from lowering.devices.fit import fit
+    from lowering.quantize.accuracy import measure
+    from lowering.quantize.stage import quantize
+
+    signatures, conversions = [], []
+    for signature in model.signatures:
+        graph, notes = signature.graph, []
+        if options.precision.changes_model:
+            listener.progress("quantizing", 0, 1)
+            names = _step_names(signature.program)
+            quantized = quantize(
+                graph, options.precision, step_names=names, channels_last=options.channels_last
+            )
+            conversions.append(quantized)
+            graph, notes = quantized.graph, [*quantized.diagnostics]
+        signature = replace(signature, graph=graph)
+        if options.targets is not None:
+            fitted = fit(graph, options.targets)
+            notes += fitted.diagnostics
+            misses = (*signature.misses, *fitted.misses)
+            signature = replace(
+                signature, graph=fitted.graph, placement=fitted.placement, misses=misses
+            )
+        signatures.append(signature)
+        for note in notes:
+            listener.show(note)
+    final = _emit(signatures)
+    if not conversions:
+        return final if final.data == model.data else _verified(final, options, listener)
+    if options.verify != "run" and options.precision.min_snr is None:
+        return _verified(final, options, listener)
+    for index, (signature, quantized) in enumerate(zip(signatures, conversions, strict=True)):
+        listener.progress("measuring accuracy", index, len(signatures))
+        accuracy = measure(
+            quantized, final.data, per_op=options.per_op_error, signature=signature.name
+        )
+        signatures[index] = replace(signature, accuracy=accuracy)
+        for note in accuracy.diagnostics:
+            listener.show(note)
+    return Model(final.data, tuple(signatures))
+
+
+def _emit(signatures: Sequence[Signature]) -> Model:
+    graphs = {signature.name: signature.graph for signature in signatures}
+    return Model(serialize(graphs, metadata=metadata(signatures)), tuple(signatures))
+
+
+def _verified(model: Model, options: Options, listener: Listener) -> Model:
+    listener.progress("verifying", 0, 1)
+    if options.verify == "load":
+        from lowering.verify.interpreter import load
+
+        load(model.data, runtime=options.runtime)
+    if options.verify != "run":
+        return model
+    from lowering.link.checking import verify_program
+
+    signatures = []
+    for signature in model.signatures:
+        verification = verify_program(signature.program, model.data, options, listener)
+        signatures.append(replace(signature, verification=verification))
+        for warning in verification.warnings:
+            listener.show(warning)
+    return Model(model.data, tuple(signatures))
+
+
+def _subject(pipeline: Pipeline) -> str:
+    if pipeline.manifest:
+        return f"pipeline '{pipeline.manifest}'"
+    return subject_of(pipeline.commands)
+
+
+def _step_names(program: Program) -> list[list[str]]:
+    """What --keep-float may call each command by."""
+    names = []
+    for position, command in enumerate(program.pipeline.commands):
+        names.append([])
+        if step := program.steps.get(position):
+            formulas, binding = step.lifted.formulas, step.dispatch.binding
+            read = (binding(name).buffer for name in formulas.reads)
+            names[-1] += [step.dispatch.entry.name, *filter(None, [command.name])]
+            names[-1] += [binding(name).buffer for name in formulas.writes]
+            names[-1] += [name for name in read if not program.buffers[name].is_written]
+    return names

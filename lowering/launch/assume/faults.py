@@ -1,0 +1,135 @@
+"""What is wrong with a choice of values, and how much room the kernel needs at them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import or_
+
+from grammar.ir import Variable
+from grammar.types import U32
+from lowering.launch.assume.linear import Forms, Linear, linear
+from lowering.launch.assume.ranges import Region, Regions, atoms_in
+from lowering.launch.assume.terms import Access, Trace, Unknown
+from lowering.launch.assume.trace import runtime_array
+from lowering.launch.values import Number
+
+
+class Trial:
+    """A trace at `values`. An index that is read from a buffer has `rows` values."""
+
+    def __init__(self, trace: Trace, values: Mapping[Unknown, Number], rows: int) -> None:
+        self.trace = trace
+        self.values = values
+        self.rows = rows
+        self.forms = Forms(values)
+        self.regions = Regions(self.forms)
+
+    def faults(self, modes: int, room: int) -> list[int]:
+        """The sources of each fault. An option that `modes` switch off need not run.
+
+        A difference of two sizes must be at least `room`.
+        """
+        idle = [*self._untouched(is_store=False), *self._idle_loops()]
+        return [
+            *self._untouched(is_store=True),
+            *(blame for blame in idle if not blame & modes),
+            *self._bad_arithmetic(room),
+        ]
+
+    def layout_faults(self) -> list[int]:
+        """Stores that overlap, and accesses past a length that is assumed."""
+        faults = [
+            access.address.sources
+            for access, address, region in self.live()
+            if access.is_store and not access.is_atomic and _overlaps(address, access.width, region)
+        ]
+        for unknown, length in self.values.items():
+            if unknown.is_length and isinstance(unknown.owner, Variable):
+                offset, stride = runtime_array(unknown.owner)
+                if self.reach(unknown.owner.name) > offset + length * stride:
+                    faults.append(self.trace.bits[unknown])
+        return faults
+
+    def _untouched(self, is_store: bool) -> Iterator[int]:
+        by_buffer: dict[Variable, list[Region]] = {}
+        for access in self.trace.accesses:
+            if access.is_store == is_store:
+                by_buffer.setdefault(access.buffer, []).append(self.regions.at(access.path))
+        for regions in by_buffer.values():
+            if not any(region.is_possible for region in regions):
+                yield reduce(or_, (region.blame for region in regions))
+
+    def _idle_loops(self) -> Iterator[int]:
+        regions = map(self.regions.at, self.trace.loops)
+        return (region.blame for region in regions if not region.is_possible)
+
+    def _bad_arithmetic(self, room: int) -> Iterator[int]:
+        for count in self.trace.counts:
+            if _is_below(self.forms.of(count), 1):
+                yield count.sources
+        for term, path in self.trace.arithmetic:
+            tested = term if term.op == "-" else term.operands[1]
+            if tested.varies or not tested.sources:
+                continue
+            if term.op == "-":
+                can_wrap = term.scalar == U32
+                is_bad = (can_wrap or room > 0) and _is_below(self.forms.of(term), room)
+            else:
+                is_bad = self.forms.of(tested) == Linear()
+            if is_bad and self.regions.at(path).is_possible:
+                yield tested.sources
+
+    def live(self) -> Iterator[tuple[Access, Linear, Region]]:
+        """Each access that can happen, its address, and a region in which that has an end."""
+        for access in self.trace.accesses:
+            region = self.regions.at(access.path)
+            if region.is_possible:
+                address = self.forms.of(access.address)
+                yield access, address, region.settled(address, self._rows(access, address, region))
+
+    def _rows(self, access: Access, address: Linear, region: Region) -> int:
+        """Stores need distinct indices, so as many rows as there are indices."""
+        rows = self.rows
+        for atom in atoms_in(address) if access.is_store and not access.is_atomic else ():
+            if atom.op == "load":
+                source = self.forms.of(atom.term.operands[0])
+                rows = max(rows, span(source, region.settled(source, self.rows)) // 4 + 1)
+        return rows
+
+    def reach(self, buffer: str) -> int:
+        """The bytes of `buffer` up to the last that is touched, in whole rows of a table."""
+        reach = 0
+        for access, address, region in self.live():
+            if access.buffer.name == buffer:
+                row = max((abs(c) for atom, c in address.parts if atom.op == "load"), default=1)
+                end = _finite(region.range(address)[1]) + access.width
+                reach = max(reach, -(-end // row) * row)
+        return reach
+
+
+def span(form: Linear, region: Region) -> int:
+    low, high = region.range(form)
+    return _finite(high - low)
+
+
+def _finite(number: float) -> int:
+    return max(int(number), 0) if math.isfinite(number) else 0
+
+
+def _is_below(form: Linear, least: int) -> bool:
+    return not form.parts and form.constant < least
+
+
+def _overlaps(address: Linear, width: int, region: Region) -> bool:
+    """Does some digit of `address` step by less than the smaller digits cover?"""
+    digits = sorted(
+        (part for part in address.parts if span(Linear((part,)), region)),
+        key=lambda part: abs(part[1]),
+    )
+    idle = [part for part in address.parts if part not in digits]
+    return any(
+        span(linear([*idle, *digits[:count]]), region) + width > abs(coefficient)
+        for count, (_, coefficient) in enumerate(digits)
+    )

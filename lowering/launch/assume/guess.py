@@ -1,0 +1,154 @@
+"""Fills in the values that some drafts leave unsaid, and says which they were."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from grammar.diagnostics import Diagnostic, Span
+from grammar.ir import Override, Variable
+from grammar.types import BOOL, size_of
+from lowering.launch.assume.faults import Trial
+from lowering.launch.assume.roles import Role, Roles, roles_in
+from lowering.launch.assume.search import Choice, Search, Values
+from lowering.launch.assume.terms import Trace, Unknown
+from lowering.launch.assume.trace import Draft, runtime_array, trace_kernels
+from lowering.launch.parameters import is_runtime_sized
+from lowering.launch.step import Parameter
+from lowering.launch.values import Number, fit, spell
+from lowering.launch.weights import scalars_in
+
+# Probe sizes differ from each other, and divide by 4 for the sake of vectorised kernels.
+FIRST_PROBE, PROBE_SPACING = 8, 4
+PROBED_DIVISOR = 2
+PROBE_ROOM = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Assumption:
+    """`flag name=values` would have said it."""
+
+    flag: str
+    name: str
+    values: tuple[Number, ...]
+    role: str
+    span: Span
+
+    def __str__(self) -> str:
+        return f"{self.flag} {self.name and f'{self.name}='}{spell(self.values)}"
+
+
+def assumed_warning(assumptions: Sequence[Assumption]) -> Diagnostic:
+    listed = ", ".join(f"{assumption} ({assumption.role})" for assumption in assumptions)
+    return Diagnostic(
+        "warning",
+        f"assumed {listed}",
+        assumptions[0].span,
+        help="the model is for these values only: give the real ones with those flags, "
+        "or set every extent with --symbolic-dim",
+    )
+
+
+class Analysis:
+    """What some drafts do with their unknowns. It is worked out only if a question needs it."""
+
+    def __init__(self, drafts: Sequence[Draft], size: int) -> None:
+        self.drafts = drafts
+        self.size = size
+
+    @cached_property
+    def trace(self) -> Trace:
+        return trace_kernels(self.drafts)
+
+    @cached_property
+    def roles(self) -> Roles:
+        return roles_in(self.trace)
+
+    @cached_property
+    def choice(self) -> Choice:
+        return Search(self.trace, self.size).choose(self.roles)
+
+    def unknowns(self, field: Parameter) -> list[Unknown]:
+        return [Unknown(field.variable, field.scalar, offset) for offset in field.offsets]
+
+    def shapes(self, field: Parameter) -> bool:
+        """Is `field` unsaid, though indices, loops or guards depend on it?"""
+        is_unsaid = field.values is None and field.maximum is None
+        return is_unsaid and any(unknown in self.roles.of for unknown in self.unknowns(field))
+
+    def role(self, field: Parameter) -> Role:
+        """Of a field that `shapes`."""
+        roles = self.choice.roles
+        return min((roles[u] for u in self.unknowns(field) if u in roles), key=list(Role).index)
+
+    def is_used(self, field: Parameter) -> bool:
+        trace = self.trace
+        bits = sum(trace.bits.get(unknown, 0) for unknown in self.unknowns(field))
+        roots = [*trace.results, *trace.tests, *trace.indices, *(a.address for a in trace.accesses)]
+        return any(term.sources & bits for term in roots)
+
+    def probe(self) -> dict[Unknown, int]:
+        """Small, different sizes for the extents: none of them makes an operation degenerate."""
+        divisors = 0
+        for term, _ in self.trace.arithmetic:
+            if term.op == "/" and not term.varies and not term.scalar.is_float:
+                divisors |= term.operands[1].sources
+        extents = [u for u, role in self.choice.roles.items() if role is Role.EXTENT]
+        return {
+            unknown: PROBED_DIVISOR
+            if self.trace.bits[unknown] & divisors
+            else FIRST_PROBE + PROBE_SPACING * index
+            for index, unknown in enumerate(extents)
+            if not isinstance(unknown.owner, Override)
+        }
+
+
+class Guess:
+    """The smallest values that work or, with `least`, those that work from there up."""
+
+    def __init__(self, analysis: Analysis, least: Mapping[Unknown, int] | None = None) -> None:
+        self.analysis = analysis
+        self.least = least
+        self.assumptions: dict[tuple[str, str], Assumption] = {}
+
+    @cached_property
+    def values(self) -> Values:
+        choice = self.analysis.choice
+        if self.least is None:
+            return choice.values
+        search = Search(self.analysis.trace, self.analysis.size, PROBE_ROOM)
+        fixed = {u: n for u, n in choice.values.items() if choice.roles[u] is not Role.PITCH}
+        return search.choose_from(choice.roles, {**fixed, **self.least})
+
+    def note(self, flag: str, name: str, values: Iterable[Number], role: str, span: Span) -> None:
+        self.assumptions[flag, name] = Assumption(flag, name, tuple(values), role, span)
+
+    def parameter(self, field: Parameter) -> Parameter:
+        if not self.analysis.shapes(field):
+            return field
+        unknowns = self.analysis.unknowns(field)
+        values = tuple(fit(self.values.get(unknown, 1), field.scalar) for unknown in unknowns)
+        self.note("--param", field.name, values, self.analysis.role(field), field.variable.span)
+        return replace(field, values=values)
+
+    def override(self, override: Override) -> Number:
+        """One that is only data cannot be an input, so it gets a value that does least."""
+        unknown = Unknown(override, override.type)
+        value = fit(self.values.get(unknown, override.type != BOOL), override.type)
+        role = self.analysis.choice.roles.get(unknown, "data")
+        self.note("--override", override.name, [value], role, override.span)
+        return value
+
+    def size(self, variable: Variable) -> int:
+        """The bytes of a buffer whose size the kernel needs."""
+        offset, stride = runtime_array(variable)
+        length = next((n for u, n in self.values.items() if u.is_length and u.owner is variable), 0)
+        if not length and is_runtime_sized(variable.type):
+            rows = self.analysis.size if self.least is None else FIRST_PROBE - 1
+            reach = Trial(self.analysis.trace, self.values, rows).reach(variable.name)
+            length = -(-(reach - offset) // stride) if reach > offset else rows
+        size = offset + (length or 1) * stride
+        scalars = size // size_of(scalars_in(variable.type)[0])
+        self.note("--shape", variable.name, [scalars], "size", variable.span)
+        return size

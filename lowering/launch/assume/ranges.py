@@ -1,0 +1,203 @@
+"""Whether a place in the kernel can be reached, and the range of a value there.
+
+Where it cannot tell, the answer is that the place can be reached and the range is wide.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from grammar.types import U32
+from lowering.launch.assume.linear import Atom, Forms, Linear, linear
+from lowering.launch.assume.terms import Path, Term, plain
+
+Range = tuple[float, float]
+EVERYTHING: Range = (-math.inf, math.inf)
+DEEPEST_CONDITION = 12
+
+
+@dataclass(slots=True)
+class Region:
+    """What a path's conditions say. `limits` has the range of sums with no constant or factor.
+
+    `blame` has the sources of the conditions that bound something or, once the path has proved
+    impossible, of those that are at fault.
+    """
+
+    forms: Forms
+    limits: dict[Linear, Range] = field(default_factory=dict)
+    is_possible: bool = True
+    blame: int = 0
+    _atoms: dict[Atom, Range] = field(default_factory=dict)
+
+    def copy(self) -> Region:
+        return Region(self.forms, dict(self.limits), self.is_possible, self.blame)
+
+    def given(self, condition: Term, truth: bool = True, depth: int = 0) -> Region:
+        term = plain(condition)
+        if not self.is_possible or depth > DEEPEST_CONDITION:
+            return self
+        if term.op == "!":
+            return self.given(term.operands[0], not truth, depth)
+        if term.op in ("&&", "||"):
+            return self._joined(term, truth, depth + 1)
+        value = self.forms.of(term)
+        if not value.parts:
+            holds = bool(value.constant) == truth
+            return self if holds else Region(self.forms, is_possible=False, blame=term.sources)
+        if term.op not in ("<", "==") or term.operands[0].scalar.is_float:
+            return self
+        left, right = map(self.forms.of, term.operands)
+        region = self.copy()
+        region.blame |= term.sources
+        if term.op == "<":
+            region.limit(left - right, (-math.inf, -1) if truth else (0, math.inf))
+        elif truth:
+            region.limit(left - right, (0, 0))
+        else:
+            region.is_possible = self.range(left - right) != (0, 0)
+        return region
+
+    def _joined(self, term: Term, truth: bool, depth: int) -> Region:
+        left, right = term.operands
+        if (term.op == "&&") == truth:
+            return self.given(left, truth, depth).given(right, truth, depth)
+        first, second = self.given(left, truth, depth), self.given(right, truth, depth)
+        if first.is_possible != second.is_possible:
+            return first if first.is_possible else second
+        if first.is_possible:
+            return self
+        return Region(self.forms, is_possible=False, blame=first.blame | second.blame)
+
+    def limit(self, form: Linear, allowed: Range) -> None:
+        """Note that `form` is within `allowed`, and what follows for its atoms."""
+        low, high = _common(self.range(form), allowed)
+        if low > high:
+            self.is_possible = False
+        if low > high or not form.parts:
+            return
+        factor = math.gcd(*(c for _, c in form.parts)) * (1 if form.parts[0][1] > 0 else -1)
+        key = linear((atom, c // factor) for atom, c in form.parts)
+        ends = sorted(((low - form.constant) / factor, (high - form.constant) / factor))
+        low, high = _whole(ends[0], math.ceil), _whole(ends[1], math.floor)
+        self.limits[key] = low, high
+        self._atoms.clear()
+        for atom, coefficient in key.parts if len(key.parts) > 1 else ():
+            alone = Linear(((atom, coefficient),))
+            rest_low, rest_high = self.range(key - alone)
+            self.limit(alone, (low - rest_high, high - rest_low))
+        (atom, _), *others = key.parts
+        if not others and atom.op == "/" and not atom.operands[1].parts:
+            divisor = atom.operands[1].constant
+            if divisor > 0:
+                self.limit(atom.operands[0], (low * divisor, high * divisor + divisor - 1))
+
+    def range(self, form: Linear) -> Range:
+        whole = self._summed(form)
+        if len(form.parts) < 2:
+            return whole
+        coefficients = dict(form.parts)
+        for key, known in self.limits.items():
+            times, odd = divmod(coefficients.get(key.parts[0][0], 0), key.parts[0][1])
+            if len(key.parts) < 2 or odd or not times:
+                continue
+            if all(coefficients.get(atom) == times * c for atom, c in key.parts):
+                rest = self.range(form - key * times)
+                return _common(whole, _sum(rest, _product(known, (times, times))))
+        return whole
+
+    def _summed(self, form: Linear) -> Range:
+        total = form.constant, form.constant
+        for atom, coefficient in form.parts:
+            total = _sum(total, _product(self.of_atom(atom), (coefficient, coefficient)))
+        return total
+
+    def of_atom(self, atom: Atom) -> Range:
+        if atom not in self._atoms:
+            known = self.limits.get(Linear(((atom, 1),)), EVERYTHING)
+            self._atoms[atom] = _common(self._natural(atom), known)
+        return self._atoms[atom]
+
+    def _natural(self, atom: Atom) -> Range:
+        if atom.op == "id":
+            return 0, self._last(atom.term.value.count)
+        ranges = [self.range(operand) for operand in atom.operands]
+        match atom.op, *ranges:
+            case "either", *_:
+                return min(low for low, _ in ranges), max(high for _, high in ranges)
+            case "min", (a, b), (c, d):
+                return min(a, c), min(b, d)
+            case "max", (a, b), (c, d):
+                return max(a, c), max(b, d)
+            case "*", left, right:
+                return _product(left, right)
+            case "/", (low, high), (divisor, most) if 0 < divisor == most:
+                return _whole(low / divisor, math.floor), _whole(high / divisor, math.floor)
+            case "%", (low, high), (_, most) if most > 0:
+                return 0, min(high if low >= 0 else math.inf, most - 1)
+        return (0, math.inf) if atom.term.scalar == U32 else EVERYTHING
+
+    def _last(self, count: Term | None) -> float:
+        form = count and self.forms.of(count)
+        return form.constant - 1 if form and not form.parts else math.inf
+
+    def settled(self, form: Linear, rows: int) -> Region:
+        """With an end to each value in `form` that has none.
+
+        An id gets one workgroup, and an index that is read from a buffer gets `rows` values.
+        """
+        region = self.copy()
+        for atom in atoms_in(form):
+            low, high = region.of_atom(atom)
+            if math.isfinite(high - low):
+                continue
+            last = self._last(atom.term.value.usual) if atom.op == "id" else math.inf
+            first = low if math.isfinite(low) else min(high, 0)
+            if not math.isfinite(last):
+                last = first + (rows - 1 if atom.op == "load" else 0)
+            region.limits[Linear(((atom, 1),))] = first, min(high, max(first, last))
+            region._atoms.clear()
+        return region
+
+
+class Regions:
+    """The region of each path, each made from that of the path one shorter."""
+
+    def __init__(self, forms: Forms) -> None:
+        self.forms = forms
+        self._known: dict[Path, Region] = {(): Region(forms)}
+
+    def at(self, path: Path) -> Region:
+        if path not in self._known:
+            self._known[path] = self.at(path[:-1]).given(path[-1])
+        return self._known[path]
+
+
+def atoms_in(form: Linear, seen: set[Atom] | None = None) -> Iterator[Atom]:
+    """Every atom of `form`, operands first."""
+    seen = set() if seen is None else seen
+    for atom, _ in form.parts:
+        if atom not in seen:
+            seen.add(atom)
+            for operand in atom.operands:
+                yield from atoms_in(operand, seen)
+            yield atom
+
+
+def _common(first: Range, second: Range) -> Range:
+    return max(first[0], second[0]), min(first[1], second[1])
+
+
+def _sum(first: Range, second: Range) -> Range:
+    return first[0] + second[0], first[1] + second[1]
+
+
+def _product(first: Range, second: Range) -> Range:
+    corners = [a * b if a and b else 0 for a in first for b in second]
+    return min(corners), max(corners)
+
+
+def _whole(number: float, rounding: Callable[[float], int]) -> float:
+    return rounding(number) if math.isfinite(number) else number

@@ -1,0 +1,138 @@
+"""Matches the values that were given to the fields, overrides and buffers of each dispatch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from grammar.diagnostics import BadInput, Unsupported
+from grammar.ir import Variable
+from grammar.types import Scalar, size_of
+from lowering.launch.assume.trace import Draft
+from lowering.launch.parameters import (
+    decoded,
+    holds_parameters,
+    matching,
+    named_fields,
+    override_values,
+    with_value,
+)
+from lowering.launch.pipeline import MAX_BUFFER_BYTES, Dispatch, Kernel, Pipeline
+from lowering.launch.step import Parameter
+from lowering.launch.weights import buffer_bytes, scalars_in
+
+
+class Drafts:
+    """Dispatches that are alike in all but their buffers get the same draft."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self._fields: dict[Kernel, list[Parameter]] = {}
+        self._drafts: dict[Hashable, Draft] = {}
+        self._weights: dict[str, np.ndarray] = {}
+
+    @cached_property
+    def scalars(self) -> dict[str, list[Scalar]]:
+        """The types that kernels read and write in each buffer."""
+        scalars: dict[str, list[Scalar]] = {}
+        for dispatch in self.pipeline.dispatches:
+            for variable in resources(dispatch):
+                known = scalars.setdefault(dispatch.binding(variable.name).buffer, [])
+                known += [scalar for scalar in scalars_in(variable.type) if scalar not in known]
+        return scalars
+
+    def weight(self, buffer: str) -> np.ndarray:
+        if buffer not in self._weights:
+            stored = self.pipeline.weights[buffer]
+            self._weights[buffer] = buffer_bytes(buffer, stored, self.scalars.get(buffer, []))
+        return self._weights[buffer]
+
+    def declared_bytes(self, buffer: str) -> int | None:
+        """The size that a buffer's shape gives it. A shape counts the first type bound to it."""
+        if buffer not in self.pipeline.shapes:
+            return None
+        scalars = self.scalars.get(buffer)
+        size = math.prod(self.pipeline.shapes[buffer]) * (size_of(scalars[0]) if scalars else 4)
+        if size > MAX_BUFFER_BYTES:
+            raise Unsupported(
+                f"the shape of `{buffer}` makes it {size:,} bytes; the limit is {MAX_BUFFER_BYTES:,}"
+            )
+        return size
+
+    def of(self, dispatch: Dispatch) -> Draft:
+        parameters = tuple(self._parameters(dispatch))
+        overrides = override_values(dispatch.overrides, dispatch.kernel.module.overrides)
+        sizes = {
+            variable.name: size
+            for variable in resources(dispatch)
+            if (size := self._size(dispatch, variable)) is not None
+        }
+        # Values are spelled out because 0.0 == -0.0.
+        values = repr([[p.values for p in parameters], list(overrides.values())])
+        fields = tuple((p.name, p.path, p.offsets, p.maximum) for p in parameters)
+        key = dispatch.entry, fields, tuple(overrides), values, dispatch.workgroups, *sizes.items()
+        if key not in self._drafts:
+            subgroup_size = self.pipeline.subgroup_size
+            self._drafts[key] = Draft(
+                dispatch.entry, parameters, overrides, dispatch.workgroups, sizes, subgroup_size
+            )
+        return self._drafts[key]
+
+    def _size(self, dispatch: Dispatch, variable: Variable) -> int | None:
+        binding = dispatch.binding(variable.name)
+        whole = self.declared_bytes(binding.buffer)
+        if whole is None:
+            return binding.size
+        if binding.offset + (binding.size or 1) > whole:
+            raise BadInput(
+                f"`{variable.name}` is bound past the end of `{binding.buffer}`, "
+                f"whose shape makes it {whole} bytes"
+            )
+        return binding.size or whole - binding.offset
+
+    def _parameters(self, dispatch: Dispatch) -> Iterator[Parameter]:
+        kernel = dispatch.kernel
+        if kernel not in self._fields:
+            self._fields[kernel] = named_fields(kernel.module.variables)
+        for variable in resources(dispatch):
+            fields = [field for field in self._fields[kernel] if field.variable is variable]
+            if self._is_read_by_fields(dispatch, variable, fields):
+                for field in fields:
+                    yield from self._valued(dispatch, field)
+
+    def _is_read_by_fields(
+        self, dispatch: Dispatch, variable: Variable, fields: list[Parameter]
+    ) -> bool:
+        if any(matching(field, dispatch.params) for field in fields):
+            return True
+        buffer = dispatch.binding(variable.name).buffer
+        if buffer in self.pipeline.weights:
+            return holds_parameters(variable)
+        is_buffer = variable.name in dispatch.bind or buffer in self.pipeline.shapes
+        return holds_parameters(variable) and not is_buffer
+
+    def _valued(self, dispatch: Dispatch, field: Parameter) -> list[Parameter]:
+        dynamic, binding = self.pipeline.dynamic, dispatch.binding(field.variable.name)
+        given, varying = matching(field, dispatch.params), matching(field, dynamic)
+        if given and varying and not self.pipeline.manifest:
+            raise BadInput(f"`{field.path}` is given by both --param and --dynamic")
+        if given:
+            value = dispatch.params[given]
+            names = [item for item in value if isinstance(item, str)]
+            if names and not self.pipeline.manifest and names[0] not in dynamic:
+                raise BadInput(f"`{field.path}`: `{names[0]}` is not a number")
+            return with_value(field, value, dynamic)
+        if varying:
+            return with_value(field, (varying,), dynamic)
+        if binding.buffer in self.pipeline.weights:
+            return [decoded(field, self.weight(binding.buffer)[binding.offset :].tobytes())]
+        is_taken = field.name in self.scalars and field.name != field.variable.name
+        return [replace(field, name=field.path) if is_taken else field]
+
+
+def resources(dispatch: Dispatch) -> list[Variable]:
+    return [variable for variable in dispatch.entry.variables if variable.slot is not None]

@@ -1,0 +1,287 @@
+"""A pipeline manifest: the commands of a WebGPU program, in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from grammar.diagnostics import Unsupported
+from grammar.ir import EntryPoint
+from lowering.launch.arrays import open_arrays
+from lowering.launch.given import (
+    MAX_WORKGROUPS,
+    Launch,
+    entry_points,
+    load_kernel,
+    workgroup_counts,
+)
+from lowering.launch.names import quoted, suggest
+from lowering.launch.parameters import (
+    check_names,
+    find_override,
+    matching,
+    named_fields,
+    override_values,
+)
+from lowering.launch.pipeline import (
+    MAX_BUFFER_BYTES,
+    MAX_COMMANDS,
+    Binding,
+    Clear,
+    Command,
+    Copy,
+    Dispatch,
+    Kernel,
+    Pipeline,
+)
+from lowering.launch.reading import parse_toml, read_text
+from lowering.launch.tables import Table
+from lowering.launch.values import Number, Value, as_value
+
+VERSION = 1
+TOP_KEYS = (
+    *("version", "outputs", "inout", "shapes", "dynamic", "weights"),
+    *("subgroup_size", "include", "samples", "step"),
+)
+DISPATCH_KEYS = ("kernel", "entry", "dispatch", "params", "overrides", "defines", "bind", "name")
+RANGE_KEYS = ("buffer", "offset", "size")
+COPY_KEYS = ("from", "from_offset", "to", "to_offset", "size")
+MAX_EXTENT = (1 << 31) - 1
+_STEP_HEADER = re.compile(r"\s*\[\[\s*[\"']?step[\"']?\s*\]\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """WGSL text that a Python caller gives in place of a file. `name` appears in messages."""
+
+    text: str
+    name: str = "kernel.wgsl"
+
+
+def read_manifest(path: Path, launch: Launch) -> Pipeline:
+    """The pipeline at `path`. The values of `launch` fill in what it leaves out."""
+    text = read_text(path)
+    lines = [line.rstrip("\r") for line in text.split("\n")]
+    return pipeline_from(Table(parse_toml(text, str(path)), str(path), lines), path.parent, launch)
+
+
+def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
+    top.allow(TOP_KEYS)
+    if "version" in top.items and top.items["version"] != VERSION:
+        raise top.error("version", f"this nxpu reads version {VERSION}", "upgrade nxpu")
+    include = (*(_path(folder, name) for name in top.strings("include")), *launch.include)
+    reader = _StepReader(folder, replace(launch, include=include))
+    commands = tuple(reader.command(step) for step in _steps(top))
+    reader.check_flags()
+    shapes, dynamic = top.table("shapes").flattened(), top.table("dynamic").flattened()
+    weights = {}
+    if "weights" in top.items:
+        path = _path(folder, top.string("weights"))
+        with top.at("weights"):
+            weights = open_arrays(path)
+    subgroup_size = top.integer("subgroup_size", 1, 128) if "subgroup_size" in top.items else None
+    pipeline = Pipeline(
+        commands,
+        outputs=top.strings("outputs") if "outputs" in top.items else None,
+        inout=tuple(dict.fromkeys((*top.strings("inout"), *launch.inout))),
+        shapes={**{n: shapes.integers(n, 1, MAX_EXTENT) for n in shapes.items}, **launch.shapes},
+        dynamic={**{n: dynamic.integer(n, 0, MAX_EXTENT) for n in dynamic.items}, **launch.dynamic},
+        weights={**weights, **launch.weights},
+        subgroup_size=launch.subgroup_size or subgroup_size,
+        manifest=top.file,
+        samples=_path(folder, top.string("samples")) if "samples" in top.items else None,
+    )
+    _check_names(pipeline, top)
+    return pipeline
+
+
+def _path(folder: Path, name: str) -> Path:
+    """A manifest written on Windows has backslashes."""
+    return folder / name.replace("\\", "/")
+
+
+def _steps(top: Table) -> list[Table]:
+    steps = top.items.get("step", [])
+    if not isinstance(steps, list) or not all(isinstance(step, Mapping) for step in steps):
+        raise top.error("step", "expected a list of tables", "begin each step with `[[step]]`")
+    if not steps:
+        raise top.error(None, "the manifest has no steps", "begin each step with `[[step]]`")
+    if len(steps) > MAX_COMMANDS:
+        raise Unsupported(f"{top.file} has {len(steps)} steps; the limit is {MAX_COMMANDS}")
+    starts = [row for row, line in enumerate(top.lines) if _STEP_HEADER.match(line)]
+    labels = [_label(number, step) for number, step in enumerate(steps, 1)]
+    if len(starts) != len(steps):
+        return [replace(top, items=s, label=label) for s, label in zip(steps, labels, strict=True)]
+    ends = [*starts[1:], len(top.lines)]
+    return [
+        Table(step, top.file, top.lines[start:end], start + 1, label)
+        for step, label, start, end in zip(steps, labels, starts, ends, strict=True)
+    ]
+
+
+def _label(number: int, step: Mapping[str, Any]) -> str:
+    name = step.get("name") or step.get("kernel")
+    name = name.name if isinstance(name, Source) else name
+    return f"step {number} ({name})" if isinstance(name, str) else f"step {number}"
+
+
+class _StepReader:
+    """Reads steps, and each kernel file once."""
+
+    def __init__(self, folder: Path, launch: Launch) -> None:
+        self.folder = folder
+        self.launch = launch
+        self.kernels: dict[tuple[Any, ...], Kernel] = {}
+
+    def command(self, step: Table) -> Command:
+        if "copy" in step.items:
+            step.allow(("copy", "name"))
+            table = step.table("copy")
+            table.allow(COPY_KEYS)
+            source, target = (_range(table, end, f"{end}_offset") for end in ("from", "to"))
+            return Copy(source, target, label=step.label, span=step.span())
+        if "clear" in step.items:
+            step.allow(("clear", "name"))
+            return Clear(_binding(step, "clear"), label=step.label, span=step.span())
+        step.allow((*DISPATCH_KEYS, "copy", "clear"))
+        kernel = self._kernel(step)
+        entry = _entry(step, kernel)
+        workgroups = None
+        if "dispatch" in step.items:
+            counts = step.integers("dispatch", 1, MAX_WORKGROUPS)
+            with step.at("dispatch"):
+                workgroups = workgroup_counts(counts)
+        return Dispatch(
+            kernel,
+            entry,
+            self._params(step.table("params").flattened(), kernel),
+            self._overrides(step.table("overrides"), kernel),
+            workgroups,
+            _bindings(step.table("bind").flattened(RANGE_KEYS), kernel),
+            name=step.string("name") if "name" in step.items else "",
+            label=step.label,
+            span=step.span(),
+        )
+
+    def _kernel(self, step: Table) -> Kernel:
+        table = step.table("defines")
+        defines = {**self.launch.defines, **{name: _macro(table, name) for name in table.items}}
+        source = step.items.get("kernel")
+        where = source if isinstance(source, Source) else _path(self.folder, step.string("kernel"))
+        key = (where, *sorted(defines.items()))
+        if key not in self.kernels:
+            with step.at("kernel"):
+                if isinstance(where, Path):
+                    where = Source(read_text(where), str(where))
+                kernel = load_kernel(where.text, where.name, defines, self.launch.include)
+            self.kernels[key] = kernel
+        return self.kernels[key]
+
+    def _params(self, table: Table, kernel: Kernel) -> dict[str, Value]:
+        fields, params = named_fields(kernel.module.variables), {}
+        for name, item in table.items.items():
+            with table.at(name):
+                check_names([name], fields, kernel.module.overrides)
+                params[name] = as_value(item)
+        for field in fields:
+            if not matching(field, params) and (name := matching(field, self.launch.params)):
+                params[field.path] = self.launch.params[name]
+        return params
+
+    def _overrides(self, table: Table, kernel: Kernel) -> dict[str, Number]:
+        overrides = kernel.module.overrides
+        given = {n: v for n, v in self.launch.overrides.items() if find_override(n, overrides)}
+        for name, item in table.items.items():
+            with table.at(name):
+                value = as_value(item)
+            if len(value) != 1 or isinstance(value[0], str):
+                raise table.error(name, "expected one number")
+            with table.at(name):
+                override_values({name: value[0]}, overrides)
+            given[name] = value[0]
+        return given
+
+    def check_flags(self) -> None:
+        """A value given for all steps must suit at least one."""
+        modules = [kernel.module for kernel in self.kernels.values()]
+        overrides = [override for module in modules for override in module.overrides]
+        fields = [field for module in modules for field in named_fields(module.variables)]
+        check_names(self.launch.params, fields, overrides)
+        override_values(self.launch.overrides, overrides)
+
+
+def _macro(table: Table, name: str) -> str:
+    item = table.items[name]
+    if not isinstance(item, bool | int | float | str):
+        raise table.error(name, "expected a string, a number or a boolean")
+    return str(item).lower() if isinstance(item, bool) else str(item)
+
+
+def _entry(step: Table, kernel: Kernel) -> EntryPoint:
+    names = [step.string("entry")] if "entry" in step.items else []
+    with step.at("entry" if names else "kernel"):
+        entries = entry_points(kernel, names)
+    if len(entries) > 1:
+        raise step.error(
+            "kernel",
+            "it has several entry points",
+            f"set `entry` to one of {quoted(entry.name for entry in entries)}",
+        )
+    return entries[0]
+
+
+def _bindings(table: Table, kernel: Kernel) -> dict[str, Binding]:
+    """By variable name. Entry points of one module may each have a variable in the same slot."""
+    named: dict[str, list[str]] = {}
+    for variable in kernel.module.variables:
+        if variable.slot is not None:
+            for key in (variable.name, "{}.{}".format(*variable.slot)):
+                named.setdefault(key, []).append(variable.name)
+    bindings = {}
+    for key in table.items:
+        if key not in named:
+            raise table.error(
+                key, "the kernel has no such binding", suggest(key, named, "bindings")
+            )
+        for name in named[key]:
+            if name in bindings:
+                raise table.error(key, f"`{name}` is bound twice")
+            bindings[name] = _binding(table, key, default=name)
+    return bindings
+
+
+def _binding(parent: Table, key: str, default: str | None = None) -> Binding:
+    if not isinstance(parent.items[key], Mapping):
+        return Binding(parent.string(key))
+    table = parent.table(key)
+    table.allow(RANGE_KEYS)
+    if default:
+        table = replace(table, items={"buffer": default, **table.items})
+    return _range(table, "buffer", "offset")
+
+
+def _range(table: Table, buffer: str, offset: str) -> Binding:
+    def count(key: str, low: int) -> int | None:
+        if key not in table.items:
+            return None
+        number = table.integer(key, low, MAX_BUFFER_BYTES)
+        if number % 2:
+            raise table.error(key, f"{number} is odd", "offsets and sizes count bytes")
+        return number
+
+    return Binding(table.string(buffer), count(offset, 0) or 0, count("size", 1))
+
+
+def _check_names(pipeline: Pipeline, top: Table) -> None:
+    buffers = dict.fromkeys(b.buffer for command in pipeline.commands for b in command.bindings())
+    listed = {"outputs": pipeline.outputs or (), "inout": pipeline.inout, "shapes": pipeline.shapes}
+    for key, names in listed.items():
+        for name in names:
+            if name not in buffers:
+                advice = suggest(name, buffers, "buffers")
+                raise top.error(key, f"no step binds the buffer `{name}`", advice)
+    if pipeline.outputs == () and not pipeline.inout:
+        raise top.error("outputs", "a model needs at least one output")

@@ -1,0 +1,86 @@
+"""Hands a program and its model to the verifier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import numpy as np
+
+from lowering.graph.ir import Shape
+from lowering.launch.pipeline import Binding, Clear, Copy, Dispatch, subject_of, within
+from lowering.link.listener import Listener
+from lowering.link.program import Lowered, Program
+from lowering.options import Options
+from lowering.verify import check, commands
+from lowering.verify.gpu import Shader
+
+
+def verify_program(
+    program: Program,
+    model: bytes,
+    options: Options,
+    listener: Listener,
+    given: Mapping[str, np.ndarray] | None = None,
+    resized: Mapping[str, Shape] | None = None,
+) -> check.Verification:
+    """`given` inputs replace random ones. With `resized`, the model runs at those input shapes."""
+    pipeline = program.pipeline
+    settings = check.Options(
+        runtime=options.runtime,
+        signature=pipeline.name,
+        channels_last=frozenset(options.channels_last),
+        shapes=resized or {},
+        given=given or {},
+    )
+    if len(pipeline.commands) == 1 and not pipeline.manifest:
+        step = program.steps[0]
+        with within(step.dispatch):
+            return check.verify_step(
+                step.lifted.step,
+                model,
+                constants=program.used_weights,
+                shader=_shader(step, options),
+                options=settings,
+            )
+    from lowering.verify.pipeline import verify_pipeline
+
+    return verify_pipeline(
+        list(_commands(program, options)),
+        model,
+        constants=program.used_weights,
+        options=settings,
+        progress=partial(listener.progress, "verifying"),
+    )
+
+
+def _shader(step: Lowered, options: Options) -> Shader | None:
+    if options.reference != "wgpu":
+        return None
+    overrides = {override.name: value for override, value in step.lifted.overrides.items()}
+    return Shader(step.dispatch.kernel.module.text, overrides)
+
+
+def _commands(
+    program: Program, options: Options
+) -> Iterator[commands.Dispatch | commands.Copy | commands.Clear]:
+    for position, command in enumerate(program.pipeline.commands):
+        match command:
+            case Dispatch():
+                step = program.steps[position]
+                yield commands.Dispatch(
+                    step.lifted.step,
+                    step.fragment.graph,
+                    subject_of([command]),
+                    bindings={name: _range(binding) for name, binding in command.bind.items()},
+                    shader=_shader(step, options),
+                )
+            case Copy(source, target):
+                size = program.copies[position]
+                yield commands.Copy(_range(source, size), _range(target, size))
+            case Clear(target):
+                yield commands.Clear(_range(target))
+
+
+def _range(binding: Binding, size: int | None = None) -> commands.Range:
+    return commands.Range(binding.buffer, binding.offset, size or binding.size)

@@ -1,0 +1,26 @@
+"""How a compile tells its caller what it has found, and how far it is."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from grammar.diagnostics import Diagnostic
+
+
+class Listener(Protocol):
+    def show(self, diagnostic: Diagnostic) -> None: ...
+
+    def progress(self, activity: str, done: int, total: int) -> None: ...
+
+
+class Collector:
+    """Keeps diagnostics, and shows nothing."""
+
+    def __init__(self) -> None:
+        self.seen: list[Diagnostic] = []
+
+    def show(self, diagnostic: Diagnostic) -> None:
+        self.seen.append(diagnostic)
+
+    def progress(self, activity: str, done: int, total: int) -> None:
+        pass

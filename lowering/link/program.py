@@ -1,0 +1,271 @@
+"""Follows a pipeline command by command: what each step computes, and from which bytes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+
+from grammar.diagnostics import BadInput, Diagnostic
+from lowering.classify import Fragment, classify
+from lowering.graph.ir import Shape, Tensor
+from lowering.launch.assume.guess import Guess
+from lowering.launch.drafts import Drafts, resources
+from lowering.launch.pipeline import (
+    MAX_BUFFER_BYTES,
+    Binding,
+    Clear,
+    Command,
+    Copy,
+    Dispatch,
+    Pipeline,
+    placed,
+    within,
+)
+from lowering.lift import MissingSize
+from lowering.link.lifter import Lifted, Lifter
+from lowering.link.listener import Listener
+from lowering.link.memory import Buffer, Piece, Result, Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """One dispatch. `reads` has the bytes of each buffer that its fragment uses, by variable."""
+
+    dispatch: Dispatch
+    lifted: Lifted
+    fragment: Fragment
+    constants: Mapping[str, np.ndarray]
+    reads: Mapping[str, tuple[Piece, ...]]
+
+
+@dataclass(slots=True)
+class Program:
+    """`steps` are by position. `buffers` are as the last command leaves them."""
+
+    pipeline: Pipeline
+    drafts: Drafts
+    guess: Guess | None
+    steps: dict[int, Lowered] = field(default_factory=dict)
+    buffers: dict[str, Buffer] = field(default_factory=dict)
+    copies: dict[int, int] = field(default_factory=dict)  # the bytes that each one moves
+    consumed: set[Result] = field(default_factory=set)
+    used_weights: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def byte_size(tensor: Tensor) -> int:
+    return tensor.size * np.dtype(tensor.dtype).itemsize
+
+
+def follow(drafts: Drafts, guess: Guess | None, listener: Listener, explains: bool) -> Program:
+    """Lift and classify each step. Without a `guess`, nothing is assumed."""
+    follower = _Follower(Program(drafts.pipeline, drafts, guess), listener, explains)
+    commands = drafts.pipeline.commands
+    for position, command in enumerate(commands):
+        listener.progress("lifting", position, len(commands))
+        with within(command):
+            follower.run(position, command)
+    return follower.program
+
+
+class _Follower:
+    def __init__(self, program: Program, listener: Listener, explains: bool) -> None:
+        self.program = program
+        self.pipeline = program.pipeline
+        self.listener = listener
+        self.lifter = Lifter(program.guess, explains)
+        self.fragments: dict[Hashable, Fragment] = {}
+        self.told: set[Diagnostic] = set()
+        self.bindings_of = Counter(b.buffer for c in self.pipeline.commands for b in c.bindings())
+
+    def run(self, position: int, command: Command) -> None:
+        match command:
+            case Dispatch():
+                self._dispatch(position, command)
+            case Copy():
+                self._copy(position, command)
+            case Clear(target):
+                size = target.size or self._remaining(target, declared_only=True)
+                end = target.offset + size if size else MAX_BUFFER_BYTES
+                self._write(target, [Piece(target.offset, end)], is_sized=bool(size))
+
+    def _tell(self, diagnostic: Diagnostic, command: Command) -> None:
+        """Once, however many steps run the same kernel."""
+        if diagnostic not in self.told:
+            self.told.add(diagnostic)
+            self.listener.show(placed(diagnostic, command))
+
+    def _buffer(self, name: str) -> Buffer:
+        buffers = self.program.buffers
+        if name not in buffers:
+            is_weight = name in self.pipeline.weights
+            buffers[name] = Buffer(name, is_input=name in self.pipeline.inout and not is_weight)
+            if is_weight:
+                data = self._weight(name)
+                buffers[name].pieces.append(Piece(0, data.size, Weight(name)))
+                buffers[name].extent = data.size
+        return buffers[name]
+
+    def _weight(self, name: str) -> np.ndarray:
+        data = self.program.used_weights[name] = self.program.drafts.weight(name)
+        declared = self.program.drafts.declared_bytes(name)
+        if not data.size or declared not in (None, data.size):
+            wanted = f"its shape needs {declared}" if declared else "a buffer cannot be empty"
+            raise BadInput(
+                f"wrong size: `{name}` has {data.size} bytes in "
+                f"{self.pipeline.weights[name].origin}, but {wanted}"
+            )
+        return data
+
+    def _remaining(self, binding: Binding, declared_only: bool = False) -> int:
+        """The bytes from a binding's start to its buffer's end, as far as that is known, or 0."""
+        whole = self.program.drafts.declared_bytes(binding.buffer)
+        if whole is None:
+            whole = 0 if declared_only else self._buffer(binding.buffer).extent
+        return max(whole - binding.offset, 0)
+
+    def _dispatch(self, position: int, dispatch: Dispatch) -> None:
+        lifted, fragment, constants = self._lower(dispatch)
+        for diagnostic in (*lifted.formulas.warnings, *fragment.promises):
+            self._tell(diagnostic, dispatch)
+        graph = fragment.graph
+        _check_aliases(dispatch, lifted, {**graph.inputs, **graph.outputs})
+        used = {*graph.outputs.values(), *(tensor for op in graph.ops for tensor in op.operands)}
+        fields = {parameter.name for parameter in lifted.step.parameters if not parameter.values}
+        reads = {}
+        for name, tensor in graph.inputs.items():
+            binding = replace(dispatch.binding(name), size=byte_size(tensor))
+            if name in lifted.formulas.reads and name not in fields:
+                self._note_read(binding, lifted.formulas.read_ranges.get(name), dispatch)
+            if tensor in used and name not in fields:
+                reads[name] = self._contents(binding)
+        for name, tensor in graph.outputs.items():
+            binding, result = dispatch.binding(name), Result(position, name)
+            whole = Piece(binding.offset, binding.offset + byte_size(tensor), result, 0, result)
+            if name in graph.inputs:
+                # The rest is what the buffer held, and still has its earlier writers.
+                start, end = lifted.formulas.write_ranges.get(name, (0, 0))
+                if self._buffer(binding.buffer).is_written and start < end:
+                    whole = whole.cut(binding.offset + start, binding.offset + end)
+            self._write(binding, [whole])
+        self.program.steps[position] = Lowered(dispatch, lifted, fragment, constants, reads)
+
+    def _lower(self, dispatch: Dispatch) -> tuple[Lifted, Fragment, dict[str, np.ndarray]]:
+        draft = self.program.drafts.of(dispatch)
+        sizes: dict[str, int] = {}
+        while True:
+            try:
+                lifted = self.lifter.lifted(draft, sizes)
+                constants = self._constants(dispatch, lifted)
+                return lifted, self._classify(dispatch, lifted, constants), constants
+            except MissingSize as missing:
+                if missing.buffer in sizes:
+                    raise
+                variable = next(v for v in resources(dispatch) if v.name == missing.buffer)
+                known = self._remaining(dispatch.binding(variable.name))
+                sizes[variable.name] = known or self.lifter.assumed_size(variable)
+
+    def _constants(self, dispatch: Dispatch, lifted: Lifted) -> dict[str, np.ndarray]:
+        """The bindings that are a range of one weight."""
+        constants = {}
+        for name in lifted.formulas.reads:
+            binding = dispatch.binding(name)
+            pieces = self._buffer(binding.buffer).known(binding.offset, _end(binding))
+            if len(pieces) == 1 and pieces[0].start == binding.offset:
+                (piece,) = pieces
+                if isinstance(piece.source, Weight):
+                    data = self.program.used_weights[piece.source.buffer]
+                    constants[name] = data[piece.offset : piece.offset + piece.size]
+                    self.program.consumed.update(filter(None, [piece.writer]))
+        return constants
+
+    def _classify(
+        self, dispatch: Dispatch, lifted: Lifted, constants: Mapping[str, np.ndarray]
+    ) -> Fragment:
+        keep = tuple(name for name in lifted.formulas.writes if self._holds(dispatch.binding(name)))
+        shapes: dict[str, Shape] = {}
+        for variable in resources(dispatch):
+            binding = dispatch.binding(variable.name)
+            is_whole = binding == Binding(binding.buffer) and self.bindings_of[binding.buffer] == 1
+            if is_whole and binding.buffer in self.pipeline.shapes:
+                shapes[variable.name] = self.pipeline.shapes[binding.buffer]
+        key = lifted, keep, *shapes.items()
+        if not constants and key in self.fragments:
+            return self.fragments[key]
+        fragment = classify(lifted.formulas, constants=constants, keep=keep, shapes=shapes)
+        if not constants:
+            self.fragments[key] = fragment
+        return fragment
+
+    def _holds(self, binding: Binding) -> bool:
+        """Is there anything in the range that a write to part of it must keep?"""
+        buffer = self._buffer(binding.buffer)
+        return buffer.is_input or any(p.source for p in buffer.known(binding.offset, _end(binding)))
+
+    def _note_read(self, binding: Binding, part: tuple[int, int] | None, command: Command) -> None:
+        buffer = self._buffer(binding.buffer)
+        if not buffer.is_written and not buffer.pieces:
+            buffer.is_input = True
+        start, end = (binding.offset + edge for edge in part or (0, binding.size or 0))
+        self.program.consumed.update(p.writer for p in buffer.known(start, end) if p.writer)
+        if not buffer.is_input and (gaps := buffer.gaps(start, end)):
+            message = (
+                f"reads bytes {gaps[0][0]} to {gaps[0][1]} of `{buffer.name}`, "
+                "which nothing wrote, so they are zero"
+            )
+            advice = f"if they come from an earlier run, list `{buffer.name}` in `inout`"
+            self._tell(Diagnostic("warning", message, help=advice), command)
+
+    def _contents(self, binding: Binding) -> tuple[Piece, ...]:
+        return self._buffer(binding.buffer).contents(binding.offset, _end(binding))
+
+    def _write(self, binding: Binding, pieces: list[Piece], is_sized: bool = True) -> None:
+        buffer = self._buffer(binding.buffer)
+        declared = self.program.drafts.declared_bytes(buffer.name)
+        if declared and pieces[-1].end > declared:
+            raise BadInput(f"it writes past the end of `{buffer.name}`, which has {declared} bytes")
+        buffer.write(pieces)
+        if is_sized:
+            buffer.extent = max(buffer.extent, pieces[-1].end)
+
+    def _copy(self, position: int, copy: Copy) -> None:
+        size = copy.source.size or self._remaining(copy.source)
+        if not size:
+            raise BadInput(
+                f"the size of `{copy.source.buffer}` is not known", help="give the copy a `size`"
+            )
+        source = replace(copy.source, size=size)
+        self._note_read(source, None, copy)
+        shift, writer = copy.target.offset - source.offset, Result(position, "")
+        moved = [
+            replace(piece, start=piece.start + shift, end=piece.end + shift, writer=writer)
+            for piece in self._contents(source)
+        ]
+        self._write(copy.target, moved)
+        self.program.copies[position] = size
+
+
+def _end(binding: Binding) -> int:
+    return binding.offset + binding.size if binding.size else MAX_BUFFER_BYTES
+
+
+def _check_aliases(dispatch: Dispatch, lifted: Lifted, tensors: Mapping[str, Tensor]) -> None:
+    """WebGPU forbids binding the same bytes twice if either binding is written."""
+    formulas = lifted.formulas
+    names = [name for name in dict.fromkeys((*formulas.writes, *formulas.reads)) if name in tensors]
+    for written, other in combinations(names, 2):
+        first, second = dispatch.binding(written), dispatch.binding(other)
+        if written not in formulas.writes or first.buffer != second.buffer:
+            continue
+        end = min(
+            first.offset + byte_size(tensors[written]), second.offset + byte_size(tensors[other])
+        )
+        if max(first.offset, second.offset) < end:
+            raise BadInput(
+                f"`{written}` is written, and `{other}` is bound to the same bytes of "
+                f"`{first.buffer}`, so the result is not defined",
+                help="bind one of them to another buffer or range",
+            )

@@ -1,0 +1,109 @@
+"""What the user should hear about a program and its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from grammar.diagnostics import BadInput, Diagnostic, Span, Unsupported
+from lowering.graph.ir import Graph, Tensor
+from lowering.launch.drafts import resources
+from lowering.launch.names import quoted, suggest
+from lowering.launch.pipeline import Dispatch, Pipeline, placed, within
+from lowering.link.program import Program
+from lowering.misses import Miss
+
+CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
+
+
+def generic_lowerings(program: Program) -> list[tuple[Dispatch, Miss]]:
+    """Each miss once, with the first step that has it and a count over all steps."""
+    found: dict[tuple[str, Span | None], tuple[Dispatch, Miss]] = {}
+    for step in program.steps.values():
+        for miss in step.fragment.misses:
+            dispatch, known = found.get((miss.key, miss.span), (step.dispatch, None))
+            count = miss.count + (known.count if known else 0)
+            found[miss.key, miss.span] = dispatch, replace(miss, count=count)
+    return list(found.values())
+
+
+def generic_warning(dispatch: Dispatch, miss: Miss) -> Diagnostic:
+    message = f"generic lowering with {miss.fallback}: {miss.reason}"
+    advice = "the result is right, but may be slow, and an NPU may not take it"
+    return placed(Diagnostic("warning", message, miss.span, help=advice), dispatch)
+
+
+def refuse_generic(misses: Sequence[tuple[Dispatch, Miss]]) -> None:
+    """For --require-native."""
+    if misses:
+        (dispatch, first), *others = misses
+        with within(dispatch):
+            raise Unsupported(
+                f"--require-native forbids the generic lowering with {first.fallback}: "
+                f"{first.reason}",
+                first.span,
+                labels=[(miss.span, miss.reason) for _, miss in others if miss.span],
+                help="rewrite this part of the kernel, or leave out --require-native",
+            )
+
+
+def runtime_filters(program: Program, graph: Graph) -> Iterator[Diagnostic]:
+    """A warning for each input that is a convolution's filter, perhaps rearranged."""
+    origin: dict[Tensor, str] = {tensor: name for name, tensor in graph.inputs.items()}
+    filters: dict[str, None] = {}
+    for op in graph.ops:
+        sources = [tensor for tensor in op.operands if tensor.data is None]
+        if op.kind in CONVOLUTIONS:
+            if (weights := op.inputs[1]) in origin:
+                filters[origin[weights]] = None
+        elif len(sources) == 1 and sources[0] in origin:
+            origin |= dict.fromkeys(op.outputs, origin[sources[0]])
+    for dispatch in program.pipeline.dispatches if filters else ():
+        for variable in resources(dispatch):
+            name = dispatch.binding(variable.name).buffer
+            if filters.pop(name, True) is None:
+                message = (
+                    f"`{name}` is a graph input, so an NNAPI driver will refuse this convolution; "
+                    "the GPU delegate takes it, but competes with the display"
+                )
+                advice = f"bake the filter in with --weights <DIR>/{name}.bin"
+                yield placed(Diagnostic("warning", message, variable.span, help=advice), dispatch)
+
+
+def unused_weights(pipelines: Sequence[Pipeline]) -> Iterator[Diagnostic]:
+    bound = dict.fromkeys(
+        binding.buffer
+        for p in pipelines
+        for command in p.commands
+        for binding in command.bindings()
+    )
+    given = dict.fromkeys(name for pipeline in pipelines for name in pipeline.weights)
+    if unused := [name for name in given if name not in bound]:
+        others = [name for name in bound if name not in given]
+        yield Diagnostic(
+            "warning",
+            f"no step uses the weight{'s' * (len(unused) > 1)} {quoted(unused)}",
+            help=suggest(unused[0], others, "buffers without weights"),
+        )
+
+
+def check_weight_sizes(program: Program) -> None:
+    """A kernel's weight that is longer than its buffer was made for other sizes.
+
+    A manifest binds ranges of its weights, so there a longer one is no mistake.
+    """
+    if program.pipeline.manifest:
+        return
+    for name, data in program.used_weights.items():
+        users = [step for step in program.steps.values() if name in step.fragment.reaches]
+        is_sized = any(name in step.lifted.step.sizes for step in users)
+        needed = max((step.fragment.reaches[name] for step in users), default=data.size)
+        if data.size > needed and not is_sized:
+            with within(users[0].dispatch):
+                raise BadInput(
+                    f"wrong size: `{name}` has {data.size} bytes in "
+                    f"{program.pipeline.weights[name].origin}, but the kernel reads {needed}",
+                    next(v.span for v in resources(users[0].dispatch) if v.name == name),
+                    help="check the sizes given with --param; "
+                    f"if the buffer really is longer, say so with --shape {name}=...",
+                )

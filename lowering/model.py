@@ -1,0 +1,88 @@
+"""A compiled model, with all that was learnt on the way."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lowering.graph.ir import Graph
+from lowering.launch.assume.guess import Assumption
+from lowering.launch.values import spell
+from lowering.link.program import Lowered, Program
+from lowering.misses import Miss
+from lowering.version import VERSION
+
+if TYPE_CHECKING:
+    from lowering.devices.placement import Placement
+    from lowering.quantize.accuracy import Accuracy
+    from lowering.verify.check import Verification
+
+METADATA_KEY = "nxpu"
+METADATA_VERSION = 1
+MOST_RECORDED_STEPS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """One pipeline, compiled. `program` has its kernels and formulas; `graph` is what is written."""
+
+    program: Program
+    graph: Graph
+    classified_as: str
+    misses: tuple[Miss, ...]
+    verification: Verification | None = None
+    placement: Placement | None = None
+    accuracy: Accuracy | None = None
+
+    @property
+    def name(self) -> str:
+        return self.program.pipeline.name
+
+    @property
+    def entry_points(self) -> list[str]:
+        return [step.dispatch.entry.name for step in self.program.steps.values()]
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return list(self.program.guess.assumptions.values()) if self.program.guess else []
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    data: bytes
+    signatures: tuple[Signature, ...]
+
+
+def metadata(signatures: Sequence[Signature]) -> dict[str, bytes]:
+    """What the model was made from. It has no path or time, so that builds repeat."""
+    programs = [signature.program for signature in signatures]
+    steps = [step for program in programs for step in program.steps.values()]
+    digests = dict.fromkeys(step.dispatch.kernel.module.digest for step in steps)
+    values = [_values(step) for step in steps]
+    record = {
+        "schema_version": METADATA_VERSION,
+        "compiler": f"nxpu {VERSION}",
+        "source_sha256": _hash("".join(digests)) if len(digests) != 1 else next(iter(digests)),
+        # A network's values would take more room than a microcontroller can spare.
+        **({"values": values} if len(values) <= MOST_RECORDED_STEPS else {}),
+        "values_sha256": _hash(json.dumps(values)),
+    }
+    return {METADATA_KEY: json.dumps(record, separators=(",", ":")).encode()}
+
+
+def _values(lowered: Lowered) -> Mapping[str, object]:
+    step = lowered.lifted.step
+    record = {
+        "entry": step.entry.name,
+        "dispatch": step.dispatch,
+        "params": {field.path: spell(field.values) for field in step.parameters if field.values},
+        "overrides": {o.name: spell((value,)) for o, value in lowered.lifted.overrides.items()},
+    }
+    return {key: value for key, value in record.items() if value}
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,119 @@
+"""From what a user names, on the command line or in Python, to pipelines."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from grammar.diagnostics import BadInput, Diagnostic
+from grammar.text import decode
+from lowering.launch.arrays import Stored, in_memory, open_arrays
+from lowering.launch.given import Launch, entry_pipeline, load_kernel
+from lowering.launch.manifest import Source, pipeline_from, read_manifest
+from lowering.launch.pipeline import Kernel, Pipeline
+from lowering.launch.reading import MAX_TEXT_BYTES, read_text
+from lowering.launch.tables import Table
+from lowering.launch.values import as_values, read_values
+from lowering.link.listener import Listener
+
+STANDARD_INPUT = "<stdin>"
+FilePath = str | PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """A manifest's tables, made in memory. Its paths are relative to `folder`."""
+
+    name: str
+    items: Mapping[str, Any] = field(default_factory=dict)
+    folder: Path = Path()
+
+
+Input = Path | Source | Manifest
+
+
+def is_manifest(input_: Input) -> bool:
+    is_toml = isinstance(input_, Path) and input_.suffix.lower() == ".toml"
+    return is_toml or isinstance(input_, Manifest)
+
+
+def stem_of(input_: Input) -> str:
+    """A name for what is made from `input_`, fit to be part of a file name."""
+    name = Path(input_.name).stem
+    return "stdin" if name == STANDARD_INPUT else re.sub(r"[^\w.+ -]", "_", name) or "output"
+
+
+def open_weights(sources: Iterable[FilePath | Mapping[str, Any]]) -> dict[str, Stored]:
+    weights: dict[str, Stored] = {}
+    for source in sources:
+        if isinstance(source, Mapping):
+            weights |= {name: in_memory(name, array) for name, array in source.items()}
+            continue
+        if not (arrays := open_arrays(Path(source))):
+            raise BadInput(f"{source} holds no arrays", help="name its files NAME.bin or NAME.npy")
+        weights |= arrays
+    return weights
+
+
+def launch_from(
+    *,
+    params: Mapping[str, Any],
+    weights: Iterable[FilePath | Mapping[str, Any]],
+    params_files: Iterable[Path] = (),
+    **others: Any,
+) -> Launch:
+    """`others` are fields of a Launch. A value in `params` wins over one in a file."""
+    values = {name: value for path in params_files for name, value in read_values(path).items()}
+    return Launch(params=values | as_values(params), weights=open_weights(weights), **others)
+
+
+def named_input(path: Path) -> Path | Source:
+    """What a word on the command line stands for."""
+    if path != Path("-"):
+        return path
+    return Source(decode(sys.stdin.buffer.read(MAX_TEXT_BYTES), STANDARD_INPUT), STANDARD_INPUT)
+
+
+def read_kernel(input_: Path | Source, launch: Launch) -> Kernel:
+    if isinstance(input_, Path):
+        input_ = Source(read_text(input_), str(input_))
+    return load_kernel(input_.text, input_.name, launch.defines, launch.include)
+
+
+def read_pipeline(input_: Input, launch: Launch, listener: Listener) -> Pipeline:
+    """A manifest's commands, or a kernel file's entry points in order."""
+    if is_manifest(input_) and (launch.entries or launch.dispatch):
+        raise BadInput("--entry and --dispatch do not apply to a manifest, whose steps give them")
+    if isinstance(input_, Manifest):
+        return pipeline_from(Table(input_.items, input_.name), input_.folder, launch)
+    if isinstance(input_, Path) and is_manifest(input_):
+        return read_manifest(input_, launch)
+    kernel = read_kernel(input_, launch)
+    for name, reason in () if launch.entries else kernel.module.unsupported:
+        message = f"entry point '{name}' is left out: {reason.message}"
+        listener.show(Diagnostic("warning", message, reason.span, reason.labels, reason.help))
+    return entry_pipeline(kernel, launch)
+
+
+def read_signatures(inputs: Sequence[Input], launch: Launch, listener: Listener) -> list[Pipeline]:
+    """Several manifests are the signatures of one model, each named as its file is."""
+    pipelines = [read_pipeline(input_, launch, listener) for input_ in inputs]
+    if len(pipelines) == 1:
+        return pipelines
+    names = distinct_stems(inputs)
+    return [replace(pipeline, name=name) for pipeline, name in zip(pipelines, names, strict=True)]
+
+
+def distinct_stems(inputs: Sequence[Input]) -> list[str]:
+    """Files of one name, such as the manifests of two recordings, go by their folders."""
+    stems = [stem_of(input_) for input_ in inputs]
+    if len(set(stems)) < len(stems):
+        stems = [i.resolve().parent.name if isinstance(i, Path) else stem_of(i) for i in inputs]
+    if len(set(stems)) < len(stems):
+        raise BadInput("the inputs must differ in name, or in the names of their folders")
+    return stems

@@ -1,0 +1,104 @@
+"""Everything that a compile learnt, as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from grammar.diagnostics import Diagnostic
+from lowering.version import VERSION
+from nxpu_cli.console import as_json
+
+if TYPE_CHECKING:
+    from lowering.graph.ir import Tensor
+    from lowering.misses import Miss
+    from lowering.model import Signature
+    from lowering.options import Verify
+    from nxpu_cli.build import Built
+
+SCHEMA_VERSION = 1
+
+
+def report(
+    models: Sequence[Built], diagnostics: Sequence[Diagnostic], verify: Verify
+) -> dict[str, Any]:
+    """`models` has an entry for each signature of each file."""
+    pairs = [(built, signature) for built in models for signature in built.model.signatures]
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "compiler": f"nxpu {VERSION}",
+        "diagnostics": [as_json(diagnostic) for diagnostic in diagnostics],
+        "models": [_model(built, signature, verify) for built, signature in pairs],
+        "misses": [_miss(miss) for _, signature in pairs for miss in signature.misses],
+    }
+
+
+def report_bytes(contents: Mapping[str, Any]) -> bytes:
+    return (json.dumps(_finite(contents), indent=2) + "\n").encode()
+
+
+def _finite(item: Any) -> Any:
+    """JSON has no infinity and no NaN."""
+    if isinstance(item, Mapping):
+        return {key: _finite(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_finite(value) for value in item]
+    return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def _model(built: Built, signature: Signature, verify: Verify) -> dict[str, Any]:
+    graph, verification = signature.graph, signature.verification
+    unchecked = {"status": "loaded" if verify == "load" else "skipped"}
+    steps = signature.program.steps.values()
+    promises = dict.fromkeys(promise for step in steps for promise in step.fragment.promises)
+    entry = {
+        "file": built.file_name,
+        "bytes": len(built.model.data),
+        "signature": signature.name,
+        "entry_points": signature.entry_points,
+        "classified_as": signature.classified_as,
+        "inputs": _ports(graph.inputs),
+        "outputs": _ports(graph.outputs),
+        "ops": [op.kind for op in graph.ops],
+        "assumed": {
+            each.name if each.flag != "--dispatch" else f"{each.name}.dispatch".lstrip("."): (
+                each.values[0] if len(each.values) == 1 else list(each.values)
+            )
+            for each in signature.assumptions
+        },
+        "promises": [as_json(promise) for promise in promises],
+        "verification": verification.as_json() if verification else unchecked,
+        **built.notes,
+    }
+    if signature.accuracy is not None:
+        entry["accuracy"] = signature.accuracy.as_json()
+    if signature.placement is not None:
+        from lowering.devices.report import placement_report
+
+        entry["placement"] = placement_report(signature.placement)
+    return entry
+
+
+def _ports(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "dtype": tensor.dtype,
+            "shape": list(tensor.shape),
+            "shape_signature": list(tensor.signature or tensor.shape),
+        }
+        for name, tensor in tensors.items()
+    ]
+
+
+def _miss(miss: Miss) -> dict[str, Any]:
+    return {
+        "key": miss.key,
+        "fallback": miss.fallback,
+        "device": miss.device,
+        "reason": miss.reason,
+        "source": miss.span and f"{miss.span.file}:{miss.span.line}",
+        "count": miss.count,
+    }
