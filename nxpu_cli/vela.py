@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,12 +71,13 @@ def require_vela(config: str) -> None:
         raise BadInput("Arm's Vela compiler is not installed", help="pip install 'nxpu[vela]'")
 
 
-def run_vela(model: bytes, config: str) -> VelaResult:
+def run_vela(model: bytes, config: str, flags: Sequence[str] = ()) -> VelaResult:
+    """`flags` are further options of Vela's own."""
     require_vela(config)
     with tempfile.TemporaryDirectory(prefix="nxpu-vela-") as name:
         folder = Path(name)
         (folder / "model.tflite").write_bytes(model)
-        printed = _run(folder, config)
+        printed = _run(folder, config, flags)
         try:
             (summary,) = folder.glob("model_summary_*.csv")
             (figures,) = csv.DictReader(summary.read_text().splitlines())
@@ -93,11 +95,11 @@ def run_vela(model: bytes, config: str) -> VelaResult:
             raise CompileError(f"Vela gave no result: {_last_line(printed)}") from None
 
 
-def _run(folder: Path, config: str) -> str:
+def _run(folder: Path, config: str, flags: Sequence[str]) -> str:
     command = [sys.executable, "-m", "ethosu.vela", "model.tflite", "--output-dir", "."]
     try:
         done = subprocess.run(
-            [*command, "--accelerator-config", config],
+            [*command, "--accelerator-config", config, *flags],
             cwd=folder,
             capture_output=True,
             text=True,

@@ -9,9 +9,11 @@ from tests.support.quantized import Network, kinds
 
 pytest.importorskip("ethosu.vela")
 
+QUICK_ALLOCATOR = ("--tensor-allocator", "LinearAlloc")
+
 
 def side_by_side(names):
-    """Several networks in one model, since Vela is slow to start (and slow on very wide ones)."""
+    """Several networks in one model, since Vela is slow to start."""
     builder, inputs, outputs, draws = Builder(), {}, {}, {}
     for name in names:
         net = ON_EVERY_ETHOS[name]
@@ -25,13 +27,13 @@ def side_by_side(names):
 @pytest.mark.parametrize(
     ("config", "names"),
     [
-        *(("ethos-u55-128", list(ON_EVERY_ETHOS)[start::4]) for start in range(4)),
+        ("ethos-u55-128", list(ON_EVERY_ETHOS)),
         ("ethos-u65-256", ["residual block", "layer norm", "attention"]),
-        ("ethos-u85-256", ["residual block", "layer norm", "attention"]),
+        ("ethos-u85-256", list(ON_EVERY_ETHOS)),
     ],
 )
 def test_vela_takes_int8_models_whole(config, names):
-    result = run_vela(side_by_side(names), config)
+    result = run_vela(side_by_side(names), config, QUICK_ALLOCATOR)
     assert (result.cpu_operators, result.refusals) == (0, ())
     assert result.cycles > 0 and result.milliseconds > 0
     assert set(kinds(read(result.model).graph)) == {"CUSTOM"}
