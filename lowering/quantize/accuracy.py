@@ -97,13 +97,18 @@ class _Noise:
 
 
 def measure(
-    quantized: Quantized, model: Model, *, per_op: bool = False, signature: str | None = None
+    quantized: Quantized,
+    model: Model,
+    *,
+    per_op: bool = False,
+    signature: str | None = None,
+    runtime: str = "litert",
 ) -> Accuracy:
     """Raises if the model does not run, or an output is below the settings' `min_snr`."""
     reference, settings = quantized.reference, quantized.settings
     noises = {key: _Noise() for key in reference.outputs}
     count = 0
-    with Session(serialize(reference)) as exact, Session(model) as final:
+    with Session(serialize(reference)) as exact, Session(model, runtime=runtime) as final:
         drawn = _random_in_domain(reference, exact) if quantized.samples is None else []
         for feeds in islice(quantized.samples or drawn, MOST_SAMPLES):
             expected = exact.run(feeds)
