@@ -6,6 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from lowering.devices import advice
 from lowering.devices.costs import byte_size
 from lowering.devices.placement import Placement
 from lowering.devices.report import placement_report
-from lowering.emit import Model, tensor_names
+from lowering.emit import Model, read, tensor_names
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.printer import format_type
 from lowering.graph.table import OPERATIONS, version
+from lowering.launch.reading import parse_json
 from nxpu_cli.columns import columns
 
 SCHEMA_VERSION = 1
@@ -27,7 +29,14 @@ LONGEST_METADATA = 1 << 20
 Placements = Mapping[str, Placement]
 
 
-def require_order(graph: Graph, file: str) -> None:
+def read_model(data: bytes, file: str) -> Model:
+    model = read(data, file)
+    for graph in model.signatures.values():
+        _require_order(graph, file)
+    return model
+
+
+def _require_order(graph: Graph, file: str) -> None:
     """Partitions mean something only if each tensor is computed once, before it is read."""
     last = {tensor: position for position, op in enumerate(graph.ops) for tensor in op.outputs}
     for position, op in enumerate(graph.ops):
@@ -106,11 +115,10 @@ def _plain(value: object) -> object:
 def _metadata(value: bytes) -> object:
     """A JSON object (nxpu writes one), or text, or else just the size."""
     text = value[:LONGEST_METADATA].rstrip(b"\0").decode(errors="replace")
-    try:
-        if isinstance(parsed := json.loads(text, parse_constant=str), dict):
+    with suppress(BadInput, ValueError):
+        if isinstance(parsed := parse_json(text, "metadata"), dict):
+            json.dumps(parsed, allow_nan=False)  # raises on what strict JSON cannot hold
             return parsed
-    except (ValueError, RecursionError):
-        pass
     readable = text.isprintable() and "\ufffd" not in text and len(value) <= LONGEST_METADATA
     return text if readable else f"<{len(value)} bytes>"
 

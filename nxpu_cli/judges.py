@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -15,17 +16,20 @@ from lowering.verify import interpreter
 from nxpu_cli.vela import run_vela
 
 PROBE_SECONDS = 60
+# The default allocator searches for minutes on many small tensors, and moves no op.
+QUICK_VELA = ("--tensor-allocator", "LinearAlloc")
 
 
 def judge_for(profile: Profile) -> Judge:
     """Raises if the tool fails the plainest model, so that its absence does not pass for drift."""
-    judge = partial(vela_takes, config=profile.tool_config) if profile.tool == "vela" else _runs
+    vela = partial(vela_takes, config=profile.tool_config, flags=QUICK_VELA)
+    judge = vela if profile.tool == "vela" else _runs
     judge(probe_graph(probes()[:1]))
     return judge
 
 
-def vela_takes(graph: Graph, config: str) -> list[bool]:
-    return taken_by_vela(graph, read(run_vela(serialize(graph), config).model).graph)
+def vela_takes(graph: Graph, config: str, flags: Sequence[str] = ()) -> list[bool]:
+    return taken_by_vela(graph, read(run_vela(serialize(graph), config, flags).model).graph)
 
 
 def _runs(graph: Graph) -> list[bool]:

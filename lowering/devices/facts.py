@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import permutations
 from typing import get_args
 
 import numpy as np
@@ -174,18 +175,56 @@ def _broadcast_choices(site: Site) -> bool:
     return any(t.size > 1 and t.shape != site.result.shape for t in choices if site.result)
 
 
-def _resize_factor(site: Site) -> int | None:
-    """The one whole factor of the axes that change; 1 if nothing needs blending; else 0."""
+def _resize_factors(site: Site) -> set[float]:
+    """Of height and width. An axis with nothing to blend has none."""
     if site.result is None or not site.op.kind.startswith("RESIZE"):
-        return None
+        return set()
     before, after = _nhwc(_shape(site))[1:3], _nhwc(site.result.shape)[1:3]
-    if before in (after, (1, 1)):
-        return 1
     corner = int(bool(site.op.options.get("align_corners")))
-    pairs = [(old, new) for old, new in zip(before, after, strict=True) if (old, new) != (1, 1)]
-    factors = {(new - corner) / max(old - corner, 1) for old, new in pairs}
-    factor = factors.pop()
-    return int(factor) if not factors and factor > 1 and factor.is_integer() else 0
+    pairs = [] if before in (after, (1, 1)) else zip(before, after, strict=True)
+    return {(new - corner) / max(old - corner, 1) for old, new in pairs if (old, new) != (1, 1)}
+
+
+def _resize_factor(site: Site) -> int | None:
+    """The whole factor that the axes share, or else 0."""
+    if not (factors := _resize_factors(site)):
+        return None
+    return int(max(factors)) if len(factors) == 1 and max(factors).is_integer() else 0
+
+
+def _exact_upscale(site: Site) -> bool | None:
+    """Whether a transposed convolution's result is the smallest that holds all it should."""
+    kernel, strides = _kernel(site), _strides(site)
+    if site.op.kind != "TRANSPOSE_CONV" or site.result is None:
+        return None
+    valid = site.op.options.get("padding") == "VALID"
+    sides = _nhwc(_shape(site))[1:3], _nhwc(site.result.shape)[1:3]
+    axes = zip(*sides, kernel, strides, strict=False)
+    return all(new == old * step + valid * max(taps - step, 0) for old, new, taps, step in axes)
+
+
+def _permutation(site: Site) -> str | None:
+    order = integers(site.operand(1)) if site.op.kind == "TRANSPOSE" else None
+    if order is None:
+        return None
+    added = 4 - len(order)
+    axes = [*range(added), *(axis % len(order) + added for axis in order)]
+    return "".join("NHWC"[axis] for axis in axes) if added >= 0 else "other"
+
+
+def _indices(site: Site) -> Tensor | None:
+    return site.operand(0) if site.op.kind == "SCATTER_ND" else None
+
+
+def _skipped_axes(site: Site) -> int | None:
+    axes = working_axes(site) if site.op.kind == "GATHER" else None
+    return axes[0] - site.op.options.get("batch_dims", 0) if axes else None
+
+
+def _is_distinct(tensor: Tensor) -> bool:
+    if tensor.data is None or tensor.data.dtype.kind != "i":
+        return False
+    return np.unique(tensor.data).size == tensor.size
 
 
 def _zero_constants(site: Site) -> bool | None:
@@ -224,7 +263,7 @@ FACTS: dict[str, Fact] = {
     "input": Fact(_ORIGINS, lambda s: s.origin(s.main_index)),
     "weights": Fact(_ORIGINS, lambda s: s.origin(1) if s.weights else None),
     "bias": Fact((*_ORIGINS, "none"), _bias),
-    "indices": Fact(_ORIGINS, lambda s: s.origin(0 if s.op.kind == "SCATTER_ND" else 1)),
+    "distinct_indices": Fact(bool, _of(_indices, _is_distinct)),
     "parameters": Fact(_ORIGINS, _parameters),
     "inputs": Fact(int, lambda s: sum(1 for _ in s.data_inputs())),
     "constant_inputs": Fact(int, lambda s: sum(t.data is not None for t in s.data_inputs())),
@@ -243,6 +282,9 @@ FACTS: dict[str, Fact] = {
     "thinnest": Fact(int, _of(_main, lambda t: min(_nhwc(t.shape)[1:]))),
     "output_depth": Fact(int, _of(_result, lambda t: _nhwc(t.shape)[3])),
     "output_rows": Fact(int, _of(_result, lambda t: math.prod(t.shape[:-1]))),
+    "longest": Fact(int, _of(_main, lambda t: max(t.shape, default=1))),
+    "largest_slab": Fact(int, _of(_main, lambda t: math.prod(sorted(t.shape)[2:]))),
+    "scalars": Fact(bool, lambda s: any(t.data is None and not t.rank for t in s.data_tensors())),
     "broadcasts": Fact(bool, _broadcasts),
     "mixed_ranks": Fact(bool, _mixed_ranks),
     "broadcasts_choices": Fact(bool, _broadcast_choices),
@@ -250,7 +292,9 @@ FACTS: dict[str, Fact] = {
     "along_batch": Fact(bool, lambda s: _along(s, 4)),
     "along_depth": Fact(bool, lambda s: _along(s, 1)),
     "axes": Fact(int, lambda s: None if (axes := working_axes(s)) is None else len(axes)),
-    "first_axis": Fact(int, lambda s: min(working_axes(s) or (), default=None)),
+    "skipped_axes": Fact(int, _skipped_axes),
+    "index_depth": Fact(int, _of(_indices, lambda t: _nhwc(t.shape)[3])),
+    "permutation": Fact((*map("".join, permutations("NHWC")), "other"), _permutation),
     "longest_axis": Fact(int, lambda s: _axes_extent(s, max)),
     "axes_elements": Fact(int, lambda s: _axes_extent(s, math.prod)),
     # Windows
@@ -263,5 +307,7 @@ FACTS: dict[str, Fact] = {
     "kernel_area": Fact(int, lambda s: math.prod(_kernel(s))),
     "pads": Fact(bool, _pads),
     "groups": Fact(int, _groups),
+    "exact_upscale": Fact(bool, _exact_upscale),
     "resize_factor": Fact(int, _resize_factor),
+    "resizes_by_doubling": Fact(bool, lambda s: _resize_factors(s) <= {2**n for n in range(11)}),
 }

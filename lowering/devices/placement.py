@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -78,6 +79,8 @@ def assign(site: Site, targets: Targets) -> Assignment:
 def place(graph: Graph, targets: Targets) -> Placement:
     survey = Survey()
     assignments = tuple(assign(survey.visit(op), targets) for op in graph.ops)
+    if any(profile.folds_shapes for profile in targets.profiles):
+        assignments = _fold_shapes(graph, assignments)
     devices = [assignment.device.name for assignment in assignments if assignment.device]
     if len(devices) < len(assignments):
         return Placement(graph, targets, assignments)
@@ -85,6 +88,30 @@ def place(graph: Graph, targets: Targets) -> Placement:
     return Placement(
         graph, targets, assignments, partitions, _transfers(graph, partitions, targets)
     )
+
+
+def _fold_shapes(graph: Graph, assignments: tuple[Assignment, ...]) -> tuple[Assignment, ...]:
+    """Ops that only work out a RESHAPE's shape go with it, if its device's compiler drops them."""
+    # For each tensor, the device on which each of its uses would vanish, or None if it stays.
+    uses: dict[Tensor, dict[str | None, Assignment | None]] = defaultdict(dict)
+    for tensor in graph.outputs.values():
+        uses[tensor][None] = None
+    folded = []
+    for assignment in reversed(assignments):
+        op = assignment.site.op
+        readers = {name: user for tensor in op.outputs for name, user in uses[tensor].items()}
+        user = next(iter(readers.values())) if len(readers) == 1 else None
+        if user is not None:
+            assignment = Assignment(assignment.site, user.device, user.declined)
+        device = assignment.device
+        for position, operand in enumerate(op.inputs):
+            vanishes = user is not None or (op.kind, position) == ("RESHAPE", 1)
+            if operand is not None and vanishes and device is not None and device.folds_shapes:
+                uses[operand][device.name] = assignment
+            elif operand is not None:
+                uses[operand][None] = None
+        folded.append(assignment)
+    return tuple(reversed(folded))
 
 
 def _transfers(

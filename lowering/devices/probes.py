@@ -134,6 +134,8 @@ class _Maker:
         yield op("TANH", [x], self.data(x, 1 / (32768 if self.dtype == "int16" else 128)))
         yield op("L2_NORMALIZATION", [x], self.data(x, 1 / 128))
         yield op("CAST", [x], Tensor(x, "int16" if self.dtype == "int32" else "int32"))
+        if self.dtype != "bool":
+            yield op("BITCAST", [x], Tensor(x, self.dtype.replace("float", "int")))
         yield op("QUANTIZE", [x], _Maker("int8").data(x, 1 / 8))
         yield op("DEQUANTIZE", [x], Tensor(x, "float32"))
 
@@ -214,6 +216,10 @@ class _Maker:
         yield "depth stride", op("STRIDED_SLICE", [(6, 4), [0, 0], [6, 4], [1, 2]], (6, 2))
         for kind, operands in (("RESHAPE", [[4, 6]]), ("TRANSPOSE", [[1, 0]])):
             yield "no scale", op(kind, [Tensor((6, 4), "int8"), *operands], Tensor((4, 6), "int8"))
+        yield "a scalar", op("MUL", [x, ()], x)
+        yield "a constant scalar", op("MUL", [x, self.constant(())], x)
+        yield "two index axes", op("SCATTER_ND", [[[0, 1], [2, 3]], (2,), [6, 4]], (6, 4))
+        yield "a long axis", op("TRANSPOSE", [(70000, 2), [1, 0]], (2, 70000))
         resizable = [replace(self.data(x), signature=(1, -1, 8, 4)) for _ in range(2)]
         yield "resizable height", op("RELU", resizable[:1], resizable[1])
 

@@ -107,7 +107,10 @@ class Costs:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """A device at one of its `levels`. `checked_with` is the tool that confirmed it, if any."""
+    """A device at one of its `levels`. `checked_with` is the tool that confirmed it, if any.
+
+    A device that `folds_shapes` reads a RESHAPE's shape off its result, and ignores the operand.
+    """
 
     name: str
     kind: str
@@ -119,6 +122,7 @@ class Profile:
     support: tuple[Support, ...] = ()
     limits: tuple[Limit, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict)
+    folds_shapes: bool = False
     max_partitions: int | None = None
     max_partitions_fix: str = ""
     tool: str = ""

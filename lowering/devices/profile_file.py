@@ -36,7 +36,7 @@ TOOLS = ("interpreter", "vela")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _KEYS = (
     *("format", "name", "extends", "kind", "description", "memory", "levels", "default_level"),
-    *("costs", "partitions", "check", "sources", "support", "limit"),
+    *("folds_shapes", "costs", "partitions", "check", "sources", "support", "limit"),
 )
 _SCOPE_KEYS = ("ops", "except", "since", "until", "source")
 _OPS = tuple(names_of(BuiltinOperator).values())
@@ -78,9 +78,10 @@ def _load(reference: str, folder: Path, depth: int) -> Profile:
 
 
 def _name(table: Table) -> str:
-    # A report's `stats` has the key `failed` beside the devices' names.
-    if not _NAME.fullmatch(name := table.string("name")) or name == "failed":
+    if not _NAME.fullmatch(name := table.string("name")):
         raise table.error("name", "expected up to 64 letters, digits, `.`, `-` or `_`")
+    if name == "failed":
+        raise table.error("name", "`failed` is reserved, as a key of the report's `stats`")
     return name
 
 
@@ -102,6 +103,7 @@ def _extended(base: Profile, table: Table) -> Profile:
         kind=records.choice(table, "kind", KINDS) if "kind" in table.items else base.kind,
         description=records.text(table, "description", base.description),
         memory=records.text(table, "memory", base.memory),
+        folds_shapes=records.flag(table, "folds_shapes", base.folds_shapes),
         level=_level(table, "default_level", base.levels, base.level),
         costs=replace(base.costs, **{key: records.positive(costs, key) for key in costs.items}),
         sources={**base.sources, **{key: sources.string(key) for key in sources.items}},
@@ -171,8 +173,7 @@ def _support(table: Table, profile: Profile) -> Support:
 def _limit(table: Table, profile: Profile) -> Limit:
     table.allow((*_SCOPE_KEYS, "name", "when", "require", "reason", "fix", "fatal"))
     name, reason = table.string("name"), table.string("reason")
-    if not isinstance(fatal := table.items.get("fatal", False), bool):
-        raise table.error("fatal", "expected true or false")
+    fatal = records.flag(table, "fatal", False)
     decline = Decline(name, reason, _source(table, profile), records.text(table, "fix"), fatal)
     when, require = (
         tuple(_condition(side, key) for key in side.items)

@@ -51,6 +51,12 @@ def text(table: Table, key: str, default: str = "") -> str:
     return default if table.items.get(key) in (None, "") else table.string(key)
 
 
+def flag(table: Table, key: str, default: bool) -> bool:
+    if not isinstance(value := table.items.get(key, default), bool):
+        raise table.error(key, "expected true or false")
+    return value
+
+
 def choice(table: Table, key: str, known: Collection[str]) -> str:
     return _known(table, key, table.string(key), known)
 

@@ -15,7 +15,9 @@ from nxpu_cli.device_options import target_options
 @click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
 @target_options
 @click.option("--format", "format_", type=click.Choice(["text", "json"]), default="text")
+@click.pass_obj
 def command(
+    console: Console,
     path: Path,
     devices: tuple[str, ...],
     unavailable: tuple[str, ...],
@@ -29,21 +31,18 @@ def command(
     from lowering.devices import advice
     from lowering.devices.placement import place
     from lowering.devices.targets import resolve_targets
-    from lowering.emit import read
     from nxpu_cli import inspection
     from nxpu_cli.files import read_bytes
 
+    console.format = format_
     planned = devices or unavailable or require_npu
     targets = resolve_targets(devices, unavailable, require_npu) if planned else None
-    model = read(read_bytes(path), str(path))
-    for graph in model.signatures.values():
-        inspection.require_order(graph, str(path))
+    model = inspection.read_model(read_bytes(path), str(path))
     placements = {key: place(graph, targets) for key, graph in model.signatures.items() if targets}
     if format_ == "json":
         click.echo(json.dumps(inspection.as_json(model, placements), indent=2))
     else:
         click.echo(inspection.as_text(model, placements))
-    console = Console(format_)
     for diagnostic in dict.fromkeys(d for p in placements.values() for d in advice.remarks(p)):
         console.show(diagnostic)
     for placement in placements.values():

@@ -24,7 +24,8 @@ SCHEMA_VERSION = 1
     "reports", metavar="REPORT...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
 @click.option("--format", "format_", type=click.Choice(["text", "json"]), default="text")
-def command(reports: tuple[Path, ...], format_: str) -> None:
+@click.pass_obj
+def command(console: Console, reports: tuple[Path, ...], format_: str) -> None:
     """Count what took the generic lowering or fell off the NPU.
 
     Each REPORT is a JSON file from `nxpu compile --report`.
@@ -33,11 +34,10 @@ def command(reports: tuple[Path, ...], format_: str) -> None:
     from lowering.devices.records import json_table
     from nxpu_cli.files import read_text
 
+    console.format = format_
     bars, keyless = histogram(json_table(read_text(path), str(path)) for path in reports)
     if keyless:
-        Console(format_).show(
-            Diagnostic("warning", f"records left out for lack of a key: {keyless}")
-        )
+        console.show(Diagnostic("warning", f"records left out for lack of a key: {keyless}"))
     if format_ == "json":
         counts = {"schema_version": SCHEMA_VERSION, "reports": len(reports), "keyless": keyless}
         click.echo(json.dumps({**counts, "misses": [_record(bar) for bar in bars]}, indent=2))

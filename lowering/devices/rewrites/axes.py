@@ -14,6 +14,8 @@ from lowering.graph.table import ELEMENTWISE
 
 Groups = list[list[int]]
 
+_ALONG_LAST_AXIS = ("SOFTMAX", "LOG_SOFTMAX")
+
 
 def reshaped(tensor: Tensor, shape: Shape, out: Builder) -> Tensor:
     return tensor if tensor.shape == shape else out.op("RESHAPE", tensor, shape)
@@ -47,11 +49,16 @@ def broadcast_as_tile(op: Op, out: Builder) -> Tensor | None:
     return out.op("TILE", reshaped(op.operands[0], shape, out), repeats)
 
 
-def with_rank(op: Op, out: Builder, rank: int) -> Tensor | None:
-    """Neighbouring axes that the op treats alike are one axis, and leading ones may be added."""
-    if op.kind == "TRANSPOSE":
-        return _transpose_with_rank(op, out, rank)
-    if (roles := _roles(op)) is None or len(groups := _groups(roles)) > rank:
+def with_rank(op: Op, out: Builder, rank: int, trailing: int = 0) -> Tensor | None:
+    """Neighbouring axes that the op treats alike are one axis, and axes of extent 1 may be added.
+
+    `trailing` of those come last, and the rest first.
+    """
+    if op.kind in ("TRANSPOSE", "BATCH_MATMUL"):
+        return (_transpose_with_rank if op.kind == "TRANSPOSE" else _one_batch_axis)(op, out, rank)
+    if trailing and op.kind in _ALONG_LAST_AXIS:
+        return None
+    if (roles := _roles(op)) is None or len(groups := _groups(roles) + [[]] * trailing) > rank:
         return None
     groups = [[] for _ in range(rank - len(groups))] + groups
     if groups == [[axis] for axis in range(len(roles))] and _has_one_rank(op):
@@ -94,7 +101,7 @@ def _roles(op: Op) -> list[Hashable] | None:
 def _lone_axes(op: Op) -> list[int] | None:
     """The axes that must stay as they are, or None for an op that cannot be regrouped."""
     before, after = op.operands[0].shape, op.output.shape
-    if op.kind in ("SOFTMAX", "LOG_SOFTMAX"):
+    if op.kind in _ALONG_LAST_AXIS:
         return [-1]
     if op.kind == "CONCATENATION":
         return [op.options["axis"]]
@@ -155,6 +162,15 @@ def _per_axis_operands(op: Op, groups: Groups, shape: Shape) -> list:
         return [regrouped(first, [0] * rank), ends, steps]
     margins = list(zip(first[0::2], first[1::2], strict=True))
     return [regrouped(margins, [(0, 0)] * rank), *op.operands[2:]]
+
+
+def _one_batch_axis(op: Op, out: Builder, rank: int) -> Tensor | None:
+    """The batch axes of a product are one, if neither operand broadcasts along only some."""
+    batches = {math.prod(tensor.shape[:-2]) for tensor in (*op.operands, op.output)}
+    if rank != 3 or op.output.rank <= 3 or len(batches - {1}) > 1:
+        return None
+    stacks = [reshaped(t, (math.prod(t.shape[:-2]), *t.shape[-2:]), out) for t in op.operands]
+    return out.copy(op, stacks)[0]
 
 
 def _transpose_with_rank(op: Op, out: Builder, rank: int) -> Tensor | None:

@@ -106,9 +106,9 @@ def _form_for(
 
 
 def _touches(reshape: Op, op: Op) -> bool:
-    """Whether a RESHAPE leads from or to a tensor of `op` whose rank is above 4."""
+    """Whether a RESHAPE leads from or to a tensor of `op` whose rank is 0, or above 4."""
     ends = (reshape.operands[0], reshape.output)
-    return any(end.rank > 4 and end in (*op.operands, *op.outputs) for end in ends)
+    return any(not 0 < end.rank <= 4 and end in (*op.operands, *op.outputs) for end in ends)
 
 
 def _parts(op: Op, rule: Rule) -> tuple[Op, ...] | None:

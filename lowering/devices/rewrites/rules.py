@@ -41,4 +41,5 @@ RULES = (
     Rule("slices", axes.split_as_slices),
     Rule("TILE", axes.broadcast_as_tile),
     *(Rule("other axes", partial(axes.with_rank, rank=rank)) for rank in (4, 3, 2)),
+    Rule("other axes", partial(axes.with_rank, rank=4, trailing=1)),
 )

@@ -61,11 +61,10 @@ def _gelu(op: Op, out: Builder, coefficients: Sequence[float]) -> Tensor | None:
 
 def as_product(op: Op, out: Builder) -> Tensor | None:
     """square(x) == x * x, and -x == x * -1."""
-    if op.kind not in ("SQUARE", "NEG"):
+    if op.kind not in ("SQUARE", "NEG") or op.output.quantization is not None:
         return None
     x = op.operands[0]
-    factor = x if op.kind == "SQUARE" else _factor(-1.0, x, out)
-    return out.op("MUL", x, factor, quantization=op.output.quantization)
+    return out.op("MUL", x, x if op.kind == "SQUARE" else _factor(-1, x, out))
 
 
 def leaky_relu_as_prelu(op: Op, out: Builder) -> Tensor | None:

@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import pytest
+
+from lowering.devices.drift import DECLINED, FAILED, TAKEN, Drift, check_profile
+from lowering.devices.probes import probes
+from lowering.devices.profile_file import load_profile
+from lowering.devices.site import Survey
+from lowering.graph.table import OPERATIONS
+from nxpu_cli.judges import judge_for
+
+HOST = load_profile("cpu")
+PROBES = {probe.label: probe for probe in probes()}
+
+
+def drift(profile, *labels):
+    return check_profile(profile, HOST, judge_for(profile), [PROBES[n] for n in labels]).drift
+
+
+def test_the_interpreter_exposes_false_claims_and_false_denials():
+    labels = ("ADD float32", "ADD uint32", "SIN int8", "LESS int32", "TILE bool")
+    assert drift(HOST, *labels) == ()
+    assert drift(replace(HOST, limits=()), *labels) == (
+        Drift("ADD uint32", TAKEN, FAILED),
+        Drift("SIN int8", TAKEN, FAILED),
+    )
+    assert drift(replace(HOST, support=()), "ADD float32") == (Drift("ADD float32", FAILED, TAKEN),)
+
+
+def test_vela_exposes_a_profile_of_the_wrong_device():
+    pytest.importorskip("ethosu")
+    mislabelled = replace(load_profile("ethos-u85"), tool_config="ethos-u55-128")
+    labels = ("ADD int8", "ADD float32", "DIV int8", "SELECT_V2 int8", "HARD_SWISH float32")
+    assert drift(mislabelled, *labels) == (
+        Drift("DIV int8", TAKEN, DECLINED),
+        Drift("SELECT_V2 int8", TAKEN, DECLINED),
+    )
+
+
+def test_every_op_that_nxpu_writes_has_a_probe():
+    assert OPERATIONS.keys() - {probe.op.kind for probe in PROBES.values()} == {"WHILE"}
+
+
+def test_the_cpu_takes_every_type_that_nxpu_may_write():
+    sites = [Survey().visit(probe.op) for probe in PROBES.values() if probe.op.kind in OPERATIONS]
+    written = [site for site in sites if site.main.dtype in OPERATIONS[site.op.kind].dtypes]
+    assert len(written) > 300
+    assert [(site.op.kind, site.main.dtype) for site in written if HOST.decline(site)] == []

@@ -1,0 +1,241 @@
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lowering.devices.fit import fit
+from lowering.devices.rewrites.driver import rewrite
+from lowering.devices.rewrites.rules import RULES, Rule
+from lowering.graph.check import check
+from lowering.graph.evaluate import evaluate
+from tests.support.devices import chain, grid, profile_file, targets
+from tests.support.graphs import Sketch, assert_close, interpret, kinds
+from tests.support.random_graphs import RandomSketch
+
+
+def q(s, *shape):
+    return s.fed(s.random.integers(-128, 128, shape, np.int8), grid(0.05, 3))
+
+
+def quantized_conv(s, depth, **options):
+    scales = s.positive(6) / 200
+    taps = s.constant(s.random.integers(-127, 128, (6, 3, 3, depth), np.int8), grid(scales))
+    bias = s.constant(s.random.integers(-99, 99, 6, np.int32), grid(scales * np.float32(0.05)))
+    return s.CONV_2D(q(s, 1, 9, 10, 4), taps, bias, quantization=grid(0.2, -5), **options)
+
+
+def quantized_weights(s, *shape):
+    return s.constant(s.random.integers(-127, 128, shape, np.int8), grid(0.01))
+
+
+RANK_5 = (2, 3, 4, 5, 6)
+CASES = {
+    "fused activation": (
+        "edgetpu",
+        lambda s: s.MAX_POOL_2D(
+            q(s, 1, 4, 6, 2),
+            filter_width=2,
+            fused_activation_function="RELU",
+            quantization=grid(0.05, 3),
+        ),
+        "MAX_POOL_2D RELU",
+    ),
+    "fused and then no RELU6": (
+        "mediatek",
+        lambda s: s.TRANSPOSE_CONV(
+            [1, 4, 5, 3],
+            9 * s.normal(3, 2, 2, 2),
+            s.x(1, 3, 4, 2),
+            s.normal(3),
+            fused_activation_function="RELU6",
+        ),
+        "TRANSPOSE_CONV MAXIMUM MINIMUM",
+    ),
+    "tanh GELU": ("nnapi@27", lambda s: s.GELU(s.x(5, 7), approximate=True), "MUL ADD LOGISTIC"),
+    "erf GELU": ("mediatek", lambda s: s.GELU(s.x(5, 7)), "MUL ADD LOGISTIC"),
+    "square": ("nnapi", lambda s: s.SQUARE(s.x(5, 7)), "MUL"),
+    "negation": ("mediatek", lambda s: s.NEG(s.x(5, 7)), "MUL"),
+    "int8 leaky": (
+        "edgetpu",
+        lambda s: s.LEAKY_RELU(q(s, 5, 7), alpha=0.1, quantization=grid(0.04, -9)),
+        "PRELU",
+    ),
+    "select": (
+        "nnapi",
+        lambda s: s.SELECT_V2(s.LESS(s.x(5, 7), 0.0), s.x(7), 2.0),
+        "LESS SELECT TILE RESHAPE",
+    ),
+    "matmul": ("nnapi", lambda s: s.BATCH_MATMUL(s.x(5, 7), s.normal(7, 3)), "FULLY_CONNECTED"),
+    "batches": (
+        "nnapi",
+        lambda s: s.BATCH_MATMUL(s.x(2, 3, 7, 5), s.x(2, 3, 4, 7), adj_x=True, adj_y=True),
+        "TRANSPOSE RESHAPE SLICE FULLY_CONNECTED CONCATENATION",
+    ),
+    "one left matrix": (
+        "nnapi",
+        lambda s: s.BATCH_MATMUL(s.x(5, 7), s.normal(3, 7, 4)),
+        "RESHAPE FULLY_CONNECTED CONCATENATION",
+    ),
+    "int8 matmul as a convolution": (
+        "edgetpu",
+        lambda s: s.BATCH_MATMUL(q(s, 5, 7), quantized_weights(s, 7, 3), quantization=grid(0.2)),
+        "RESHAPE CONV_2D",
+    ),
+    "no bias, kept axes": (
+        "nnapi@29",
+        lambda s: s.FULLY_CONNECTED(s.x(2, 5, 7), s.normal(3, 7), keep_num_dims=True),
+        "FULLY_CONNECTED RESHAPE",
+    ),
+    "groups": (
+        "nnapi",
+        lambda s: s.CONV_2D(s.x(1, 6, 7, 6), s.normal(9, 3, 2, 2), s.normal(9), padding="SAME"),
+        "SLICE CONV_2D CONCATENATION",
+    ),
+    "int8 groups": ("edgetpu", lambda s: quantized_conv(s, 2), "SLICE CONV_2D CONCATENATION"),
+    "long stride": (
+        "ethos-u55",
+        lambda s: quantized_conv(s, 4, padding="SAME", stride_h=4, stride_w=4),
+        "PAD CONV_2D",
+    ),
+    "split": ("mediatek", lambda s: s.ops("SPLIT_V", s.x(5, 7), [2, 5], -1), "SLICE"),
+    "mean of channels": (
+        "ethos-u85",
+        lambda s: s.MEAN(q(s, 1, 4, 5, 6), [3], quantization=grid(0.03)),
+        "RESHAPE MEAN",
+    ),
+    "stride of channels": (
+        "ethos-u55",
+        lambda s: s.STRIDED_SLICE(q(s, 5, 8), [0, 1], [5, 8], [1, 2]),
+        "RESHAPE STRIDED_SLICE",
+    ),
+    "matrix slice": ("gpu", lambda s: s.SLICE(s.x(5, 7), [1, 2], [3, 4]), "RESHAPE SLICE"),
+    "mixed ranks": ("gpu", lambda s: s.ADD(s.x(3, 5, 7), s.x(5, 1)), "RESHAPE ADD"),
+}
+HIGH_RANK = {
+    "ADD": lambda s, x: s.ADD(x, s.x(4, 5, 1)),
+    "SUM": lambda s, x: s.SUM(x, [1, -1]),
+    "SOFTMAX": lambda s, x: s.SOFTMAX(x),
+    "CUMSUM": lambda s, x: s.CUMSUM(x, 2, reverse=True),
+    "TRANSPOSE": lambda s, x: s.TRANSPOSE(x, [3, 4, 0, 2, 1]),
+    "CONCATENATION": lambda s, x: s.CONCATENATION(x, s.x(2, 3, 1, 5, 6), axis=-3),
+    "PADV2": lambda s, x: s.PADV2(x, [[0, 0], [0, 0], [1, 2], [0, 0], [0, 0]], 7.0),
+    "SLICE": lambda s, x: s.SLICE(x, [0, 1, 0, 0, 2], [2, 1, 4, 5, 3]),
+    "STRIDED_SLICE": lambda s, x: s.STRIDED_SLICE(x, [0, 0, 1, 0, 0], RANK_5, [1, 1, 2, 1, 1]),
+    "TILE": lambda s, x: s.TILE(x, [1, 1, 1, 2, 1]),
+    "BATCH_MATMUL": lambda s, x: s.BATCH_MATMUL(x, s.x(2, 3, 4, 6, 2)),
+}
+
+
+def fitted_like_the_original(graph, feeds, device):
+    fitted = fit(graph, targets(device))
+    check(fitted.graph)
+    assert (fitted.graph.inputs, fitted.graph.outputs) == (graph.inputs, graph.outputs)
+    expected, actual = (interpret(g, feeds, xnnpack=False) for g in (graph, fitted.graph))
+    for key, tensor in graph.outputs.items():
+        assert actual[key].shape == tensor.shape
+        if tensor.quantization:
+            np.testing.assert_allclose(actual[key].astype(int), expected[key], atol=1)
+        else:
+            assert_close({key: actual[key]}, {key: expected[key]}, 2e-6)
+    return fitted
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_declined_op_becomes_parts_that_the_device_takes(name):
+    device, build, parts = CASES[name]
+    s = Sketch()
+    made = build(s)
+    graph = s.done(*made) if isinstance(made, tuple) else s.done(made)
+    fitted = fitted_like_the_original(graph, s.feeds, device)
+    assert set(kinds(fitted.graph)) == set(parts.split())
+    assert [part.device for part in fitted.placement.partitions] == [device]
+
+
+@pytest.mark.parametrize("kind", HIGH_RANK)
+def test_a_rank_above_four_is_merged_down(kind):
+    s = Sketch()
+    graph = s.done(HIGH_RANK[kind](s, s.x(*RANK_5)))
+    fitted = fitted_like_the_original(graph, s.feeds, "gpu")
+    on_gpu = [a.site.op.kind for a in fitted.placement.assignments if a.device.name == "gpu"]
+    assert [name for name in on_gpu if name != "RESHAPE"] == [kind]
+
+
+def test_a_scalar_between_two_ops_gets_an_axis():
+    s = Sketch()
+    x = q(s, 5, 7)
+    total = s.MEAN(x, [0, 1], quantization=grid(0.01))
+    graph = s.done(s.SUB(x, total, quantization=grid(0.06)))
+    fitted = fitted_like_the_original(graph, s.feeds, "ethos-u55")
+    assert [part.device for part in fitted.placement.partitions] == ["ethos-u55"]
+
+
+def test_reshapes_between_merged_ops_cancel():
+    s = Sketch()
+    x = s.RESHAPE(s.x(6, 120), RANK_5)
+    graph = s.done(s.RESHAPE(s.TANH(s.MUL(x, s.x(6))), [6, 120]))
+    fitted = fitted_like_the_original(graph, s.feeds, "gpu")
+    assert [part.device for part in fitted.placement.partitions] == ["gpu"]
+
+
+@pytest.mark.parametrize("device", ["nnapi@28", "gpu", "mediatek"])
+def test_random_graphs_keep_their_values_and_no_rule_fails_its_check(device):
+    devices, rewrites = targets(device), 0
+    for seed in range(40):
+        s = RandomSketch(seed)
+        graph = s.build(8)
+        rewritten, notes = rewrite(graph, devices)
+        check(rewritten)
+        assert all(note.level == "info" for note in notes)
+        assert_close(evaluate(rewritten, s.feeds), evaluate(graph, s.feeds))
+        rewrites += len(notes)
+    assert rewrites >= 10
+
+
+def test_an_op_stays_whole_where_it_is_taken_or_its_parts_are_not(tmp_path):
+    graph = chain("GELU")
+    no_logistic = profile_file(tmp_path, "toy", ["MUL", "ADD"])
+    for devices in (targets("gpu,nnapi"), targets(no_logistic), targets("nnapi", off=["nnapi"])):
+        assert rewrite(graph, devices) == (graph, [])
+
+
+def test_the_erf_form_says_that_it_is_approximate_and_keeps_its_bound():
+    x = np.concatenate([np.linspace(-12, 12, 4801), [-1e30, -1e4, 1e4, 1e30]]).astype(np.float32)
+    graph, (note,) = rewrite(chain("GELU", shape=x.shape), targets("nnapi"))
+    assert "approximate, within 1e-06" in note.message
+    assert {op.spans for op in graph.ops} == {(note.span,)}
+    exact = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
+    for xnnpack in (True, False):
+        actual = interpret(graph, {"x0": x}, xnnpack)["y0"]
+        np.testing.assert_allclose(actual, exact, rtol=2e-7, atol=1e-6)
+
+
+def test_a_wrong_rule_is_caught_and_not_used():
+    wrong = Rule("doubling", lambda op, out: out.op("ADD", op.operands[0], op.operands[0]))
+    graph = chain("SQUARE")
+    rewritten, (note,) = rewrite(graph, targets("nnapi"), [wrong])
+    assert (rewritten.ops[0].kind, note.level) == ("SQUARE", "warning")
+
+
+def test_a_resizable_model_gets_only_rewrites_that_survive_resizing():
+    s = Sketch()
+    x = s.inputs["x"] = replace(s.input((5, 7)), signature=(-1, 7))
+    graph, _ = rewrite(s.done(s.SQUARE(s.SLICE(x, [0, 1], [-1, 3]))), targets("gpu,nnapi"))
+    assert kinds(graph) == ["SLICE", "SQUARE"]
+    graph, _ = rewrite(s.done(s.SQUARE(x)), targets("nnapi"))
+    taller = s.normal(9, 7)
+    assert kinds(graph) == ["MUL"]
+    assert_close(interpret(graph, {"x": taller}), {"y0": taller**2})
+
+
+def test_the_cases_use_every_rule():
+    said = Counter()
+    for device, build, _ in CASES.values():
+        s = Sketch()
+        made = build(s)
+        _, notes = rewrite(
+            s.done(*made) if isinstance(made, tuple) else s.done(made), targets(device)
+        )
+        said.update(rule.name for rule in RULES for note in notes if rule.name in note.message)
+    assert said.keys() == {rule.name for rule in RULES}

@@ -1,0 +1,126 @@
+import json
+
+import numpy as np
+import pytest
+
+from grammar.diagnostics import CompileError
+from lowering.devices.placement import place
+from lowering.emit import serialize
+from lowering.graph.ir import Graph
+from lowering.verify import interpreter
+from nxpu_cli.plans import open_plan, plan_files
+from tests.support.devices import targets, zigzag
+from tests.support.graphs import Sketch
+
+
+def write_plan(folder, graph):
+    for name, contents in plan_files(place(graph, targets("mediatek,gpu"))).items():
+        (folder / name).write_bytes(contents)
+    return folder / "plan.json"
+
+
+def contents(outputs):
+    return {key: (value.dtype, value.shape, value.tobytes()) for key, value in outputs.items()}
+
+
+def assert_same_as_unsplit(path, graph, feeds, **options):
+    with open_plan(path, **options) as plan:
+        assert contents(plan.run(feeds)) == contents(
+            interpreter.run(serialize(graph), feeds, **options)
+        )
+
+
+def edit(path, change):
+    plan = json.loads(path.read_text())
+    change(plan)
+    path.write_text(json.dumps(plan))
+
+
+@pytest.mark.parametrize("xnnpack", [True, False])
+def test_a_plan_gives_the_bytes_of_the_unsplit_model(tmp_path, xnnpack):
+    graph, feeds = zigzag()
+    path = write_plan(tmp_path, graph)
+    devices = [step["device"] for step in json.loads(path.read_text())["partitions"]]
+    assert devices == ["mediatek", "gpu", "mediatek", "cpu", "mediatek"]
+    assert_same_as_unsplit(path, graph, feeds, xnnpack=xnnpack)
+
+
+def test_that_comparison_fails_without_any_one_transfer(tmp_path):
+    graph, feeds = zigzag()
+    for position in range(5):
+        path = write_plan(tmp_path, graph)
+        edit(path, lambda plan, n=position: plan["transfers"].pop(n))
+        with pytest.raises(CompileError, match="no transfer brings"):
+            assert_same_as_unsplit(path, graph, feeds)
+
+
+def test_that_comparison_fails_with_any_two_neighbours_swapped(tmp_path):
+    graph, feeds = zigzag()
+    for position in range(4):
+        path = write_plan(tmp_path, graph)
+        edit(path, lambda p, n=position: p["partitions"].insert(n, p["partitions"].pop(n + 1)))
+        with pytest.raises(CompileError, match="no earlier partition computes"):
+            assert_same_as_unsplit(path, graph, feeds)
+
+
+def test_that_comparison_fails_with_crossed_outputs(tmp_path):
+    graph, feeds = zigzag()
+    path = write_plan(tmp_path, graph)
+    edit(path, lambda plan: plan.update(outputs={"y0": "y1", "y1": "y0"}))
+    with pytest.raises(AssertionError):
+        assert_same_as_unsplit(path, graph, feeds)
+
+
+@pytest.mark.parametrize("with_ops", [True, False])
+def test_ends_that_no_op_touches_and_buffers_updated_in_place(tmp_path, with_ops):
+    s = Sketch()
+    x, passed, _ = s.x(3), s.x(4), s.x(5)
+    outputs = {"copy": passed, "again": passed, "table": s.constant(s.normal(2))}
+    if with_ops:
+        outputs["x0"] = s.CEIL(s.TANH(x))
+    graph = Graph(s.inputs, outputs, s.finish(s.inputs, outputs).ops)
+    assert_same_as_unsplit(write_plan(tmp_path, graph), graph, s.feeds)
+
+
+def test_a_plan_has_the_signature_of_the_whole_and_names_unchecked_profiles(tmp_path):
+    graph, feeds = zigzag()
+    with open_plan(write_plan(tmp_path, graph)) as plan:
+        assert plan.signatures == interpreter.load(serialize(graph))
+        assert [note.message.split("`")[1] for note in plan.diagnostics] == ["mediatek", "gpu"]
+        assert np.shape(plan.time(feeds, 3)) == (3,)
+        with pytest.raises(CompileError, match="takes `x0`, `x1`, but was given `x0`"):
+            plan.run({"x0": feeds["x0"]})
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda plan: plan.update(schema_version=2), "version 2"),
+        (lambda plan: plan.pop("partitions"), "`partitions`: expected a list"),
+        (lambda plan: plan.update(transfers=[3]), "entry 1 is not a table"),
+        (lambda plan: plan.update(inputs=[]), "`inputs`: expected a table"),
+        (lambda plan: plan["inputs"].update(z="z"), "no partition reads `z`"),
+        (lambda plan: plan["partitions"].pop(), "no partition computes `y0`"),
+        (lambda plan: plan["partitions"][1].update(device=None), "entry 2: `device`"),
+        (lambda plan: plan["partitions"][1].update(model="none"), "cannot read"),
+        (lambda plan: plan["partitions"][1].update(model="plan.json"), "could not load"),
+        (lambda plan: plan["partitions"][1].update(model="output.3.cpu.tflite"), "other inputs"),
+    ],
+)
+def test_a_malformed_plan_is_an_error(tmp_path, change, said):
+    path = write_plan(tmp_path, zigzag()[0])
+    edit(path, change)
+    with pytest.raises(CompileError, match=said):
+        open_plan(path)
+
+
+def test_a_partition_from_a_build_of_another_size_is_an_error(tmp_path):
+    def files(size):
+        s = Sketch()
+        return plan_files(place(s.done(s.CEIL(s.TANH(s.x(size)))), targets("gpu")))
+
+    stale = {"output.1.cpu.tflite": files(4)["output.1.cpu.tflite"]}
+    for name, data in (files(3) | stale).items():
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(CompileError, match="another type"):
+        open_plan(tmp_path / "plan.json")
