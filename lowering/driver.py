@@ -25,7 +25,7 @@ from lowering.link.linker import link
 from lowering.link.listener import Collector, Listener
 from lowering.link.neighbours import fused_groups
 from lowering.link.program import Program, follow
-from lowering.link.sizes import at_probe_sizes
+from lowering.link.sizes import at_probe_sizes, with_free_extents
 from lowering.model import Model, Signature, metadata
 from lowering.options import Options
 
@@ -79,7 +79,14 @@ def float_signature(pipeline: Pipeline, options: Options, listener: Listener) ->
         *remarks.runtime_filters(program, telling[1]),
     ):
         listener.show(diagnostic)
-    return Signature(program, graph, name, tuple(miss for _, miss in generic))
+    signature = Signature(program, graph, name, tuple(miss for _, miss in generic))
+    # Quantization ranges and device limits hold at one size only.
+    if probe is program or options.precision.needs_calibration or options.targets:
+        return signature
+    resizable = with_free_extents(program, graph, lambda other: _graphs(other, options)[1])
+    return (
+        replace(signature, graph=resizable.graph, resizable=resizable) if resizable else signature
+    )
 
 
 def _graphs(program: Program, options: Options) -> tuple[Graph, Graph]:
@@ -144,7 +151,11 @@ def final_model(model: Model, options: Options, listener: Listener) -> Model:
     for index, (signature, quantized) in enumerate(zip(signatures, conversions, strict=True)):
         listener.progress("measuring accuracy", index, len(signatures))
         accuracy = measure(
-            quantized, final.data, per_op=options.per_op_error, signature=signature.name
+            quantized,
+            final.data,
+            per_op=options.per_op_error,
+            signature=signature.name,
+            runtime=options.runtime,
         )
         signatures[index] = replace(signature, accuracy=accuracy)
         for note in accuracy.diagnostics:
@@ -170,6 +181,8 @@ def _verified(model: Model, options: Options, listener: Listener) -> Model:
     signatures = []
     for signature in model.signatures:
         verification = verify_program(signature.program, model.data, options, listener)
+        if third := signature.resizable:
+            verify_program(third.other, model.data, options, listener, resized=third.shapes)
         signatures.append(replace(signature, verification=verification))
         for warning in verification.warnings:
             listener.show(warning)

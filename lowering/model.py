@@ -12,6 +12,7 @@ from lowering.graph.ir import Graph
 from lowering.launch.assume.guess import Assumption
 from lowering.launch.values import spell
 from lowering.link.program import Lowered, Program
+from lowering.link.sizes import Resizable
 from lowering.misses import Miss
 from lowering.version import VERSION
 
@@ -27,12 +28,13 @@ MOST_RECORDED_STEPS = 16
 
 @dataclass(frozen=True, slots=True)
 class Signature:
-    """One pipeline, compiled. `program` has its kernels and formulas; `graph` is what is written."""
+    """One pipeline, compiled. `program` has its kernels and formulas; `graph` is as written."""
 
     program: Program
     graph: Graph
     classified_as: str
     misses: tuple[Miss, ...]
+    resizable: Resizable | None = None
     verification: Verification | None = None
     placement: Placement | None = None
     accuracy: Accuracy | None = None

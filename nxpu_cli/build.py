@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grammar.diagnostics import BadInput, Diagnostic
+from grammar.types import F16
 from lowering import driver
 from lowering.launch.given import Launch
 from lowering.launch.pipeline import Pipeline
@@ -15,7 +16,10 @@ from lowering.link.listener import Listener
 from lowering.link.remarks import unused_weights
 from lowering.model import Model
 from lowering.options import Options
-from nxpu_cli.inputs import Input, distinct_stems, is_manifest, read_pipeline, read_signatures
+from nxpu_cli.inputs import Input, as_signatures, distinct_stems, is_manifest, read_pipelines
+
+if TYPE_CHECKING:
+    from lowering.devices.targets import Targets
 
 DEFAULT_STEM = "output"
 
@@ -46,18 +50,30 @@ class Built:
         return {folder / name: data for name, data in named.items()}
 
 
+def targets_from(
+    devices: Sequence[str], unavailable: Sequence[str], require_npu: bool, split: bool
+) -> Targets | None:
+    """None if nothing asks for a placement."""
+    if not (devices or unavailable or require_npu or split):
+        return None
+    from lowering.devices.targets import resolve_targets
+
+    return resolve_targets(devices, unavailable, require_npu)
+
+
 def plan(
     inputs: Sequence[Input], launch: Launch, options: Options, listener: Listener
 ) -> dict[str, list[Pipeline]]:
     """The pipelines of each model, by the stem of its file."""
+    read = read_pipelines(inputs, launch, listener)
     if all(map(is_manifest, inputs)):
-        planned = [(DEFAULT_STEM, read_signatures(inputs, launch, listener))]
+        planned = [(DEFAULT_STEM, as_signatures(inputs, read))]
     else:
         planned = []
-        for input_, stem in zip(inputs, distinct_stems(inputs), strict=True):
-            pipelines = [read_pipeline(input_, launch, listener)]
-            if not is_manifest(input_) and not (launch.entries and options.fuse_entries):
-                pipelines = driver.separate_models(pipelines[0], options, listener)
+        for whole, stem in zip(read, distinct_stems(inputs), strict=True):
+            pipelines = [whole]
+            if not whole.manifest and not (launch.entries and options.fuse_entries):
+                pipelines = driver.separate_models(whole, options, listener)
             for pipeline in pipelines:
                 parts = [stem] * (len(inputs) > 1)
                 if len(pipelines) > 1:
@@ -100,7 +116,15 @@ def _check_recordings(model: Model, options: Options, listener: Listener) -> dic
         if (samples := signature.program.pipeline.samples) and options.verify == "run":
             from nxpu_cli.capture.samples import check_recording
 
-            notes["recording"] = str(check_recording(model.data, samples, signature.name))
+            scalars = signature.program.drafts.scalars.values()
+            agreement = check_recording(
+                model.data,
+                samples,
+                signature.name,
+                uses_f16=any(F16 in types for types in scalars),
+                channels_last=options.channels_last,
+            )
+            notes["recording"] = str(agreement)
             listener.show(Diagnostic("info", notes["recording"]))
     return notes
 
@@ -111,7 +135,9 @@ def _with_recorded_samples(model: Model, options: Options) -> Options:
         return options
     from nxpu_cli.capture.samples import calibration_samples
 
-    calibration = calibration_samples(model.data, samples)
+    calibration = calibration_samples(
+        model.data, samples, model.signatures[0].name, channels_last=options.channels_last
+    )
     return replace(options, precision=replace(settings, calibration=calibration))
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing users' files. What is written appears whole, and all together or not at all."""
+"""Reading and writing users' files. Files appear whole, and all together or not at all."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from typing import Any
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.text import decode
 from lowering.launch.arrays import Stored, in_memory, open_arrays
-from lowering.launch.given import Launch, entry_pipeline, load_kernel
+from lowering.launch.given import Launch, check_launch, entry_pipeline, load_kernel
 from lowering.launch.manifest import Source, pipeline_from, read_manifest
 from lowering.launch.pipeline import Kernel, Pipeline
 from lowering.launch.reading import MAX_TEXT_BYTES, read_text
@@ -86,7 +86,17 @@ def read_kernel(input_: Path | Source, launch: Launch) -> Kernel:
 
 
 def read_pipeline(input_: Input, launch: Launch, listener: Listener) -> Pipeline:
-    """A manifest's commands, or a kernel file's entry points in order."""
+    return read_pipelines([input_], launch, listener)[0]
+
+
+def read_pipelines(inputs: Sequence[Input], launch: Launch, listener: Listener) -> list[Pipeline]:
+    """Each manifest's commands, or each kernel file's entry points in order."""
+    pipelines = [_read(input_, launch, listener) for input_ in inputs]
+    check_launch(launch, pipelines)
+    return pipelines
+
+
+def _read(input_: Input, launch: Launch, listener: Listener) -> Pipeline:
     if is_manifest(input_) and (launch.entries or launch.dispatch):
         raise BadInput("--entry and --dispatch do not apply to a manifest, whose steps give them")
     if isinstance(input_, Manifest):
@@ -100,9 +110,8 @@ def read_pipeline(input_: Input, launch: Launch, listener: Listener) -> Pipeline
     return entry_pipeline(kernel, launch)
 
 
-def read_signatures(inputs: Sequence[Input], launch: Launch, listener: Listener) -> list[Pipeline]:
+def as_signatures(inputs: Sequence[Input], pipelines: list[Pipeline]) -> list[Pipeline]:
     """Several manifests are the signatures of one model, each named as its file is."""
-    pipelines = [read_pipeline(input_, launch, listener) for input_ in inputs]
     if len(pipelines) == 1:
         return pipelines
     names = distinct_stems(inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import signal
@@ -64,4 +65,6 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     # NumPy's BLAS starts a thread for each core on import, which a compile has no use for.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and the stages make many objects that live long; collecting often finds nothing.
+    gc.set_threshold(100_000, 20, 20)
     cli(prog_name="nxpu")

@@ -193,6 +193,21 @@ reference_option = click.option(
 )
 
 
+inputs_option = click.option(
+    "-i",
+    "--input",
+    "--inputs",
+    "inputs",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="Model inputs: an .npz file or a folder of NAME.npy, or one as NAME=FILE or NAME=NUMBER.",
+)
+
+signature_option = click.option(
+    "--signature", metavar="NAME", help="The signature to use, in a model that has several."
+)
+
+
 def console_options(command: Command) -> Command:
     """Gives the command the argument `console`."""
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from grammar.diagnostics import BadInput
-from lowering.launch.reading import unreadable
+from lowering.launch.reading import parse_json, unreadable
 
 SAFETENSORS_TYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
@@ -162,13 +162,15 @@ def _open_npz(path: Path) -> dict[str, Stored]:
 
 def _open_safetensors(path: Path) -> dict[str, Stored]:
     """Read here because the `safetensors` package copies each tensor, and has no NumPy bf16."""
-    import json
-
     whole = _mapped(path)
     (length,) = struct.unpack_from("<Q", whole.data)
-    header = json.loads(_view(whole, 8, np.dtype(np.uint8), length).tobytes())
+    text = _view(whole, 8, np.dtype(np.uint8), length).tobytes().decode()
+    try:
+        header = parse_json(text, str(path))
+    except BadInput:
+        header = None
     if not isinstance(header, dict):
-        raise ValueError("its header is not an object")
+        raise ValueError("its header is not a JSON object")
 
     def values(name: str) -> np.ndarray:
         with reading(path):

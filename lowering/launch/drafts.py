@@ -59,7 +59,7 @@ class Drafts:
         size = math.prod(self.pipeline.shapes[buffer]) * (size_of(scalars[0]) if scalars else 4)
         if size > MAX_BUFFER_BYTES:
             raise Unsupported(
-                f"the shape of `{buffer}` makes it {size:,} bytes; the limit is {MAX_BUFFER_BYTES:,}"
+                f"`{buffer}` would be {size:,} bytes; the limit is {MAX_BUFFER_BYTES:,}"
             )
         return size
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput, InvalidSource, Unsupported
 from grammar.frontend import load
-from grammar.ir import EntryPoint
+from grammar.ir import EntryPoint, Module
 from lowering.launch.names import suggest
-from lowering.launch.parameters import check_names, named_fields
+from lowering.launch.parameters import check_names, find_override, named_fields, override_values
 from lowering.launch.pipeline import Dispatch, Kernel, Pipeline
 from lowering.launch.values import Number, Value
 
@@ -37,6 +37,9 @@ class Launch:
     subgroup_size: int | None = None
     defines: Mapping[str, str] = field(default_factory=dict)
     include: tuple[Path, ...] = ()
+
+    def overrides_in(self, module: Module) -> dict[str, Number]:
+        return {n: v for n, v in self.overrides.items() if find_override(n, module.overrides)}
 
 
 def load_kernel(
@@ -78,22 +81,13 @@ def workgroup_counts(counts: Sequence[int]) -> tuple[int, int, int]:
 
 def entry_pipeline(kernel: Kernel, launch: Launch) -> Pipeline:
     """The chosen entry points of `kernel`, one after the other."""
-    module = kernel.module
     entries = entry_points(kernel, launch.entries)
-    entry_points(kernel, [name for name in launch.dispatch if name != EVERY_ENTRY])
-    check_names([*launch.params, *launch.dynamic], named_fields(module.variables), module.overrides)
-    buffers = [variable.name for variable in module.variables if variable.slot is not None]
-    for flag, names in (("--shape", launch.shapes), ("--inout", launch.inout)):
-        for name in names:
-            if name not in buffers:
-                raise BadInput(
-                    f"{flag}: there is no buffer `{name}`", help=suggest(name, buffers, "buffers")
-                )
+    overrides = launch.overrides_in(kernel.module)
 
     def dispatch(entry: EntryPoint) -> Dispatch:
         counts = launch.dispatch.get(entry.name) or launch.dispatch.get(EVERY_ENTRY)
         workgroups = workgroup_counts(counts) if counts else None
-        return Dispatch(kernel, entry, launch.params, launch.overrides, workgroups)
+        return Dispatch(kernel, entry, launch.params, overrides, workgroups)
 
     return Pipeline(
         tuple(map(dispatch, entries)),
@@ -103,3 +97,27 @@ def entry_pipeline(kernel: Kernel, launch: Launch) -> Pipeline:
         weights=launch.weights,
         subgroup_size=launch.subgroup_size,
     )
+
+
+def check_launch(launch: Launch, pipelines: Sequence[Pipeline]) -> None:
+    """Flags apply to every input, and each name in them must mean something in at least one."""
+    dispatches = [dispatch for pipeline in pipelines for dispatch in pipeline.dispatches]
+    modules = [kernel.module for kernel in dict.fromkeys(d.kernel for d in dispatches)]
+    overrides = [override for module in modules for override in module.overrides]
+    fields = [field for module in modules for field in named_fields(module.variables)]
+    named = {item for d in dispatches for value in d.params.values() for item in value}
+    check_names([*launch.params, *(n for n in launch.dynamic if n not in named)], fields, overrides)
+    override_values(launch.overrides, overrides)
+    entries = [entry.name for module in modules for entry in module.entry_points]
+    buffers = [binding.buffer for p in pipelines for c in p.commands for binding in c.bindings()]
+    if not all(pipeline.manifest for pipeline in pipelines):
+        buffers += [v.name for module in modules for v in module.variables if v.slot is not None]
+    for flag, names, kind, known in (
+        ("--dispatch", filter(None, launch.dispatch), "entry point", entries),
+        ("--shape", launch.shapes, "buffer", buffers),
+        ("--inout", launch.inout, "buffer", buffers),
+    ):
+        for name in names:
+            if name not in known:
+                advice = suggest(name, known, f"{kind}s")
+                raise BadInput(f"{flag}: there is no {kind} `{name}`", help=advice)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ from lowering.launch.given import (
 from lowering.launch.names import quoted, suggest
 from lowering.launch.parameters import (
     check_names,
-    find_override,
     matching,
     named_fields,
     override_values,
@@ -75,7 +74,6 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
     include = (*(_path(folder, name) for name in top.strings("include")), *launch.include)
     reader = _StepReader(folder, replace(launch, include=include))
     commands = tuple(reader.command(step) for step in _steps(top))
-    reader.check_flags()
     shapes, dynamic = top.table("shapes").flattened(), top.table("dynamic").flattened()
     weights = {}
     if "weights" in top.items:
@@ -94,7 +92,7 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
         manifest=top.file,
         samples=_path(folder, top.string("samples")) if "samples" in top.items else None,
     )
-    _check_names(pipeline, top)
+    _check_names(pipeline, top, shapes.items)
     return pipeline
 
 
@@ -193,7 +191,7 @@ class _StepReader:
 
     def _overrides(self, table: Table, kernel: Kernel) -> dict[str, Number]:
         overrides = kernel.module.overrides
-        given = {n: v for n, v in self.launch.overrides.items() if find_override(n, overrides)}
+        given = self.launch.overrides_in(kernel.module)
         for name, item in table.items.items():
             with table.at(name):
                 value = as_value(item)
@@ -203,14 +201,6 @@ class _StepReader:
                 override_values({name: value[0]}, overrides)
             given[name] = value[0]
         return given
-
-    def check_flags(self) -> None:
-        """A value given for all steps must suit at least one."""
-        modules = [kernel.module for kernel in self.kernels.values()]
-        overrides = [override for module in modules for override in module.overrides]
-        fields = [field for module in modules for field in named_fields(module.variables)]
-        check_names(self.launch.params, fields, overrides)
-        override_values(self.launch.overrides, overrides)
 
 
 def _macro(table: Table, name: str) -> str:
@@ -275,9 +265,9 @@ def _range(table: Table, buffer: str, offset: str) -> Binding:
     return Binding(table.string(buffer), count(offset, 0) or 0, count("size", 1))
 
 
-def _check_names(pipeline: Pipeline, top: Table) -> None:
+def _check_names(pipeline: Pipeline, top: Table, shapes: Iterable[str]) -> None:
     buffers = dict.fromkeys(b.buffer for command in pipeline.commands for b in command.bindings())
-    listed = {"outputs": pipeline.outputs or (), "inout": pipeline.inout, "shapes": pipeline.shapes}
+    listed = {"outputs": pipeline.outputs or (), "inout": top.strings("inout"), "shapes": shapes}
     for key, names in listed.items():
         for name in names:
             if name not in buffers:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ from grammar.diagnostics import BadInput, Span, Unsupported
 from grammar.text import decode
 
 MAX_TEXT_BYTES = 64 << 20
+PARSER_RECURSION_LIMIT = 1000
 
 
 def unreadable(path: Path, error: OSError | ValueError) -> BadInput:
@@ -32,11 +36,23 @@ def read_text(path: Path) -> str:
     return decode(read_bytes(path, MAX_TEXT_BYTES), str(path))
 
 
+@contextmanager
+def _shallow() -> Iterator[None]:
+    """A compile raises the recursion limit, and JSON's scanner would then overflow the C stack."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(min(before, PARSER_RECURSION_LIMIT))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
 def parse_toml(text: str, file: str) -> dict[str, Any]:
     import tomllib
 
     try:
-        return tomllib.loads(text)
+        with _shallow():
+            return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         place = re.search(r" \(at line (\d+), column (\d+)\)$", str(error))
         line, column = map(int, place.groups()) if place else (text.rstrip().count("\n") + 1, 1)
@@ -51,7 +67,8 @@ def parse_json(text: str, file: str) -> Any:
     import json
 
     try:
-        return json.loads(text)
+        with _shallow():
+            return json.loads(text)
     except json.JSONDecodeError as error:
         span = line_span(text, file, error.lineno, error.colno)
         raise BadInput(f"not valid JSON: {error.msg}", span) from None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from lowering.graph.ir import Shape
-from lowering.launch.pipeline import Binding, Clear, Copy, Dispatch, subject_of, within
+from lowering.launch.pipeline import Clear, Copy, Dispatch, subject_of, within
 from lowering.link.listener import Listener
 from lowering.link.program import Lowered, Program
 from lowering.options import Options
@@ -23,6 +24,7 @@ def verify_program(
     listener: Listener,
     given: Mapping[str, np.ndarray] | None = None,
     resized: Mapping[str, Shape] | None = None,
+    seed: int = 0,
 ) -> check.Verification:
     """`given` inputs replace random ones. With `resized`, the model runs at those input shapes."""
     pipeline = program.pipeline
@@ -32,6 +34,7 @@ def verify_program(
         channels_last=frozenset(options.channels_last),
         shapes=resized or {},
         given=given or {},
+        seed=seed,
     )
     if len(pipeline.commands) == 1 and not pipeline.manifest:
         step = program.steps[0]
@@ -40,6 +43,7 @@ def verify_program(
                 step.lifted.step,
                 model,
                 constants=program.used_weights,
+                keep=pipeline.inout,
                 shader=_shader(step, options),
                 options=settings,
             )
@@ -61,9 +65,7 @@ def _shader(step: Lowered, options: Options) -> Shader | None:
     return Shader(step.dispatch.kernel.module.text, overrides)
 
 
-def _commands(
-    program: Program, options: Options
-) -> Iterator[commands.Dispatch | commands.Copy | commands.Clear]:
+def _commands(program: Program, options: Options) -> Iterator[commands.Command]:
     for position, command in enumerate(program.pipeline.commands):
         match command:
             case Dispatch():
@@ -72,15 +74,11 @@ def _commands(
                     step.lifted.step,
                     step.fragment.graph,
                     subject_of([command]),
-                    bindings={name: _range(binding) for name, binding in command.bind.items()},
+                    bindings=command.bind,
                     shader=_shader(step, options),
                 )
             case Copy(source, target):
                 size = program.copies[position]
-                yield commands.Copy(_range(source, size), _range(target, size))
-            case Clear(target):
-                yield commands.Clear(_range(target))
-
-
-def _range(binding: Binding, size: int | None = None) -> commands.Range:
-    return commands.Range(binding.buffer, binding.offset, size or binding.size)
+                yield Copy(replace(source, size=size), replace(target, size=size))
+            case Clear():
+                yield command

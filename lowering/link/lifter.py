@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from grammar.diagnostics import BadInput, Unsupported
 from grammar.ir import Override, Variable
 from grammar.specialize import specialize
-from lowering.launch.assume.guess import Analysis, Guess
+from lowering.launch.assume.guess import Analysis, Guess, unset_overrides
 from lowering.launch.assume.trace import Draft
-from lowering.launch.names import quoted
 from lowering.launch.step import Step
 from lowering.launch.values import Number
 from lowering.lift import Formulas, MissingSize, lift, smallest_dispatch
@@ -27,7 +26,7 @@ class Lifted:
 
 
 class Lifter:
-    """Without a `guess` nothing may be assumed. `explains` looks for the truest reason to refuse."""
+    """Without a `guess` nothing may be assumed. `explains` seeks the truest reason to refuse."""
 
     def __init__(self, guess: Guess | None, explains: bool) -> None:
         self.guess = guess
@@ -79,12 +78,12 @@ class Lifter:
             raise
 
     def _complete(self, draft: Draft) -> tuple[Step, dict[Override, Number]]:
-        unset = [o for o in draft.entry.overrides if not o.default and o not in draft.overrides]
         if self.guess is None:
-            _require_said(draft, unset)
+            Analysis([draft], 1).require_said()
             parameters, overrides = draft.parameters, dict(draft.overrides)
         else:
             parameters = tuple(map(self.guess.parameter, draft.parameters))
+            unset = unset_overrides(draft)
             overrides = {**draft.overrides, **{o: self.guess.override(o) for o in unset}}
         entry = specialize(draft.entry, overrides)
         workgroups = draft.workgroups or (1, 1, 1)
@@ -103,21 +102,3 @@ class Lifter:
         name = step.entry.name if len(self.guess.analysis.drafts) > 1 else ""
         role = f"nothing bounds {axes}"
         self.guess.note("--dispatch", name, step.dispatch, role, step.entry.function.span)
-
-
-def _require_said(draft: Draft, overrides: list[Override]) -> None:
-    if overrides:
-        raise BadInput(
-            f"no value for the override {quoted(override.name for override in overrides)}",
-            help="give it in the step's `overrides`",
-            labels=[(overrides[0].span, "it has no default")],
-        )
-    open_fields = [p for p in draft.parameters if p.values is None and p.maximum is None]
-    analysis = Analysis([draft], 1)
-    if shaping := [field for field in open_fields if analysis.shapes(field)]:
-        raise BadInput(
-            f"no value for {quoted(field.name for field in shaping)}, "
-            "which the kernel's indices, loops or guards depend on",
-            help="give it in the step's `params`, or give its largest value in `dynamic`",
-            labels=[(shaping[0].variable.span, "the uniform")],
-        )

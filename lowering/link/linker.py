@@ -98,7 +98,7 @@ class _Linker:
             yield buffer.contents(0, self._size(buffer)), None
 
     def _declare_inputs(self, outputs: Sequence[str]) -> None:
-        """An input reaches to the last byte that is read. State goes in as large as it comes out."""
+        """An input reaches to the last byte that is read. State goes in at its output's size."""
         program = self.program
         sizes = {n: self._size(program.buffers[n]) for n in outputs if n in program.pipeline.inout}
         sizes = {name: size for name, size in sizes.items() if program.buffers[name].is_input}

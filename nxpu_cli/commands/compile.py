@@ -50,7 +50,7 @@ class Destination:
                 f"-o names one file, but there are {len(planned)} models: {', '.join(planned)}",
                 help="give a folder, or choose entry points with --entry",
             )
-        return {self.stem: pipelines for pipelines in planned.values()}
+        return {self.stem: next(iter(planned.values()))}
 
 
 def _report_path(_: object, __: object, path: Path | None) -> Path | None:
@@ -176,12 +176,9 @@ def _profile_paths(devices: Sequence[str]) -> list[Path]:
 
 def _options(flags: dict[str, Any], split: bool, per_op_error: bool) -> Options:
     """Takes its own out of `flags`, which leaves those of the launch."""
-    devices, unavailable, require_npu = map(flags.pop, ("devices", "unavailable", "require_npu"))
-    targets = None
-    if devices or unavailable or require_npu or split:
-        from lowering.devices.targets import resolve_targets
+    from nxpu_cli.build import targets_from
 
-        targets = resolve_targets(devices, unavailable, require_npu)
+    targets = targets_from(*map(flags.pop, ("devices", "unavailable", "require_npu")), split=split)
     same = ("symbolic_dim", "require_native", "precision", "verify", "runtime", "reference")
     return Options(
         fuse_entries=not flags.pop("no_fuse"),

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import reduce
-from operator import or_
+from itertools import chain
 
 from grammar.ir import Variable
 from grammar.types import U32
@@ -31,12 +30,10 @@ class Trial:
 
         A difference of two sizes must be at least `room`.
         """
-        idle = [*self._untouched(is_store=False), *self._idle_loops()]
-        return [
-            *self._untouched(is_store=True),
-            *(blame for blame in idle if not blame & modes),
-            *self._bad_arithmetic(room),
-        ]
+        loops = (self.regions.at(path).failures for path in self.trace.loops)
+        idle = [*self._untouched(is_store=False), *loops]
+        wanted = [blames for blames in idle if not any(blame & modes for blame in blames)]
+        return [*chain(*self._untouched(is_store=True), *wanted), *self._bad_arithmetic(room)]
 
     def layout_faults(self) -> list[int]:
         """Stores that overlap, and accesses past a length that is assumed."""
@@ -52,18 +49,14 @@ class Trial:
                     faults.append(self.trace.bits[unknown])
         return faults
 
-    def _untouched(self, is_store: bool) -> Iterator[int]:
-        by_buffer: dict[Variable, list[Region]] = {}
+    def _untouched(self, is_store: bool) -> Iterator[tuple[int, ...]]:
+        """For each buffer, what is in the way of the access that is nearest to happening."""
+        by_buffer: dict[Variable, list[tuple[int, ...]]] = {}
         for access in self.trace.accesses:
             if access.is_store == is_store:
-                by_buffer.setdefault(access.buffer, []).append(self.regions.at(access.path))
-        for regions in by_buffer.values():
-            if not any(region.is_possible for region in regions):
-                yield reduce(or_, (region.blame for region in regions))
-
-    def _idle_loops(self) -> Iterator[int]:
-        regions = map(self.regions.at, self.trace.loops)
-        return (region.blame for region in regions if not region.is_possible)
+                failures = self.regions.at(access.path).failures
+                by_buffer.setdefault(access.buffer, []).append(failures)
+        return (min(failures, key=len) for failures in by_buffer.values())
 
     def _bad_arithmetic(self, room: int) -> Iterator[int]:
         for count in self.trace.counts:
@@ -74,8 +67,10 @@ class Trial:
             if tested.varies or not tested.sources:
                 continue
             if term.op == "-":
-                can_wrap = term.scalar == U32
-                is_bad = (can_wrap or room > 0) and _is_below(self.forms.of(term), room)
+                is_size = term.scalar == U32 or (
+                    term.operands[1].op == "const" and not term.scalar.is_float
+                )
+                is_bad = (is_size or room > 0) and _is_below(self.forms.of(term), room)
             else:
                 is_bad = self.forms.of(tested) == Linear()
             if is_bad and self.regions.at(path).is_possible:

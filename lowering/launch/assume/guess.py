@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from grammar.diagnostics import Diagnostic, Span
+from grammar.diagnostics import BadInput, Diagnostic, Span
 from grammar.ir import Override, Variable
-from grammar.types import BOOL, size_of
+from grammar.types import BOOL, U32, size_of
 from lowering.launch.assume.faults import Trial
 from lowering.launch.assume.roles import Role, Roles, roles_in
 from lowering.launch.assume.search import Choice, Search, Values
-from lowering.launch.assume.terms import Trace, Unknown
+from lowering.launch.assume.terms import LOADED, Trace, Unknown
 from lowering.launch.assume.trace import Draft, runtime_array, trace_kernels
+from lowering.launch.names import quoted
 from lowering.launch.parameters import is_runtime_sized
 from lowering.launch.step import Parameter
 from lowering.launch.values import Number, fit, spell
@@ -48,6 +49,10 @@ def assumed_warning(assumptions: Sequence[Assumption]) -> Diagnostic:
         help="the model is for these values only: give the real ones with those flags, "
         "or set every extent with --symbolic-dim",
     )
+
+
+def unset_overrides(draft: Draft) -> list[Override]:
+    return [o for o in draft.entry.overrides if not o.default and o not in draft.overrides]
 
 
 class Analysis:
@@ -87,6 +92,30 @@ class Analysis:
         bits = sum(trace.bits.get(unknown, 0) for unknown in self.unknowns(field))
         roots = [*trace.results, *trace.tests, *trace.indices, *(a.address for a in trace.accesses)]
         return any(term.sources & bits for term in roots)
+
+    def needs_size(self, variable: Variable) -> bool:
+        """Does the kernel ask for its length, or index it with what it reads from a buffer?"""
+        addresses = (a.address for a in self.trace.accesses if a.buffer is variable)
+        is_table = any(address.sources & LOADED for address in addresses)
+        is_measured = Unknown(variable, U32) in self.trace.bits
+        return is_runtime_sized(variable.type) and (is_table or is_measured)
+
+    def require_said(self) -> None:
+        """Refuse a manifest's step that leaves out a value which would have to be assumed."""
+        (draft,) = self.drafts
+        if unset := unset_overrides(draft):
+            raise BadInput(
+                f"no value for the override {quoted(override.name for override in unset)}",
+                help="give it in the step's `overrides`",
+                labels=[(unset[0].span, "it has no default")],
+            )
+        if shaping := [field for field in draft.parameters if self.shapes(field)]:
+            raise BadInput(
+                f"no value for {quoted(field.name for field in shaping)}, "
+                "which the kernel's indices, loops or guards depend on",
+                help="give it in the step's `params`, or give its largest value in `dynamic`",
+                labels=[(shaping[0].variable.span, "the uniform")],
+            )
 
     def probe(self) -> dict[Unknown, int]:
         """Small, different sizes for the extents: none of them makes an operation degenerate."""

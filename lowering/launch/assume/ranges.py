@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from grammar.types import U32
 from lowering.launch.assume.linear import Atom, Forms, Linear, linear
@@ -22,22 +22,29 @@ DEEPEST_CONDITION = 12
 class Region:
     """What a path's conditions say. `limits` has the range of sums with no constant or factor.
 
-    `blame` has the sources of the conditions that bound something or, once the path has proved
-    impossible, of those that are at fault.
+    `bounding` has the sources of the conditions behind `limits`. Each condition that cannot hold
+    adds the sources that are to blame to `failures`, and nothing to `limits`.
     """
 
     forms: Forms
     limits: dict[Linear, Range] = field(default_factory=dict)
-    is_possible: bool = True
-    blame: int = 0
+    bounding: int = 0
+    failures: tuple[int, ...] = ()
     _atoms: dict[Atom, Range] = field(default_factory=dict)
 
-    def copy(self) -> Region:
-        return Region(self.forms, dict(self.limits), self.is_possible, self.blame)
+    @property
+    def is_possible(self) -> bool:
+        return not self.failures
+
+    def _failed(self, blame: int) -> Region:
+        return replace(self, failures=(*self.failures, blame))
+
+    def _copy(self, bounding: int = 0) -> Region:
+        return Region(self.forms, dict(self.limits), self.bounding | bounding, self.failures)
 
     def given(self, condition: Term, truth: bool = True, depth: int = 0) -> Region:
         term = plain(condition)
-        if not self.is_possible or depth > DEEPEST_CONDITION:
+        if depth > DEEPEST_CONDITION:
             return self
         if term.op == "!":
             return self.given(term.operands[0], not truth, depth)
@@ -45,54 +52,51 @@ class Region:
             return self._joined(term, truth, depth + 1)
         value = self.forms.of(term)
         if not value.parts:
-            holds = bool(value.constant) == truth
-            return self if holds else Region(self.forms, is_possible=False, blame=term.sources)
+            return self if bool(value.constant) == truth else self._failed(term.sources)
         if term.op not in ("<", "==") or term.operands[0].scalar.is_float:
             return self
         left, right = map(self.forms.of, term.operands)
-        region = self.copy()
-        region.blame |= term.sources
+        region = self._copy(term.sources)
         if term.op == "<":
-            region.limit(left - right, (-math.inf, -1) if truth else (0, math.inf))
+            can_hold = region.limit(left - right, (-math.inf, -1) if truth else (0, math.inf))
         elif truth:
-            region.limit(left - right, (0, 0))
+            can_hold = region.limit(left - right, (0, 0))
         else:
-            region.is_possible = self.range(left - right) != (0, 0)
-        return region
+            can_hold = self.range(left - right) != (0, 0)
+        return region if can_hold else self._failed(region.bounding)
 
     def _joined(self, term: Term, truth: bool, depth: int) -> Region:
         left, right = term.operands
         if (term.op == "&&") == truth:
             return self.given(left, truth, depth).given(right, truth, depth)
-        first, second = self.given(left, truth, depth), self.given(right, truth, depth)
-        if first.is_possible != second.is_possible:
-            return first if first.is_possible else second
-        if first.is_possible:
-            return self
-        return Region(self.forms, is_possible=False, blame=first.blame | second.blame)
+        regions = [self.given(side, truth, depth) for side in (left, right)]
+        possible = [region for region in regions if region.failures == self.failures]
+        if possible:
+            return possible[0] if len(possible) == 1 else self
+        return self._failed(regions[0].failures[-1] | regions[1].failures[-1])
 
-    def limit(self, form: Linear, allowed: Range) -> None:
-        """Note that `form` is within `allowed`, and what follows for its atoms."""
+    def limit(self, form: Linear, allowed: Range) -> bool:
+        """Note that `form` is within `allowed`, and what follows. False if it cannot be."""
         low, high = _common(self.range(form), allowed)
-        if low > high:
-            self.is_possible = False
         if low > high or not form.parts:
-            return
+            return low <= high
         factor = math.gcd(*(c for _, c in form.parts)) * (1 if form.parts[0][1] > 0 else -1)
         key = linear((atom, c // factor) for atom, c in form.parts)
         ends = sorted(((low - form.constant) / factor, (high - form.constant) / factor))
         low, high = _whole(ends[0], math.ceil), _whole(ends[1], math.floor)
         self.limits[key] = low, high
         self._atoms.clear()
-        for atom, coefficient in key.parts if len(key.parts) > 1 else ():
-            alone = Linear(((atom, coefficient),))
-            rest_low, rest_high = self.range(key - alone)
-            self.limit(alone, (low - rest_high, high - rest_low))
         (atom, _), *others = key.parts
-        if not others and atom.op == "/" and not atom.operands[1].parts:
-            divisor = atom.operands[1].constant
-            if divisor > 0:
-                self.limit(atom.operands[0], (low * divisor, high * divisor + divisor - 1))
+        if others:
+            return all(self._limit_part(key, Linear((part,))) for part in key.parts)
+        if atom.op == "/" and not atom.operands[1].parts and atom.operands[1].constant > 0:
+            dividend, divisor = atom.operands[0], atom.operands[1].constant
+            return self.limit(dividend, (low * divisor, high * divisor + divisor - 1))
+        return low <= high
+
+    def _limit_part(self, key: Linear, part: Linear) -> bool:
+        (low, high), (rest_low, rest_high) = self.limits[key], self.range(key - part)
+        return self.limit(part, (low - rest_high, high - rest_low))
 
     def range(self, form: Linear) -> Range:
         whole = self._summed(form)
@@ -148,7 +152,7 @@ class Region:
 
         An id gets one workgroup, and an index that is read from a buffer gets `rows` values.
         """
-        region = self.copy()
+        region = self._copy()
         for atom in atoms_in(form):
             low, high = region.of_atom(atom)
             if math.isfinite(high - low):

@@ -28,17 +28,22 @@ class Place(Enum):
     BOUND = auto()  # i < here
     SPLIT = auto()  # i / here, i % here
     SCALE = auto()  # x[i * here]
-    STRIDE = auto()  # i * here < n, or i % here == 0
+    STRIDE = auto()  # i * here < n
+    PHASE = auto()  # i % here == 0
     DIVISOR = auto()  # n / here, 1 << here
     TEST = auto()  # here == 2
 
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """`in_sum` marks one of several terms that make up the value in that place."""
+    """`in_sum` marks one of several terms that make up the value in that place.
+
+    It is `beside_unknown` if another of them is no mere number.
+    """
 
     place: Place
     in_sum: bool = False
+    beside_unknown: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +64,11 @@ def roles_in(trace: Trace) -> Roles:
 def _role(uses: set[Use]) -> Role:
     alone = {use.place for use in uses if not use.in_sum}
     summed = {use.place for use in uses if use.in_sum}
-    if Place.BOUND in alone or Place.SPLIT in alone:
+    is_row_length = Place.COMPARED in alone and alone & {Place.SCALE, Place.STRIDE}
+    is_digit = Place.SPLIT in alone and Place.PHASE not in alone
+    if Place.BOUND in alone or is_digit or is_row_length:
         return Role.EXTENT
-    if Place.STRIDE in alone or {Place.SCALE, Place.DIVISOR} <= alone:
+    if alone & {Place.STRIDE, Place.PHASE} or {Place.SCALE, Place.DIVISOR} <= alone:
         return Role.STEP
     if summed & {Place.BOUND, Place.SPLIT}:
         return Role.EXTENT
@@ -76,8 +83,9 @@ def _role(uses: set[Use]) -> Role:
 
 def _may_be_zero(uses: set[Use]) -> bool:
     multiplies = {Use(Place.SPLIT), Use(Place.SCALE), Use(Place.STRIDE)}
-    shifts = {Use(Place.POSITION), Use(Place.COMPARED)}
-    return not uses & multiplies and any(use.in_sum or use in shifts for use in uses)
+    return not uses & multiplies and any(
+        u.beside_unknown or u.place is Place.POSITION for u in uses
+    )
 
 
 def _uses(trace: Trace) -> dict[Unknown, set[Use]]:
@@ -133,9 +141,15 @@ def _tested(test: Term) -> Iterator[tuple[Term, Use]]:
     for side in map(plain, test.operands):
         if test.op == "==" and side.op == "%" and not side.operands[1].varies:
             yield side.operands[0], Use(Place.COMPARED)
-            yield side.operands[1], Use(Place.STRIDE)
+            yield side.operands[1], Use(Place.PHASE)
         else:
             yield side, Use(Place.BOUND if test.op == "<" and not side.varies else Place.COMPARED)
+
+
+def _varies(term: Term) -> bool:
+    """An element of a table of unknowns counts as one of them, whichever it is."""
+    term = plain(term)
+    return any(map(_varies, term.operands[1:])) if term.op == "pick" else term.varies
 
 
 def _operand_uses(term: Term, use: Use) -> list[tuple[Term, Use]]:
@@ -144,13 +158,14 @@ def _operand_uses(term: Term, use: Use) -> list[tuple[Term, Use]]:
     factor = Use(Place.SCALE if use.place is Place.POSITION else Place.STRIDE)
     match term.op:
         case "+" | "-" if not is_additive:
-            return [(operand, Use(use.place, in_sum=True)) for operand in operands]
-        case "*" if term.varies:
-            return [(operand, use if operand.varies else factor) for operand in operands]
+            is_shared = use.beside_unknown or all(operand.sources for operand in operands)
+            return [(operand, Use(use.place, True, is_shared)) for operand in operands]
+        case "*" if _varies(term):
+            return [(operand, use if _varies(operand) else factor) for operand in operands]
         case "carried" if term.value and not operands[1].varies:
             return [(operands[0], use), (operands[1], factor)]
         case "/" | "%":
-            splits = operands[0].varies and not term.scalar.is_float
+            splits = _varies(operands[0]) and not term.scalar.is_float
             return [
                 (operands[0], use),
                 (operands[1], Use(Place.SPLIT if splits else Place.DIVISOR)),

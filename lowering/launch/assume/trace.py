@@ -87,6 +87,7 @@ class _Tracer(Operators):
         # The variables as they are at each jump out of the innermost loop or switch.
         self.jumps: list[dict[ir.Variable, Value]] = []
         self.depth = 0
+        self.is_choosing_value = False  # in a called function, and outside its loops
 
     def run(self) -> None:
         entry = self.draft.entry
@@ -205,7 +206,7 @@ class _Tracer(Operators):
             self.trace.tests.append(condition)
             if self.block(block):
                 ends.append((condition, self.variables, self.path))
-            else:
+            elif not self.is_choosing_value:
                 self.trace.exits.append(condition)
         self.path = ends[0][2] if len(ends) == 1 else path
         self.variables = ends[-1][1] if ends else before
@@ -240,6 +241,7 @@ class _Tracer(Operators):
 
     def _loop(self, loop: ir.Loop) -> None:
         path, outer_jumps, self.jumps = self.path, self.jumps, []
+        was_choosing, self.is_choosing_value = self.is_choosing_value, False
         self.depth += 1
         turn = self._id(None, None, 2.0**-self.depth)
         before = self.variables
@@ -260,10 +262,14 @@ class _Tracer(Operators):
             condition = self.value(loop.break_if)
             self.trace.tests.append(condition)
             self.trace.exits.append(condition)
+        after = dict(before)
         for variable, head in heads.items():
             others = [v[variable] for v in (last, *jumps) if v.get(variable, head) is not head]
-            lanewise(partial(_close, turn), head, self.variables[variable], *others)
-        self.variables, self.path, self.jumps = {**before, **heads}, path, outer_jumps
+            after[variable] = lanewise(
+                partial(_close, turn), head, self.variables[variable], *others
+            )
+        self.variables, self.path, self.jumps = after, path, outer_jumps
+        self.is_choosing_value = was_choosing
         self.depth -= 1
 
     def value(self, node: ir.Expression) -> Any:
@@ -403,7 +409,9 @@ class _Tracer(Operators):
         arguments = [self.value(argument) for argument in call.arguments]
         self.symbols.update(zip(call.function.parameters, arguments, strict=True))
         path, outer_returns, self.returns = self.path, self.returns, []
+        was_choosing, self.is_choosing_value = self.is_choosing_value, call.type is not None
         self.block(call.function.body)
+        self.is_choosing_value = was_choosing
         returns, self.returns, self.path = self.returns, outer_returns, path
         if call.type is None or not returns:
             return self.other(call.type, ())
@@ -421,13 +429,16 @@ def _target(node: ir.Builtin) -> Type:
 
 
 def _close(turn: Term, head: Term, after: Term, *others: Term) -> Term:
-    """Say what a loop does to the variable that is `head` at its top and `after` at its bottom."""
+    """Say what a loop does to the variable that is `head` at its top and `after` at its bottom.
+
+    Returns its value once the loop is over.
+    """
     first = head.operands[0]
     after = plain(after)
     changes = [term for term in map(plain, others) if term is not head and term is not after]
     if after is head and not changes:
         head.op = "same" if len(head.operands) == 1 else "carried"
-        return head
+        return first if head.op == "same" else head
     head.op, head.operands = "carried", (*head.operands, after, *changes)
     if after.op in ("+", "-") and not changes:
         left, right = map(plain, after.operands)

@@ -1,0 +1,193 @@
+"""Values move between steps by byte range. Each model is compared with NumPy."""
+
+import numpy as np
+import pytest
+
+import nxpu
+from nxpu import Pipeline, Range, Source
+from tests.support.command import Model, assert_close, floats
+from tests.support.kernels import ADD, BUMP, LOOKUP, MATMUL, PLACE, SCALE, kernel
+
+X = floats(6)
+
+
+def scale(pipeline, source, target, gain, count=6):
+    bind = {"x": source, "y": target}
+    pipeline.dispatch(Source(SCALE), params={"n": count, "gain": gain}, bind=bind)
+
+
+def place(pipeline, source, target, at, count=6):
+    pipeline.dispatch(Source(PLACE), params={"n": count, "at": at}, bind={"x": source, "y": target})
+
+
+def compiled(*pipelines, **options):
+    result = nxpu.compile(*pipelines, **options)
+    assert not warnings(result)
+    return Model(result.model)
+
+
+def warnings(result):
+    return [each for each in result.diagnostics if each.level == "warning"]
+
+
+def refusal(pipeline, **options):
+    with pytest.raises(nxpu.CompileError) as caught:
+        nxpu.compile(pipeline, **options)
+    return caught.value.diagnostic.message
+
+
+def test_ping_pong_leaves_only_the_last_result():
+    pipeline = Pipeline()
+    scale(pipeline, "x", "a", 2)
+    scale(pipeline, "a", "b", 3)
+    scale(pipeline, "b", "a", 5)
+    outputs = compiled(pipeline)(x=X)
+    assert list(outputs) == ["a"]
+    assert_close(outputs["a"], 30 * X)
+
+
+def test_ranges_of_an_arena():
+    pipeline = Pipeline(outputs=["y"])
+    scale(pipeline, "x", Range("arena", 256, 24), 2)
+    scale(pipeline, "x", Range("arena", 280, 24), 3)
+    straddling, first = Range("arena", 268), Range("arena", 256, 24)
+    pipeline.dispatch(Source(ADD), params={"n": 6}, bind={"a": straddling, "b": first})
+    assert_close(compiled(pipeline)(x=X)["y"], np.r_[2 * X[3:], 3 * X[:3]] + 2 * X)
+
+
+def test_a_partial_write_keeps_what_an_earlier_step_wrote():
+    pipeline = Pipeline()
+    scale(pipeline, "x", "y", 2)
+    place(pipeline, "x", "y", at=2, count=3)
+    place(pipeline, "x", "y", at=8, count=1)
+    assert_close(compiled(pipeline)(x=X)["y"], np.r_[2 * X[:2], X[:3], 2 * X[5], 0, 0, X[0]])
+
+
+def test_a_buffer_is_reused_with_another_type():
+    pipeline = Pipeline(outputs=["bits"])
+    scale(pipeline, "x", "scratch", 2)
+    shift = kernel("if (i < 6u) { y[i] = x[i] >> 23u; }", "", "x:u32 y:u32!")
+    pipeline.dispatch(Source(shift), bind={"x": "scratch", "y": "bits"})
+    assert list(compiled(pipeline)(x=X)["bits"]) == list((2 * X).view(np.uint32) >> 23)
+
+
+def test_copies_and_clears():
+    pipeline = Pipeline(outputs=["y"])
+    pipeline.copy(Range("x", 8, 16), "y")
+    pipeline.copy(Range("w", 4, 8), Range("y", 16))
+    pipeline.clear(Range("y", 4, 4))
+    pipeline.dispatch(Source(BUMP), params={"n": 6})
+    model = compiled(pipeline, weights={"w": np.float32([7, 8, 9])})
+    assert_close(model(x=X)["y"], np.r_[X[2], 0, X[4:], 8, 9] + 1)
+
+
+def test_a_cleared_buffer_is_no_input():
+    pipeline = Pipeline()
+    pipeline.clear("y")
+    pipeline.dispatch(Source(BUMP), params={"n": 3})
+    pipeline.dispatch(Source(ADD), params={"n": 3}, bind={"a": "y", "y": "sum"})
+    assert_close(compiled(pipeline)(b=X[:3])["sum"], X[:3] + 1)
+
+
+def test_an_input_is_as_large_as_all_that_is_read_of_it():
+    pipeline = Pipeline()
+    scale(pipeline, Range("x", 12), "late", 2, count=3)
+    scale(pipeline, "x", "early", 3, count=2)
+    outputs = compiled(pipeline)(x=X)
+    assert_close(np.r_[outputs["early"], outputs["late"]], np.r_[3 * X[:2], 2 * X[3:]])
+
+
+def test_weights_are_bound_by_range():
+    weights, pipeline = floats(12), Pipeline()
+    bind = {"a": "x", "b": Range("all", 24, 24)}
+    pipeline.dispatch(Source(MATMUL), params={"m": 2, "k": 3, "n": 2}, bind=bind)
+    model = compiled(pipeline, weights={"all": weights})
+    assert_close(model(x=X)["c"], X.reshape(2, 3) @ weights[6:].reshape(3, 2))
+
+
+@pytest.mark.parametrize("position", [0, 3])
+def test_state_is_updated_at_a_dynamic_position(position):
+    pipeline, cache = Pipeline(), floats(5)
+    place(pipeline, "x", "cache", at="position", count=2)
+    model = compiled(pipeline, inout=["cache"], shapes={"cache": [5]}, dynamic={"position": 3})
+    expected = np.r_[cache[:position], X[:2], cache[position + 2 :]]
+    assert_close(model(x=X[:2], cache=cache, position=position)["cache"], expected)
+
+
+def test_a_table_takes_its_size_from_the_step_that_wrote_it():
+    pipeline = Pipeline()
+    scale(pipeline, "x", "table", 2)
+    pipeline.dispatch(Source(LOOKUP), params={"n": 2})
+    assert_close(compiled(pipeline)(x=X, rows=[5, 1])["y"], 2 * X[[5, 1]])
+
+
+def test_each_pipeline_is_a_signature_and_weights_are_shared():
+    weights, pipelines = floats(64, 64), [Pipeline("one"), Pipeline("four")]
+    for rows, pipeline in zip((1, 4), pipelines, strict=True):
+        pipeline.dispatch(Source(MATMUL), params={"m": rows, "k": 64, "n": 64})
+    data = nxpu.compile(*pipelines, weights={"b": weights}).model
+    assert len(data) < 1.5 * weights.nbytes
+    for rows, name in (1, "one"), (4, "four"):
+        a = floats(rows, 64)
+        assert_close(Model(data, name)(a=a)["c"], a @ weights)
+
+
+def test_identical_steps_are_lifted_once(monkeypatch):
+    from lowering.link import lifter
+
+    lifted, lift = [], lifter.lift
+    monkeypatch.setattr(lifter, "lift", lambda step: lifted.append(step) or lift(step))
+    pipeline = Pipeline()
+    for index in range(20):
+        scale(pipeline, f"x{index}", f"x{index + 1}", -1 if index else 2)
+    assert_close(compiled(pipeline)(x0=X)["x20"], -2 * X)
+    assert len(lifted) == 2
+
+
+def test_reading_what_nothing_wrote_is_a_warning():
+    pipeline = Pipeline()
+    scale(pipeline, "x", "half", 1, count=3)
+    scale(pipeline, "half", "y", 2)
+    result = nxpu.compile(pipeline)
+    (warning,) = warnings(result)
+    assert "step 2" in warning.message and "bytes 12 to 24 of `half`" in warning.message
+    assert "inout" in warning.help
+    assert_close(Model(result.model)(x=X[:3])["y"], np.r_[2 * X[:3], 0, 0, 0])
+
+
+def test_an_unused_weight_is_a_warning():
+    pipeline = Pipeline()
+    pipeline.dispatch(Source(ADD), params={"n": 6}, bind={"b": "bias"})
+    (warning,) = warnings(nxpu.compile(pipeline, weights={"bais": X}))
+    assert (warning.message, warning.help) == (
+        "no step uses the weight `bais`",
+        "did you mean `bias`?",
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "params", "cause"),
+    [
+        (SCALE, {}, "no value for `n`"),
+        (LOOKUP, {"n": 2}, "the size of `table` is needed"),
+        (kernel("y[i] = x[i];", ""), {}, "nothing in the kernel bounds the dispatch along x"),
+        (kernel("y[0] = K;", "", size="1", more="override K: f32;"), {}, "the override `K`"),
+    ],
+)
+def test_a_manifest_assumes_nothing(source, params, cause):
+    pipeline = Pipeline()
+    pipeline.dispatch(Source(source), params=params)
+    message = refusal(pipeline)
+    assert message.startswith("step 1 (kernel.wgsl): ") and cause in message
+
+
+def test_a_written_binding_must_not_alias_another():
+    pipeline = Pipeline()
+    scale(pipeline, "x", Range("x", 8), 2)
+    assert "bound to the same bytes of `x`" in refusal(pipeline)
+
+
+def test_an_output_must_be_written():
+    pipeline = Pipeline(outputs=["x"])
+    scale(pipeline, "x", "y", 2)
+    assert "no step writes it" in refusal(pipeline)
