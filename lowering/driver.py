@@ -197,7 +197,7 @@ def _subject(pipeline: Pipeline) -> str:
 
 def _step_names(program: Program) -> list[list[str]]:
     """What --keep-float may call each command by."""
-    names = []
+    names: list[list[str]] = []
     for position, command in enumerate(program.pipeline.commands):
         names.append([])
         if step := program.steps.get(position):

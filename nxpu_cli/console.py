@@ -129,7 +129,7 @@ def _place(span: Span | None) -> dict[str, Any]:
 
 def as_github(diagnostic: Diagnostic) -> str:
     """A workflow command, which GitHub Actions shows beside the source line."""
-    command = "notice" if diagnostic.level == "info" else diagnostic.level
+    command: str = "notice" if diagnostic.level == "info" else diagnostic.level
     lines = [diagnostic.message, *(f"{span}: {text}" for span, text in diagnostic.labels)]
     if diagnostic.help:
         lines.append(f"help: {diagnostic.help}")

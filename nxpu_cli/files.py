@@ -56,7 +56,8 @@ def _make_folders(folder: Path, created: list[Path]) -> None:
 
 def _write(path: Path, contents: Contents) -> None:
     with path.open("wb") as file:
-        file.writelines([contents] if isinstance(contents, bytes | bytearray) else contents)
+        pieces: Iterable[Any] = [contents] if isinstance(contents, bytes) else contents
+        file.writelines(pieces)
 
 
 @contextlib.contextmanager

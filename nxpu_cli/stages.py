@@ -10,7 +10,7 @@ from grammar.printer import format_module
 from lowering import driver
 from lowering.graph.printer import format_graph
 from lowering.launch.given import Launch
-from lowering.launch.pipeline import Pipeline, subject_of
+from lowering.launch.pipeline import Kernel, Pipeline, subject_of
 from lowering.link.listener import Collector, Listener
 from lowering.options import Options
 from nxpu_cli.build import Built
@@ -18,7 +18,7 @@ from nxpu_cli.inputs import Input, Manifest, is_manifest, read_kernel, read_pipe
 
 
 def print_ast(inputs: Sequence[Input], launch: Launch) -> None:
-    kernels = []
+    kernels: list[Kernel] = []
     for input_ in inputs:
         if isinstance(input_, Manifest) or is_manifest(input_):
             dispatches = read_pipeline(input_, launch, Collector()).dispatches

@@ -185,8 +185,8 @@ class _StepReader:
                 check_names([name], fields, kernel.module.overrides)
                 params[name] = as_value(item)
         for field in fields:
-            if not matching(field, params) and (name := matching(field, self.launch.params)):
-                params[field.path] = self.launch.params[name]
+            if not matching(field, params) and (flag := matching(field, self.launch.params)):
+                params[field.path] = self.launch.params[flag]
         return params
 
     def _overrides(self, table: Table, kernel: Kernel) -> dict[str, Number]:

@@ -106,7 +106,7 @@ class Table:
 
     def flattened(self, keep: Collection[str] = ()) -> Table:
         """With `a.b = 1` under the key "a.b". A table that has one of `keep` is left whole."""
-        items = {}
+        items: dict[str, Any] = {}
         for key, item in self.items.items():
             if isinstance(item, Mapping) and item and not any(name in item for name in keep):
                 inner = self.table(key).flattened(keep).items

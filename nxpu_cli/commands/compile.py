@@ -178,7 +178,8 @@ def _options(flags: dict[str, Any], split: bool, per_op_error: bool) -> Options:
     """Takes its own out of `flags`, which leaves those of the launch."""
     from nxpu_cli.build import targets_from
 
-    targets = targets_from(*map(flags.pop, ("devices", "unavailable", "require_npu")), split=split)
+    devices, unavailable, require_npu = map(flags.pop, ("devices", "unavailable", "require_npu"))
+    targets = targets_from(devices, unavailable, require_npu, split)
     same = ("symbolic_dim", "require_native", "precision", "verify", "runtime", "reference")
     return Options(
         fuse_entries=not flags.pop("no_fuse"),

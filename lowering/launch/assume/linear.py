@@ -17,7 +17,7 @@ LONGEST_SHIFT = 32
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Atom:
-    """A value that is no sum: `term` itself, or the operation `op` on `operands`."""
+    """A value that is no sum: an `id`, a `load`, some `other` term, or `op` on `operands`."""
 
     number: int
     op: str
@@ -65,7 +65,8 @@ class Forms:
     def _atom(self, term: Term, op: str = "", *operands: Linear) -> Linear:
         key = (op, operands) if op else term
         if key not in self._atoms:
-            self._atoms[key] = Atom(len(self._atoms), op or term.op, term, operands)
+            kind = op or (term.op if term.op in ("id", "load") else "other")
+            self._atoms[key] = Atom(len(self._atoms), kind, term, operands)
         return Linear(((self._atoms[key], 1),))
 
     def _form(self, term: Term) -> Linear:
@@ -145,22 +146,23 @@ def _folded(term: Term, numbers: list[Any]) -> Number | None:
     """The value of an operation on constants. None where there is no telling."""
     if not all(isinstance(number, int) or math.isfinite(number) for number in numbers):
         return None
-    match term.op, *numbers:
-        case "!", a:
-            return not a
-        case "convert", a:
-            return float(min(max(a, -(1 << 64)), 1 << 64)) if term.scalar.is_float else int(a)
-        case "floor" | "ceil", a:
-            return float(math.floor(a) if term.op == "floor" else math.ceil(a))
-        case "/" | "%", _, 0:
+    first, last = numbers[0], numbers[-1]
+    match term.op:
+        case "!":
+            return not first
+        case "convert" if term.scalar.is_float:
+            return float(min(max(first, -(1 << 64)), 1 << 64))
+        case "convert":
+            return int(first)
+        case "floor" | "ceil":
+            return float(math.floor(first) if term.op == "floor" else math.ceil(first))
+        case "/" | "%" if last == 0:
             return 0
-        case "/", a, b:
-            return a / b if term.scalar.is_float else a // b
-        case "<<" | ">>", _, b if not 0 <= b < LONGEST_SHIFT:
+        case "/":
+            return first / last if term.scalar.is_float else first // last
+        case "<<" | ">>" if not 0 <= last < LONGEST_SHIFT:
             return None
-        case op, a, b:
-            return _OPERATIONS[op](a, b)
-    return None
+    return _OPERATIONS[term.op](first, last)
 
 
 _OPERATIONS: dict[str, Any] = {

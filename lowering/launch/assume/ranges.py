@@ -127,20 +127,20 @@ class Region:
     def _natural(self, atom: Atom) -> Range:
         if atom.op == "id":
             return 0, self._last(atom.term.value.count)
-        ranges = [self.range(operand) for operand in atom.operands]
-        match atom.op, *ranges:
-            case "either", *_:
-                return min(low for low, _ in ranges), max(high for _, high in ranges)
-            case "min", (a, b), (c, d):
-                return min(a, c), min(b, d)
-            case "max", (a, b), (c, d):
-                return max(a, c), max(b, d)
-            case "*", left, right:
-                return _product(left, right)
-            case "/", (low, high), (divisor, most) if 0 < divisor == most:
-                return _whole(low / divisor, math.floor), _whole(high / divisor, math.floor)
-            case "%", (low, high), (_, most) if most > 0:
-                return 0, min(high if low >= 0 else math.inf, most - 1)
+        lows, highs = zip(*[self.range(o) for o in atom.operands] or [EVERYTHING], strict=True)
+        match atom.op:
+            case "either":
+                return min(lows), max(highs)
+            case "min":
+                return min(lows), min(highs)
+            case "max":
+                return max(lows), max(highs)
+            case "*":
+                return _product((lows[0], highs[0]), (lows[1], highs[1]))
+            case "/" if 0 < lows[1] == highs[1]:
+                return _whole(lows[0] / lows[1], math.floor), _whole(highs[0] / lows[1], math.floor)
+            case "%" if highs[1] > 0:
+                return 0, min(highs[0] if lows[0] >= 0 else math.inf, highs[1] - 1)
         return (0, math.inf) if atom.term.scalar == U32 else EVERYTHING
 
     def _last(self, count: Term | None) -> float:

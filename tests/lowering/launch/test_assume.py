@@ -49,7 +49,7 @@ CASES = {
     ),
     "every output is written": (
         with_fields(
-            "if (i >= p.n) { return; } if (i < p.cut) { a[i] = x[i]; } else { b[i - p.cut] = x[i]; }",
+            "if (i < p.n) { if (i < p.cut) { a[i] = x[i]; } else { b[i - p.cut] = x[i]; } }",
             "x a! b!",
         ),
         8,
