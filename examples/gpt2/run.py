@@ -1,8 +1,10 @@
 """Records the WebGPU program, compiles the recording, and generates text with the model."""
 
 import argparse
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from checkpoint import CONTEXT, MODEL, generate, load_checkpoint, load_tokenizer
@@ -14,7 +16,8 @@ RECORDED_PROMPT = "Once upon a time"
 
 
 def nxpu(*arguments):
-    if subprocess.run([sys.executable, "-m", "nxpu", *map(str, arguments)]).returncode:
+    program = shutil.which("nxpu", path=sysconfig.get_path("scripts")) or "nxpu"
+    if subprocess.run([program, *map(str, arguments)]).returncode:
         raise SystemExit(f"nxpu {arguments[0]} failed")
 
 

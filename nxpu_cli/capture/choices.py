@@ -1,4 +1,4 @@
-"""The user's corrections to what is inferred, and the names that they refer to."""
+"""The user's settings and corrections, and the names that they refer to."""
 
 from __future__ import annotations
 
@@ -21,6 +21,16 @@ class Choices:
     state: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     dynamic: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class BrowserSettings:
+    """Recording ends after `idle` seconds of quiet (never, if `headed`), or at `timeout`."""
+
+    executable: str | None = None
+    headed: bool = False
+    idle: float = 5.0
+    timeout: float | None = None
 
 
 def plain(label: str) -> str:

@@ -133,7 +133,7 @@ class Inference:
 
     def step(self, number: int) -> Step:
         launches = self.launches(number)
-        launch, effects = launches[0], launches[0].kernel.effects
+        launch = launches[0]
         settings = self.uniforms.settings.get(number) or [*map(fixed, readings_of([launch]))]
         given = {setting.field.variable for setting in settings}
         ordinal = abs(number - self.routine.starts[0]) + 1
@@ -144,11 +144,12 @@ class Inference:
         ]
         bindings = []
         for site in sites:
-            variable = site.uses[0].variable
-            loaded, stored = effects.loads(variable), effects.stores(variable)
+            use = site.uses[0]
             kept = site.name in self.choices.state or self.moves(site, sites, settings, launch)
-            before = self.sources.contents(site, loaded or kept)
-            bindings.append(Bound(variable.name, site.name, before, loaded, stored))
+            before = self.sources.contents(site, use.is_loaded or kept)
+            bindings.append(
+                Bound(use.variable.name, site.name, before, use.is_loaded, use.is_stored)
+            )
         return Step(number, launch, tuple(settings), tuple(bindings))
 
     def moves(

@@ -120,6 +120,12 @@ def same_bytes(versions: Iterable[Pieces]) -> bool:
     return all(digest == first for digest in digests)
 
 
+def is_blank(pieces: Pieces) -> bool:
+    """Whether the trace has these bytes, and they are all zero."""
+    uploads = tuple(piece for piece in pieces if not isinstance(piece.origin, Zeros))
+    return from_host(uploads) and all(chunk.count(0) == len(chunk) for chunk in chunks_of(uploads))
+
+
 def digest_of(pieces: Pieces) -> bytes:
     digest = hashlib.sha256()
     for chunk in chunks_of(pieces):

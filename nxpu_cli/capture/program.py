@@ -2,23 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import subprocess
-from collections.abc import Sequence
-from importlib.resources import files
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.capture.browser import interrupts
+from nxpu_cli.capture.recorders import recorder_script
 from nxpu_cli.capture.recorders.wgpu_recorder import FOLDER_VARIABLE
+
+
+@contextlib.contextmanager
+def interrupts() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets a flag, so that it ends the recording and keeps it."""
+    flag, previous = threading.Event(), signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread():
+        yield flag
+        return
+
+    def note(*_: object) -> None:
+        flag.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield flag
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def record_program(command: Sequence[str], folder: Path) -> None:
     """Leaves a trace in `folder` for each process that used wgpu."""
     hook = folder.resolve() / "hook"
     hook.mkdir()
-    recorder = files("nxpu_cli.capture.recorders") / "wgpu_recorder.py"
-    (hook / "sitecustomize.py").write_bytes(recorder.read_bytes())
+    (hook / "sitecustomize.py").write_text(recorder_script("wgpu_recorder.py"), encoding="utf-8")
     search_path = os.pathsep.join(filter(None, [str(hook), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search_path, FOLDER_VARIABLE: str(hook.parent)}
     try:

@@ -19,7 +19,7 @@ from nxpu_cli.capture.trace import read_trace
 from nxpu_cli.files import write_all
 
 TRACE = "recording.nxtrace"
-GENERATED = {"kernels": "*.wgsl", "weights": "*.bin", "samples": "*/*/*.bin"}
+FOLDERS = ("kernels", "weights", "samples")
 
 
 def check_folder(folder: Path) -> None:
@@ -28,7 +28,7 @@ def check_folder(folder: Path) -> None:
     with contextlib.suppress(OSError), manifest.open("rb") as file:
         if file.readline().lstrip(b"\xef\xbb\xbf").startswith(HEADING.encode()):
             return
-    for path in (manifest, *(folder / name for name in GENERATED)):
+    for path in (manifest, *(folder / name for name in FOLDERS)):
         if path.exists():
             raise BadInput(
                 f"{path} exists, and is not part of a recording", help="choose another folder"
@@ -74,12 +74,23 @@ def record(folder: Path, run: Callable[[Path], BadInput]) -> Path:
                 path.rmdir()
 
 
+def earlier_files(folder: Path) -> list[Path]:
+    """What the folder's manifest uses. Other kernels and weights were put there by the user."""
+    try:
+        text = (folder / MANIFEST).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return []
+    kernels = (p for p in folder.glob("kernels/*.wgsl") if f'"kernels/{p.name}"' in text)
+    weights = (p for p in folder.glob("weights/*.bin") if f'"{p.stem}"' in text)
+    return [*kernels, *weights, *folder.glob("samples/*/*/*.bin")]
+
+
 def write_recording(trace: Path, folder: Path, choices: Choices) -> list[Diagnostic]:
     with opened(trace) as file:
         program = infer(read_trace(file, str(trace)), choices)
         samples = samples_of(program)
         files = {folder / path: data for path, data in files_of(program, samples).items()}
-        earlier = [path for name, glob in GENERATED.items() for path in (folder / name).glob(glob)]
+        earlier = earlier_files(folder)
         write_all(files)
     for stale in (path for path in earlier if path not in files):
         with contextlib.suppress(OSError):

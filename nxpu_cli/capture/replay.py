@@ -9,8 +9,9 @@ from typing import assert_never
 
 from grammar.diagnostics import BadInput, CompileError
 from grammar.ir import Variable
-from grammar.types import F32, Scalar, scalars_of
+from grammar.types import Scalar
 from grammar.types import size_of as bytes_per
+from lowering.launch.weights import scalars_in
 from nxpu_cli.capture import events
 from nxpu_cli.capture.events import Buffer, Content, Counts, Range, Shader, Slot
 from nxpu_cli.capture.kernels import Kernel, Kernels, may_write
@@ -50,6 +51,8 @@ class Use:
     variable: Variable
     range: Range
     before: Pieces
+    is_loaded: bool
+    is_stored: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +68,19 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Readback:
+    """`copies` are those into the buffer that was read, oldest first."""
+
+    source: Range
     pieces: Pieces
     content: Content
+    copies: tuple[events.Copy, ...]
+
+    def holder(self, position: int) -> Buffer:
+        """The buffer that this byte was copied out of, for the host to read."""
+        for copy in reversed(self.copies):
+            if 0 <= self.source.offset + position - copy.target.offset < copy.target.size:
+                return copy.source.buffer
+        return self.source.buffer
 
 
 @dataclass(slots=True)
@@ -77,6 +91,10 @@ class Timeline:
     readbacks: list[Readback] = field(default_factory=list)
     pauses: set[int] = field(default_factory=set)
     foreign: list[Foreign] = field(default_factory=list)
+
+    def writer_of(self, value: Written) -> Use:
+        uses = self.launches[value.launch].uses
+        return next(use for use in uses if use.variable.name == value.variable)
 
 
 def replay(
@@ -103,6 +121,7 @@ class Player:
         self.probed: dict[Pieces, Counts] = {}
         self.touched: set[Buffer] = set()
         self.submitted: dict[Buffer, int] = {}  # launches so far, when it was last written
+        self.copies: dict[Buffer, dict[Range, events.Copy]] = {}
         self.scratch_count = 0
 
     def finish(self) -> Timeline:
@@ -147,7 +166,8 @@ class Player:
         if event.probe and event.content.size == 12:
             self.probed[pieces] = counts_in(b"".join(event.content.chunks(0, 12)))
         elif not event.probe:
-            self.timeline.readbacks.append(Readback(pieces, event.content))
+            copies = tuple(self.copies.get(event.source.buffer, {}).values())
+            self.timeline.readbacks.append(Readback(event.source, pieces, event.content, copies))
             if any(isinstance(piece.origin, Written) for piece in pieces):
                 now = len(self.timeline.launches)
                 self.timeline.pauses |= {now, self.submitted.get(event.source.buffer, now)}
@@ -155,6 +175,9 @@ class Player:
     def copy(self, source: Range, target: Range) -> None:
         pieces = self.memory.read(source)
         self.touched.add(target.buffer)
+        copies = self.copies.setdefault(target.buffer, {})
+        copies.pop(target, None)
+        copies[target] = events.Copy(source, target)
         written = [piece.origin for piece in pieces if isinstance(piece.origin, Written)]
         if written and self.is_moving(target):
             self.place(source, target, self.scalar_of(written[0]))
@@ -165,9 +188,7 @@ class Player:
         return target.buffer in self.moving and target.size < target.buffer.size
 
     def scalar_of(self, value: Written) -> Scalar:
-        uses = self.timeline.launches[value.launch].uses
-        types = (use.variable.type for use in uses if use.variable.name == value.variable)
-        return next((scalar for type_ in types for _, scalar in scalars_of(type_)), F32)
+        return scalars_in(self.timeline.writer_of(value).variable.type)[0]
 
     def scratch(self, size: int, label: str) -> Range:
         self.scratch_count += 1
@@ -198,15 +219,15 @@ class Player:
             target = bound.get(variable.slot or (0, 0))
             if not isinstance(target, Range):
                 raise BadInput(f"the trace dispatches with no buffer for `{variable.name}`")
-            only_stored = kernel.effects.stores(variable) and not kernel.effects.loads(variable)
-            if only_stored and self.is_moving(target):
+            loaded, stored = kernel.effects.loads(variable), kernel.effects.stores(variable)
+            if stored and not loaded and self.is_moving(target):
                 redirected.append((variable, self.scratch(target.size, ""), target))
                 target = redirected[-1][1]
-            uses.append(Use(variable, target, self.memory.read(target)))
+            uses.append(Use(variable, target, self.memory.read(target), loaded, stored))
         number = len(self.timeline.launches)
         self.timeline.launches.append(self.launch(event, kernel, tuple(uses)))
         for use in uses:
-            if kernel.effects.stores(use.variable):
+            if use.is_stored:
                 self.memory.fill(use.range, Written(number, use.variable.name))
                 self.touched.add(use.range.buffer)
         for variable, source, target in redirected:

@@ -27,7 +27,7 @@ class Routine:
 
 def signature(launch: Launch) -> Hashable:
     """What must be equal for two launches to be the same step of a static model."""
-    sizes = tuple(use.range.size for use in launch.uses if use.variable.space == "storage")
+    sizes = tuple(use.range.size for use in launch.uses)
     return launch.kernel, launch.constants, launch.workgroups, sizes
 
 

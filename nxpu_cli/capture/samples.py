@@ -1,12 +1,13 @@
 """A recording's sample runs: the check of a model against them, and calibration data from them.
 
-Both take a model whose tensors hold the same bytes as the program's buffers.
+Both take a model in the kernels' own precision. Arrays here are in the program's layout, also
+those that the model has `channels_last`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from nxpu_cli.files import read_bytes
 FLOAT32_TOLERANCE = 1e-3
 FLOAT16_TOLERANCE = 3e-2
 """Of an element's size plus its output's mean size. A GPU rounds otherwise, in every layer."""
+
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 Arrays = dict[str, np.ndarray]
 
@@ -51,14 +54,22 @@ def stale(folder: Path, reason: str) -> BadInput:
     )
 
 
-def as_feed(data: bytes, port: Port) -> np.ndarray:
+def as_feed(data: bytes, port: Port, is_nhwc: bool) -> np.ndarray:
     """A tensor ends with the last row that is touched, so the buffer may be longer or shorter."""
     size = math.prod(port.shape) * np.dtype(port.dtype).itemsize
-    return np.frombuffer(data[:size].ljust(size, b"\0"), port.dtype).reshape(port.shape)
+    shape = [port.shape[axis] for axis in TO_NCHW] if is_nhwc else port.shape
+    return np.frombuffer(data[:size].ljust(size, b"\0"), port.dtype).reshape(shape)
+
+
+def turned(arrays: Arrays, names: Collection[str], axes: tuple[int, ...]) -> Arrays:
+    return {
+        name: np.ascontiguousarray(array.transpose(axes)) if name in names else array
+        for name, array in arrays.items()
+    }
 
 
 def replayed(
-    model: Model, folder: Path, signature: str | None
+    model: Model, folder: Path, signature: str | None, channels_last: Collection[str]
 ) -> Iterator[tuple[Path, Arrays, Arrays]]:
     """Each run's folder, inputs and outputs. An input that a run lacks is state, and is carried."""
     runs = sorted({path.parent.parent for path in folder.glob("*/*/*.bin")})
@@ -72,14 +83,17 @@ def replayed(
                 if name not in given and name not in results:
                     raise stale(folder, f"run {run.name} has no input `{name}`")
                 data = read_bytes(given[name]) if name in given else results[name].tobytes()
-                feeds[name] = as_feed(data, port)
-            results = session.run(feeds, signature)
+                feeds[name] = as_feed(data, port, name in channels_last)
+            results = session.run(turned(feeds, channels_last, TO_NHWC), signature)
+            results = turned(results, channels_last, TO_NCHW)
             yield run, feeds, results
 
 
-def calibration_samples(model: Model, folder: Path, signature: str | None = None) -> Arrays:
+def calibration_samples(
+    model: Model, folder: Path, signature: str | None = None, *, channels_last: Collection[str] = ()
+) -> Arrays:
     """Every input of every run, the state included. The first axis counts runs."""
-    runs = [feeds for _, feeds, _ in replayed(model, folder, signature)]
+    runs = [feeds for _, feeds, _ in replayed(model, folder, signature, channels_last)]
     return {name: np.stack([feeds[name] for feeds in runs]) for name in runs[0]}
 
 
@@ -98,12 +112,17 @@ def relative_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def check_recording(
-    model: Model, folder: Path, signature: str | None = None, *, uses_f16: bool = False
+    model: Model,
+    folder: Path,
+    signature: str | None = None,
+    *,
+    uses_f16: bool = False,
+    channels_last: Collection[str] = (),
 ) -> Agreement:
     """Raises Disagreement at the first output that is not the recorded one."""
     tolerance = FLOAT16_TOLERANCE if uses_f16 else FLOAT32_TOLERANCE
     runs, values, worst = set(), 0, 0.0
-    for run, _, results in replayed(model, folder, signature):
+    for run, _, results in replayed(model, folder, signature, channels_last):
         for name, path in files_in(run / "out").items():
             if name not in results:
                 continue  # the manifest was edited to drop it

@@ -24,6 +24,7 @@ from nxpu_cli.capture.memory import (
     Written,
     Zeros,
     from_host,
+    is_blank,
     joined,
     same_bytes,
     size_of,
@@ -96,6 +97,10 @@ def is_zero(cell: Cell) -> bool:
     return all(isinstance(piece.origin, Zeros) for piece in cell)
 
 
+def is_blank_in_all(versions: Sequence[Pieces]) -> bool:
+    return all(map(is_blank, dict.fromkeys(versions)))
+
+
 @dataclass(frozen=True, slots=True)
 class Site:
     """One binding of one step, in each run. `numbers` are the launches."""
@@ -111,6 +116,15 @@ class Site:
     @property
     def name(self) -> str:
         return self.label or plain(f"{self.uses[0].variable.name}_{self.step}")
+
+    def name_of(self, origin: Origin, role: Role) -> str:
+        """For what the binding starts with. A result that is stored there gets the plain label."""
+        uploaded_to = plain(origin.label) if isinstance(origin, Upload) else ""
+        if role is not Role.WEIGHT:
+            return self.label or uploaded_to or self.uses[0].variable.name
+        if not self.uses[0].is_stored:
+            return self.label or uploaded_to or self.name
+        return f"{self.name}.initial" if uploaded_to in ("", self.label) else uploaded_to
 
     @property
     def is_one_buffer(self) -> bool:
@@ -129,7 +143,7 @@ class Sources:
         self.first_loads: dict[Origin, int] = {}
         for number, launch in enumerate(timeline.launches):
             for use in launch.uses:
-                for piece in use.before if launch.kernel.effects.loads(use.variable) else ():
+                for piece in use.before if use.is_loaded else ():
                     self.first_loads.setdefault(piece.origin, number)
         self.read_back = {piece.origin for read in timeline.readbacks for piece in read.pieces}
 
@@ -191,11 +205,9 @@ class Sources:
 
     def was_copied(self, cell: Cell, site: Site) -> bool:
         return any(
-            writer.variable.name == piece.origin.variable
+            self.timeline.writer_of(piece.origin).range.buffer != use.range.buffer
             for piece, use in zip(cell, site.uses, strict=True)
             if isinstance(piece.origin, Written)
-            for writer in self.timeline.launches[piece.origin.launch].uses
-            if writer.range.buffer != use.range.buffer
         )
 
     def used_alike(self, cell: Cell, site: Site) -> bool:
@@ -231,7 +243,7 @@ class Sources:
     def uploaded(self, cells: list[Cell], site: Site) -> Piece[Value]:
         versions = versions_of(cells)
         size, offset = size_of(versions[0]), 0
-        if all(map(is_zero, cells)):
+        if all(map(is_zero, cells)) or (site.uses[0].is_stored and is_blank_in_all(versions)):
             return Piece(Zeros(), 0, size)
         # All bindings into one upload share one tensor.
         uploads = [
@@ -255,11 +267,8 @@ class Sources:
             role = Role.STATE if kind is Kind.CARRIED else Role.UNKNOWN
             if kind is Kind.HOST:
                 role = Role.WEIGHT if same_bytes(versions) else Role.INPUT
-            use, first = site.uses[0], versions[0][0].origin
-            label = site.label or (plain(first.label) if isinstance(first, Upload) else "")
-            unlabelled = site.name if role is Role.WEIGHT else use.variable.name
-            name = self.names.claim(label or unlabelled)
-            source = Source(name, role, kind, use.range.buffer, versions, following)
+            name = self.names.claim(site.name_of(versions[0][0].origin, role))
+            source = Source(name, role, kind, site.uses[0].range.buffer, versions, following)
             self.found[versions] = self.corrected(source)
         return self.found[versions]
 

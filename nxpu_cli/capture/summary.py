@@ -20,7 +20,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def findings(program: Program) -> Iterator[str]:
-    yield f"recorded {program.routine}; the outputs need {len(program.steps)} steps"
+    yield f"recorded {program.routine}; the manifest has {len(program.steps)}"
     for number, routine in program.other_routines.items():
         yield f"left out {routine}, which `--routine {number}` chooses"
     weights = program.having(Role.WEIGHT)

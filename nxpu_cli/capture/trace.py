@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any, BinaryIO, TypeVar
 
 from grammar.diagnostics import BadInput
@@ -31,6 +33,9 @@ VERSION = 1
 MAX_LINE_BYTES = 16 << 20
 MAX_BUFFER_BYTES = 16 << 30
 COUNTS_BYTES = 12
+MAX_DEPTH = 64
+STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[][{}]')
+NESTING = {b"[": 1, b"{": 1, b"]": -1, b"}": -1}
 
 Record = dict[str, Any]
 Item = TypeVar("Item")
@@ -83,6 +88,14 @@ def constants_of(record: Record) -> tuple[tuple[str, float], ...]:
     return tuple(sorted((name, float(value)) for name, value in constants.items()))
 
 
+def is_too_deep(line: bytes) -> bool:
+    """Checked first, because the JSON parser recurses on the C stack."""
+    if line.count(b"[") + line.count(b"{") <= MAX_DEPTH:
+        return False
+    steps = (NESTING.get(token[0], 0) for token in STRING_OR_BRACKET.finditer(line))
+    return any(depth > MAX_DEPTH for depth in accumulate(steps))
+
+
 class TraceReader:
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.file = file
@@ -111,9 +124,11 @@ class TraceReader:
         line = self.file.readline(MAX_LINE_BYTES)
         if len(line) == MAX_LINE_BYTES:
             raise Malformed(f"it is longer than {MAX_LINE_BYTES >> 20} MiB")
+        if is_too_deep(line):
+            raise Malformed("it is nested too deeply")
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
+            record = json.loads(line.decode())
+        except ValueError:
             if not line.endswith(b"\n"):
                 raise self.cut_off() from None
             raise Malformed("it is not JSON") from None
@@ -167,7 +182,7 @@ class TraceReader:
             case "missed":
                 raise BadInput(
                     f"{self.name}: the recorder missed a call: {text(record, 'what')!r}",
-                    help="load recorder.js before the program makes its first WebGPU object",
+                    help="the recorder must start before the program makes its first buffer",
                 )
         raise Malformed(f"there is no op {op!r:.40}")
 
@@ -213,6 +228,8 @@ class TraceReader:
             slot = natural(entry.get("group"), "group"), natural(entry.get("binding"), "binding")
             if "resource" in entry:
                 bound.append((slot, text(entry, "resource")))
+            elif entry.get("size") == 0:
+                raise Malformed("a binding cannot be empty")
             else:
                 bound.append((slot, self.range(entry, entry.get("size"))))
         return tuple(bound)

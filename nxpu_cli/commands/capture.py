@@ -10,8 +10,7 @@ from typing import Any
 import click
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.capture.browser import BrowserSettings, record_page, recorder_script
-from nxpu_cli.capture.choices import Choices
+from nxpu_cli.capture.choices import BrowserSettings, Choices
 from nxpu_cli.console import Console
 
 URL = re.compile(r"(https?|file)://", re.IGNORECASE)
@@ -43,6 +42,8 @@ def parse_limits(_: click.Context, __: click.Parameter, pairs: Sequence[str]) ->
 
 def print_script(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
+        from nxpu_cli.capture.recorders import recorder_script
+
         click.echo(recorder_script(), nl=False)
         context.exit()
 
@@ -140,6 +141,8 @@ def command(
 
 
 def visit(url: str, scratch: Path, settings: BrowserSettings) -> BadInput:
+    from nxpu_cli.capture.browser import record_page
+
     errors = record_page(url, scratch, settings)
     return BadInput(
         f"{url} never used WebGPU" + (f"; the page threw: {errors[0]:.300}" if errors else ""),

@@ -16,9 +16,12 @@ globalThis.nxpuTake ??= globalThis.GPUDevice && (() => {
     return btoa(text);
   }
 
+  let stopping;
+  let stopped = false;
   const batch = new Uint8Array(BATCH_BYTES);
   // The next bytes of the trace. `whole` says that they end where a record does.
-  return function take() {
+  return function take(stop) {
+    if (stop) stopping ??= recording.stop().then(() => (stopped = true));
     let size = 0;
     while (parts.length && size < BATCH_BYTES) {
       const part = parts[0].subarray(0, BATCH_BYTES - size);
@@ -28,6 +31,7 @@ globalThis.nxpuTake ??= globalThis.GPUDevice && (() => {
       if (!parts[0].length) parts.shift();
     }
     const data = base64(batch.subarray(0, size));
-    return { id, data, busy: recording.busy, whole: !parts.length };
+    const whole = !parts.length;
+    return { id, data, busy: recording.busy, whole, ended: stopped && whole };
   };
 })();

@@ -15,7 +15,8 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
 
   const notes = new WeakMap(); // what is known about each WebGPU object
   const blobs = new Map(); // digest -> id
-  const unfinished = new Set(); // promises of mappings and pipelines
+  const unfinished = new Set(); // promises that the program may be waiting for
+  const probing = new Set(); // those of them that read workgroup counts
   const restore = [];
   const text = new TextEncoder();
   let nextId = 0;
@@ -102,6 +103,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
       .then((value) => guarded(() => hook(value)), () => {})
       .then(() => unfinished.delete(settled));
     unfinished.add(settled);
+    return settled;
   }
 
   replace("GPUDevice", "createBuffer", (original) => function (descriptor) {
@@ -151,6 +153,8 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     });
   }
 
+  watch("GPU", "requestAdapter", (_, promise) => track(promise));
+  watch("GPUAdapter", "requestDevice", (_, promise) => track(promise));
   watch("GPUBuffer", "mapAsync", (_, promise) => track(promise));
   watch("GPUQueue", "onSubmittedWorkDone", (_, promise) => track(promise));
   watch("GPUBuffer", "getMappedRange", (buffer, range, offset = 0) => {
@@ -211,10 +215,12 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
       for (const { events } of recordings) events.forEach(emit);
       emit({ op: "submit" });
       for (const probe of recordings.flatMap((recording) => recording.probes)) {
-        track(probe.mapAsync(MAP_READ), () => {
+        const read = track(probe.mapAsync(MAP_READ), () => {
           probe.getMappedRange();
           probe.destroy();
+          probing.delete(read);
         });
+        probing.add(read);
       }
     });
   });
@@ -282,7 +288,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     },
     // Puts WebGPU back as it was, and finishes the trace.
     async stop() {
-      await Promise.all(unfinished);
+      await Promise.all(probing);
       for (const undo of restore.splice(0)) undo();
       emit({ op: "end" });
       await written;

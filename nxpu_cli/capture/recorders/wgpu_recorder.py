@@ -146,35 +146,44 @@ class Recorder:
             for name, hook in methods.items():
                 if hasattr(getattr(api, class_name, None), name):
                     self.watch(getattr(api, class_name), name, hook)
-        self.make_counts_readable(api.GPUDevice)
+        self.make_counts_readable(api)
 
     def watch(self, owner: type, name: str, hook: Callable[[Call], None]) -> None:
         original = getattr(owner, name)
         signature = inspect.signature(original)
 
-        @functools.wraps(original)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with self.lock:
-                result = original(*args, **kwargs)
+        def report(result: Any, args: Any, kwargs: Any) -> Any:
+            try:
                 bound = signature.bind(*args, **kwargs)
                 bound.apply_defaults()
-                hook(Call(result=result, **bound.arguments))
-                return result
+                with self.lock:
+                    hook(Call(result=result, **bound.arguments))
+            except Exception as error:  # a fault of the recorder must not reach the program
+                self.writer.emit({"op": "missed", "what": f"{name}: {error!r}"})
+            return result
 
-        setattr(owner, name, watched)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with self.lock:
+                return report(original(*args, **kwargs), args, kwargs)
 
-    def make_counts_readable(self, device_class: Any) -> None:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return report(await original(*args, **kwargs), args, kwargs)
+
+        wrapper = awaited if inspect.iscoroutinefunction(original) else watched
+        setattr(owner, name, functools.wraps(original)(wrapper))
+
+    def make_counts_readable(self, api: Any) -> None:
         """Lets the recorder copy the workgroup counts of an indirect dispatch."""
-        original = device_class._create_buffer
+        original = api.GPUDevice._create_buffer
 
         def create(device: Any, label: str, size: int, usage: Any, mapped: bool) -> Any:
             if isinstance(usage, str):
-                usage += "|COPY_SRC" if "INDIRECT" in usage.upper() else ""
-            elif usage & INDIRECT:
+                usage = api.str_flag_to_int(api.flags.BufferUsage, usage)
+            if usage & INDIRECT:
                 usage |= COPY_SRC
             return original(device, label, size, usage, mapped)
 
-        device_class._create_buffer = create
+        api.GPUDevice._create_buffer = create
 
     def buffer_id(self, buffer: Any) -> int:
         if buffer not in self.notes:
