@@ -1,0 +1,194 @@
+"""Checks a model against the one dispatch that it was compiled from."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
+
+import numpy as np
+
+from grammar.diagnostics import Diagnostic
+from lowering.launch.step import Step
+from lowering.verify.domain import LONGEST_LOOP, Setting, find_domain
+from lowering.verify.executor.arithmetic import STORED
+from lowering.verify.executor.expressions import UnknownSize
+from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel
+from lowering.verify.gpu import Shader
+from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Style
+from lowering.verify.interpreter import InterpreterError, Model, Session
+from lowering.verify.ports import Ports, raw, single_scalars
+from lowering.verify.results import Ledger, Mismatch, Options, Verification, summary
+from lowering.verify.sampling import affordable, sample
+from lowering.verify.trial import Trial
+
+__all__ = ["Mismatch", "Options", "Verification", "diagnose", "verify_step"]
+
+UNSIZED_BYTES = 4 * 4099
+"""What is drawn for a buffer of unknown size. It repeats as far as the kernel reads."""
+FURTHER_STEPS = 6e5
+"""What the trials after the first may cost together: about a tenth of a second."""
+BYTES_PER_STEP = 16
+DIAGNOSED_WORKGROUPS = 12
+
+
+def verify_step(
+    step: Step,
+    model: Model,
+    *,
+    constants: Mapping[str, np.ndarray] | None = None,
+    keep: Collection[str] = (),
+    shader: Shader | None = None,
+    options: Options | None = None,
+) -> Verification:
+    """Compare `model` with the kernel, run by the executor or, given its `shader`, by wgpu.
+
+    `constants` are the bytes of the weights, and `keep` the buffers that keep what is not written.
+    Raises Mismatch, UndefinedResult, or BadInput if the result depends on the subgroup size.
+    """
+    options = options or Options()
+    with Session(model, runtime=options.runtime, xnnpack=options.xnnpack) as session:
+        kernel = Kernel(step)
+        ledger = Ledger(step.entry.function.span, workgroups=kernel.workgroups)
+        scalars = single_scalars(kernel.flow.buffers, step.parameters)
+        try:
+            ports = Ports(session, options, scalars)
+            setting = _setting(kernel, ports, constants or {}, keep)
+            kept = {*keep, *ports.inputs, *(constants or ())}
+            feeds = _run_trials(setting, ports, ledger, kept, shader, options.seed)
+        except InterpreterError as error:
+            raise Mismatch(str(error), ledger.span) from None
+    return summary([ledger], "wgpu" if shader else "builtin", feeds)
+
+
+def diagnose(
+    step: Step, constants: Mapping[str, np.ndarray] | None = None
+) -> tuple[Diagnostic, ...]:
+    """Raise UndefinedResult if a sample of the dispatch shows one. Returns warnings."""
+    kernel = Kernel(step)
+    fixed = _fixed(kernel, constants or {}, {})
+    drawn = {
+        variable.name: step.sizes.get(variable.name, UNSIZED_BYTES)
+        for variable in kernel.flow.buffers
+        if variable in kernel.flow.read and variable.name not in fixed.buffers
+    }
+    try:
+        _, trial = _first_trial(Setting(kernel, fixed, drawn), 0, DIAGNOSED_WORKGROUPS)
+    except UnknownSize:
+        return ()
+    trial.require_defined()
+    return (*trial.warnings(), *filter(None, [trial.stall()]))
+
+
+def _fixed(
+    kernel: Kernel, constants: Mapping[str, np.ndarray], given: Mapping[str, np.ndarray]
+) -> Data:
+    step = kernel.step
+    fields = {each.name: each for each in step.parameters if each.values is None}
+    return Data(
+        {**constants, **{name: given[name] for name in given if name not in fields}},
+        {name: given[name].view(STORED[fields[name].scalar]) for name in given if name in fields},
+        {name: len(data) for name, data in constants.items() if name not in step.sizes},
+    )
+
+
+def _setting(
+    kernel: Kernel, ports: Ports, constants: Mapping[str, np.ndarray], keep: Collection[str]
+) -> Setting:
+    """Whatever the kernel reads is drawn, even if the model does not take it."""
+    step, names = kernel.step, [variable.name for variable in kernel.flow.buffers]
+    fields = [parameter.name for parameter in step.parameters if parameter.values is None]
+    for side, used, known in (
+        ("input", ports.inputs, names + fields),
+        ("output", ports.outputs, names),
+    ):
+        if stray := next((name for name in used if name not in known), None):
+            detail = f"the model has an {side} `{stray}`, and the kernel has no such buffer"
+            raise Mismatch(detail, step.entry.function.span)
+    fixed, drawn = _fixed(kernel, constants, ports.given()), {}
+    for variable in kernel.flow.buffers:
+        name = variable.name
+        taken = ports.size(name) if name in ports.inputs else 0
+        if name not in fixed.buffers and (taken or variable in kernel.flow.read or name in keep):
+            drawn[name] = max(taken, step.sizes.get(name, 0)) or UNSIZED_BYTES
+    return Setting(kernel, fixed, drawn)
+
+
+def _first_trial(setting: Setting, seed: int, count: int = 0) -> tuple[Domain, Trial]:
+    workgroups = sample(setting.kernel, seed, count)
+    domain, data, outcome = find_domain(setting, workgroups, MIDDLE, seed)
+    return domain, Trial(setting.kernel, data, workgroups, outcome)
+
+
+def _run_trials(
+    setting: Setting,
+    ports: Ports,
+    ledger: Ledger,
+    kept: Collection[str],
+    shader: Shader | None,
+    seed: int,
+) -> dict[str, np.ndarray]:
+    """Returns the first trial's feeds."""
+    domain, first = _first_trial(setting, seed)
+    is_given = all(
+        name in setting.fixed.buffers or name in setting.fixed.parameters for name in ports.inputs
+    )
+    first.require_defined(promises_hold=is_given)
+    first.require_any_subgroup_size()
+    first.tell(ledger)
+    further = (
+        () if first.outcome.stalled else _further_trials(setting, domain, first, seed, is_given)
+    )
+    for trial in chain([first], further):
+        outcome = trial.outcome
+        if outcome.stalled:
+            continue
+        try:
+            outputs = ports.run(_feeds(ports, trial.data))
+        except InterpreterError:
+            if not outcome.faults and not any(fault.steered for fault in outcome.dropped):
+                raise
+            continue  # the model may refuse an index that is out of range
+        trial.judge(ledger, outputs, kept, shader)
+    return _feeds(ports, first.data)
+
+
+def _feeds(ports: Ports, data: Data) -> dict[str, np.ndarray]:
+    return ports.feeds({**data.buffers, **{n: raw(v) for n, v in data.parameters.items()}})
+
+
+def _further_trials(
+    setting: Setting, domain: Domain, first: Trial, seed: int, is_given: bool
+) -> Iterator[Trial]:
+    """Each end of a dynamic parameter's range, and as many other styles as are cheap.
+
+    Only a plain draw can convict the kernel: it may well have no result for ties, or at length 0.
+    """
+    kernel, steps = setting.kernel, first.outcome.steps
+    dynamic = {each.name for each in kernel.step.parameters if each.maximum is not None}
+    dynamic -= set(setting.fixed.parameters)
+    overhead = sum(setting.drawn.values()) / BYTES_PER_STEP
+    budget = min(STEP_BUDGET, LONGEST_LOOP * steps + 1e5)
+
+    def run(number: int, style: Style, reach: float, allowance: float) -> Trial:
+        count = affordable(kernel, len(first.workgroups), steps, allowance)
+        data = setting.draw(domain, style, reach, seed + number)
+        return Trial.run(kernel, data, sample(kernel, seed + number, count), budget)
+
+    if is_given:
+        if not first.is_whole:
+            yield (whole := run(1, Style.PLAIN, MIDDLE, STEP_BUDGET / 4))
+            whole.require_defined(promises_hold=True)
+        return
+    if dynamic:
+        longest = run(1, Style.PLAIN, 1.0, 0)
+        if len(dynamic) == 1:  # two maxima need not be allowed at once
+            longest.require_defined()
+        yield longest
+        yield run(2, Style.PLAIN, 0.0, 0)
+    left = FURTHER_STEPS
+    for number, (style, reach) in enumerate(OTHER_STYLES, 3):
+        if steps + overhead > left:
+            return
+        trial = run(number, style, reach, left / 2 if style is Style.WIDE else 0)
+        left -= trial.outcome.steps + overhead
+        yield trial

@@ -1,0 +1,230 @@
+"""Runs chosen workgroups of a step on given buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from grammar.diagnostics import Span
+from grammar.ir import Variable
+from grammar.limits import recursion_room
+from grammar.types import Array, Atomic, Scalar, Struct, Type, size_of
+from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Parameter, Step
+from lowering.verify.executor.arithmetic import AS_WRITTEN, STORED, Precision
+from lowering.verify.executor.atomics import EXCHANGE
+from lowering.verify.executor.expressions import Program
+from lowering.verify.executor.faults import Fault, Faults, OutOfBounds
+from lowering.verify.executor.flow import Flow
+from lowering.verify.executor.machine import Machine, OutOfSteps
+from lowering.verify.executor.memory import Memory, Plane, RaceWatch
+from lowering.verify.executor.places import Local
+from lowering.verify.executor.statements import Routine
+
+STEP_BUDGET = 60e6
+"""Roughly ten seconds. A step is one node of the program, run on a small batch."""
+BATCH_LANES = 1 << 15
+CONTENDED_BATCH_LANES = 128
+"""A compare-exchange loop lets one lane through each turn, so its cost is a batch's square."""
+BATCH_WORKGROUP_BYTES = 1 << 24
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    """The bytes of each buffer before a run, and the values of the open parameters.
+
+    A buffer that is left out is zero. One that `sizes` lacks grows to whatever is touched.
+    """
+
+    buffers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    parameters: Mapping[str, np.ndarray] = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """What a run left in the `cells` (counted in scalars) of one type in `buffer`."""
+
+    buffer: str
+    scalar: Scalar
+    cells: np.ndarray
+    values: np.ndarray
+    causes: np.ndarray  # 0 where the value is defined
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """`faults` reached the buffer beside them. `stalled` is the loop that used up the budget."""
+
+    written: tuple[Written, ...]
+    faults: tuple[tuple[str, Fault], ...]
+    dropped: tuple[OutOfBounds, ...]
+    steps: float
+    turns: int  # of all loops together, in one batch
+    stalled: Span | None
+    trips: Mapping[Span, int]
+    wraps: tuple[Span, ...]
+    negative: tuple[Span, ...]
+    read: Mapping[str, int]
+
+    def contents(self, buffer: str, before: np.ndarray) -> np.ndarray:
+        """The bytes `before`, with what was written over them."""
+        after = np.zeros(-(-len(before) // 4) * 4, np.uint8)
+        after[: len(before)] = before
+        for written in self.written:
+            if written.buffer == buffer:
+                after.view(written.values.dtype)[written.cells] = written.values
+        return after[: len(before)]
+
+
+class Kernel:
+    """A step, ready to be run many times."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.flow = step, Flow(step)
+        self.width = math.prod(step.entry.local_size)
+        self.workgroups = math.prod(step.dispatch)
+
+    def run(
+        self,
+        data: Data,
+        workgroups: Sequence[int] | np.ndarray | None = None,
+        *,
+        precision: Precision = AS_WRITTEN,
+        subgroup_size: int | None = None,
+        races: bool = True,
+        measure: bool = False,
+        budget: float = STEP_BUDGET,
+    ) -> Outcome:
+        """Run `workgroups`, numbered x first (default: all). `measure` fills `read` and `wraps`."""
+        chosen = np.arange(self.workgroups) if workgroups is None else np.asarray(workgroups)
+        size = subgroup_size or self.step.subgroup_size or DEFAULT_SUBGROUP_SIZE
+        faults, watch = Faults(), RaceWatch()
+
+        def attempt(watch: RaceWatch) -> Outcome:
+            machine = Machine(self.step, chosen, precision, size, budget, faults)
+            with np.errstate(all="ignore"), recursion_room():
+                return self._execute(machine, data, watch, races, measure)
+
+        outcome = attempt(watch)
+        return attempt(RaceWatch(watch.hazards)) if watch.hazards else outcome
+
+    def _execute(
+        self, machine: Machine, data: Data, watch: RaceWatch, races: bool, measure: bool
+    ) -> Outcome:
+        entry = self.step.entry
+        private = {each: Local() for each in entry.variables if each.space == "private"}
+        memories = {
+            variable: self._memory(machine, variable, data, watch, measure)
+            for variable in entry.variables
+            if variable not in private
+        }
+        shared = [memory for memory in memories.values() if memory.variable.space == "workgroup"]
+        racy = frozenset(each for each in memories if races and self._may_race(each))
+        for memory in shared:
+            memory.begin()
+        program = Program(machine, self.flow, {**private, **memories}, racy, measure)
+        main = Routine(program, entry.function, {})
+        prologue = [main.initial(each, each.initializer, local) for each, local in private.items()]
+        count, stalled = self._batch_size(shared), None
+        try:
+            for start in range(0, len(machine.workgroups), count):
+                machine.begin(machine.workgroups[start : start + count], start)
+                for action in [*prologue, *(memory.begin for memory in shared)]:
+                    action()
+                main.run(
+                    [machine.builtin_value(each.builtin) for each in entry.function.parameters]
+                )
+                for memory in shared:
+                    memory.settle()
+        except OutOfSteps as stop:
+            stalled, watch.hazards = stop.span, {}
+        buffers = [memories[variable] for variable in self.flow.buffers]
+        for memory in () if stalled else buffers:
+            memory.settle()
+        return _outcome(machine, buffers, stalled)
+
+    def _may_race(self, variable: Variable) -> bool:
+        """A compare-exchange loop is correct although its first load races."""
+        retried = EXCHANGE in self.flow.builtins and _has_atomics(variable.type)
+        return variable in self.flow.written and not retried
+
+    def _batch_size(self, shared: list[Memory]) -> int:
+        lanes = CONTENDED_BATCH_LANES if EXCHANGE in self.flow.builtins else BATCH_LANES
+        footprint = sum(memory.pitch for memory in shared) + 1
+        return max(1, min(lanes // self.width, BATCH_WORKGROUP_BYTES // footprint))
+
+    def _memory(
+        self, machine: Machine, variable: Variable, data: Data, watch: RaceWatch, measure: bool
+    ) -> Memory:
+        memory = Memory(machine, variable, watch)
+        if variable in self.flow.buffers:
+            contents = data.buffers.get(variable.name, np.zeros(0, np.uint8))
+            size = data.sizes.get(variable.name, self.step.sizes.get(variable.name))
+            memory.bind(contents, size, variable in self.flow.written)
+            memory.measured = measure
+        elif variable.space != "workgroup":
+            contents = parameter_bytes(variable, self.step.parameters, data.parameters)
+            memory.bind(contents, len(contents), writable=False)
+        return memory
+
+
+def parameter_bytes(
+    variable: Variable, parameters: Sequence[Parameter], open_values: Mapping[str, np.ndarray]
+) -> np.ndarray:
+    """The contents of a resource that is read through parameters."""
+    own = [parameter for parameter in parameters if parameter.variable is variable]
+    end = max(size_of(variable.type), *(max(each.offsets) + size_of(each.scalar) for each in own))
+    contents = np.zeros(-(-end // 4) * 4, np.uint8)
+    for parameter in own:
+        values = open_values[parameter.name] if parameter.values is None else parameter.values
+        cells = np.array(parameter.offsets) // size_of(parameter.scalar)
+        contents.view(STORED[parameter.scalar])[cells] = np.ravel(values)
+    return contents
+
+
+def _has_atomics(type_: Type) -> bool:
+    if isinstance(type_, Struct):
+        return any(_has_atomics(member.type) for member in type_.members)
+    return isinstance(type_, Atomic) or (isinstance(type_, Array) and _has_atomics(type_.element))
+
+
+def _written(name: str, plane: Plane, marks: np.ndarray) -> Written:
+    cells = marks.nonzero()[0]
+    causes = np.zeros(len(cells), np.int32) if plane.causes is None else plane.causes[cells]
+    return Written(name, plane.scalar, cells, plane.data[cells], causes)
+
+
+def _outcome(machine: Machine, buffers: list[Memory], stalled: Span | None) -> Outcome:
+    written = tuple(
+        _written(memory.variable.name, plane, plane.written)
+        for memory in buffers
+        for plane in memory.planes.values()
+        if plane.written is not None
+    )
+    faults = tuple(
+        (each.buffer, fault) for each in written for fault in machine.faults.among(each.causes)
+    )
+    negative = (
+        fault.span
+        for fault in [*(fault for _, fault in faults), *machine.dropped.values()]
+        if isinstance(fault, OutOfBounds) and fault.index < 0
+    )
+    read = {
+        memory.variable.name: max(p.read_extent * p.itemsize for p in memory.planes.values())
+        for memory in buffers
+    }
+    return Outcome(
+        written,
+        faults,
+        tuple(machine.dropped.values()),
+        machine.steps,
+        machine.turns,
+        stalled,
+        machine.trips,
+        tuple(machine.wraps),
+        tuple(dict.fromkeys(negative)),
+        {name: extent for name, extent in read.items() if extent},
+    )

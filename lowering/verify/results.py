@@ -1,0 +1,117 @@
+"""What a verification is asked, and what it finds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from grammar.diagnostics import CompilerBug, Diagnostic, Span
+from lowering.verify.tolerance import Tally
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """`shapes` resizes inputs, and `given` supplies them; the other inputs are drawn at random."""
+
+    runtime: str = "litert"
+    xnnpack: bool = True
+    signature: str | None = None
+    channels_last: frozenset[str] = frozenset()
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    given: Mapping[str, np.ndarray] = field(default_factory=dict)
+    seed: int = 0
+
+
+class Mismatch(CompilerBug):
+    """The model and the kernel differ. `detail` says how, without blaming the compiler."""
+
+    def __init__(self, detail: str, span: Span | None) -> None:
+        super().__init__(
+            f"compiler bug: {detail}",
+            span,
+            help="nothing was written; please report this kernel and the command",
+        )
+        self.detail = detail
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """`worst_error` is relative to an element's size plus its buffer's typical one.
+
+    `sample` is one set of the model's inputs, inside the kernel's domain.
+    """
+
+    status: Literal["passed", "inconclusive"]
+    compared: int
+    worst_error: float
+    trials: int
+    workgroups_run: int
+    workgroups: int
+    reference: str
+    warnings: tuple[Diagnostic, ...] = ()
+    sample: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "status": self.status,
+            "reference": self.reference,
+            "trials": self.trials,
+            "values_compared": self.compared,
+            "worst_relative_error": float(f"{self.worst_error:.2g}"),
+            "workgroups_run": self.workgroups_run,
+            "workgroups": self.workgroups,
+        }
+
+
+@dataclass(slots=True)
+class Ledger:
+    """Adds up the trials of one step, or of a pipeline's final comparison."""
+
+    span: Span | None
+    label: str = ""
+    workgroups: int = 0
+    workgroups_run: int = 0
+    tallies: list[Tally] = field(default_factory=list)
+    obstacle: Diagnostic | None = None
+    warnings: dict[Diagnostic, None] = field(default_factory=dict)
+
+    def warn(self, warning: Diagnostic) -> None:
+        self.warnings[replace(warning, message=self.named(warning.message))] = None
+
+    def named(self, message: str) -> str:
+        return f"{self.label}: {message}" if self.label else message
+
+    def doubt(self) -> Diagnostic | None:
+        """Why the trials prove little, unless one of them compared most of what was written."""
+        if any(tally.compared * 2 > tally.total for tally in self.tallies):
+            return None
+        cause = self.obstacle or Diagnostic(
+            "warning",
+            "on random inputs, most results are not finite, undefined, or too sensitive to compare"
+            if any(tally.total for tally in self.tallies)
+            else "the workgroups that were run write nothing",
+            self.span,
+            help="compare the model on real data with `nxpu verify`",
+        )
+        return replace(cause, message=self.named(f"verification is inconclusive: {cause.message}"))
+
+
+def summary(
+    ledgers: list[Ledger], reference: str, sample: Mapping[str, np.ndarray]
+) -> Verification:
+    doubts = [doubt for ledger in ledgers if (doubt := ledger.doubt())]
+    tallies = [tally for ledger in ledgers for tally in ledger.tallies]
+    return Verification(
+        status="inconclusive" if doubts else "passed",
+        compared=sum(tally.compared for tally in tallies),
+        worst_error=max((tally.worst_error for tally in tallies), default=0.0),
+        trials=max(len(ledger.tallies) for ledger in ledgers),
+        workgroups_run=sum(ledger.workgroups_run for ledger in ledgers),
+        workgroups=sum(ledger.workgroups for ledger in ledgers),
+        reference=reference,
+        warnings=(*(warning for ledger in ledgers for warning in ledger.warnings), *doubts),
+        sample=sample,
+    )

@@ -1,0 +1,137 @@
+"""Decides whether two results differ by more than rounding.
+
+Nearly every right model is within a few roundings of the kernel. For the values that are not, the
+reference is run again with its roundings disturbed, and each value may be off by twice as much as
+that moves it. This follows cancellation, and the jumps of `floor`, comparisons and argmax.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+EPSILON = 2.0**-23
+HUGE = 1e30
+"""Beyond this all values count as equal: a maximum's seed may be dropped, an infinity clamped."""
+ACTIVATION_ERROR = 1e-6
+SPREAD_FACTOR = 2.0
+RUNS_BEFORE_GIVING_UP = 5
+
+Spreads = Iterator[Sequence[np.ndarray]]
+"""For each disturbed run, how far each value of each part moved: infinitely if it became NaN."""
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """The values of some `cells` of a buffer, by the reference and by the model."""
+
+    buffer: str
+    cells: np.ndarray
+    expected: np.ndarray
+    got: np.ndarray
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Of `total` values, `compared` had a meaning and a tight bound. `difference` is a failure."""
+
+    total: int
+    compared: int
+    worst_error: float = 0.0
+    difference: str = ""
+
+
+def rounding_of(terms: float) -> float:
+    """The relative error that is always allowed, for results that add up to `terms` values."""
+    return EPSILON * (8 + 2 * math.sqrt(min(terms, 1e5)))
+
+
+def distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Infinite where either is NaN."""
+    with np.errstate(invalid="ignore"):
+        gap = np.abs(_clipped(first) - _clipped(second))
+    return np.where(np.isnan(gap), np.inf, gap)
+
+
+def _clipped(values: np.ndarray) -> np.ndarray:
+    return np.clip(values.astype(np.float64), -HUGE, HUGE)
+
+
+def meaningful(values: np.ndarray) -> np.ndarray:
+    """Not NaN and not an overflow. Minus infinity is how masks are written."""
+    return values < np.inf
+
+
+def typical_size(values: np.ndarray) -> float:
+    """The upper quartile of the distinct sizes, so that a mask's one large value does not count."""
+    sizes = np.sort(np.abs(values[:: len(values) // 4096 + 1 | 1].astype(np.float64)))
+    sizes = sizes[(sizes > 0) & (sizes < HUGE)]
+    sizes = sizes[np.diff(sizes, prepend=0) > 0]
+    return float(sizes[(len(sizes) - 1) * 3 // 4]) if len(sizes) else 0.0
+
+
+class _Comparison:
+    def __init__(self, part: Part, rounding: float, approximates: bool) -> None:
+        self.part, self.error = part, distance(part.expected, part.got)
+        self.is_float = part.expected.dtype.kind == "f"
+        self.counts = meaningful(part.expected)
+        self.scale = np.ones(len(part.cells))
+        self.allowed = np.zeros(len(part.cells))
+        if self.is_float:
+            typical, limits = typical_size(part.expected), np.finfo(part.expected.dtype)
+            size = np.abs(_clipped(np.where(self.counts, part.expected, 0)))
+            self.scale = size + typical + np.finfo(np.float32).tiny / EPSILON
+            stored = float(limits.eps) * size + float(limits.smallest_subnormal)
+            self.allowed = rounding * self.scale + stored
+            if approximates:
+                self.allowed += ACTIVATION_ERROR * (size + min(1.0, 10 * typical))
+        self.suspects = (self.counts & (self.error > self.allowed)).nonzero()[0]
+
+    def excuse(self, spread: np.ndarray) -> None:
+        """An integer that moves at all sits on a jump, and may land anywhere."""
+        at = self.suspects
+        reach = SPREAD_FACTOR * spread[at] if self.is_float else np.where(spread[at], np.inf, 0)
+        excused = self.error[at] <= self.allowed[at] + reach
+        self.counts[at[excused & (reach > 0.1 * self.scale[at])]] = False
+        self.suspects = at[~excused]
+
+    def difference(self) -> str:
+        part, at = self.part, self.suspects[0]
+        return (
+            f"{len(self.suspects)} of {len(part.cells)} values of `{part.buffer}` differ; "
+            f"element {part.cells[at]} is {part.got[at]!s}, and should be {part.expected[at]!s}"
+        )
+
+
+def compare(
+    parts: Sequence[Part], rounding: float, spreads: Spreads, approximates: bool = False
+) -> Tally:
+    """`approximates`: the kernel has a function that the model may replace by an activation."""
+    comparisons = [_Comparison(part, rounding, approximates) for part in parts]
+
+    def suspects() -> int:
+        return sum(len(comparison.suspects) for comparison in comparisons)
+
+    at_first = suspects()
+    for runs, spread in enumerate(spreads if at_first else (), 1):
+        for comparison, moved in zip(comparisons, spread, strict=True):
+            comparison.excuse(moved)
+        left = suspects()
+        if not left or (runs >= RUNS_BEFORE_GIVING_UP and left > max(8, 0.9 * at_first)):
+            break
+    errors = (each.error[each.counts] / each.scale[each.counts] for each in comparisons)
+    return Tally(
+        total=sum(len(part.cells) for part in parts),
+        compared=sum(int(each.counts.sum()) for each in comparisons),
+        worst_error=max((float(error.max(initial=0)) for error in errors), default=0.0),
+        difference=next((each.difference() for each in comparisons if len(each.suspects)), ""),
+    )
+
+
+def jitters(affordable: float) -> Iterator[int]:
+    """Seeds for disturbed runs, in pairs of opposite sign: one of the two crosses a nearby jump."""
+    for seed in range(1, 1 + int(min(24, max(3, affordable / 2)))):
+        yield from (seed, -seed)

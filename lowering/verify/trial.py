@@ -1,0 +1,253 @@
+"""One run of a kernel on one set of data, and how other results compare with it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from grammar.diagnostics import BadInput, Diagnostic
+from grammar.types import round_up, size_of
+from lowering.launch.step import DEFAULT_SUBGROUP_SIZE
+from lowering.verify import gpu
+from lowering.verify.executor.arithmetic import AS_WRITTEN, SINGLE, STORED, disturbed
+from lowering.verify.executor.numeric import APPROXIMATE
+from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome, Written
+from lowering.verify.executor.values import scalar_types
+from lowering.verify.inputs import cells_of
+from lowering.verify.ports import fitted
+from lowering.verify.results import Ledger, Mismatch
+from lowering.verify.tolerance import Part, Spreads, Tally, compare, distance, jitters, rounding_of
+
+GPU_ROUNDING = 1e-4
+"""WGSL lets a GPU's built-in functions be far less accurate than their last digit."""
+DISTURBED_STEPS = 3e6
+_NOTHING = np.zeros(0, np.uint8)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """`outcome` is what `workgroups` of `kernel` made of `data`, with f32 in place of f16."""
+
+    kernel: Kernel
+    data: Data
+    workgroups: np.ndarray
+    outcome: Outcome
+
+    @classmethod
+    def run(
+        cls, kernel: Kernel, data: Data, workgroups: np.ndarray, budget: float = STEP_BUDGET
+    ) -> Trial:
+        return cls(
+            kernel, data, workgroups, kernel.run(data, workgroups, precision=SINGLE, budget=budget)
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.workgroups) == self.kernel.workgroups
+
+    @property
+    def rounding(self) -> float:
+        """No sum has more terms than a workgroup, or with atomics the dispatch, has operations."""
+        kernel = self.kernel
+        cooperates = kernel.flow.uses_subgroups or "workgroupBarrier" in kernel.flow.builtins
+        lanes = kernel.width * kernel.workgroups if kernel.flow.entangled else 0
+        return rounding_of(self.outcome.turns + kernel.width * cooperates + lanes)
+
+    def require_defined(self, promises_hold: bool = False) -> None:
+        """Refuse a result that is undefined, unless the data broke the caller's promise."""
+        for buffer, fault in self.outcome.faults:
+            if promises_hold or not fault.steered:
+                error = fault.error(buffer)
+                if self._subgroup_size_is_open and "--subgroup-size" not in error.diagnostic.help:
+                    advice = (
+                        f"; subgroups of {DEFAULT_SUBGROUP_SIZE} were assumed (--subgroup-size)"
+                    )
+                    error.diagnostic = replace(
+                        error.diagnostic, help=error.diagnostic.help + advice
+                    )
+                raise error
+
+    def warnings(self) -> list[Diagnostic]:
+        return [fault.warning() for fault in self.outcome.dropped if not fault.steered]
+
+    def tell(self, ledger: Ledger) -> None:
+        ledger.obstacle = self.stall()
+        for warning in self.warnings():
+            ledger.warn(warning)
+
+    def stall(self) -> Diagnostic | None:
+        if self.outcome.stalled is None:
+            return None
+        return Diagnostic(
+            "warning",
+            "this loop never ends, or takes more steps than a check is given",
+            self.outcome.stalled,
+            help="compile the kernel at a smaller size to have it checked",
+        )
+
+    @property
+    def _subgroup_size_is_open(self) -> bool:
+        return self.kernel.flow.uses_subgroups and self.kernel.step.subgroup_size is None
+
+    def require_any_subgroup_size(self) -> None:
+        if not self._subgroup_size_is_open or self.outcome.stalled:
+            return
+        size = 8 if self.kernel.width > 8 else 4
+        budget = 16 * self.outcome.steps + 1e6
+        other = self.kernel.run(
+            self.data, self.workgroups, precision=SINGLE, subgroup_size=size, budget=budget
+        )
+        parts, differs = [], bool(other.stalled)
+        for mine, theirs in zip(self.outcome.written, other.written, strict=True):
+            cells = mine.cells[mine.causes == 0]
+            got, undefined = self._values(theirs, cells)
+            parts.append(Part(mine.buffer, cells, mine.values[mine.causes == 0], got))
+            differs |= bool(undefined.any()) or len(theirs.cells) > len(mine.cells)
+        if differs or compare(parts, self.rounding, self._spreads(parts)).difference:
+            raise BadInput(
+                f"the result depends on the subgroup size: it differs between {size} and "
+                f"{DEFAULT_SUBGROUP_SIZE} invocations",
+                self.kernel.step.entry.function.span,
+                help="give the size that the kernel was written for, with --subgroup-size N",
+            )
+
+    def judge(
+        self,
+        ledger: Ledger,
+        outputs: Mapping[str, np.ndarray],
+        kept: Collection[str],
+        shader: gpu.Shader | None,
+    ) -> None:
+        """Compare the bytes of a model's `outputs`. Unwritten cells are zero, unless `kept`."""
+        tally = self._against_gpu(outputs, kept, shader) if shader else self._against(outputs, kept)
+        if tally.difference:
+            other = "the kernel on wgpu" if shader else "the kernel"
+            detail = ledger.named(f"the model disagrees with {other}: {tally.difference}")
+            raise Mismatch(detail, ledger.span)
+        ledger.tallies.append(tally)
+        ran = self.kernel.workgroups if shader else len(self.workgroups)
+        ledger.workgroups_run = max(ledger.workgroups_run, ran)
+
+    def _against(self, outputs: Mapping[str, np.ndarray], kept: Collection[str]) -> Tally:
+        parts = []
+        for written in self.outcome.written:
+            defined = written.causes == 0
+            cells, values = written.cells[defined], written.values[defined]
+            got = _at(outputs.get(written.buffer, _NOTHING), values.dtype, cells)
+            parts.append(Part(written.buffer, cells, values, got))
+        undefined = sum(int(np.count_nonzero(each.causes)) for each in self.outcome.written)
+        if self.is_whole:
+            parts += [self._strays(name, outputs[name], name in kept) for name in outputs]
+        approximates = bool(self.kernel.flow.builtins & _ACTIVATIONS)
+        tally = compare(parts, self.rounding, self._spreads(parts), approximates)
+        return replace(tally, total=tally.total + undefined)
+
+    def _strays(self, name: str, output: np.ndarray, is_kept: bool) -> Part:
+        """The cells that nothing writes, but that the model has changed."""
+        variable = next(each for each in self.kernel.flow.buffers if each.name == name)
+        dtype = STORED[min(scalar_types(variable.type), key=size_of)]
+        before = self.data.buffers.get(name, _NOTHING) if is_kept else _NOTHING
+        size = round_up(len(output), 4)
+        expected, got = fitted(before[: len(output)], size), fitted(output, size)
+        differs = expected != got
+        for written in self.outcome.written:
+            if written.buffer == name:
+                cells = written.cells[written.cells < size // written.values.itemsize]
+                differs.reshape(-1, written.values.itemsize)[cells] = False
+        cells = differs.reshape(-1, np.dtype(dtype).itemsize).any(axis=1).nonzero()[0]
+        return Part(name, cells, _at(expected, dtype, cells), _at(got, dtype, cells))
+
+    def _against_gpu(
+        self, outputs: Mapping[str, np.ndarray], kept: Collection[str], shader: gpu.Shader
+    ) -> Tally:
+        """The executor still says what is undefined, and how sensitive each value is."""
+        step, buffers = self.kernel.step, dict(self.data.buffers)
+        if self.kernel.flow.uses_subgroups and step.subgroup_size not in (
+            None,
+            gpu.subgroup_size(),
+        ):
+            raise BadInput(
+                f"wgpu's device has subgroups of {gpu.subgroup_size()}, not {step.subgroup_size}",
+                help="use --reference builtin",
+            )
+        for written in self.outcome.written:
+            end = (int(written.cells.max(initial=-1)) + 1) * written.values.itemsize
+            before = buffers.get(written.buffer, _NOTHING)
+            size = max(end, len(before), len(outputs.get(written.buffer, _NOTHING)))
+            buffers[written.buffer] = fitted(before, size)
+        after = gpu.run_on_gpu(shader, step, replace(self.data, buffers=buffers))
+        parts = [
+            self._gpu_part(written, after[written.buffer], outputs, written.buffer in kept)
+            for written in self.outcome.written
+        ]
+
+        def spreads() -> Spreads:
+            yield from Trial.run(
+                self.kernel, self.data, np.arange(self.kernel.workgroups)
+            )._spreads(parts)
+
+        return compare(parts, self.rounding + GPU_ROUNDING, spreads())
+
+    def _gpu_part(
+        self, written: Written, after: np.ndarray, outputs: Mapping[str, np.ndarray], is_kept: bool
+    ) -> Part:
+        name, dtype = written.buffer, written.values.dtype
+        type_ = next(each.type for each in self.kernel.flow.buffers if each.name == name)
+        output = outputs.get(name, _NOTHING)
+        cells = np.arange(len(after) // dtype.itemsize)[cells_of(type_, written.scalar, len(after))]
+        cells = np.setdiff1d(cells, written.cells[written.causes != 0], assume_unique=True)
+        expected, before = _at(after, dtype, cells), self.data.buffers.get(name, _NOTHING)
+        untouched = (expected == _at(before, dtype, cells)) & ~np.isin(cells, written.cells)
+        expected[untouched & (not is_kept)] = 0
+        inside = ~untouched | (cells < len(output) // dtype.itemsize)
+        return Part(name, cells[inside], expected[inside], _at(output, dtype, cells[inside]))
+
+    def _values(self, written: Written, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What a run left in `cells`, and where that is undefined."""
+        values = _at(self.data.buffers.get(written.buffer, _NOTHING), written.values.dtype, cells)
+        undefined = np.zeros(len(cells), bool)
+        if len(written.cells):
+            at = np.minimum(np.searchsorted(written.cells, cells), len(written.cells) - 1)
+            found = written.cells[at] == cells
+            values[found] = written.values[at[found]]
+            undefined = found & (written.causes[at] != 0)
+        return values, undefined
+
+    def _spreads(self, parts: Sequence[Part]) -> Spreads:
+        def results(outcome: Outcome) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            planes = {(each.buffer, each.values.dtype): each for each in outcome.written}
+            for part in parts:
+                written = planes.get((part.buffer, part.expected.dtype))
+                stable = part.expected, np.zeros(len(part.cells), bool)
+                yield stable if written is None else self._values(written, part.cells)
+
+        firsts = list(results(self.outcome))
+        steps = self.outcome.steps + 1
+        for precision in [
+            *[AS_WRITTEN] * self.kernel.flow.uses_halves,
+            *map(disturbed, jitters(DISTURBED_STEPS / steps)),
+        ]:
+            outcome = self.kernel.run(
+                self.data, self.workgroups, precision=precision, races=False, budget=4 * steps + 1e5
+            )
+            if not outcome.stalled:
+                yield [
+                    np.where(lost | was_lost, np.inf, distance(first, values))
+                    for (first, was_lost), (values, lost) in zip(
+                        firsts, results(outcome), strict=True
+                    )
+                ]
+
+
+_ACTIVATIONS = frozenset(APPROXIMATE) - {"sqrt", "inverseSqrt"}
+
+
+def _at(contents: np.ndarray, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
+    """The scalars at `cells` of some bytes, and zero past their end."""
+    itemsize = np.dtype(dtype).itemsize
+    view = fitted(contents, round_up(len(contents), itemsize)).view(dtype)
+    values, inside = np.zeros(len(cells), dtype), cells < len(view)
+    values[inside] = view[cells[inside]]
+    return values
