@@ -31,7 +31,9 @@ def build(folder: Path, model: str) -> Path:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompt", nargs="?", default="The best way to learn a language is")
+    parser.add_argument(
+        "prompt", nargs="?", default="In 1969, the first astronauts to land on the Moon"
+    )
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--folder", type=Path, default=Path("build/gpt2"))

@@ -18,6 +18,7 @@ from nxpu_cli.capture.outputs import Output, find_outputs
 from nxpu_cli.capture.replay import Launch, Timeline, replay
 from nxpu_cli.capture.runs import Routine, find_routines, first_difference
 from nxpu_cli.capture.sources import Kind, Role, Site, Source, Sources, Values
+from nxpu_cli.capture.true_reads import TrueReads
 from nxpu_cli.capture.uniforms import Knob, Setting, Uniforms, fixed, readings_of
 
 
@@ -121,6 +122,7 @@ class Inference:
         numbers = range(first, first + self.routine.length)
         self.uniforms = Uniforms({n: self.launches(n) for n in numbers}, choices, names)
         self.sources = Sources(timeline, self.routine, choices, names)
+        self.true_reads = TrueReads()
         self.steps = {number: self.step(number) for number in numbers}
 
     def numbers(self, number: int) -> tuple[int, ...]:
@@ -146,10 +148,11 @@ class Inference:
         for site in sites:
             use = site.uses[0]
             kept = site.name in self.choices.state or self.moves(site, sites, settings, launch)
-            before = self.sources.contents(site, use.is_loaded or kept)
-            bindings.append(
-                Bound(use.variable.name, site.name, before, use.is_loaded, use.is_stored)
-            )
+            loaded = use.is_loaded
+            if loaded and use.is_stored and not (kept or self.sources.holds_results(site)):
+                loaded = self.true_reads.includes(use.variable, launch, settings)
+            before = self.sources.contents(site, loaded or kept)
+            bindings.append(Bound(use.variable.name, site.name, before, loaded, use.is_stored))
         return Step(number, launch, tuple(settings), tuple(bindings))
 
     def moves(

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from grammar.types import BOOL, Scalar
-from lowering.launch.parameters import find_override, named_fields
+from grammar.types import Scalar
+from lowering.launch.parameters import named_fields
 from lowering.launch.values import FORMATS
 from nxpu_cli.capture.choices import Names, plain
 from nxpu_cli.capture.inference import Bound, Program, Step
@@ -146,7 +146,7 @@ class Planner:
             "kernel": self.file_of(kernel),
             "entry": kernel.entry.name if len(kernel.module.entry_points) > 1 else None,
             "dispatch": list(workgroups),
-            "overrides": overrides_of(step),
+            "overrides": step.launch.overrides,
             "params": params_of(step),
             "bind": bind,
         }
@@ -175,20 +175,11 @@ def place(buffer: str, offset: int, size: int) -> Table:
     return {"buffer": buffer, **({"offset": offset} if offset else {}), "size": size}
 
 
-def overrides_of(step: Step) -> Table:
-    overrides: Table = {}
-    for key, number in step.launch.constants:
-        if override := find_override(key, step.launch.kernel.module.overrides):
-            kind = bool if override.type == BOOL else float if override.type.is_float else int
-            overrides[override.name] = kind(number)
-    return overrides
-
-
 def params_of(step: Step) -> Table:
-    """By the shortest name that means one field."""
+    """The fields that the kernel uses, each by the shortest name that means only it."""
     short = {field.path: field.name for field in named_fields(step.launch.kernel.module.variables)}
     params = {}
-    for setting in step.settings:
+    for setting in (setting for setting in step.settings if setting.is_used):
         scalar = setting.field.scalar
         items = [i.name if isinstance(i, Knob) else shortest(i, scalar) for i in setting.items]
         params[short[setting.field.path]] = items[0] if len(items) == 1 else items

@@ -105,7 +105,8 @@ def name_for(values: Values, holder: Buffer, sources: Sources, others: Sequence[
         if source.role is Role.STATE:
             return source.following == values
         in_place = writer.is_loaded and source.buffer == holder
-        return source.role is Role.INPUT and in_place and source.size == size_of(values)
+        sizes = {source.size, size_of(values), writer.range.size}
+        return source.role is Role.INPUT and in_place and len(sizes) == 1
 
     taken = {output.name for output in others}
     for source in sources.found.values():

@@ -9,8 +9,9 @@ from typing import assert_never
 
 from grammar.diagnostics import BadInput, CompileError
 from grammar.ir import Variable
-from grammar.types import Scalar
+from grammar.types import BOOL, Scalar
 from grammar.types import size_of as bytes_per
+from lowering.launch.parameters import find_override
 from lowering.launch.weights import scalars_in
 from nxpu_cli.capture import events
 from nxpu_cli.capture.events import Buffer, Content, Counts, Range, Shader, Slot
@@ -64,6 +65,16 @@ class Launch:
     workgroups: Counts | None
     uses: tuple[Use, ...]
     computed_counts: Pieces = ()
+
+    @property
+    def overrides(self) -> dict[str, bool | int | float]:
+        """By name, each in its own type. WebGPU's API has them all as doubles."""
+        overrides: dict[str, bool | int | float] = {}
+        for key, number in self.constants:
+            if override := find_override(key, self.kernel.module.overrides):
+                kind = bool if override.type == BOOL else float if override.type.is_float else int
+                overrides[override.name] = kind(number)
+        return overrides
 
 
 @dataclass(frozen=True, slots=True)

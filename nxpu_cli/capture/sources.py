@@ -176,6 +176,10 @@ class Sources:
             return Kind.HOST
         return Kind.RESULT if len(set(cell)) == 1 and self.is_set_up(cell[0]) else Kind.OUTSIDE
 
+    def holds_results(self, site: Site) -> bool:
+        cells = cells_of([use.before for use in site.uses])
+        return all(self.kind_of(cell) is Kind.RESULT for cell in cells)
+
     def contents(self, site: Site, needed: bool) -> Values:
         """What the binding starts with. Unless that is `needed`, leftovers count as zeros."""
         cells = list(cells_of([use.before for use in site.uses]))

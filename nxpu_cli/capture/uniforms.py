@@ -43,6 +43,7 @@ class Setting:
 
     field: Parameter
     items: tuple[int | float | Knob, ...]
+    is_used: bool = True
 
     @property
     def knobs(self) -> list[Knob]:
@@ -180,4 +181,4 @@ class Uniforms:
 def fixed(reading: Reading) -> Setting:
     """The field as the first run had it."""
     first = b"".join(lane[0] for lane in reading.lanes)
-    return Setting(reading.field, tuple(numbers(first, reading.field.scalar)))
+    return Setting(reading.field, tuple(numbers(first, reading.field.scalar)), reading.used)

@@ -21,6 +21,8 @@ FINDINGS = {
     apps.overwritten_after_copy: ["outputs: y, saved"],
     apps.cleared: ["inputs: x\ninfo: outputs: total"],
     apps.recurrent: ["state: memory\n"],
+    apps.scratch_in_output: ["inputs: x\ninfo: outputs: y"],
+    apps.one_heap: ["inputs: x\n", "state: x_2\n"],
     apps.ping_pong: ["state: h\n", "outputs: h"],
     apps.prepared_on_gpu: ["3 runs of 2 dispatches; the manifest has 3", "padded.initial, raw"],
     apps.changing_float: ["inputs: x, alpha\ninfo: outputs"],

@@ -149,6 +149,35 @@ def recurrent(host):
     return run
 
 
+def scratch_in_output(host):
+    """The kernel loads from its output, but only what it has just stored."""
+    code = kernel("b[i] = exp(a[i]); b[i] = b[i] / (1.0 + b[i]);", "a", "b!")
+    x, y = host.empty("x", N), host.empty("y", N)
+
+    def run(values, turn):
+        host.write(x, values)
+        host.run(code, x, y)
+        return {"y": host.read(y)}
+
+    return run
+
+
+def one_heap(host):
+    """All data is in one binding, and uniforms say where."""
+    code = "struct P { a: u32, b: u32, c: u32 }\n" + kernel(
+        "heap[p.c + i] = heap[p.a + i] * heap[p.b + i];", "var<uniform> p: P", "heap!"
+    )
+    heap = host.upload("x", weights(1, 4 * N))
+
+    def run(values, turn):
+        host.write(heap, values)
+        host.run(code, host.uniform("3I", 0, N, 2 * N), heap)
+        host.run(code, host.uniform("3I", 0, 2 * N, 3 * N), heap)
+        return {"x_3": host.read(heap, 3 * BYTES, BYTES)}
+
+    return run
+
+
 def ping_pong(host):
     x, pair = host.empty("x", N), [host.upload("h", weights(2)), host.empty("other", N)]
 

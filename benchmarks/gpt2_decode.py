@@ -1,0 +1,98 @@
+"""The time for one token: the recorded GPT-2 against the same decoder converted by TensorFlow.
+
+python benchmarks/gpt2_decode.py [FOLDER]
+
+FOLDER (default build/gpt2) holds both models; one that is missing is built. They run in the same
+interpreter through the same Python loop, in alternation, and must give the same tokens.
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "gpt2"))
+
+from checkpoint import CONTEXT, MODEL, generate, load_checkpoint, load_tokenizer  # noqa: E402
+from run import build  # noqa: E402
+from tflite_gpt2 import TfliteDecoder  # noqa: E402
+
+PROMPT, TOKENS, ROUNDS = "In 1969, the first astronauts to land on the Moon", 32, 7
+
+
+def convert(path):
+    """The decoder as one would write it for TFLite: static caches, updated in place, and a mask."""
+    import tensorflow as tf
+    from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
+
+    checkpoint = load_checkpoint(MODEL)
+    weights = {name: tf.constant(array) for name, array in checkpoint.weights.items()}
+    heads, channels = checkpoint.heads, checkpoint.width // checkpoint.heads
+
+    def norm(name, x):
+        mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+        scaled = (x - mean) * tf.math.rsqrt(variance + checkpoint.epsilon)
+        return scaled * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    def dense(name, x):
+        return tf.matmul(x, weights[f"{name}.weight"]) + weights[f"{name}.bias"]
+
+    def decode(token, position, **caches):
+        x = tf.gather(weights["wte.weight"], token)
+        x += tf.gather(weights["wpe.weight"][:CONTEXT], position)
+        mask = tf.where(tf.range(CONTEXT) <= position, 0.0, -1e30)
+        start = tf.pad(position, [[1, 1]])
+        for layer in range(checkpoint.layers):
+            name = f"h.{layer}"
+            qkv = dense(f"{name}.attn.c_attn", norm(f"{name}.ln_1", x))
+            q, k, v = tf.split(tf.reshape(qkv, [3 * heads, 1, channels]), 3)
+            for key, new in ((f"keys{layer}", k), (f"values{layer}", v)):
+                caches[key] = dynamic_update_slice(caches[key], new, start)
+            scores = tf.matmul(q, caches[f"keys{layer}"], transpose_b=True) * channels**-0.5
+            mixed = tf.matmul(tf.nn.softmax(scores + mask), caches[f"values{layer}"])
+            x += dense(f"{name}.attn.c_proj", tf.reshape(mixed, [1, -1]))
+            wide = dense(f"{name}.mlp.c_fc", norm(f"{name}.ln_2", x))
+            x += dense(f"{name}.mlp.c_proj", tf.nn.gelu(wide, approximate=True))
+        logits = tf.matmul(norm("ln_f", x), weights["wte.weight"], transpose_b=True)
+        return {"logits": logits, **caches}
+
+    inputs = {name: tf.TensorSpec([1], tf.int32, name) for name in ("token", "position")}
+    for name in (f"{kind}{n}" for n in range(checkpoint.layers) for kind in ("keys", "values")):
+        inputs[name] = tf.TensorSpec([heads, CONTEXT, channels], tf.float32, name)
+    function = tf.function(decode).get_concrete_function(**inputs)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
+    path.write_bytes(converter.convert())
+
+
+def timed(decoder, seconds):
+    def decode(token, position):
+        start = time.perf_counter()
+        logits = decoder(token, position)
+        seconds.append(time.perf_counter() - start)
+        return logits
+
+    return decode
+
+
+def main():
+    folder = Path(sys.argv[1] if len(sys.argv) > 1 else "build/gpt2")
+    paths = {"nxpu": folder / "gpt2.tflite", "TensorFlow": folder / "tensorflow.tflite"}
+    if not paths["nxpu"].exists():
+        build(folder, MODEL)
+    if not paths["TensorFlow"].exists():
+        convert(paths["TensorFlow"])
+    prompt = load_tokenizer(MODEL).encode(PROMPT).ids
+    decoders = {name: TfliteDecoder(path) for name, path in paths.items()}
+    seconds = {name: [] for name in paths}
+    for _ in range(ROUNDS):
+        texts = [generate(timed(decoders[name], seconds[name]), prompt, TOKENS) for name in paths]
+        if texts[0] != texts[1]:
+            raise SystemExit("the two models give different tokens")
+    for name, path in paths.items():
+        best, median = 1e3 * min(seconds[name]), 1e3 * statistics.median(seconds[name])
+        size = path.stat().st_size / 1e6
+        print(f"{name:10} median {median:.1f} ms a token, best {best:.1f} ms, {size:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
