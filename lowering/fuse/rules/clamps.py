@@ -69,10 +69,15 @@ def fuse_activation(graph: Editor, op: Op) -> Tensor | None:
     if not clamp or not path or ACTIVATION not in path[-1].options:
         return None
     *views, host = path
-    name = _name(CLAMPS[activation(host)], clamp[1])
-    if name not in FUSIBLE:
+    if not (name := _name(CLAMPS[activation(host)], clamp[1])):
         return None
-    return graph.replay(views, graph.remake(host, host.inputs, **{ACTIVATION: name}))
+    if name in FUSIBLE:
+        return graph.replay(views, graph.remake(host, host.inputs, **{ACTIVATION: name}))
+    if activation(host) == "RELU" and op.kind == "MINIMUM":
+        return None
+    # XNNPACK lacks RELU_0_TO_1, and half of it can be fused.
+    rectified = graph.remake(host, host.inputs, **{ACTIVATION: "RELU"})
+    return graph.op("MINIMUM", graph.replay(views, rectified), 1.0)
 
 
 RULES = (simplify_clamp,)

@@ -14,6 +14,9 @@ from lowering.graph.operation import Call
 from lowering.graph.ops.movement import strided_index
 from lowering.graph.table import takes
 
+# XNNPACK takes every SLICE, but no SPLIT_V, and only this many pieces or parts.
+MOST_DELEGATED_PIECES, MOST_DELEGATED_PARTS = 4, 5
+
 
 def _slice(graph: Editor, x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tensor:
     return x if tuple(size) == x.shape else graph.op("SLICE", x, list(begin), list(size))
@@ -122,7 +125,8 @@ def merge_parts(graph: Editor, op: Op) -> Tensor | None:
             elif part.size or not op.output.size:
                 parts.append(part)
     changed = len(parts) == 1 or tuple(parts) != op.operands
-    return _concatenate(graph, parts, axis) if changed else None
+    outgrows = len(op.operands) <= MOST_DELEGATED_PARTS < len(parts)
+    return _concatenate(graph, parts, axis) if changed and not outgrows else None
 
 
 def _joined_slices(graph: Editor, first: Tensor, second: Tensor, axis: int) -> Tensor | None:
@@ -149,7 +153,10 @@ def merge_pads(graph: Editor, op: Op) -> Tensor | None:
 
 @rule("SLICE")
 def join_into_split(graph: Editor, op: Op) -> Tensor | None:
-    """Slices that cut one tensor into consecutive pieces are one SPLIT."""
+    """Slices that cut one tensor into consecutive pieces are one SPLIT.
+
+    One that XNNPACK would refuse is made only at an end of the model, where it parts nothing.
+    """
     x, axis = op.operands[0], _only_cut_axis(op)
     if axis is None or any(integers(op, 1)) or not takes("SPLIT", x):
         return None
@@ -162,12 +169,15 @@ def join_into_split(graph: Editor, op: Op) -> Tensor | None:
     while end in starting_at:
         pieces.append(starting_at.pop(end))
         end += pieces[-1].output.shape[axis]
-    if end != x.shape[axis]:
+    sizes = [piece.output.shape[axis] for piece in pieces]
+    is_even = len(set(sizes)) == 1
+    is_delegated = is_even and len(sizes) <= MOST_DELEGATED_PIECES
+    is_at_an_end = all(graph.is_output(piece.output) for piece in pieces) or not graph.producer(x)
+    if end != x.shape[axis] or not (is_delegated or is_at_an_end):
         return None
     for piece in pieces:
         graph.credit(piece)
-    sizes = [piece.output.shape[axis] for piece in pieces]
-    if len(set(sizes)) == 1:
+    if is_even:
         outputs = graph.ops("SPLIT", axis, x, num_splits=len(sizes))
     else:
         outputs = graph.ops("SPLIT_V", x, sizes, axis)

@@ -228,6 +228,17 @@ def unequal_slices(s):
     return s.SLICE(x, [0, 0], [3, 2]), s.STRIDED_SLICE(x, [0, 2], [3, 6], [1, 1])
 
 
+@becomes("TANH SLICE SLICE EXP")
+def an_uneven_split_would_part_the_delegate(s):
+    x = s.TANH(s.x(3, 6))
+    return s.SLICE(x, [0, 0], [3, 2]), s.EXP(s.SLICE(x, [0, 2], [3, 4]))
+
+
+@becomes("FULLY_CONNECTED MINIMUM")
+def half_of_a_unit_clamp_is_fused(s):
+    return s.RELU_0_TO_1(dense(s, s.x(3, 4)))
+
+
 @becomes("SLICE SLICE")
 def slices_with_a_gap(s):
     x = s.x(3, 6)
