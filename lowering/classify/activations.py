@@ -1,0 +1,156 @@
+"""Functions of one value, recognised by their values on a dense grid rather than by their form."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lowering.formula.evaluate import Evaluator
+from lowering.formula.terms import Term, walk
+
+TOLERANCE = 1e-6
+_MOST_NODES = 96
+_PIECEWISE = ("min", "max", "abs", "sign", "select", "lt", "le", "and", "or", "not")
+_SMOOTH = ("exp", "log", "tanh", "sqrt", "rsqrt", "pow", "divide")
+_SCALAR_OPS = frozenset((*_PIECEWISE, *_SMOOTH, "add", "mul", "neg"))
+
+
+@dataclass(frozen=True)
+class Activation:
+    """The function is `scale` * kind(`sign` * `operand`). SILU stands for x * LOGISTIC(x)."""
+
+    kind: str
+    operand: Term
+    scale: float
+    sign: int
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def _logistic(x: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    return x * np.array([math.erfc(-value / math.sqrt(2)) for value in x]) / 2
+
+
+def _gelu_tanh(x: np.ndarray) -> np.ndarray:
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+_KNOWN: tuple[tuple[str, dict[str, Any], Callable[[np.ndarray], np.ndarray]], ...] = (
+    ("RELU", {}, lambda x: np.maximum(x, 0)),
+    ("RELU6", {}, lambda x: np.clip(x, 0, 6)),
+    ("RELU_N1_TO_1", {}, lambda x: np.clip(x, -1, 1)),
+    ("ABS", {}, np.abs),
+    ("LOGISTIC", {}, _logistic),
+    ("TANH", {}, np.tanh),
+    ("SILU", {}, lambda x: x * _logistic(x)),
+    ("HARD_SWISH", {}, lambda x: x * np.clip(x + 3, 0, 6) / 6),
+    ("ELU", {}, lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0)))),
+    ("GELU", {"approximate": True}, _gelu_tanh),
+    ("GELU", {"approximate": False}, _gelu),
+)
+_ROUGH = np.array([2.0, -7.5, -2.5, -0.75, 0.4, 1.25, 4.5, 8.0])
+
+
+@functools.cache
+def _grid() -> np.ndarray:
+    far = np.concatenate([np.logspace(-8, -2, 13), np.logspace(1, 4, 121), np.logspace(4, 30, 53)])
+    return np.sort(np.concatenate([np.linspace(-12, 12, 1537), far, -far]))
+
+
+def operands_of(term: Term) -> list[Term]:
+    """The subterms of which alone `term` is a function, innermost first, `term` last."""
+    found, seen = [], {term}
+    frontier = [(-term.serial, term)]
+    while frontier and len(seen) < _MOST_NODES:
+        _, newest = heapq.heappop(frontier)
+        if not frontier and newest.kind == "float":
+            found.append(newest)
+        if newest.op not in _SCALAR_OPS:
+            break
+        for arg in newest.args:
+            if arg.op != "const" and arg not in seen:
+                seen.add(arg)
+                heapq.heappush(frontier, (-arg.serial, arg))
+    return found[::-1]
+
+
+def activation_of(term: Term) -> Activation | None:
+    for operand in operands_of(term)[:-1]:
+        nodes = [
+            t
+            for t in walk(term, into=lambda t, end=operand: t is not end)
+            if t is not operand and t.args
+        ]  # type: ignore[misc]
+        if any(node.op in _PIECEWISE or node.op in _SMOOTH for node in nodes):
+            if found := _matched(term, operand, nodes):
+                return found
+    return None
+
+
+def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
+    def values(x: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(Evaluator({operand: x}, real=np.float64)(term), x.shape)
+
+    for sign in (1, -1):
+        rough = values(sign * _ROUGH)
+        if not np.isfinite(rough).all() or not rough[0]:
+            continue
+        alpha = float(np.float32(rough[1] / _ROUGH[1] * _ROUGH[0] / rough[0]))
+        leaky = (
+            "LEAKY_RELU",
+            {"alpha": alpha},
+            lambda x, alpha=alpha: np.where(x > 0, x, alpha * x),
+        )
+        for kind, options, function in (*_KNOWN, *([leaky] if 0 < alpha < 1 else [])):
+            scale = float(rough[0] / function(_ROUGH)[0])
+            scale = round(scale) if abs(scale - round(scale)) < TOLERANCE * abs(scale) else scale
+            if (
+                (scale, sign) != (1, 1)
+                and len(nodes) < 3
+                or not _close(rough / scale, function(_ROUGH), scale)
+            ):
+                continue
+            x = _with_break_points(operand, nodes)
+            got = values(x) / scale
+            finite = np.isfinite(got)
+            if finite[np.abs(x) < 8].mean() > 0.99 and _close(
+                got[finite], function(sign * x)[finite], scale
+            ):
+                return Activation(kind, operand, scale, sign, options)
+    return None
+
+
+def _close(got: np.ndarray, expected: np.ndarray, scale: float) -> bool:
+    return bool(
+        (
+            np.abs(got - expected)
+            <= TOLERANCE * np.maximum(min(1, 2 / abs(scale)), np.abs(expected))
+        ).all()
+    )
+
+
+def _with_break_points(operand: Term, nodes: list[Term]) -> np.ndarray:
+    """The grid, and the points where a piece of the function ends, however short it is."""
+    x = _grid()
+    for node in sorted(nodes, key=lambda node: node.serial):
+        if node.op in ("min", "max", "abs", "sign", "lt", "le"):
+            evaluate = Evaluator({operand: x}, real=np.float64)
+            with np.errstate(all="ignore"):
+                gap = np.broadcast_to(
+                    evaluate(node.args[0]) - (evaluate(node.args[1]) if node.args[1:] else 0),
+                    x.shape,
+                )
+                at = np.flatnonzero(gap[:-1] * gap[1:] < 0)
+                roots = x[at] - gap[at] * (x[at + 1] - x[at]) / (gap[at + 1] - gap[at])
+            roots = roots[np.isfinite(roots)]
+            x = np.sort(np.concatenate([x, roots, roots * (1 + 1e-9), roots * (1 - 1e-9)]))
+    return x

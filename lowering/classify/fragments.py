@@ -1,0 +1,119 @@
+"""From the formulas of one dispatch to a graph of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from grammar.diagnostics import Diagnostic
+from lowering.classify.labelled import Labelled
+from lowering.classify.lowerer import Lowerer, Shared
+from lowering.classify.sources import Sources, declared_dtype, dtype_of, retyped
+from lowering.classify.strides import fitted_range
+from lowering.formula.arrays import Final, Formulas, Output
+from lowering.formula.contexts import loads_in
+from lowering.formula.ranges import Facts, bounds
+from lowering.formula.terms import Cell, extent
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Graph, Shape, Tensor
+from lowering.misses import Miss
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Each tensor of `graph` covers its binding from byte 0 on.
+
+    `reaches` has, for each constant, its bytes up to the end of the last row that is read.
+    """
+
+    graph: Graph
+    misses: tuple[Miss, ...]
+    promises: tuple[Diagnostic, ...]
+    reaches: Mapping[str, int]
+
+
+def classify(
+    formulas: Formulas,
+    *,
+    constants: Mapping[str, np.ndarray],
+    keep: Collection[str] = (),
+    shapes: Mapping[str, Shape],
+) -> Fragment:
+    """`constants` are raw bytes. The unwritten cells of a buffer in `keep` stay as they were."""
+    builder = Builder()
+    loads = list(loads_in((output.value, Facts()) for output in formulas.outputs))
+    kept = [array for array in formulas.inputs if array.name in keep or array in formulas.touched]
+    sources = Sources(builder, formulas, loads, constants, shapes)
+    results = [load.attr.array.state for load, _ in loads if isinstance(load.attr.array, Final)]
+    shared = Shared(sources, kept, list(dict.fromkeys(results)))
+    lowerer = Lowerer(builder, shared)
+    outputs = {}
+    for output in formulas.outputs:
+        builder.spans = (output.span,)
+        outputs[output.buffer.name] = _whole_buffer(
+            lowerer, shared, output, shapes.get(output.buffer.name)
+        )
+    inputs = {
+        array.name: sources.inputs[array] for array in formulas.inputs if array in sources.inputs
+    }
+    graph = _with_natural_inputs(builder.finish(inputs, outputs), shapes)
+    reaches = {
+        array.name: sources.natural_size(array)
+        for array in formulas.touched
+        if sources.is_constant(array)
+    }
+    return Fragment(graph, tuple(shared.misses), tuple(shared.promises.values()), reaches)
+
+
+def _whole_buffer(lowerer: Lowerer, shared: Shared, output: Output, shape: Shape | None) -> Tensor:
+    builder, buffer = lowerer.builder, output.buffer
+    cell = Cell(buffer, output.width, output.kind, output.width != 8 or bounds(output.value)[0] < 0)
+    dtype = dtype_of(cell.kind, cell.width, cell.signed)
+    tensor = lowerer.layout.cast(
+        Labelled(lowerer.laid_out(output.axes, output.value), ()), dtype
+    ).tensor
+    if Labelled(tensor, output.axes).dimensions() is None or tensor.rank < len(output.axes) <= 4:
+        tensor = builder.reshape(tensor, tuple(map(extent, output.axes)) or (1,))
+    elif tensor.rank != 4:  # an image keeps its batch of one
+        tensor = builder.reshape(tensor, tuple(size for size in tensor.shape if size > 1) or (1,))
+    length, end = shared.sources.size(buffer) * 8 // output.width, output.start + tensor.size
+    if output.start or end < length:
+        flat = builder.reshape(tensor, (tensor.size,))
+        if buffer in shared.kept:
+            old = shared.sources.cells(cell)
+            before = [fitted_range(builder, old, 0, output.start)] if output.start else []
+            after = [fitted_range(builder, old, end, length)] if end < length else []
+            tensor = builder.op("CONCATENATION", *before, flat, *after, axis=0)
+        else:
+            tensor = fitted_range(builder, flat, -output.start, length - output.start)
+    if shape is not None or dtype in ("int16", "uint16"):
+        tensor = (
+            retyped(builder, tensor, declared_dtype(buffer))
+            if dtype != declared_dtype(buffer)
+            else tensor
+        )
+        tensor = builder.reshape(tensor, shape or tensor.shape)
+    return tensor
+
+
+def _with_natural_inputs(graph: Graph, given: Collection[str]) -> Graph:
+    """An input is made flat, and then takes the shape in which it is first used."""
+    builder, inputs = Builder(), {}
+    consumers = graph.consumers()
+    for name, tensor in graph.inputs.items():
+        shapes = (op.outputs[0].shape for op in consumers.get(tensor, ()) if op.kind == "RESHAPE")
+        shape = (
+            tensor.shape
+            if name in given
+            else next((s for s in shapes if 1 < len(s) <= 4), tensor.shape)
+        )
+        inputs[name] = builder.input(shape, tensor.dtype, name)
+    flat = {
+        name: builder.reshape(tensor, graph.inputs[name].shape) for name, tensor in inputs.items()
+    }
+    outputs = builder.inline(graph, flat)
+    used = builder.finish(inputs, outputs)
+    read = {tensor for op in used.ops for tensor in op.inputs} | set(outputs.values())
+    return replace(used, inputs={name: tensor for name, tensor in inputs.items() if tensor in read})

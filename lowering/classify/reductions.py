@@ -1,0 +1,111 @@
+"""Reductions other than float sums, and the binders that have operations of their own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lowering.classify import integers
+from lowering.classify.labelled import Labelled
+from lowering.classify.pools import max_pool
+from lowering.classify.scans import prefix_sum
+from lowering.classify.scatters import scatter_sum
+from lowering.classify.strides import fitted_range
+from lowering.classify.sums import scaled_sum
+from lowering.classify.views import view
+from lowering.formula import bits
+from lowering.formula.algebra import SENTINEL
+from lowering.formula.index import modulo
+from lowering.formula.linear import row_major, volume
+from lowering.formula.ranges import bounds, within
+from lowering.formula.rewrite import opened, reduction
+from lowering.formula.scalar import apply, identity, select
+from lowering.formula.terms import TRUE, Term, extent, real, variable
+
+if TYPE_CHECKING:
+    from lowering.classify.lowerer import Lowerer
+
+_KINDS = {
+    "add": "SUM",
+    "mul": "REDUCE_PROD",
+    "max": "REDUCE_MAX",
+    "min": "REDUCE_MIN",
+    "or": "REDUCE_ANY",
+    "and": "REDUCE_ALL",
+}
+_PER_BIT = {"bit_or": "max", "bit_and": "min", "bit_xor": "add"}
+
+
+def lower_reduction(lowerer: Lowerer, term: Term) -> Labelled:
+    op = term.attr[0]
+    if term.kind == "float" and op in ("add", "mean"):
+        return scaled_sum(lowerer, term)
+    axes, (guard, body) = opened(term)
+    if op in _PER_BIT:
+        return lowerer.value(_bit_by_bit(op, axes, select(guard, body, identity(op, "int"))))
+    if term.kind == "int" and op == "add":
+        if found := prefix_sum(lowerer, axes, guard, body) or scatter_sum(
+            lowerer, axes, guard, body
+        ):
+            return found
+        if body.op == "mul" and within(
+            bounds(term), integers.EXACT_IN_FLOAT
+        ):  # there is no integer matmul
+            exact = apply("mul", *(apply("to_float", factor) for factor in body.args))
+            return lowerer.layout.cast(lowerer.value(reduction("add", axes, guard, exact)), "int32")
+    if term.kind == "float" and op == "max" and (found := max_pool(lowerer, axes, guard, body)):
+        return found
+    masked = select(guard, body, identity(op, term.kind))
+    if term.kind == "int" and op in ("min", "max"):
+        (value,), shift = integers.ordered(lowerer, (masked,))
+        return integers.restored(lowerer, over(lowerer, op, value, axes), shift)
+    return over(lowerer, op, lowerer.reframed(masked), axes)
+
+
+def over(lowerer: Lowerer, op: str, value: Labelled, axes: list[Term]) -> Labelled:
+    layout = lowerer.layout
+    if op in ("add", "mul"):
+        order = (*value.axes, *(axis for axis in axes if axis not in value.axes))
+        value = Labelled(layout.spread(value, order), order)
+    present = [axis for axis in axes if axis in value.axes]
+    return layout.reduce(_KINDS[op], value, present) if present else value
+
+
+def _bit_by_bit(op: str, axes: list[Term], body: Term) -> Term:
+    bit = variable(32)
+    combined = reduction(_PER_BIT[op], axes, TRUE, bits.field(body, bit, 1))
+    return reduction("add", (bit,), TRUE, bits.shift_left(modulo(combined, 2), bit))
+
+
+def lower_argmax(lowerer: Lowerer, term: Term) -> Labelled:
+    (axis,), (guard, body) = opened(term)
+    kind = "ARG_MIN" if body.op == "neg" else "ARG_MAX"
+    if kind == "ARG_MIN":
+        value = lowerer.reframed(select(guard, body.args[0], identity("min", "float")))
+    else:
+        value = lowerer.reframed(select(guard, body, identity("max", "float")))
+    order = value.axes if axis in value.axes else (*value.axes, axis)
+    tensor, dimension = lowerer.layout.around(
+        Labelled(lowerer.layout.spread(value, order), order), axis
+    )
+    return Labelled(
+        lowerer.builder.op(kind, tensor, dimension, dtype="int32"),
+        tuple(a for a in order if a is not axis),
+    )
+
+
+def lower_softmax(lowerer: Lowerer, term: Term) -> Labelled:
+    (axis,), (guard, logits, at) = opened(term)
+    layout = lowerer.layout
+    value = lowerer.reframed(select(guard, logits, real(-SENTINEL)))
+    rows = tuple(other for other in value.axes if other is not axis)
+    groups = value.dimensions()
+    groups = groups if groups and groups[-1] == (axis,) and len(groups) <= 4 else [rows, (axis,)]
+    tensor = lowerer.builder.op(
+        "SOFTMAX" if term.attr[0] == "plain" else "LOG_SOFTMAX", layout.grouped(value, groups)
+    )
+    if at.op == "var" and extent(at) == extent(axis) and at not in rows:
+        return Labelled(tensor, (*rows, at))
+    if at.op == "var" and at not in rows:  # the output is longer or shorter than the softmax
+        shaped = lowerer.builder.reshape(tensor, (volume(rows), extent(axis)))
+        return Labelled(fitted_range(lowerer.builder, shaped, 0, extent(at)), (*rows, at))
+    return view(lowerer, tensor, row_major((*rows, axis), (*rows, at)), "the softmax")

@@ -1,0 +1,1 @@
+"""Formulas: what each buffer holds, as an expression over index variables, and their algebra."""

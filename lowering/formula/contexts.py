@@ -1,0 +1,83 @@
+"""Where in a formula each load stands: the conditions under which its value matters."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from lowering.formula.arrays import Array, Final, Mapped, Scattered, State
+from lowering.formula.logic import negate
+from lowering.formula.ranges import Facts
+from lowering.formula.terms import BINDERS, TRUE, Term
+
+_MOST_CONTEXTS = 64
+
+
+def definition(array: Array) -> list[tuple[Term, Term]]:
+    """(term, the guard under which it matters) for each term that defines `array`."""
+    match array:
+        case Mapped():
+            return [(array.value, TRUE)]
+        case Scattered():
+            stored = [(array.guard, TRUE), (array.address, array.guard), (array.value, array.guard)]
+            return [*definition(array.base), *stored]
+        case Final():
+            return definition(array.state)
+        case State() if array.initial and array.following and array.loop.condition:
+            return [
+                *definition(array.initial),
+                *definition(array.following),
+                (array.loop.condition, TRUE),
+            ]
+    return []
+
+
+def loads_in(roots: Iterable[tuple[Term, Facts]]) -> Iterator[tuple[Term, Facts]]:
+    """Each load that `roots` depend on, through computed arrays too, with what holds there."""
+    stack = list(roots)[::-1]
+    seen: set[tuple[Term, Facts]] = set()
+    arrays: set[Array] = set()
+    visits: Counter[Term] = Counter()
+    while stack:
+        term, facts = stack.pop()
+        if not term.is_data or (term, facts) in seen or visits[term] >= _MOST_CONTEXTS:
+            continue
+        seen.add((term, facts))
+        visits[term] += 1
+        if term.op == "load":
+            yield term, facts
+            if term.attr.array not in arrays:
+                arrays.add(term.attr.array)
+                stack += [
+                    (part, facts.none().given(guard)) for part, guard in definition(term.attr.array)
+                ]
+        stack += reversed(list(operands(term, facts)))
+
+
+def operands(term: Term, facts: Facts) -> Iterator[tuple[Term, Facts]]:
+    """Each operand of `term`, with what holds wherever it matters."""
+    first, *rest = term.args or (term,)
+    if term.op == "select":
+        yield from (
+            (first, facts),
+            (rest[0], facts.given(first)),
+            (rest[1], facts.given(negate(first))),
+        )
+    elif term.op in BINDERS:
+        bound = frozenset(term.attr[1])  # a sibling's facts may use the same names
+        outer = facts.none().given(*(fact for fact in facts.ordered if bound.isdisjoint(fact.free)))
+        yield from (
+            (first, outer),
+            (rest[0], outer.given(first)),
+            *((arg, facts) for arg in rest[1:]),
+        )
+    elif term.op in ("and", "or"):
+        for part in term.args:
+            others = [
+                o if term.op == "and" else negate(o)
+                for o in term.args
+                if o is not part and not o.is_data
+            ]
+            yield part, facts.given(*others)
+    else:
+        yield from ((arg, facts) for arg in term.args)

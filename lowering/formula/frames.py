@@ -1,0 +1,40 @@
+"""The axes over which a value is laid out, made as plain as its indices allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowering.formula.domain import normalize
+from lowering.formula.rewrite import substitute
+from lowering.formula.simplify import Simplifier
+from lowering.formula.templates import as_function
+from lowering.formula.terms import TRUE, Term, extent, integer, walk
+
+_MOST_ROUNDS = 4
+_MOST_CASES = 16
+
+
+def framed(
+    axes: Sequence[Term], value: Term, simplify: Simplifier
+) -> tuple[tuple[Term, ...], Term]:
+    """The same values in the same order, over axes in which as many indices as can be are affine."""
+    axes, value = tuple(axis for axis in axes if axis.op == "var"), simplify(value)
+    for _ in range(_MOST_ROUNDS):
+        domain = normalize(axes, TRUE, (value,), simplify.no_facts, keep_order=True)
+        changed = simplify(substitute(value, domain.mapping))
+        changed = _with_cases_merged(domain.axes, changed, simplify)
+        if changed is value and domain.axes == axes:
+            break
+        axes, value = domain.axes, changed
+    return axes, value
+
+
+def _with_cases_merged(axes: Sequence[Term], value: Term, simplify: Simplifier) -> Term:
+    """Lanes that were stored one by one, and are one function of the lane after all."""
+    tested = {t.args[0].free for t in walk(value) if t.op == "select" and not t.args[0].is_data}
+    for axis in axes:
+        if extent(axis) <= _MOST_CASES and frozenset((axis,)) in tested:
+            cases = [simplify(substitute(value, {axis: integer(n)})) for n in range(extent(axis))]
+            if all(case.is_data for case in cases) and (found := as_function(cases)):
+                value = simplify(substitute(found[1], {found[0]: axis}))
+    return value

@@ -1,0 +1,94 @@
+"""Reductions whose state is a tuple. They flatten like sums, and are expanded last of all.
+
+`best` keeps the (value, index) with the greatest value, and of those the least index.
+`moments` merges (count, mean, sum of squared deviations).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lowering.formula.algebra import is_sentinel
+from lowering.formula.linear import coefficient_of, combine, linear
+from lowering.formula.rewrite import bind, opened, reduction, substitute
+from lowering.formula.scalar import apply, identity, join, select, subtract
+from lowering.formula.terms import REAL_ZERO, Kind, Term, extent, located, node
+
+MONOIDS = ("best", "moments")
+
+
+def state(monoid: str, *parts: Term) -> Term:
+    return node("tuple", monoid, parts, "tuple")
+
+
+def part(monoid: str, position: int, combined: Term) -> Term:
+    if combined.op == "tuple":
+        return combined.args[position]
+    kind: Kind = "int" if monoid == "best" else "float"
+    return node("part", (monoid, position), (combined,), kind)
+
+
+def over_states(combined: Term, op: str, kind: Kind, value: Callable[..., Term]) -> Term:
+    """`value` of each state that went into `combined`, combined by `op` instead."""
+    match combined.op:
+        case "tuple":
+            return value(*combined.args)
+        case "nothing":
+            return identity(op, kind)
+        case "reduce":
+            axes, (guard, body) = opened(combined)
+            return reduction(op, axes, guard, over_states(body, op, kind, value))
+        case "select":
+            then, otherwise = (over_states(arg, op, kind, value) for arg in combined.args[1:])
+            return select(combined.args[0], then, otherwise)
+    return join(op, *(over_states(arg, op, kind, value) for arg in combined.args))
+
+
+def greatest(combined: Term) -> Term:
+    return over_states(combined, "max", "float", lambda value, _: value)
+
+
+def count(combined: Term) -> Term:
+    return over_states(combined, "add", "float", lambda size, *_: size)
+
+
+def is_seed(combined: Term) -> bool:
+    """Is this a `best` state that any real value beats?"""
+    if combined.op in ("reduce", "select"):
+        return is_seed(combined.args[1])
+    return combined.op == "tuple" and combined.attr == "best" and is_sentinel(combined.args[0])
+
+
+def expanded(term: Term) -> Term:
+    """A `part` in terms of plain reductions."""
+    (monoid, position), combined = term.attr, term.args[0]
+    if monoid == "best":
+        return located(_best_index(combined), term.span)
+    size = count(combined)
+    weighted = over_states(combined, "add", "float", lambda n, mean, _: apply("mul", n, mean))
+    mean = select(apply("eq", size, REAL_ZERO), REAL_ZERO, apply("divide", weighted, size))
+    if position == 1:
+        return mean
+
+    def spread(n: Term, own_mean: Term, squares: Term) -> Term:
+        gap = subtract(own_mean, mean)
+        return apply("add", squares, apply("mul", n, apply("mul", gap, gap)))
+
+    return over_states(combined, "add", "float", spread)
+
+
+def _best_index(combined: Term) -> Term:
+    if combined.op == "reduce" and len(combined.attr[1]) == 1 and combined.args[1].op == "tuple":
+        (axis,), (guard, body) = opened(combined)
+        value, index = body.args
+        slope = coefficient_of(index, axis)
+        if slope and not any(axis in atom.free for atom in linear(index)[1] if atom is not axis):
+            if slope < 0:
+                mirror = {axis: combine(extent(axis) - 1, ((axis, -1),))}
+                guard, value, index = (substitute(t, mirror) for t in (guard, value, index))
+            winner = located(bind("argmax", "first", (axis,), (guard, value)), value.span)
+            return substitute(index, {axis: winner})
+    top, nothing = greatest(combined), identity("min", "int")
+    return over_states(
+        combined, "min", "int", lambda value, index: select(apply("eq", value, top), index, nothing)
+    )

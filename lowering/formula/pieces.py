@@ -1,0 +1,228 @@
+"""A sum, or any other reduction, as a flat list of pieces: a body over a guarded box."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from lowering.formula import monoids
+from lowering.formula.algebra import addends, factors, is_sentinel, product, total
+from lowering.formula.linear import linear, scaled
+from lowering.formula.logic import all_of, negate
+from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.rewrite import opened, reduction, transform
+from lowering.formula.scalar import apply, identity
+from lowering.formula.tabulate import decided
+from lowering.formula.terms import (
+    BINDERS,
+    ONE,
+    REAL_ONE,
+    REAL_ZERO,
+    TRUE,
+    Term,
+    located,
+    walk,
+)
+
+Simplify = Callable[[Term, Facts], Term]
+_MOST_PADDING_TESTS = 4
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`weight` times the reduction of `body`. Only sums have weights."""
+
+    axes: tuple[Term, ...]
+    guard: Term
+    body: Term
+    weight: float = 1
+
+    def term(self, op: str) -> Term:
+        whole = reduction(op, self.axes, self.guard, self.body)
+        if self.weight == 1:
+            return whole
+        if whole.kind == "int":
+            return scaled(whole, int(self.weight))
+        return product(self.weight, (whole,))
+
+
+class Splitter:
+    """Takes a term apart into pieces of `op`. Sentinel seeds of a max or min go to `seeds`."""
+
+    def __init__(self, op: str, simplify: Simplify, facts: Facts) -> None:
+        self.op, self._simplify, self._facts = op, simplify, facts
+        self.seeds: list[Term] = []
+
+    def split(self, piece: Piece) -> Iterator[Piece]:
+        body, op = piece.body, self.op
+        if body is identity(op, body.kind):
+            return
+        if op in ("min", "max") and is_sentinel(body, op):
+            self.seeds.append(body)
+        elif body.op == op:
+            for operand in body.args:
+                yield from self.split(replace(piece, body=operand))
+        elif body.op == "lin" and op == "add" and body.is_data:
+            offset, coefficients = linear(body)
+            for atom, k in (*coefficients.items(), *([(ONE, offset)] if offset else ())):
+                yield from self.split(replace(piece, body=atom, weight=piece.weight * k))
+        elif body.op == "reduce" and body.attr[0] == op:
+            axes, (guard, inner) = opened(body)
+            yield from self.split(
+                Piece((*piece.axes, *axes), all_of(piece.guard, guard), inner, piece.weight)
+            )
+        elif found := self._guarded(body):
+            yield from self.split(
+                replace(piece, guard=all_of(piece.guard, found[0]), body=found[1])
+            )
+        elif body.op == "tuple":
+            yield from self._split_state(piece)
+        elif op == "add" and body.kind == "float":
+            yield from self._split_product(piece)
+        else:
+            yield piece
+
+    def _guarded(self, term: Term) -> tuple[Term, Term] | None:
+        """A select against the identity is a guard."""
+        if term.op != "select":
+            return None
+        condition, then, otherwise = term.args
+        for test, kept, other in (
+            (condition, then, otherwise),
+            (negate(condition), otherwise, then),
+        ):
+            if other is identity(self.op, term.kind):
+                return test, kept
+            if self.op in ("min", "max") and is_sentinel(other, self.op):
+                self.seeds.append(other)
+                return test, kept
+        return None
+
+    def _split_product(self, piece: Piece) -> Iterator[Piece]:
+        coefficient, above, below = factors(piece.body)
+        piece = replace(piece, weight=piece.weight * coefficient)
+        above = _with_cancelled_exponents(above)
+        for position, factor in enumerate(above):
+            others = above[:position] + above[position + 1 :]
+            if found := self._guarded(factor):
+                above[position] = found[1]
+                guard = all_of(piece.guard, found[0])
+                yield from self.split(replace(piece, guard=guard, body=product(1, above, below)))
+                return
+            if (
+                factor.op not in ("add", "reduce")
+                or factor.op == "reduce"
+                and factor.attr[0] != "add"
+            ):
+                continue
+            if not others and not below:
+                yield from self.split(replace(piece, body=factor))
+                return
+            if (inner := self._absorbing(piece, factor, [*others, *below])) is not None:
+                for part in inner:
+                    body = product(1, (part.body, *others), below)
+                    yield from self.split(replace(part, body=body))
+                return
+        body = located(product(1, above, below), piece.body.span)
+        padding = self._padding_test(piece.axes, body)
+        if padding is None:
+            yield replace(piece, body=body)
+        else:
+            body = self._simplify(body, self._facts.given(piece.guard, padding))
+            yield from self.split(replace(piece, guard=all_of(piece.guard, padding), body=body))
+
+    def _absorbing(self, piece: Piece, partial: Term, others: list[Term]) -> list[Piece] | None:
+        """The pieces of a partial sum, if `others` can move inside without making a factor grow."""
+        axes = frozenset(piece.axes)
+        if axes.isdisjoint(partial.free) or partial in others:
+            return None
+        moving = frozenset().union(*(t.free for t in others if not axes.isdisjoint(t.free)))
+        inner = list(self.split(replace(piece, body=partial)))
+        for part in inner:
+            above = factors(part.body)[1]
+            if len(part.axes) == len(axes) and len(above) < 2:
+                return None  # such as x - mean, which is no partial sum
+            if not any(moving <= factor.free for factor in above):
+                return None
+        return inner
+
+    def _padding_test(self, axes: tuple[Term, ...], body: Term) -> Term | None:
+        """A test on the reduced variables alone, without which the body is zero."""
+        variables = frozenset(axes)
+        selects = (
+            term
+            for term in walk(body, into=lambda t: t.op not in BINDERS and t.is_data)
+            if term.op == "select" and any(arg.op == "const" for arg in term.args[1:])
+        )
+        tests = [
+            test
+            for term in selects
+            for test in conjuncts(
+                term.args[0] if term.args[2].op == "const" else negate(term.args[0])
+            )
+            if not test.is_data and test.free <= variables
+        ]
+        for test in list(dict.fromkeys(tests))[:_MOST_PADDING_TESTS]:
+            outside = self._simplify(body, self._facts.given(negate(test)))
+            if transform(outside, _underflow) is REAL_ZERO:
+                return test
+        return None
+
+    def _split_state(self, piece: Piece) -> Iterator[Piece]:
+        """A state made of the parts of an inner reduction is that reduction."""
+        first, second = piece.body.args[:2]
+        facts = self._facts.given(piece.guard)
+        if self.op == "best" and first.op == "select" and is_sentinel(first.args[2]):
+            test = first.args[0]
+            index = self._simplify(second, facts.given(test))
+            yield replace(
+                piece,
+                guard=all_of(piece.guard, negate(test)),
+                body=monoids.state(
+                    "best", first.args[2], self._simplify(second, facts.given(negate(test)))
+                ),
+            )
+            inner = monoids.state("best", first.args[1], index)
+            yield from self.split(replace(piece, guard=all_of(piece.guard, test), body=inner))
+            return
+        if second.op == "part" and self._restates(piece.body, second.args[0], facts):
+            yield from self.split(replace(piece, body=second.args[0]))
+        else:
+            yield piece
+
+    def _restates(self, state: Term, inner: Term, facts: Facts) -> bool:
+        if self.op == "best":
+            values = (state.args[0], monoids.greatest(inner))
+            first, second = (_unseeded(self._simplify(value, facts)) for value in values)
+            return first is second
+        # A merge that is asked only for its mean has no sums of squares.
+        if state.args[1] is not monoids.part("moments", 1, inner) or state.args[2] not in (
+            REAL_ZERO,
+            monoids.part("moments", 2, inner),
+        ):
+            return False
+        sizes = (state.args[0], self._simplify(monoids.count(inner), facts))
+        return sizes[0] is sizes[1] or decided(apply("eq", *sizes), facts) is TRUE
+
+
+def _unseeded(term: Term) -> Term:
+    while term.op == "max" and any(map(is_sentinel, term.args)):
+        term = term.args[is_sentinel(term.args[0])]
+    return term
+
+
+def _underflow(term: Term) -> Term | None:
+    return REAL_ZERO if term.op == "exp" and addends(term.args[0])[0] <= -1e29 else None
+
+
+def _with_cancelled_exponents(above: list[Term]) -> list[Term]:
+    """exp(x - m) * exp(m - top) == exp(x - top), which joins partial softmax sums."""
+    powers = [factor for factor in above if factor.op == "exp"]
+    if len(powers) != 2:
+        return above
+    first, second = (power.args[0] for power in powers)
+    offset, weights = addends(apply("add", first, second))
+    if len(weights) >= len(addends(first)[1].keys() | addends(second)[1].keys()):
+        return above
+    joined = located(apply("exp", total(offset, weights)), powers[0].span)
+    return [*([] if joined is REAL_ONE else [joined]), *(f for f in above if f not in powers)]

@@ -1,0 +1,306 @@
+"""The normal form of reductions: flat, over plain boxes, with like pieces merged."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lowering.formula.algebra import factors, product
+from lowering.formula.counting import interval
+from lowering.formula.domain import index_forms, normalize, split_guard
+from lowering.formula.evaluate import fold
+from lowering.formula.index import multiply
+from lowering.formula.linear import coefficient_of, combine, linear, shifted, volume
+from lowering.formula.logic import all_of, without
+from lowering.formula.pieces import Piece, Simplify, Splitter
+from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.rewrite import Substitution, substitute
+from lowering.formula.scalar import apply, identity, join, select
+from lowering.formula.tabulate import MOST_POINTS
+from lowering.formula.templates import Pattern, pattern_of, roll, skeleton
+from lowering.formula.terms import FALSE, TRUE, Kind, Term, constant, extent, located, variable
+
+_IDEMPOTENT = ("min", "max", "and", "or", "bit_and", "bit_or", "best")
+_FEWEST_TERMS_TO_ROLL = 3
+
+
+class Normalizer:
+    """Brings reductions by `op` to normal form under `facts`. Their operands already have it."""
+
+    def __init__(self, op: str, kind: Kind, simplify: Simplify, facts: Facts) -> None:
+        self._op, self._kind, self._simplify, self._facts = op, kind, simplify, facts
+        self._splitter = Splitter(op, simplify, facts)
+
+    def reduce(self, axes: Sequence[Term], guard: Term, body: Term) -> Term:
+        pieces = self._tidied(self._splitter.split(Piece(tuple(axes), guard, body)))
+        return self._whole(self._merged(pieces))
+
+    def regroup(self, tree: Term) -> Term:
+        """A tree of `op`, with operands that are one reduction spelled out merged into it."""
+        if not self._may_merge(tree):
+            return tree
+        pieces = list(self._splitter.split(Piece((), TRUE, tree)))
+        merged = self._merged(pieces)
+        return self._whole(merged) if len(merged) < len(pieces) else tree
+
+    def _may_merge(self, tree: Term) -> bool:
+        votes: Counter[int] = Counter()
+        stack = [(tree, 1)]
+        while stack and len(votes) + len(stack) < 1 << 14:
+            term, weight = stack.pop()
+            if term.op == self._op or term.op == "lin" and self._op == "add":
+                stack += [(arg, weight) for arg in term.args]
+            elif term.op == "reduce" and term.attr[0] == self._op:
+                stack.append((term.args[1], _FEWEST_TERMS_TO_ROLL - 1))
+            elif term.op == "select" and any(arg.op == "const" for arg in term.args[1:]):
+                stack += [(arg, weight) for arg in term.args[1:]]
+            elif term.is_data and self._op == "add" and term.kind == "float":
+                _, above, below = factors(term)
+                if len(above) == 1 and not below and above[0] is not term:
+                    stack.append((above[0], weight))
+                else:
+                    bare = (f.args[1] if f.op == "select" else f for f in (*above, *below))
+                    votes[sum(map(skeleton, bare))] += weight
+            elif term.is_data:
+                votes[skeleton(term)] += weight
+        return max(votes.values(), default=0) >= _FEWEST_TERMS_TO_ROLL
+
+    def _tidied(self, pieces: Iterable[Piece]) -> list[Piece]:
+        tidy = []
+        for piece in pieces:
+            domain = normalize(piece.axes, piece.guard, (piece.body,), self._facts)
+            changed = domain.axes != piece.axes
+            piece = self._simplified(
+                replace(
+                    piece,
+                    axes=domain.axes,
+                    guard=domain.guard,
+                    body=substitute(piece.body, domain.mapping),
+                )
+            )
+            if piece.guard is FALSE:
+                continue
+            parts = list(self._splitter.split(piece))
+            if len(parts) == 1 and (parts[0].axes, parts[0].guard) == (piece.axes, piece.guard):
+                settled = (
+                    not changed
+                    or normalize(piece.axes, piece.guard, (parts[0].body,), self._facts).axes
+                    == piece.axes
+                )
+                tidy += [self._counted(parts[0])] if settled else self._tidied(parts)
+            else:
+                tidy += self._tidied(parts)
+        return [piece for piece in tidy if piece.guard is not FALSE]
+
+    def _simplified(self, piece: Piece) -> Piece:
+        guard = self._simplify(piece.guard, self._facts)
+        if guard is FALSE:
+            return replace(piece, guard=FALSE)
+        return replace(
+            piece, guard=guard, body=self._simplify(piece.body, self._facts.given(guard))
+        )
+
+    def _counted(self, piece: Piece) -> Piece:
+        """Without the variables that the body ignores, or whose last or first value it takes."""
+        op = self._op
+        for axis in piece.axes:
+            body = piece.body
+            slope = coefficient_of(body, axis) if body.kind == "int" and op in ("min", "max") else 0
+            rest = combine(0, ((body, 1), (axis, -slope))) if slope else body
+            if axis in rest.free or op not in ("add", *_IDEMPOTENT):
+                continue
+            if (span := interval(axis, piece.guard)) is None:
+                continue
+            piece = replace(piece, axes=tuple(other for other in piece.axes if other is not axis))
+            if op != "add":
+                end = span.last if (slope > 0) == (op == "max") else span.first
+                guard = all_of(span.rest, span.is_occupied)
+                piece = replace(piece, guard=guard, body=substitute(body, {axis: end}))
+            elif span.size.op == "const":
+                piece = replace(piece, guard=span.rest, weight=piece.weight * span.size.attr)
+            elif body.kind == "int":
+                piece = replace(piece, guard=span.rest, body=multiply(body, span.size))
+            else:
+                times = apply("to_float", span.size)
+                piece = replace(piece, guard=span.rest, body=apply("mul", body, times))
+        return piece
+
+    def _merged(self, pieces: list[Piece]) -> list[Piece]:
+        pieces = self._with_edges_joined(
+            _with_ordered_factors(pieces) if self._op == "add" else pieces
+        )
+        groups: dict[object, list[Piece]] = {}
+        for piece in pieces:
+            weight = piece.weight if piece.axes or self._kind == "int" else None
+            groups.setdefault((skeleton(piece.body), weight), []).append(piece)
+        # A peeled term joins the reduction that it came from.
+        for (shape, weight), group in list(groups.items()):
+            if weight is not None and (loose := groups.get((shape, None))):
+                group += [piece for piece in loose if piece.weight == weight]
+                loose[:] = [piece for piece in loose if piece.weight != weight]
+        return [piece for group in groups.values() for piece in self._rolled(group)]
+
+    def _rolled(self, group: list[Piece]) -> list[Piece]:
+        if len(group) < 2 and not any(map(_is_irregular, group)):
+            return group
+        if not group[0].body.is_data and len(group) > 1:
+            return [rolled for piece in group for rolled in self._rolled([piece])]
+        result: list[Piece] = []
+        alike: dict[Term, list[tuple[Piece, Pattern]]] = {}
+        for piece in group:
+            pattern = pattern_of(piece.axes, piece.guard, (piece.body,))
+            if pattern is None:
+                result.append(piece)
+            elif pattern.size:
+                alike.setdefault(pattern.template, []).append((piece, pattern))
+        for members in alike.values():
+            pieces, patterns = [m[0] for m in members], [m[1] for m in members]
+            if (rolled := self._as_one(pieces, patterns)) is not None:
+                result.append(rolled)
+            elif len(pieces) == 1:
+                result += pieces
+            else:
+                result += [rolled for piece in pieces for rolled in self._rolled([piece])]
+        return result
+
+    def _as_one(self, pieces: list[Piece], patterns: list[Pattern]) -> Piece | None:
+        spelled_out = not any(piece.axes for piece in pieces)
+        if len(pieces) < (_FEWEST_TERMS_TO_ROLL if spelled_out else 2) and not _is_irregular(
+            pieces[0]
+        ):
+            return None
+        weights = np.repeat([float(p.weight) for p in pieces], [p.size for p in patterns])
+        rolled = roll(patterns, (weights,), distinct=self._op in _IDEMPOTENT)
+        if not (rolled.is_affine if spelled_out else rolled.is_regular):
+            return None
+        body, weight = rolled.terms[0], pieces[0].weight
+        if spelled_out and self._op == "add" and body.free.isdisjoint(rolled.axes):
+            return None
+        if rolled.extras[0].op != "const":
+            body, weight = located(apply("mul", body, rolled.extras[0]), body.span), 1
+        return self._counted(
+            self._simplified(Piece(tuple(rolled.axes), rolled.guard, body, weight))
+        )
+
+    def _with_edges_joined(self, pieces: list[Piece]) -> list[Piece]:
+        """A reduction up to a moving edge, and the term just past the edge, are one reduction."""
+        for piece in pieces:
+            if len(piece.axes) != 1:
+                continue
+            (axis,) = piece.axes
+            for test in conjuncts(piece.guard):
+                if test.op != "ge0" or coefficient_of(test.args[0], axis) != -1:
+                    continue
+                rest = without(piece.guard, test)
+                edge = combine(1, ((test.args[0], 1), (axis, 1)))
+                low, high = self._facts.bounds(edge)
+                if edge.op == "const" or axis in edge.free or low < 0 or high > extent(axis):
+                    continue
+                at_edge = Substitution({axis: edge})
+                beyond = self._simplified(
+                    Piece((), at_edge(rest), at_edge(piece.body), piece.weight)
+                )
+                if beyond in pieces:
+                    longer = variable(high + 1)
+                    grow = Substitution({axis: longer})
+                    further = Substitution({axis: shifted(longer, -1)})
+                    guard = all_of(grow(rest), further(test))
+                    joined = Piece((longer,), guard, grow(piece.body), piece.weight)
+                    others = list(pieces)
+                    others.remove(beyond)
+                    return [joined if other is piece else other for other in others]
+        return pieces
+
+    def _whole(self, pieces: list[Piece]) -> Term:
+        op, nothing = self._op, identity(self._op, self._kind)
+        terms = []
+        for piece in _rejoined(op, pieces):
+            inner, outer = split_guard(piece.guard, piece.axes)
+            term = replace(piece, axes=_by_stride(piece), guard=inner).term(op)
+            if (
+                not term.free
+                and not term.is_data
+                and term.args
+                and volume(piece.axes) <= MOST_POINTS
+            ):
+                term = term if term.kind == "tuple" else constant(fold(term), term.kind)
+            terms.append(select(outer, term, nothing))
+        if seeds := self._splitter.seeds:
+            terms.insert(0, (max if op == "max" else min)(seeds, key=lambda seed: seed.attr))
+        return functools.reduce(
+            lambda left, right: located(join(op, left, right), right.span or left.span),
+            terms,
+            nothing,
+        )
+
+
+def _is_irregular(piece: Piece) -> bool:
+    """Does a test or an index depend on the reduced variables alone, other than affinely?"""
+    axes = frozenset(piece.axes)
+    if not axes:
+        return False
+    if any(not test.is_data and test.free <= axes for test in conjuncts(piece.guard)):
+        return True
+    return any(
+        atom.op not in ("var", "table") and not atom.is_data and atom.free <= axes
+        for form in index_forms((piece.guard, piece.body), axes)
+        for atom in linear(form)[1]
+    )
+
+
+def _with_ordered_factors(pieces: list[Piece]) -> list[Piece]:
+    """Like factors take like places, so that `a * b` and `b * a` share a template."""
+    if len(pieces) < 2 or pieces[0].body.kind != "float":
+        return pieces
+    ranks: dict[int, int] = {}
+    ordered = []
+    for piece in pieces:
+        coefficient, above, below = factors(piece.body)
+        places = [ranks.setdefault(skeleton(factor), len(ranks)) for factor in above]
+        above = [above[n] for n in sorted(range(len(above)), key=places.__getitem__)]
+        ordered.append(
+            replace(piece, body=located(product(coefficient, above, below), piece.body.span))
+        )
+    return ordered
+
+
+def _by_stride(piece: Piece) -> tuple[Term, ...]:
+    """The axes in an order that does not depend on how the loops were nested."""
+    if len(piece.axes) < 2:
+        return piece.axes
+    forms = index_forms((piece.body,), piece.axes)
+    return tuple(
+        sorted(piece.axes, key=lambda axis: [-abs(coefficient_of(f, axis)) for f in forms])
+    )
+
+
+def _rejoined(op: str, pieces: list[Piece]) -> list[Piece]:
+    """Element-wise bodies over one box are reduced together: sum(x) + sum(y) == sum(x + y)."""
+    result: list[Piece] = []
+    for piece in pieces:
+        last = result[-1] if result else None
+        if (
+            last
+            and piece.body.kind == "float"
+            and piece.axes
+            and [*map(extent, last.axes)] == [*map(extent, piece.axes)]
+        ):
+            rename = Substitution(dict(zip(piece.axes, last.axes, strict=True)))
+            bodies = [last.body, rename(piece.body)]
+            parts = [factor for body in bodies for factor in factors(body)[1]]
+            if (
+                rename(piece.guard) is last.guard
+                and len({part.free for part in parts}) == 1
+                and abs(last.weight) == abs(piece.weight)
+            ):
+                second = bodies[1] if last.weight == piece.weight else apply("neg", bodies[1])
+                result[-1] = replace(
+                    last, body=located(apply(op, last.body, second), last.body.span)
+                )
+                continue
+        result.append(piece)
+    return result

@@ -1,0 +1,169 @@
+"""The one traversal: simplifies a term top-down, under what its context makes known."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from lowering.formula import monoids
+from lowering.formula.linear import minus
+from lowering.formula.logic import all_of, any_of, negate
+from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.reductions import Normalizer
+from lowering.formula.rewrite import bind, opened, rebuild
+from lowering.formula.scalar import identity, select
+from lowering.formula.tabulate import decided
+from lowering.formula.templates import skeleton
+from lowering.formula.terms import BINDERS, FALSE, TRUE, Term, integer, located
+
+_MOST_CONTEXTS = 24  # for one term: past it, a chain of selects would take exponential time
+_TREES = ("add", "max", "min", "mul", *monoids.MONOIDS)
+
+
+class Simplifier:
+    """`most_points` is the largest table on which a condition is decided."""
+
+    def __init__(self, most_points: int = 1 << 12) -> None:
+        self.no_facts = Facts()
+        self._most_points = most_points
+        self._done: dict[tuple[Term, Facts, bool], Term] = {}
+        self._contexts: Counter[Term] = Counter()
+
+    def __call__(self, term: Term, facts: Facts | None = None) -> Term:
+        return self._visit(term, facts or self.no_facts, True)
+
+    def resolve(self, term: Term, facts: Facts) -> Term:
+        """What a `lazy` term stands for. Only the lifter has any."""
+        return term
+
+    def finish(self, term: Term, facts: Facts) -> Term:
+        """A last word on each simplified term."""
+        return term
+
+    def _visit(self, term: Term, facts: Facts, is_root: bool) -> Term:
+        if term.op == "const":
+            return term
+        facts = facts.about(term)
+        found = self._done.get((term, facts, is_root))
+        if found is None:
+            if facts.items and term.kind == "float" and term.op in ("add", "mul", "select"):
+                self._contexts[term] += 1
+                if self._contexts[term] > _MOST_CONTEXTS and not term.is_lazy:
+                    return self._visit(term, facts.none(), is_root)
+            found = located(self.finish(self._simplify(term, facts, is_root), facts), term.span)
+            self._done[term, facts, is_root] = found
+            if is_root:
+                self._done.setdefault((found, facts.about(found), True), found)
+        return found
+
+    def _simplify(self, term: Term, facts: Facts, is_root: bool) -> Term:
+        op = term.op
+        if op == "select":
+            return self._select(term, facts)
+        if op in ("and", "or"):
+            return self._junction(term, facts)
+        if op in BINDERS:
+            return self._binder(term, facts)
+        result = term
+        if term.args:
+            inner = op in _TREES
+            args = [self._visit(arg, facts, not (inner and arg.op == op)) for arg in term.args]
+            result = rebuild(term, args, facts)
+        if result.op == "lazy":
+            return self.resolve(result, facts)
+        if result.op == "part":
+            return monoids.part(*result.attr, result.args[0])
+        if result.kind == "bool":
+            return (
+                self._junction(result, facts)
+                if result.op in ("and", "or")
+                else self._test(result, facts)
+            )
+        if result.kind == "int" and facts.items and not result.is_data:
+            low, high = facts.bounds(result)
+            return integer(low) if low == high else result
+        if (
+            is_root
+            and result.is_data
+            and (result.op == "lin" or result.op in _TREES and result.op != "mul")
+        ):
+            tree_op = "add" if result.op == "lin" else result.op
+            return Normalizer(tree_op, result.kind, self, facts).regroup(result)
+        return result
+
+    def _test(self, test: Term, facts: Facts) -> Term:
+        if test in facts.items:
+            return TRUE
+        if test.op == "const" or not facts.items:
+            return test
+        opposite = negate(test)
+        return FALSE if all(part in facts.items for part in conjuncts(opposite)) else test
+
+    def _junction(self, term: Term, facts: Facts) -> Term:
+        """Each member is simplified in the only case in which it matters."""
+        if (known := self._test(term, facts)) is not term:
+            return known
+        is_and = term.op == "and"
+        members = list(term.args)
+        for position, member in enumerate(members):
+            others = members[:position] + members[position + 1 :]
+            if len(members) > 12 or member.is_lazy:  # a lazy member never serves an earlier one
+                others = [other for other in others if not other.is_lazy][:12]
+            context = facts.given(*(others if is_and else map(negate, others)))
+            members[position] = self(member, context)
+            if members[position] is (FALSE if is_and else TRUE):
+                return members[position]
+        return self._test((all_of if is_and else any_of)(*members), facts)
+
+    def _select(self, term: Term, facts: Facts) -> Term:
+        condition = self.condition(term.args[0], facts)
+        if condition.op == "const":
+            return self(term.args[1 if condition is TRUE else 2], facts)
+        holds, fails = facts.given(condition), facts.given(negate(condition))
+        then, otherwise = self(term.args[1], holds), self(term.args[2], fails)
+        if not condition.is_data and then.is_data and otherwise.is_data:
+            # One branch may be a special case of the other: a first turn, or an aligned load.
+            for special, general, context in ((then, otherwise, holds), (otherwise, then, fails)):
+                if not general.is_lazy and _may_agree(special, general, condition, context):
+                    if _agree(self(general, context), special, context):
+                        return general
+        result = select(condition, then, otherwise)
+        if result.op == "select" and result.args[0] not in (condition, negate(condition)):
+            return select(self.condition(result.args[0], facts), *result.args[1:])
+        return result
+
+    def condition(self, test: Term, facts: Facts) -> Term:
+        """`test`, simplified, with the parts that a table decides taken out."""
+        test = self(test, facts)
+        if test.op == "const":
+            return test
+        test = decided(test, facts, self._most_points)
+        if test.op == "and":
+            return all_of(*(decided(part, facts, self._most_points) for part in test.args))
+        return test
+
+    def _binder(self, term: Term, facts: Facts) -> Term:
+        axes, (guard, body, *rest) = opened(term)
+        guard = self(guard, facts)
+        op = term.attr[0]
+        if guard is FALSE and term.op == "reduce":
+            return identity(op, term.kind)
+        body = self(body, facts.given(guard))
+        if term.op != "reduce":
+            return bind(term.op, op, axes, (guard, body, *(self(arg, facts) for arg in rest)))
+        return Normalizer(op, term.kind, self, facts).reduce(axes, guard, body)
+
+
+def _may_agree(special: Term, general: Term, condition: Term, facts: Facts) -> bool:
+    if skeleton(special) == skeleton(general):
+        return True
+    return any(len(set(facts.bounds(axis))) == 1 for axis in condition.free)
+
+
+def _agree(left: Term, right: Term, facts: Facts) -> bool:
+    if left is right:
+        return True
+    if left.kind == right.kind == "int" and not (left.is_data or right.is_data):
+        return facts.bounds(minus(left, right)) == (0, 0)
+    if (left.op, left.attr, len(left.args)) != (right.op, right.attr, len(right.args)):
+        return False
+    return bool(left.args) and all(map(_agree, left.args, right.args, [facts] * len(left.args)))

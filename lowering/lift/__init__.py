@@ -1,0 +1,7 @@
+"""Lifting: runs a kernel on symbols, and derives a formula for each buffer that it writes."""
+
+from lowering.formula.arrays import Formulas
+from lowering.lift.lifting import lift, smallest_dispatch
+from lowering.lift.places import MissingSize
+
+__all__ = ["Formulas", "MissingSize", "lift", "smallest_dispatch"]

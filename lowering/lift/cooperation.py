@@ -1,0 +1,165 @@
+"""Atomics and subgroup operations, in terms of memory."""
+
+from __future__ import annotations
+
+import functools
+
+from grammar.diagnostics import Span, Unsupported
+from grammar.ir import Builtin
+from grammar.types import Pointer as PointerType
+from lowering.formula import bits
+from lowering.formula.index import floor_divide, modulo
+from lowering.formula.linear import combine, minus, plus, scaled, volume
+from lowering.formula.logic import is_zero, less, negate
+from lowering.formula.ranges import Facts
+from lowering.formula.rewrite import reduction, transform
+from lowering.formula.scalar import identity, select
+from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Term, integer, unknown, variable
+from lowering.lift.forcing import Forcer, lazy
+from lowering.lift.memory import Memory, Store, Version, Write, filled
+from lowering.lift.operators import exact
+from lowering.lift.places import Places
+from lowering.lift.recurrences import as_reduction
+from lowering.lift.state import State
+from lowering.lift.values import Pointer, Value, as_term, lanewise, scalar_of
+
+_ATOMIC_OPS = {
+    "Add": "add",
+    "Sub": "add",
+    "Max": "max",
+    "Min": "min",
+    "And": "bit_and",
+    "Or": "bit_or",
+    "Xor": "bit_xor",
+}
+_SUBGROUP_OPS = {
+    "Add": "add",
+    "Mul": "mul",
+    "Max": "max",
+    "Min": "min",
+    "And": "bit_and",
+    "Or": "bit_or",
+    "Xor": "bit_xor",
+    "All": "and",
+    "Any": "or",
+}
+
+
+class _OrderDependent:
+    """The value that an atomic found in its cell. It is an error only if it reaches an output."""
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+
+    def resolve(self, args: object, forcer: Forcer, facts: Facts) -> Term | None:
+        raise Unsupported(
+            "unrecognized pattern: the result depends on the order in which atomics happen to run",
+            self._span,
+            help="a model is deterministic: compute positions with a prefix sum instead",
+        )
+
+
+def atomic(builtin: Builtin, arguments: list[Value], places: Places, state: State) -> Value | None:
+    name, span, pointer = builtin.name.removeprefix("atomic"), builtin.span, arguments[0]
+    pointer_type = builtin.arguments[0].type
+    assert isinstance(pointer, Pointer) and isinstance(pointer_type, PointerType)
+    if name == "Load":
+        return places.load(pointer, span, is_atomic=True)
+    value, found = as_term(arguments[-1]), lazy(_OrderDependent(span), (), "int")
+    if name == "CompareExchangeWeak":
+        op, change = _retried_update(as_term(arguments[1]), value, span)
+        places.write(pointer, change, span, op=op, is_atomic=True)
+        return found, TRUE
+    if name in ("Max", "Min"):
+        value = exact(value, scalar_of(pointer_type.target), state.facts)
+    value = scaled(value, -1) if name == "Sub" else value
+    places.write(pointer, value, span, op=_ATOMIC_OPS.get(name), is_atomic=True)
+    return found
+
+
+def _retried_update(expected: Term, desired: Term, span: Span) -> tuple[str, Term]:
+    """A compare-exchange that is retried until it succeeds is an atomic update."""
+    as_float = bits.reinterpret("from_bits", expected)
+    for old, new in ((as_float, bits.reinterpret("from_bits", desired)), (expected, desired)):
+        stand_in = unknown(old.kind)
+        if update := as_reduction(transform(new, {old: stand_in}.get), stand_in):
+            return update
+    raise Unsupported(
+        "unrecognized pattern: a compare-exchange that is no sum, maximum or minimum", span
+    )
+
+
+class Subgroups:
+    """Each operation stores its operand in a memory of its own, and reads other lanes from it."""
+
+    def __init__(self, state: State, size: int) -> None:
+        self._state, self.size = state, size
+        index = state.grid.local_index
+        self.count = -(-volume(state.grid.lanes) // size)
+        self.number, self.lane = floor_divide(index, size), modulo(index, size)
+        self._first = scaled(self.number, size)
+
+    def _shared(self, value: Term, span: Span, rest: Term | None = None) -> Version:
+        state = self._state
+        sharers, size = (
+            state.grid.sharers("workgroup"),
+            functools.partial(int, self.count * self.size),
+        )
+        memory = Memory("subgroup", "workgroup", value.kind, sharers, size, span)
+        return Store(
+            filled(memory, rest), Write(sharers, state.path, state.grid.local_index, value, span)
+        )
+
+    def _combined(self, op: str, span: Span, reach: int | None, value: Term) -> Term:
+        """Over the active lanes; with a `reach`, those before this lane plus that many."""
+        source = variable(self.size)
+        guard = TRUE if reach is None else less(source, combine(reach, ((self.lane, 1),)))
+        shared = self._shared(value, span, identity(op, value.kind))
+        return reduction(op, (source,), guard, shared.at(plus(self._first, source)))
+
+    def _source(self, name: str, operand: Term, span: Span) -> Term:
+        facts, quad = self._state.facts, scaled(floor_divide(self.lane, 4), 4)
+        match name:
+            case "BroadcastFirst":
+                return self._combined("min", span, None, self.lane)
+            case "Broadcast" | "Shuffle":
+                return operand
+            case "ShuffleUp":
+                return minus(self.lane, operand)
+            case "ShuffleDown":
+                return plus(self.lane, operand)
+            case "ShuffleXor":
+                return bits.bitwise("bit_xor", self.lane, operand, facts)
+            case "quadBroadcast":
+                return plus(quad, operand)
+        flips = {"quadSwapX": 1, "quadSwapY": 2, "quadSwapDiagonal": 3}[name]
+        return bits.bitwise("bit_xor", self.lane, integer(flips), facts)
+
+    def call(self, builtin: Builtin, arguments: list[Value]) -> Value:
+        name, span = builtin.name.removeprefix("subgroup"), builtin.span
+        if name == "Elect":
+            return is_zero(minus(self.lane, self._source("BroadcastFirst", ZERO, span)))
+        if name == "Ballot":
+            return tuple(
+                self._ballot(as_term(arguments[0]) if arguments else TRUE, n, span)
+                for n in range(4)
+            )
+        reach = 1 if name.startswith("Inclusive") else 0 if name.startswith("Exclusive") else None
+        if op := _SUBGROUP_OPS.get(name.removeprefix("Inclusive").removeprefix("Exclusive")):
+            scalar, value = scalar_of(builtin.type), arguments[0]
+            if op in ("min", "max"):
+                value = lanewise(lambda term: exact(term, scalar, self._state.facts), value)
+            return lanewise(functools.partial(self._combined, op, span, reach), value)
+        source = plus(
+            self._first, self._source(name, as_term(arguments[-1]) if arguments[1:] else ZERO, span)
+        )
+        return lanewise(lambda value: self._shared(value, span).at(source), arguments[0])
+
+    def _ballot(self, vote: Term, word: int, span: Span) -> Term:
+        counts = is_zero(minus(floor_divide(self.lane, 32), integer(word)))
+        if counts is FALSE:
+            return ZERO
+        bit = select(
+            negate(counts), ZERO, select(vote, bits.shift_left(ONE, modulo(self.lane, 32)), ZERO)
+        )
+        return self._combined("add", span, None, bit)

@@ -1,0 +1,123 @@
+"""Who wrote this cell? A store's address, solved for the variables of its writers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowering.formula.dimensions import Dimension, dimensions
+from lowering.formula.domain import normalize
+from lowering.formula.index import floor_divide, lookup, modulo
+from lowering.formula.linear import affine, combine, linear, minus, scaled, shifted, volume
+from lowering.formula.logic import all_of, at_least_zero, equal, in_range, is_zero, without
+from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.rewrite import Substitution
+from lowering.formula.tabulate import table_of
+from lowering.formula.terms import FALSE, Term, extent
+
+_MOST_TABLE_CELLS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """Where `hit` holds, the cell was written by `writer`, for each value of the `loose` axes.
+
+    `units` are the strides of the store, outermost first. `overlaps` means that a loose axis
+    moves the address, so that its order says nothing of which write came last.
+    """
+
+    hit: Term
+    writer: dict[Term, Term]
+    loose: tuple[Term, ...] = ()
+    units: tuple[int, ...] = ()
+    overlaps: bool = False
+
+
+def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: Facts) -> Inverse:
+    """Solve address == cell digit by digit. What cannot be solved stays a test on loose axes."""
+    domain = normalize(axes, guard, (address,), facts, fuse_all=False)
+    if domain.guard is FALSE:
+        return Inverse(FALSE, {})
+    own = frozenset(domain.axes)
+    offset, coefficients = linear(Substitution(domain.mapping)(address))
+    moving = {a: k for a, k in coefficients.items() if not own.isdisjoint(a.free) or _is_limited(a)}
+    rest = minus(cell, affine(0, {a: k for a, k in coefficients.items() if a not in moving}))
+    found = dimensions(moving, facts.given(domain.guard))
+    solved: dict[Term, Term] = {}
+    tests, overlaps = [], False
+    for position, dimension in enumerate(found):
+        # The constant is split apart from the cell, or `out[2p + 1]` would fill up with divisions.
+        inner = found[position + 1 :]
+        low, high = (sum(d.unit * getattr(d, end) for d in inner) for end in ("low", "high"))
+        start = (offset + low) % dimension.unit
+        if start + high - low >= dimension.unit:
+            rest, offset, start = shifted(rest, -start), offset - start, 0
+        digit = floor_divide(rest, dimension.unit)
+        own_offset = (offset + low - start) // dimension.unit
+        rest, offset = modulo(rest, dimension.unit), start - low
+        tests.append(_solve(dimension, shifted(digit, -own_offset), own, solved))
+        overlaps |= dimension.index not in solved and scaled(dimension.index, -1) not in solved
+    tests.append(is_zero(shifted(rest, -offset)))
+    apply = Substitution(solved)
+    return Inverse(
+        hit=all_of(*map(apply, tests), apply(domain.guard)),
+        writer={axis: apply(value) for axis, value in domain.mapping.items()},
+        loose=tuple(axis for axis in domain.axes if axis not in solved),
+        units=tuple(dimension.unit for dimension in found),
+        overlaps=overlaps and not _only_limited_besides(moving, solved),
+    )
+
+
+def _is_limited(atom: Term) -> bool:
+    return atom.op == "load" and atom.attr.array.limits is not None
+
+
+def _only_limited_besides(moving: dict[Term, int], solved: dict[Term, Term]) -> bool:
+    return all(atom in solved or _is_limited(atom) and not atom.free for atom in moving)
+
+
+def _solve(
+    dimension: Dimension, digit: Term, own: frozenset[Term], solved: dict[Term, Term]
+) -> Term:
+    """Solve index == digit for the longest axis, and give the test that it has a solution."""
+    coefficients = linear(dimension.index)[1]
+    tangled = frozenset().union(*(atom.free for atom in coefficients if atom.op != "var"))
+    tangled = tangled.union(*(value.free for value in solved.values()))
+    axes = [atom for atom in coefficients if atom in own and atom not in tangled]
+    if not axes:
+        return equal(dimension.index, digit)
+    axis = max(axes, key=lambda axis: extent(axis) * abs(coefficients[axis]))
+    k = coefficients[axis]
+    rest = scaled(combine(0, ((digit, 1), (dimension.index, -1), (axis, k))), 1 if k > 0 else -1)
+    solved[axis] = floor_divide(rest, abs(k))
+    inside = in_range(shifted(digit, -dimension.low), dimension.high - dimension.low + 1)
+    return all_of(is_zero(modulo(rest, abs(k))), in_range(solved[axis], extent(axis)), inside)
+
+
+def invert_on_table(axes: Sequence[Term], guard: Term, address: Term, cell: Term) -> Inverse | None:
+    """The last writer of each cell, in the order of `axes`, for an address that needs no data."""
+    own = frozenset(axes)
+    offset, coefficients = linear(address)
+    moving = affine(offset, {a: k for a, k in coefficients.items() if not own.isdisjoint(a.free)})
+    if moving.is_data or not moving.free <= own or volume(axes) > _MOST_TABLE_CELLS:
+        return None
+    static = all_of(*(t for t in conjuncts(guard) if not t.is_data and t.free <= own))
+    writers = np.flatnonzero(table_of(static, axes))
+    cells = table_of(moving, axes).reshape(-1)[writers]
+    if not cells.size:
+        return Inverse(FALSE, {})
+    low, size = int(cells.min()), int(np.ptp(cells)) + 1
+    if size > _MOST_TABLE_CELLS:
+        return None
+    last = np.full(size, -1)
+    last[cells - low] = writers
+    dynamic = without(guard, static)
+    if (last >= 0).sum() < len(writers) and not own.isdisjoint(dynamic.free):
+        return None
+    index = combine(-low, ((cell, 1), (address, -1), (moving, 1)))
+    columns = np.unravel_index(np.maximum(last, 0), [extent(axis) for axis in axes])
+    writer = {axis: lookup(column, index) for axis, column in zip(axes, columns, strict=True)}
+    written = at_least_zero(lookup(np.minimum(last, 0), index))
+    return Inverse(all_of(in_range(index, size), written, Substitution(writer)(dynamic)), writer)

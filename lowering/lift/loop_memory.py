@@ -1,0 +1,195 @@
+"""Memory that a loop writes: its contents at the top of a turn, and after the last one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from lowering.formula.linear import shifted
+from lowering.formula.logic import all_of, at_least_zero, less
+from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.rewrite import Substitution, substitute, transform
+from lowering.formula.scalar import select
+from lowering.formula.tabulate import witness
+from lowering.formula.terms import FALSE, Term, extent, unknown, variable, walk
+from lowering.lift.forcing import Forcer, NoClosedForm, Turn
+from lowering.lift.memory import Contents, Read, Reader, Store, Version, Write
+
+SolveCell = Callable[[Term, Term, Term, Forcer, Facts], Term | None]
+"""(the cell at the top of a turn, at its end, before the loop) to the cell after the loop."""
+
+
+class Head(Version):
+    """The contents at the top of a turn. `end` is those at its end, once the body has run."""
+
+    def __init__(self, previous: Version, turn: Turn, scope: frozenset[Term]) -> None:
+        super().__init__(previous.memory, scope.union(previous.scope, turn.counter.free))
+        self.previous, self.turn = previous, turn
+        self.end: Version = self
+        self._writes: list[Write] | None = None
+
+    def writes(self) -> list[Write] | None:
+        """One turn's writes in order, with inner loops closed; None if one has no such form."""
+        if self._writes is None:
+            found: list[Write] = []
+            version = self.end
+            while version is not self:
+                if isinstance(version, Closed):
+                    version = version.as_stores() or version
+                if isinstance(version, Store):
+                    version = version.rolled()
+                if not isinstance(version, Store):
+                    return None
+                found.append(version.write)
+                version = version.previous
+            self._writes = found[::-1]
+        return self._writes
+
+    def written_earlier(self, write: Write, address: Term, forcer: Forcer) -> Term:
+        """A test that holds if `write` stored to `address` in an earlier turn than this."""
+        counter = self.turn.counter
+
+        def as_store() -> tuple[Store, Term]:
+            earlier = variable(extent(counter))
+            rename = Substitution({counter: earlier})
+            guard, target = rename(write.guard), rename(write.address)
+            axes = (earlier, *write.axes)
+            return Store(
+                self.previous, replace(write, axes=axes, guard=guard, address=target)
+            ), earlier
+
+        store, earlier = forcer.once((self, write), as_store)
+        inverse = store.inverse(forcer)
+        if inverse.hit is FALSE:
+            return FALSE
+        test = all_of(inverse.hit, less(inverse.writer[earlier], counter))
+        return substitute(test, {self.memory.cell: address})
+
+    def is_untouched(self, reader: Reader) -> bool:
+        """Has no earlier turn written the cell that `reader` asks for?"""
+        forcer, writes = reader.forcer, self.writes()
+        with forcer.inside((self, "addresses")) as is_cycle:
+            if is_cycle or writes is None:
+                return False
+            for write in writes:
+                test = reader.place(self.written_earlier(write, self.memory.cell, forcer))
+                if is_possible(test, forcer, reader.facts):
+                    return False
+        return True
+
+    def read(self, reader: Reader) -> Term | None:
+        forcer, counter = reader.forcer, self.turn.counter
+        if forcer.is_frozen(self.turn):
+            return None
+        if self.is_untouched(reader):
+            return reader.force(reader.older(self.previous))
+        if not forcer.is_last_pass:  # until then a reader's guard may yet discard a stale value
+            return None
+        with forcer.inside(self) as is_cycle:
+            if is_cycle:
+                return None
+            cell = self.memory.cell
+            just_before = substitute(self.end.at(cell), {counter: shifted(counter, -1)})
+            value = select(at_least_zero(shifted(counter, -1)), just_before, self.previous.at(cell))
+            return reader.force(reader.place(value))
+
+    def failure(self) -> NoClosedForm:
+        reason = f"it reads values of `{self.memory.name}` that earlier turns left there"
+        return NoClosedForm(self.turn.loop, f"loop/{self.memory.space}-memory-recurrence", reason)
+
+
+def is_possible(test: Term, forcer: Forcer, facts: Facts) -> bool:
+    test = forcer(test, facts)
+    if test is FALSE:
+        return False
+    static = (part for part in (*conjuncts(test), *facts.ordered) if not part.is_data)
+    return witness(all_of(*static)) is not None
+
+
+class Closed(Version):
+    """The contents after the loop."""
+
+    def __init__(self, head: Head, solve: SolveCell) -> None:
+        scope = frozenset((*head.scope, *head.end.scope)) - {head.turn.counter}
+        super().__init__(head.memory, scope)
+        self.head, self._solve = head, solve
+        self._stores: list[Version | None] = []
+        self._cells: Version | None = None
+
+    def as_stores(self) -> Version | None:
+        """The loop's counter as one more axis of each write, where the order allows it."""
+        if not self._stores:
+            self._stores.append(self._with_counter_as_axis())
+        return self._stores[0]
+
+    def _with_counter_as_axis(self) -> Version | None:
+        head, turn = self.head, self.head.turn
+        writes = head.writes()
+        if writes is None:
+            return None
+        writes = [_accumulating(write) for write in writes]
+        forcer = Forcer(turn.enclosing)
+        for position, write in enumerate(writes):
+            if not write.op and turn.counter not in write.address.free and self._rereads(write):
+                return None
+            facts = forcer.no_facts.given(write.guard)
+            for later in writes[position + 1 :]:
+                if write.op and write.op == later.op:
+                    continue
+                if is_possible(head.written_earlier(later, write.address, forcer), forcer, facts):
+                    return None
+        version = head.previous
+        for write in writes:
+            version = Store(
+                version, replace(write, axes=(turn.counter, *write.axes), update=None, old=None)
+            )
+        return version
+
+    def _rereads(self, write: Write) -> bool:
+        reads = (t.attr for t in walk(write.value) if t.op == "lazy" and isinstance(t.attr, Read))
+        return any(read.version.memory is self.memory for read in reads)
+
+    def read(self, reader: Reader) -> Term:
+        if self._cells is None:
+            self._cells = self.as_stores() or self._cell_by_cell()
+        return reader.force(reader.older(self._cells))
+
+    def _cell_by_cell(self) -> Version:
+        """Each cell as a recurrence of its own, if a turn mixes no two of them."""
+        head, turn = self.head, self.head.turn
+        forcer, cell = Forcer((*turn.enclosing, turn)), variable(self.memory.measure())
+        shared = frozenset(head.scope)
+        path = all_of(*(test for test in conjuncts(turn.path) if test.free <= shared))
+        inside = all_of(*(test for test in conjuncts(turn.guard) if test.free <= shared))
+        facts = forcer.no_facts.given(path, inside)
+        top, mixed = unknown(self.memory.kind), []
+
+        def own_cell(term: Term) -> Term | None:
+            if term.op == "lazy" and isinstance(term.attr, Read) and term.attr.version is head:
+                if term.args != (cell, *head.scope) and term.args != tuple(
+                    forcer(x, facts) for x in (cell, *head.scope)
+                ):
+                    mixed.append(term)
+                return top
+            return None if term.is_lazy else term
+
+        following = transform(forcer(head.end.at(cell), facts), own_cell)
+        before = head.previous.at(cell)
+        after = (
+            None
+            if mixed or inside is not turn.guard
+            else self._solve(top, following, before, forcer, facts)
+        )
+        if after is None:
+            raise head.failure()
+        value = select(path, after, before)
+        return Contents(
+            self.memory, lambda at, _: substitute(value, {cell: at}), value.free - {cell}
+        )
+
+
+def _accumulating(write: Write) -> Write:
+    """`m[a] = op(m[a], x)` needs no order between turns."""
+    if write.update is None:
+        return write
+    return replace(write, op=write.update[0], value=write.update[1])

@@ -1,0 +1,350 @@
+"""Memory in SSA form. Storage, workgroup memory and local arrays differ only in who shares them.
+
+A version gives a cell's value as a term over the cell and its `scope`: the ids that select one
+instance of the memory, and the counters of the loops that were open.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from grammar.diagnostics import Span
+from lowering.formula import bits
+from lowering.formula.arrays import Array, Mapped, Scattered
+from lowering.formula.linear import combine, linear, minus, row_major, scaled, volume
+from lowering.formula.logic import less
+from lowering.formula.ranges import Facts
+from lowering.formula.rewrite import Substitution, reduction, substitute
+from lowering.formula.scalar import join, select
+from lowering.formula.tabulate import refitted
+from lowering.formula.templates import pattern_of, roll
+from lowering.formula.terms import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Cell,
+    Kind,
+    Term,
+    by_age,
+    constant,
+    located,
+    variable,
+    walk,
+)
+from lowering.lift.forcing import Forcer, lazy
+from lowering.lift.inverse import Inverse, invert, invert_on_table
+
+_LARGEST_INLINED_COMBINATION = 160
+
+
+@dataclass(eq=False)
+class Memory:
+    """Cells of one kind, shared by the invocations that differ only in the `sharers` ids.
+
+    `measure` gives the number of cells, which for storage is known only once the kernel has run.
+    """
+
+    name: str
+    space: str
+    kind: Kind
+    sharers: tuple[Term, ...]
+    measure: Callable[[], int]
+    span: Span
+    cell: Term = field(default_factory=lambda: variable(1 << 40))
+
+
+def read_array(array: Array, kind: Kind, index: Term) -> Term:
+    return bits.load(Cell(array, 32, kind), scaled(index, 32))
+
+
+class Version:
+    def __init__(self, memory: Memory, scope: frozenset[Term]) -> None:
+        self.memory = memory
+        self.scope = tuple(by_age(scope))
+
+    def at(self, address: Term, is_result: bool = False) -> Term:
+        """The cell at `address`. A result is read by the host, so it may be a cell nobody wrote."""
+        return lazy(Read(self, is_result), (address, *self.scope), self.memory.kind)
+
+    def read(self, reader: Reader) -> Term | None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One look-up. `place` takes the version's scope, and its memory's cell, to the reader's."""
+
+    address: Term
+    scope: dict[Term, Term]
+    place: Substitution
+    forcer: Forcer
+    facts: Facts
+    is_result: bool
+
+    def older(self, version: Version) -> Term:
+        return self.place(version.at(version.memory.cell, self.is_result))
+
+    def force(self, term: Term) -> Term:
+        return self.forcer(term, self.facts)
+
+
+@dataclass(frozen=True)
+class Read:
+    version: Version
+    is_result: bool
+
+    def resolve(self, args: Sequence[Term], forcer: Forcer, facts: Facts) -> Term | None:
+        scope = dict(zip(self.version.scope, args[1:], strict=True))
+        place = Substitution({self.version.memory.cell: args[0], **scope})
+        return self.version.read(Reader(args[0], scope, place, forcer, facts, self.is_result))
+
+
+class Contents(Version):
+    """Every cell is given by a function of its address, and of whether it is read as a result."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        value: Callable[[Term, bool], Term],
+        scope: frozenset[Term] = frozenset(),
+    ) -> None:
+        super().__init__(memory, scope)
+        self.value = value
+
+    def read(self, reader: Reader) -> Term:
+        return reader.force(reader.place(self.value(self.memory.cell, reader.is_result)))
+
+
+def filled(memory: Memory, value: Term | None = None) -> Contents:
+    return Contents(memory, lambda *_: value or constant(0, memory.kind))
+
+
+@dataclass(frozen=True)
+class Write:
+    """For each point of `axes` (loops outermost first) where `guard` holds, store `value`.
+
+    With an `op`, `value` is combined into the cell instead. `update` is the (op, change) that a
+    plain write amounts to, and `old` the term for what the cell held.
+    """
+
+    axes: tuple[Term, ...]
+    guard: Term
+    address: Term
+    value: Term
+    span: Span
+    op: str | None = None
+    update: tuple[str, Term] | None = None
+    old: Term | None = None
+    epoch: int = 0
+
+
+class Store(Version):
+    def __init__(self, previous: Version, write: Write) -> None:
+        mentioned = write.guard.free | write.address.free | write.value.free
+        super().__init__(previous.memory, mentioned.difference(write.axes).union(previous.scope))
+        self.previous, self.write = previous, write
+        self._rolled: Version | None = None
+
+    def rolled(self) -> Version:
+        """This version, with neighbouring stores that are lanes of one store made one."""
+        if self._rolled is None:
+            self._rolled = _with_lanes_rolled(self)
+        return self._rolled
+
+    def place(self, forcer: Forcer) -> tuple[Term, Term]:
+        """The guard and the address, forced."""
+        guard = forcer(self.write.guard)
+        return guard, forcer(self.write.address, forcer.no_facts.given(guard))
+
+    def inverse(self, forcer: Forcer) -> Inverse:
+        def solve() -> Inverse:
+            return invert(self.write.axes, *self.place(forcer), self.memory.cell, forcer.no_facts)
+
+        return forcer.once((self, "inverse"), solve)
+
+    def read(self, reader: Reader) -> Term:
+        if self.rolled() is not self:
+            return reader.force(reader.older(self.rolled()))
+        if self.memory.space == "workgroup":
+            from lowering.lift.networks import network_value
+
+            if (found := network_value(self, reader)) is not None:
+                return reader.force(found)
+        forcer, inverse = reader.forcer, self.inverse(reader.forcer)
+        if inverse.overlaps and not self.write.op:
+            inverse = forcer.once((self, "irregular"), lambda: self._irregular_inverse(forcer))
+            if inverse is None:
+                scattered = forcer.once((self, reader.is_result), lambda: self._scattered(reader))
+                return reader.force(reader.place(scattered))
+        hit = forcer.condition(reader.place(inverse.hit), reader.facts)
+        if hit is FALSE:
+            return reader.force(reader.older(self.previous))
+        writer = {axis: refitted(reader.place(digit)) for axis, digit in inverse.writer.items()}
+        value = substitute(self._settled(forcer), reader.scope | writer)
+        if op := self.write.op:
+            old = replace(reader, is_result=False).older(self.previous)
+            return reader.force(join(op, old, reduction(op, inverse.loose, hit, value)))
+        hit, value = _last_of(inverse.loose, hit, value)
+        return reader.force(
+            located(select(hit, value, reader.older(self.previous)), self.write.span)
+        )
+
+    def _irregular_inverse(self, forcer: Forcer) -> Inverse | None:
+        """Writes that may overlap need no order if they store the same value."""
+        inverse, (guard, address) = self.inverse(forcer), self.place(forcer)
+        if not address.is_data and all(atom.op == "var" for atom in linear(address)[1]):
+            value = forcer(substitute(self._settled(forcer), inverse.writer))
+            if value.free.isdisjoint(inverse.loose):
+                return inverse
+        used = guard.free | address.free | self._settled(forcer).free
+        axes = [axis for axis in self.write.axes if axis in used]
+        return invert_on_table(axes, guard, address, self.memory.cell)
+
+    def _settled(self, forcer: Forcer) -> Term:
+        """The value, forced. One that a deep network would copy again and again gets a name."""
+
+        def settle() -> Term:
+            guard, _ = self.place(forcer)
+            value = forcer(self.write.value, forcer.no_facts.given(guard))
+            reads = {t for t in walk(self.write.value, self.write.guard) if _reads(t, self.memory)}
+            size = sum(1 for _ in itertools.islice(walk(value), _LARGEST_INLINED_COMBINATION))
+            if len(reads) < 2 or size < _LARGEST_INLINED_COMBINATION or value.is_lazy:
+                return value
+            named = select(guard, value, constant(0, value.kind))
+            return stored_as_array(self.memory.name, self.write.span, named)
+
+        return forcer.once((self, "value"), settle)
+
+    def _scattered(self, reader: Reader) -> Term:
+        """The generic form of a store at addresses that depend on data."""
+        memory, write, length = self.memory, self.write, self.memory.measure()
+        cell, (guard, address) = variable(length), self.place(reader.forcer)
+        value = self._settled(reader.forcer)
+        old = self.previous.at(cell, reader.is_result)
+        base = as_array(memory.name, write.span, (*self.scope, cell), old)
+        instance = scaled(row_major(self.scope), length)
+        used = guard.free | address.free | value.free
+        axes = (*self.scope, *(axis for axis in write.axes if axis in used))
+        target = combine(0, ((instance, 1), (address, 1)))
+        array = Scattered(
+            memory.name,
+            write.span,
+            base.kind,
+            base.length,
+            base,
+            axes,
+            guard,
+            target,
+            as_cell(value),
+        )
+        return from_cell(
+            read_array(array, base.kind, combine(0, ((instance, 1), (memory.cell, 1)))), memory.kind
+        )
+
+
+def _reads(term: Term, memory: Memory) -> bool:
+    return term.op == "lazy" and isinstance(term.attr, Read) and term.attr.version.memory is memory
+
+
+def as_cell(value: Term) -> Term:
+    """Arrays hold numbers, so a condition is stored as 0 or 1."""
+    return select(value, constant(1, "int"), ZERO) if value.kind == "bool" else value
+
+
+def from_cell(cell: Term, kind: Kind) -> Term:
+    return less(ZERO, cell) if kind == "bool" else cell
+
+
+def as_array(name: str, span: Span, axes: Sequence[Term], value: Term) -> Mapped:
+    cell = as_cell(value)
+    return Mapped(
+        name, span, cell.kind, volume(axes), tuple(a for a in axes if a.op == "var"), cell
+    )
+
+
+def stored_as_array(name: str, span: Span, value: Term) -> Term:
+    array = as_array(name, span, by_age(value.free), value)
+    return from_cell(read_array(array, array.kind, row_major(array.axes)), value.kind)
+
+
+def _last_of(loose: Sequence[Term], hit: Term, value: Term) -> tuple[Term, Term]:
+    """Whether any of the writes over `loose` happens, and the value of the last that does."""
+    anywhere = reduction("or", loose, hit, TRUE)
+    for position, axis in enumerate(loose):
+        if axis in value.free or not value.free.isdisjoint(loose[position:]):
+            last = Substitution({axis: reduction("max", loose[position:], hit, axis)})
+            hit, value = last(hit), last(value)
+    return anywhere, value
+
+
+def history(version: Version) -> Iterator[Store]:
+    """The stores that lead straight to `version`, latest first."""
+    while isinstance(version, Store):
+        yield version
+        version = version.previous
+
+
+def _with_lanes_rolled(top: Store) -> Version:
+    first, offsets = top.write, set[int]()
+    run: list[Store] = []
+    for store in history(top):
+        write = store.write
+        gap = minus(write.address, first.address)
+        is_lane = (write.axes, write.op, write.epoch) == (first.axes, first.op, first.epoch)
+        if (
+            not is_lane
+            or gap.op != "const"
+            or gap.attr in offsets
+            or any(a not in top.memory.sharers for a in write.axes)
+            and not _stay_apart(write, gap.attr)
+        ):
+            break
+        offsets.add(gap.attr)
+        run.append(store)
+    groups: dict[object, list[Write]] = {}
+    patterns = {}
+    for store in reversed(run if len(run) > 1 else []):
+        write = store.write
+        op, value = write.update or (None, write.value)
+        pattern = patterns[write] = pattern_of(
+            (), write.guard, (write.address, write.value, value), with_floats=True
+        )
+        groups.setdefault((pattern and pattern.template, op), []).append(write)
+    if len(groups) == len(patterns):
+        return top
+    version = run[-1].previous
+    for writes in groups.values():
+        rolled = roll([pattern for write in writes if (pattern := patterns[write])])
+        if len(writes) > 1 and rolled.is_affine:
+            address, value, change = rolled.terms
+            update = writes[0].update and (writes[0].update[0], change)
+            axes = (*first.axes, *rolled.axes)
+            writes = [
+                replace(
+                    writes[0],
+                    axes=axes,
+                    guard=rolled.guard,
+                    address=address,
+                    value=value,
+                    update=update,
+                    old=None,
+                )
+            ]
+        for write in writes:
+            version = Store(version, write)
+            version._rolled = version
+    return version
+
+
+def _stay_apart(write: Write, gap: int) -> bool:
+    """Whether two stores `gap` cells apart, each in a loop of its own, never meet."""
+    return (
+        write.op is not None
+        or gap == 0
+        or all(
+            abs(k) > abs(gap) and k % min(map(abs, linear(write.address)[1].values())) == 0
+            for k in linear(write.address)[1].values()
+        )
+    )

@@ -1,0 +1,133 @@
+"""An output is one more load: of every cell of the buffer, once the kernel has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from grammar.diagnostics import Diagnostic
+from grammar.types import size_of
+from lowering.formula import bits
+from lowering.formula.arrays import Input, Output
+from lowering.formula.frames import framed
+from lowering.formula.linear import combine, volume
+from lowering.formula.ranges import Range
+from lowering.formula.simplify import Simplifier
+from lowering.formula.tabulate import extremes
+from lowering.formula.templates import as_function
+from lowering.formula.terms import ZERO, Term, variable
+from lowering.lift.accesses import Access
+from lowering.lift.forcing import Forcer
+from lowering.lift.loop_memory import Closed
+from lowering.lift.memory import Store, Version
+from lowering.lift.places import MissingSize
+
+_MOST_INFERRED_CELLS = 1 << 28
+_STORES_TO_COMPARE = 64
+
+
+def cells_of(buffer: Input) -> int | None:
+    return None if buffer.size is None else buffer.size // size_of(buffer.scalar)
+
+
+def reach_of(accesses: Sequence[Access], buffer: Input, forcer: Forcer) -> Range | None:
+    """The first and last cell that `accesses` may touch."""
+    found = []
+    for access in accesses:
+        facts = forcer.no_facts.given(forcer(access.path))
+        address = forcer(access.address, facts)
+        if (reach := extremes(address, facts)) is None:
+            continue
+        if address.is_data:
+            size = cells_of(buffer)
+            if size is None and reach[1] > _MOST_INFERRED_CELLS:
+                raise MissingSize(buffer.name, access.span)
+            reach = (0, (size or reach[1] + 1) - 1)
+        found.append(reach)
+    return (min(low for low, _ in found), max(high for _, high in found)) if found else None
+
+
+def _stores(version: Version) -> Iterator[Store]:
+    while True:
+        if isinstance(version, Closed):
+            version = version.as_stores() or version.head.previous
+        elif isinstance(version, Store) and isinstance(rolled := version.rolled(), Store):
+            yield rolled
+            version = rolled.previous
+        else:
+            return
+
+
+def _units(version: Version, forcer: Forcer) -> list[int]:
+    """The strides of the widest store. Cells counted in them need no division to find a writer."""
+    stores = zip(_stores(version), range(_STORES_TO_COMPARE), strict=False)
+    units = (store.inverse(forcer).units for store, _ in stores)
+    return list(max(units, key=lambda found: (found[:1], len(found)), default=()))
+
+
+def output_of(
+    version: Version, buffer: Input, writes: Sequence[Access], forcer: Forcer
+) -> tuple[Output, list[Diagnostic]] | None:
+    reach, size, span = reach_of(writes, buffer, forcer), cells_of(buffer), writes[-1].span
+    if reach is None or reach[1] < 0 or size is not None and reach[0] >= size:
+        return None
+    warnings = []
+    if reach[0] < 0 or size is not None and reach[1] >= size:
+        message = (
+            f"surplus invocations store outside `{buffer.name}`; the model leaves those stores out"
+        )
+        warnings.append(Diagnostic("warning", message, span, help="guard the store"))
+    low, high = max(reach[0], 0), reach[1] if size is None else min(reach[1], size - 1)
+    units = _units(version, forcer) or [1]
+    row = max(units[0], 1)
+    rows = (high - low) // row + 1
+    start = low - low % row if low % row + high - low < rows * row else low
+    length = rows * row if size is None else min(rows * row, size - start)
+    parts = []
+    for unit in (*units, 1):
+        if length % unit == 0:
+            parts.append((variable(length // unit), unit))
+            length = unit
+    value = version.at(combine(start, parts), is_result=True)
+    axes, value = framed([axis for axis, _ in parts], value, forcer)
+    kind = "float" if buffer.scalar.is_float else "int"
+    return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings  # type: ignore[arg-type]
+
+
+def unpacked(output: Output, simplify: Simplifier) -> Output:
+    """An output whose words are each packed from like values, as a tensor of those values."""
+    value = output.value
+    if value.op == "float_bits" and output.width == 32:
+        return Output(
+            output.buffer, output.start, output.axes, value.args[0], 32, "float", output.span
+        )
+    parts = bits.packed_parts(value) if value.op == "lin" and value.is_data else None
+    if not parts or len(parts) not in (2, 4):
+        return output
+    width = 32 // len(parts)
+    if [first for first, _ in parts] != list(range(0, 32, width)):
+        return output
+    cases = [_low_bits(part, width) for _, part in parts]
+    is_half = all(case.op == "half_bits" for case in cases)
+    found = as_function([case.args[0] for case in cases] if is_half else cases)
+    if found is None:
+        return output
+    axes, value = framed((*output.axes, found[0]), found[1], simplify)
+    assert volume(axes) == volume(output.axes) * len(parts)
+    return Output(
+        output.buffer,
+        output.start * len(parts),
+        axes,
+        value,
+        width,
+        "float" if is_half else "int",
+        output.span,
+    )
+
+
+def _low_bits(part: Term, width: int) -> Term:
+    """A narrow cell keeps only the low bits anyway."""
+    return (
+        part.args[0]
+        if part.op == "field" and (part.attr[0], part.args[1]) == (width, ZERO)
+        else part
+    )

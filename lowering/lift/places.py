@@ -1,0 +1,400 @@
+"""Loads and stores: where each variable lives, and which cell a pointer means."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from grammar import types
+from grammar.diagnostics import BadInput, Span, Unsupported
+from grammar.ir import Variable
+from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, size_of, stride_of
+from lowering.formula import bits
+from lowering.formula.arrays import Input, Unwritten
+from lowering.formula.index import in_ring, lookup
+from lowering.formula.linear import combine, exact_quotient, linear, minus, scaled, shifted
+from lowering.formula.logic import all_of, equal, without
+from lowering.formula.ranges import bounds, conjuncts
+from lowering.formula.scalar import select
+from lowering.formula.terms import TRUE, ZERO, Cell, Term, constant, integer, located, variable
+from lowering.launch.step import Parameter, Step
+from lowering.lift.accesses import Access
+from lowering.lift.memory import Contents, Memory, Store, Version, Write, filled
+from lowering.lift.recurrences import as_reduction
+from lowering.lift.state import State
+from lowering.lift.values import (
+    Elements,
+    Pointer,
+    Value,
+    as_term,
+    as_tuple,
+    chosen,
+    element,
+    has_array,
+    kind_of,
+    scalar_of,
+)
+
+_MOST_SKIPPED_STORES = 256
+
+
+class MissingSize(BadInput):
+    """The kernel cannot tell how large `buffer` is."""
+
+    def __init__(self, buffer: str, span: Span | None = None) -> None:
+        hint = f"give it with --shape {buffer}=D0,D1,..."
+        super().__init__(f"the size of `{buffer}` is not known", span, help=hint)
+        self.buffer = buffer
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A part of a variable. In a buffer `offset` is in bytes.
+
+    Elsewhere each member of a struct is a memory of its own, `members` selects it, and `offset`
+    is the row-major index so far.
+    """
+
+    variable: Variable
+    type: Type
+    offset: Term = ZERO
+    members: tuple[int, ...] = ()
+
+    def step(self, step: int | Term) -> _Place:
+        is_buffer, type_ = self.variable.space in ("storage", "uniform"), self.type
+        if isinstance(step, int):
+            assert isinstance(type_, Struct)
+            member = type_.members[step]
+            offset = shifted(self.offset, member.offset) if is_buffer else self.offset
+            return _Place(self.variable, member.type, offset, (*self.members, step))
+        assert isinstance(type_, Array | Vector | Matrix)
+        strides = (1, stride_of(type_)) if is_buffer else (type_.count or 1, 1)
+        offset = combine(0, zip((self.offset, in_ring(step)), strides, strict=True))
+        return _Place(self.variable, type_.element, offset, self.members)
+
+
+def _cells(
+    type_: Type, members: tuple[int, ...] = (), count: int = 1
+) -> Iterator[tuple[tuple[int, ...], Scalar, int]]:
+    """The members, scalar type and number of cells of each memory of a variable."""
+    if isinstance(type_, Struct):
+        for number, member in enumerate(type_.members):
+            yield from _cells(member.type, (*members, number), count)
+    elif isinstance(type_, Array | Vector | Matrix):
+        yield from _cells(type_.element, members, count * (type_.count or 1))
+    else:
+        yield members, scalar_of(type_), count
+
+
+def _tail(type_: Type) -> tuple[int, Array | None]:
+    """The offset of a buffer's run-time array, and that array."""
+    if isinstance(type_, Struct):
+        offset, array = _tail(type_.members[-1].type)
+        return offset + type_.members[-1].offset, array
+    return 0, type_ if isinstance(type_, Array) and type_.count is None else None
+
+
+def _buffer(variable: Variable, step: Step) -> Input:
+    scalars = [scalar for _, scalar, _ in _cells(variable.type)]
+    narrowest = min(scalars, key=size_of)
+    same = len({kind_of(scalar) for scalar in scalars}) == 1 or narrowest == types.F16
+    array = _tail(variable.type)[1]
+    size = step.sizes.get(variable.name, None if array else size_of(variable.type))
+    row = stride_of(array) if array else size_of(variable.type)
+    return Input(variable.name, variable.span, narrowest if same else types.U32, size, row)
+
+
+class Places:
+    """`measure` gives the number of cells of a storage buffer that the kernel writes."""
+
+    def __init__(self, step: Step, state: State, measure: Callable[[Memory, Input], int]) -> None:
+        self._state, self._measure = state, measure
+        self._parameters: dict[Variable, list[tuple[Parameter, Input | None]]] = {}
+        self._memories: dict[Variable, dict[tuple[int, ...], Memory]] = {}
+        self.buffers: dict[Variable, Input] = {}
+        self.inputs: list[Input] = []
+        self.results: dict[Memory, Input] = {}
+        self.bounded_reads: list[tuple[Term, Term, int]] | None = None
+        for parameter in step.parameters:
+            self._parameters.setdefault(parameter.variable, []).append(
+                (parameter, _open(parameter))
+            )
+        for resource in step.entry.variables:
+            if resource in self._parameters:
+                self.inputs += [array for _, array in self._parameters[resource] if array]
+            elif resource.space in ("storage", "uniform"):
+                self._add_buffer(resource, _buffer(resource, step))
+            elif resource.space == "workgroup":
+                self.declare(resource)
+
+    def _add_buffer(self, variable: Variable, buffer: Input) -> None:
+        self.buffers[variable] = buffer
+        self.inputs.append(buffer)
+        if variable.space != "storage" or not variable.writable:
+            return
+        kind, width = kind_of(buffer.scalar), 8 * size_of(buffer.scalar)
+        sharers = self._state.grid.sharers("storage")
+        memory = Memory(
+            variable.name,
+            "storage",
+            kind,
+            sharers,
+            lambda: self._measure(memory, buffer),
+            variable.span,
+        )
+        arrays = (buffer, Unwritten("unwritten " + buffer.name, buffer.span, buffer))
+        signed = buffer.scalar != types.U32
+
+        def initial(cell: Term, is_result: bool) -> Term:
+            return bits.load(Cell(arrays[is_result], width, kind, signed), scaled(cell, width))
+
+        self._memories[variable] = {(): memory}
+        self.results[memory] = buffer
+        self._state.versions[memory] = Contents(memory, initial)
+
+    def is_register(self, variable: Variable) -> bool:
+        return variable.space in ("function", "private") and not has_array(variable.type)
+
+    def memories(self, variable: Variable) -> list[Memory]:
+        return list(self._memories.get(variable, {}).values())
+
+    def declare(self, variable: Variable) -> None:
+        """Make a variable that lives in memory anew, full of zeros."""
+        sharers = self._state.grid.sharers(variable.space)
+        self._memories[variable] = {}
+        for members, scalar, count in _cells(variable.type):
+            size = functools.partial(int, count)
+            memory = Memory(
+                variable.name, variable.space, kind_of(scalar), sharers, size, variable.span
+            )
+            self._memories[variable][members] = memory
+            self._state.versions[memory] = filled(memory)
+
+    def array_length(self, pointer: Pointer, span: Span) -> Term:
+        buffer, (offset, array) = self.buffers[pointer.variable], _tail(pointer.variable.type)
+        if buffer.size is None:
+            raise MissingSize(buffer.name, span)
+        assert array is not None
+        return integer((buffer.size - offset) // stride_of(array))
+
+    def _place(self, pointer: Pointer) -> _Place:
+        return functools.reduce(
+            _Place.step, pointer.path, _Place(pointer.variable, pointer.variable.type)
+        )
+
+    def load(self, pointer: Pointer, span: Span, is_atomic: bool = False) -> Value:
+        if self.is_register(pointer.variable):
+            value = self._state.registers[pointer.variable]
+            for step in pointer.path:
+                value = as_tuple(value)[step] if isinstance(step, int) else element(value, step)
+            return value
+        versions = {
+            memory: self._state.versions[memory] for memory in self.memories(pointer.variable)
+        }
+        return self._load(self._place(pointer), versions, span, is_atomic)
+
+    def _load(
+        self, place: _Place, versions: dict[Memory, Version], span: Span, is_atomic: bool
+    ) -> Value:
+        type_ = place.type
+        if isinstance(type_, Array):
+            return Elements(lambda index: self._load(place.step(index), versions, span, is_atomic))
+        if isinstance(type_, Struct | Vector | Matrix):
+            return tuple(
+                self._load(place.step(step), versions, span, is_atomic) for step in _steps(type_)
+            )
+        scalar = scalar_of(type_)
+        if place.variable in self._parameters:
+            return located(self._parameter(place, scalar), span)
+        buffer = self.buffers.get(place.variable)
+        if buffer is not None and buffer.size is not None:
+            self._note_bound(place.offset, buffer.size)
+        memory = next(
+            (
+                m
+                for m in versions
+                if buffer or m is self._memories[place.variable].get(place.members)
+            ),
+            None,
+        )
+        if buffer and (
+            memory is None
+            or isinstance(versions[memory], Contents)
+            and not versions[memory].scope
+            and size_of(scalar) != size_of(buffer.scalar)
+        ):
+            cell = Cell(buffer, 8 * size_of(scalar), kind_of(scalar), scalar != types.U32)
+            return located(bits.load(cell, scaled(place.offset, 8)), span)
+        memory = memory or list(versions)[list(self._memories[place.variable]).index(place.members)]
+        address = self._address(place, span)
+        value, is_own = self.cell(versions[memory], address)
+        if not is_own and memory.space in ("storage", "workgroup"):
+            self._state.events.append(
+                Access(memory, self._state.path, address, span, None, is_atomic)
+            )
+        return located(_as_kind(value, kind_of(scalar)), span)
+
+    def _note_bound(self, offset: Term, size: int) -> None:
+        if self.bounded_reads is not None:
+            self.bounded_reads.append((self._state.path, offset, size))
+
+    def _address(self, place: _Place, span: Span) -> Term:
+        buffer = self.buffers.get(place.variable)
+        if buffer is None:
+            return place.offset
+        address = exact_quotient(place.offset, size_of(buffer.scalar))
+        if address is None or size_of(scalar_of(place.type)) != size_of(buffer.scalar):
+            message = f"`{buffer.name}` is written, and mixes 16-bit with 32-bit members"
+            raise Unsupported(
+                f"unrecognized pattern: {message}", span, help="split it into two buffers"
+            )
+        return address
+
+    def cell(self, version: Version, address: Term) -> tuple[Term, bool]:
+        """A cell's value, and whether this invocation has just stored it there itself."""
+        state, space = self._state, version.memory.space
+        for _ in range(_MOST_SKIPPED_STORES):
+            if not isinstance(version, Store) or version.write.axes != version.memory.sharers:
+                break
+            write, gap = version.write, minus(address, version.write.address)
+            if (
+                gap.op != "const"
+                or write.axes
+                and write.epoch != state.epoch
+                or write.op
+                and write.axes
+            ):
+                break
+            if gap is ZERO:
+                if space == "workgroup" or write.op or without(write.guard, state.path) is not TRUE:
+                    break
+                return write.value, True
+            version = version.previous
+        return (
+            version.value(address, False) if isinstance(version, Contents) else version.at(address)
+        ), False
+
+    def _parameter(self, place: _Place, scalar: Scalar) -> Term:
+        """A scalar of a uniform, at an offset that may depend on indices."""
+        low, high = bounds(place.offset)
+        start, coefficients = linear(place.offset)
+        stride = max(size_of(scalar), int(np.gcd.reduce([0, *coefficients.values()])))
+        found: dict[int, Term] = {}
+        for parameter, array in self._parameters[place.variable]:
+            for number, offset in enumerate(parameter.offsets):
+                if (
+                    low <= offset <= high
+                    and (offset - start) % stride == 0
+                    and parameter.scalar == scalar
+                ):
+                    found[offset] = _parameter_value(parameter, array, number)
+        if not found:
+            return constant(0, kind_of(scalar))
+        first = min(found)
+        cases = [found.get(offset, found[first]) for offset in range(first, max(found) + 1, stride)]
+        index = exact_quotient(shifted(place.offset, -first), stride) or ZERO
+        if all(case.op == "const" for case in cases):
+            return lookup(np.array([case.attr for case in cases]), index)
+        return as_term(element(tuple(cases), index))
+
+    def store(self, pointer: Pointer, value: Value, span: Span) -> None:
+        state, variable = self._state, pointer.variable
+        if self.is_register(variable):
+            state.registers[variable] = _replaced(state.registers[variable], pointer.path, value)
+        else:
+            self._store(self._place(pointer), value, (), span)
+
+    def _store(self, place: _Place, value: Value, axes: tuple[Term, ...], span: Span) -> None:
+        if isinstance(place.type, Array):
+            index = variable(place.type.count or 1)
+            self._store(place.step(index), element(value, index), (*axes, index), span)
+        elif isinstance(place.type, Struct | Vector | Matrix):
+            for step, part in zip(_steps(place.type), as_tuple(value), strict=True):
+                self._store(place.step(step), part, axes, span)
+        else:
+            self.write(place, as_term(value), span, axes=axes)
+
+    def locate(self, pointer: Pointer, span: Span) -> tuple[Memory, Term]:
+        return self._locate(self._place(pointer), span)
+
+    def _locate(self, place: _Place, span: Span) -> tuple[Memory, Term]:
+        members = () if place.variable in self.buffers else place.members
+        return self._memories[place.variable][members], self._address(place, span)
+
+    def write(
+        self,
+        place: _Place | Pointer,
+        value: Term,
+        span: Span,
+        *,
+        axes: tuple[Term, ...] = (),
+        op: str | None = None,
+        is_atomic: bool = False,
+    ) -> None:
+        state = self._state
+        memory, address = self._locate(
+            self._place(place) if isinstance(place, Pointer) else place, span
+        )
+        if op is None or memory.kind != value.kind and op != "add":
+            value = _as_kind(value, memory.kind)
+        version, guard, update = state.versions[memory], state.path, None
+        old = self.cell(version, address)[0]
+        if old.is_lazy and not op:
+            contest = all_of(*(test for test in conjuncts(guard) if test.is_lazy))
+            if (update := as_reduction(select(contest, value, old), old)) and contest is not TRUE:
+                guard, value = without(guard, contest), select(contest, value, old)
+        axes = (*memory.sharers, *(axis for axis in axes if axis.op == "var"))
+        write = Write(axes, guard, address, value, span, op, update, old, state.epoch)
+        state.versions[memory] = Store(version, write)
+        if memory.space in ("storage", "workgroup"):
+            state.events.append(Access(memory, state.path, address, span, value, is_atomic))
+
+
+def _steps(type_: Struct | Vector | Matrix) -> list[int | Term]:
+    if isinstance(type_, Struct):
+        return list(range(len(type_.members)))
+    return [integer(index) for index in range(type_.count)]
+
+
+def _as_kind(value: Term, kind: str) -> Term:
+    if value.kind == kind:
+        return value
+    return bits.reinterpret("from_bits" if kind == "float" else "float_bits", value)
+
+
+def _open(parameter: Parameter) -> Input | None:
+    if parameter.values is not None:
+        return None
+    size = size_of(parameter.scalar) * len(parameter.offsets)
+    limits = None if parameter.maximum is None else (0, parameter.maximum)
+    return Input(
+        parameter.name, parameter.variable.span, parameter.scalar, size, size, limits=limits
+    )
+
+
+def _parameter_value(parameter: Parameter, array: Input | None, number: int) -> Term:
+    scalar, width = parameter.scalar, 8 * size_of(parameter.scalar)
+    if array is not None:
+        return bits.load(
+            Cell(array, width, kind_of(scalar), scalar != types.U32), integer(number * width)
+        )
+    assert parameter.values is not None
+    value = parameter.values[number]
+    if scalar.is_float:
+        return constant((np.float16 if width == 16 else np.float32)(value), "float")
+    return in_ring(integer(int(value)))
+
+
+def _replaced(whole: Value, path: tuple[int | Term, ...], value: Value) -> Value:
+    if not path:
+        return value
+    step = integer(path[0]) if isinstance(path[0], int) else in_ring(path[0])
+    return tuple(
+        part
+        if step.op == "const" and step.attr != number
+        else chosen(equal(step, integer(number)), _replaced(part, path[1:], value), part)
+        for number, part in enumerate(as_tuple(whole))
+    )

@@ -1,0 +1,61 @@
+"""How far a formula reads into each input, and whether it reads outside one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from grammar.diagnostics import UndefinedResult
+from lowering.formula.arrays import Input
+from lowering.formula.contexts import loads_in
+from lowering.formula.evaluate import Evaluator
+from lowering.formula.linear import shifted
+from lowering.formula.logic import all_of, at_least_zero, negate
+from lowering.formula.ranges import Facts
+from lowering.formula.tabulate import extremes, witness
+from lowering.formula.terms import Term
+from lowering.lift.places import MissingSize
+
+_LARGEST_INFERRED_BYTES = 1 << 30
+
+
+def touched(roots: Iterator[tuple[Term, Facts]]) -> dict[Input, int]:
+    """The bytes of each input, from its start to the last that may be read."""
+    found: dict[Input, int] = {}
+    for load, facts in loads_in(roots):
+        array = load.attr.array
+        if isinstance(array, Input) and (end := _end(load, array, facts)):
+            found[array] = max(found.get(array, 0), end)
+    return found
+
+
+def _end(load: Term, array: Input, facts: Facts) -> int:
+    address, width = load.args[0], load.attr.width
+    reach = extremes(address, facts.about(address) if address.free else facts)
+    if reach is None:
+        return 0
+    end = -(-(reach[1] + width) // 8)
+    if not address.is_data and not any(
+        fact.is_data and not fact.free.isdisjoint(address.free) for fact in facts.items
+    ):
+        if reach[0] < 0:
+            _refuse_if(negate(at_least_zero(address)), load, facts, "a negative index")
+        if array.size is not None and end > array.size:
+            past = f"an index past its {array.size * 8 // width} elements"
+            _refuse_if(
+                at_least_zero(shifted(address, width - 1 - 8 * array.size)), load, facts, past
+            )
+    if array.size is None and end > _LARGEST_INFERRED_BYTES and address.is_data:
+        raise MissingSize(array.name, load.span)
+    return max(min(end, array.size or end), width // 8, 1)
+
+
+def _refuse_if(outside: Term, load: Term, facts: Facts, what: str) -> None:
+    point = witness(all_of(outside, *(fact for fact in facts.ordered if not fact.is_data)))
+    if point is not None:
+        address = load.args[0]
+        index = int(Evaluator(dict.fromkeys(address.free, 0) | point)(address)) // load.attr.width
+        raise UndefinedResult(
+            f"out of bounds: a value read from `{load.attr.array.name}` at {what} reaches an output (for example at index {index})",
+            load.span,
+            help="guard the read, or check the sizes and the dispatch",
+        )
