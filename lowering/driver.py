@@ -202,7 +202,7 @@ def _step_names(program: Program) -> list[list[str]]:
         names.append([])
         if step := program.steps.get(position):
             formulas, binding = step.lifted.formulas, step.dispatch.binding
-            read = (binding(name).buffer for name in formulas.reads)
+            read = (binding(name).buffer for name in step.lifted.buffers_read)
             names[-1] += [step.dispatch.entry.name, *filter(None, [command.name])]
             names[-1] += [binding(name).buffer for name in formulas.writes]
             names[-1] += [name for name in read if not program.buffers[name].is_written]

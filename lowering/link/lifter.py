@@ -17,12 +17,17 @@ from lowering.lift import Formulas, MissingSize, lift, smallest_dispatch
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Lifted:
-    """`unbounded` are the axes of an inferred dispatch that nothing in the kernel bounds."""
-
     step: Step
     formulas: Formulas
     overrides: Mapping[Override, Number]
-    unbounded: tuple[int, ...]
+
+    @property
+    def open_fields(self) -> list[str]:
+        return [field.name for field in self.step.parameters if field.values is None]
+
+    @property
+    def buffers_read(self) -> list[str]:
+        return [name for name in self.formulas.reads if name not in self.open_fields]
 
 
 class Lifter:
@@ -61,7 +66,6 @@ class Lifter:
             self._steps[draft] = self._complete(draft)
         step, overrides = self._steps[draft]
         step = replace(step, sizes={**step.sizes, **sizes})
-        unbounded: tuple[int, ...] = ()
         try:
             if draft.workgroups is None:
                 counts = smallest_dispatch(step)
@@ -69,7 +73,7 @@ class Lifter:
                 x, y, z = (count or 1 for count in counts)
                 step = replace(step, dispatch=(x, y, z))
                 self._assume_dispatch(step, unbounded)
-            return Lifted(step, lift(step), overrides, unbounded)
+            return Lifted(step, lift(step), overrides)
         except Unsupported:
             if self.explains:
                 from lowering.verify.check import diagnose

@@ -74,8 +74,8 @@ class _Linker:
         if not names:
             with within(program.pipeline.commands[-1]):
                 raise BadInput(
-                    "nothing is written to a storage buffer, so the model would have no output",
-                    help="check the kernel's guards against the values given",
+                    "no result is left in any buffer, so the model would have no output",
+                    help="list a buffer in `outputs`",
                 )
         self._declare_inputs(names)
         for position, step in program.steps.items():
@@ -139,7 +139,7 @@ class _Linker:
 
     def _inline(self, position: int, step: Lowered) -> None:
         graph = step.fragment.graph
-        fields = {field.name for field in step.lifted.step.parameters if not field.values}
+        fields = step.lifted.open_fields
         self.builder.spans = (step.dispatch.entry.function.span,)
         inputs = {}
         for name, tensor in graph.inputs.items():

@@ -19,6 +19,6 @@ def fused_groups(pipeline: Pipeline, steps: list[Lowered]) -> list[Pipeline]:
     groups = []
     for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
         group = replace(pipeline, commands=pipeline.commands[start:end])
-        wanted = {name for step in steps[end:] for name in step.lifted.formulas.reads}
+        wanted = {name for step in steps[end:] for name in step.lifted.buffers_read}
         groups.append(replace(group, needed=tuple(sorted(wanted))))
     return groups

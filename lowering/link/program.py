@@ -134,13 +134,12 @@ class _Follower:
         graph = fragment.graph
         _check_aliases(dispatch, lifted, {**graph.inputs, **graph.outputs})
         used = {*graph.outputs.values(), *(tensor for op in graph.ops for tensor in op.operands)}
-        fields = {parameter.name for parameter in lifted.step.parameters if not parameter.values}
         reads = {}
         for name, tensor in graph.inputs.items():
             binding = replace(dispatch.binding(name), size=byte_size(tensor))
-            if name in lifted.formulas.reads and name not in fields:
+            if name in lifted.buffers_read:
                 self._note_read(binding, lifted.formulas.read_ranges.get(name), dispatch)
-            if tensor in used and name not in fields:
+            if tensor in used and name not in lifted.open_fields:
                 reads[name] = self._contents(binding)
         for name, tensor in graph.outputs.items():
             binding, result = dispatch.binding(name), Result(position, name)
@@ -171,7 +170,7 @@ class _Follower:
     def _constants(self, dispatch: Dispatch, lifted: Lifted) -> dict[str, np.ndarray]:
         """The bindings that are a range of one weight."""
         constants = {}
-        for name in lifted.formulas.reads:
+        for name in lifted.buffers_read:
             binding = dispatch.binding(name)
             pieces = self._buffer(binding.buffer).known(binding.offset, _end(binding))
             if len(pieces) == 1 and pieces[0].start == binding.offset:
@@ -255,7 +254,9 @@ def _end(binding: Binding) -> int:
 def _check_aliases(dispatch: Dispatch, lifted: Lifted, tensors: Mapping[str, Tensor]) -> None:
     """WebGPU forbids binding the same bytes twice if either binding is written."""
     formulas = lifted.formulas
-    names = [name for name in dict.fromkeys((*formulas.writes, *formulas.reads)) if name in tensors]
+    names = [
+        name for name in dict.fromkeys((*formulas.writes, *lifted.buffers_read)) if name in tensors
+    ]
     for written, other in combinations(names, 2):
         first, second = dispatch.binding(written), dispatch.binding(other)
         if written not in formulas.writes or first.buffer != second.buffer:

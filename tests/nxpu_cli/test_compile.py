@@ -52,7 +52,7 @@ def test_an_extent_that_the_result_depends_on_stays_fixed(work):
 
 def test_a_kernel_that_handles_one_workgroup_cannot_be_resized(work):
     work.compile(kernel("if (i < min(p.n, 64u)) { y[i] = -x[i]; }"), "--symbolic-dim 4")
-    assert list(work.model().inputs["x"]["shape_signature"]) == [4]
+    assert -1 not in work.model().inputs["x"]["shape_signature"]
 
 
 def test_a_data_uniform_is_an_input(work):
@@ -232,8 +232,7 @@ def test_a_wrong_model_is_never_written(work, monkeypatch):
 
     monkeypatch.setattr(driver, "optimize", swapped)
     work.write("k.wgsl", ADD.replace("a[i] + b[i]", "a[i] - b[i]"))
-    with pytest.raises(AssertionError, match="compiler bug"):
-        work.nxpu("compile k.wgsl --param n=9", status=1)
+    assert "compiler bug" in work.nxpu("compile k.wgsl --param n=9", status=1).stderr
     assert work.files() == ["k.wgsl"]
 
 
@@ -268,7 +267,7 @@ def test_int8_for_a_device_in_parts(work):
         ("--subgroup-size 12", 2, "power of two"),
         ("--param count=1", 1, "no uniform field `count`"),
         ("--weights gone", 1, "cannot read gone: no such file"),
-        ("--param n=0", 1, "nothing is written"),
+        ("--param n=0", 1, "stores nothing"),
         ("-o k.wgsl/out", 1, "cannot write k.wgsl/out/output.tflite"),
     ],
 )

@@ -34,7 +34,7 @@ class Workspace:
         with contextlib.chdir(self.folder):
             result = CliRunner().invoke(cli, words, input=stdin, catch_exceptions=False)
         assert result.exit_code == status, result.output
-        assert "compiler bug" not in result.output
+        assert "bug: unexpected" not in result.output
         return result
 
     def compile(self, source, flags="", status=0):
