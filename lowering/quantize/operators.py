@@ -5,6 +5,7 @@ from __future__ import annotations
 from grammar.diagnostics import Span
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.operation import ACTIVATION
 from lowering.graph.table import OPERATIONS
 from lowering.quantize.grid import Grid, is_real
 
@@ -77,6 +78,10 @@ def why_float(op: Op) -> str | None:
     if op.kind in CONVERSIONS and any(map(is_per_channel, (operand(op, 0), op.output))):
         return "it has a scale for each channel, which only weights may have"
     return None
+
+
+def activation_of(op: Op) -> str:
+    return op.options.get(ACTIVATION, "NONE")
 
 
 def span_of(op: Op) -> Span | None:

@@ -10,9 +10,9 @@ import numpy as np
 from lowering.graph.arrays import integer_range, is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
-from lowering.graph.operation import ACTIVATION, NO_ACTIVATION
+from lowering.graph.operation import NO_ACTIVATION
 from lowering.quantize.grid import WEIGHT_LIMIT, symmetric
-from lowering.quantize.operators import operand
+from lowering.quantize.operators import activation_of, operand
 
 # XNNPACK takes blocks of a multiple of this.
 BLOCK_MULTIPLE = 32
@@ -31,51 +31,48 @@ class Packed:
 
 
 def find_packed(weights: Tensor, producers: Mapping[Tensor, Op]) -> Packed | None:
-    """Matches DEQUANTIZE of a constant, with a scale and perhaps a minimum for each run."""
-    op, minimums = _through_reshapes(weights, producers), None
-    if op is not None and op.kind == "ADD" and op.options.get(ACTIVATION, "NONE") == "NONE":
-        minimums, scaled = sorted(op.operands, key=lambda tensor: tensor.data is None)
-        op = producers.get(scaled)
+    """Matches DEQUANTIZE of a constant, then factors and terms that are the same along each run."""
+    op, adjustments = producers.get(weights), []
+    while op is not None and op.kind in ("RESHAPE", "MUL", "ADD"):
+        source = operand(op, 0)
+        if op.kind != "RESHAPE":
+            constant, source = sorted(op.operands, key=lambda tensor: tensor.data is None)
+            is_per_run = constant.size == 1 or constant.shape == (*source.shape[:-1], 1)
+            if constant.data is None or not is_per_run or activation_of(op) != "NONE":
+                return None
+            adjustments.append((op.kind, constant.data))
+        op = producers.get(source)
     if op is None or op.kind != "DEQUANTIZE":
         return None
     stored = operand(op, 0)
     quantization = stored.quantization
-    if stored.data is None or quantization is None or stored.size != weights.size:
+    if stored.data is None or quantization is None or quantization.block:
         return None
     rows = weights.shape[0]
-    runs = max(quantization.scales.size, rows)
-    if quantization.block or runs % rows or (is_per_channel(stored) and quantization.axis != 0):
-        return None
-    if is_per_channel(stored) and quantization.scales.size != runs:
-        return None
-    if minimums and (minimums.data is None or minimums.shape != (runs, 1) or stored.rank != 2):
+    counts = [rows, quantization.scales.size, *(values.size for _, values in adjustments)]
+    runs = max(counts)
+    if any(runs % count for count in counts) or (is_per_channel(stored) and quantization.axis):
         return None
 
-    def per_run(values: np.ndarray | None) -> np.ndarray:
-        return np.broadcast_to(np.ravel(0 if values is None else values), runs).reshape(rows, -1)
+    def per_run(values: np.ndarray, dtype: type) -> np.ndarray:
+        return np.repeat(np.ravel(values), runs // values.size).reshape(rows, -1).astype(dtype)
 
-    return _normalized(
-        stored.data.reshape(rows, runs // rows, -1).astype(np.int16),
-        per_run(quantization.scales).astype(np.float32),
-        per_run(quantization.zero_points).astype(np.int16),
-        per_run(minimums.data if minimums else None).astype(np.float32),
-        stored.name,
-    )
-
-
-def _through_reshapes(tensor: Tensor, producers: Mapping[Tensor, Op]) -> Op | None:
-    op = producers.get(tensor)
-    while op is not None and op.kind == "RESHAPE":
-        op = producers.get(operand(op, 0))
-    return op
+    scales = per_run(quantization.scales, np.float32)
+    offsets = np.zeros_like(scales)
+    for kind, values in reversed(adjustments):
+        spread = per_run(values, np.float32)
+        if kind == "MUL":
+            scales, offsets = scales * spread, offsets * spread
+        else:
+            offsets = offsets + spread
+    codes = stored.data.reshape(rows, runs // rows, -1).astype(np.int16)
+    codes -= per_run(quantization.zero_points, np.int16)[..., None]
+    return _normalized(codes, scales, offsets, stored.name)
 
 
-def _normalized(
-    codes: np.ndarray, scales: np.ndarray, zero_points: np.ndarray, offsets: np.ndarray, name: str
-) -> Packed:
-    """The fast kernels take no zero points, and only positive scales."""
-    signs = np.sign(scales).astype(np.int16)
-    codes = (codes - zero_points[..., None]) * signs[..., None]
+def _normalized(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray, name: str) -> Packed:
+    """The fast kernels take only positive scales."""
+    codes = codes * np.sign(scales).astype(np.int16)[..., None]
     scales = np.abs(scales)
     scales[scales == 0] = scales.max() or 1.0
     if codes.shape[1] > 1:
@@ -128,5 +125,4 @@ def fast_product(b: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> Te
     correction = b.op("FULLY_CONNECTED", b.op("SUM", runs, [2]), table)
     if correction.shape != product.shape:
         correction = b.op("RESHAPE", correction, product.shape)
-    activation = op.options.get(ACTIVATION, "NONE")
-    return b.op("ADD", product, correction, fused_activation_function=activation)
+    return b.op("ADD", product, correction, fused_activation_function=activation_of(op))

@@ -10,13 +10,14 @@ import numpy as np
 
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.operation import ACTIVATION, CLAMPS, NO_ACTIVATION
+from lowering.graph.operation import CLAMPS, NO_ACTIVATION
 from lowering.quantize.edit import replace_ops
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.observe import Statistics, observe
 from lowering.quantize.operators import (
     CHANNEL_AXIS,
     COMPARISONS,
+    activation_of,
     bias_of,
     bias_position,
     operand,
@@ -71,10 +72,6 @@ def _reciprocal(b: Builder, positive: Tensor) -> Tensor:
     return b.op("MUL", root, root)
 
 
-def _activation(op: Op) -> str:
-    return op.options.get(ACTIVATION, "NONE")
-
-
 def divide(b: Builder, op: Op, context: Context) -> Tensor | None:
     """a / d == a * rsqrt(d)², when d > 0."""
     dividend, divisor = op.operands
@@ -87,7 +84,7 @@ def divide(b: Builder, op: Op, context: Context) -> Tensor | None:
         inverse = b.op("MUL", _reciprocal(b, b.op("MUL", divisor, -1.0)), -1.0)
     else:
         return None
-    return b.op("MUL", dividend, inverse, fused_activation_function=_activation(op))
+    return b.op("MUL", dividend, inverse, fused_activation_function=activation_of(op))
 
 
 def _by_logarithm(b: Builder, base: Tensor, exponent: Tensor | float) -> Tensor:
@@ -222,7 +219,7 @@ def separate_bias(b: Builder, op: Op, _: Context) -> Tensor | None:
         return None
     inputs = [*op.inputs[: bias_position(op)], np.zeros(bias.shape, np.float32)]
     (product,) = b.copy(op, inputs, **NO_ACTIVATION)
-    return b.op("ADD", product, bias, fused_activation_function=_activation(op))
+    return b.op("ADD", product, bias, fused_activation_function=activation_of(op))
 
 
 def negate(b: Builder, op: Op, _: Context) -> Tensor:

@@ -41,5 +41,10 @@ class Settings:
         return self.precision != "keep" or self.float_io
 
     @property
+    def fixes_sizes(self) -> bool:
+        """Ranges hold at one size only, and packed weights may bring a RESHAPE."""
+        return self.precision not in ("keep", "f16")
+
+    @property
     def needs_calibration(self) -> bool:
         return self.precision in ("int8", "int16x8")

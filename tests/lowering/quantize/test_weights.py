@@ -22,7 +22,7 @@ def shrunk(net, precision, **settings):
     return quantize(net.graph, Settings(precision, **settings))
 
 
-def packed(dtype, run, scales, zero_point=0, minimums=None, limit=None):
+def packed(dtype, run, scales, zero_point=0, minimums=None, limit=None, signs=None):
     """The exact form in which the classifier leaves packed weights."""
     runs = ROWS * WIDTH // run
     low, high = {"int4": (-8, 8), "int8": (-128, 128), "uint8": (0, 256)}[dtype]
@@ -32,6 +32,8 @@ def packed(dtype, run, scales, zero_point=0, minimums=None, limit=None):
     def build(b, x):
         stored = b.constant(codes, Quantization(factors, np.full(runs, zero_point)), dtype, "w")
         real = b.op("DEQUANTIZE", stored)
+        if signs is not None:
+            real = b.op("MUL", real, np.resize(signs, (runs, 1)).astype(np.float32))
         if minimums is not None:
             real = b.op("ADD", real, np.resize(minimums, (runs, 1)).astype(np.float32))
         if run != WIDTH:
@@ -120,6 +122,7 @@ def test_blocks_with_negative_scales_or_minimums_are_still_the_same_weights(form
     ("dtype", "run", "form", "note"),
     [
         ("int8", WIDTH, {"scales": SIGNED}, "-128 become -127"),
+        ("int8", WIDTH, {"scales": POSITIVE, "signs": [1, -1, 0], "minimums": SIGNED}, "-128"),
         ("uint8", WIDTH, {"scales": POSITIVE, "zero_point": 100}, "rounded to int8"),
         ("int8", 32, {"scales": POSITIVE}, "rounded to int8"),
         ("int4", 16, {"scales": POSITIVE}, "rounded to int8"),
@@ -128,7 +131,7 @@ def test_blocks_with_negative_scales_or_minimums_are_still_the_same_weights(form
 def test_weights_that_must_change_say_so(dtype, run, form, note):
     net, _ = packed(dtype, run, **form)
     result = shrunk(net, "int8-weights")
-    assert kinds(result.graph) == ["FULLY_CONNECTED"]
+    assert kinds(result.graph)[0] == "FULLY_CONNECTED"
     assert note in result.diagnostics[0].message
     assert net.worst_decibels(result.graph) > 38
 
