@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lowering.fuse.boundary import absorb_reshapes, separate_outputs
 from lowering.fuse.editor import Editor
+from lowering.fuse.layout.images import border_after_transposing
 from lowering.fuse.layout.propagation import propagate_layouts
 from lowering.fuse.rules import (
     affine,
@@ -29,6 +30,7 @@ SIMPLIFY = (
     *affine.RULES,
     *clamps.RULES,
     *products.RULES,
+    padding.stride_as_a_convolution,
 )
 # Weights are scaled only once the chain after them is merged, so that they are copied once.
 FOLD = (*SIMPLIFY, *folding.RULES, *masks.RULES)
@@ -44,7 +46,7 @@ def optimize(graph: Graph, *, fixed_shapes: Collection[str] = ()) -> Graph:
 def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
     graph = prune(graph)
     graph = replace(graph, ops=tuple(map(_optimize_subgraphs, graph.ops)))
-    graph = Editor(graph).rewrite(SIMPLIFY).graph()
+    graph = Editor(graph).rewrite([*SIMPLIFY, border_after_transposing]).graph()
     graph = propagate_layouts(graph)
     graph = Editor(graph).rewrite(SIMPLIFY).rewrite(FOLD).rewrite(FUSE).graph()
     return absorb_reshapes(graph, fixed_shapes)

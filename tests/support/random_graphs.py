@@ -7,7 +7,16 @@ import numpy as np
 from tests.support.graphs import Sketch
 
 LARGEST_TENSOR = 3000
-SHAPES = [(1, 4, 6, 3), (2, 3, 4, 2), (6, 4), (2, 6, 5), (24,), (1, 6), (2, 1, 3, 2, 2)]
+SHAPES = [
+    (1, 4, 6, 3),
+    (1, 3, 4, 8),
+    (2, 3, 4, 2),
+    (6, 4),
+    (2, 6, 5),
+    (24,),
+    (1, 6),
+    (2, 1, 3, 2, 2),
+]
 
 
 class RandomSketch(Sketch):
@@ -29,6 +38,7 @@ class RandomSketch(Sketch):
     def build(self, length):
         growers = [getattr(self, name) for name in dir(type(self)) if name.startswith("grow_")]
         growers += [self.grow_reshape, self.grow_transpose, self.grow_affine, self.grow_join] * 2
+        growers += [self.grow_window] * 3
         for _ in range(length):
             x = self.made[-1] if self.chance(0.85) else self.pick(self.made)
             y = self.pick(growers)(x)
@@ -143,12 +153,29 @@ class RandomSketch(Sketch):
         mask = self.random.random(x.shape[-2:]) < 0.7
         return self.SOFTMAX(self.SELECT_V2(mask, x, self.pick([-1e9, -1e30])))
 
+    def grow_tiled_pool(self, x):
+        if x.rank < 2 or x.shape[-1] % 2 or x.shape[-2] % 2:
+            return None
+        window = dict.fromkeys(("filter_height", "filter_width", "stride_h", "stride_w"), 2)
+        y = self.AVERAGE_POOL_2D(self.RESHAPE(x, [1, -1, x.shape[-1], 1]), **window)
+        return self.RESHAPE(y, [*x.shape[:-2], x.shape[-2] // 2, -1])
+
     def grow_window(self, x):
         """A convolution or a pool over NCHW, as the classifier writes it."""
         images = [t.shape for t in self.made if t.rank == 4 and t.size == x.size]
         if not images:
             return None
-        image = self.TRANSPOSE(self.RESHAPE(x, self.pick(images)), [0, 2, 3, 1])
+        planar = self.RESHAPE(x, self.pick(images))
+        if self.chance(0.4):
+            ends = [
+                n - (axis > 1 and n > 1 and self.chance()) for axis, n in enumerate(planar.shape)
+            ]
+            planar = self.STRIDED_SLICE(planar, [0] * 4, ends, [1, 1, *[self.between(1, 2)] * 2])
+        if self.chance(0.3):
+            planar = self.PAD(
+                planar, [[0, 0], [0, self.pick([0, 0, 1])], [1, 0], [self.between(0, 1), 1]]
+            )
+        image = self.TRANSPOSE(planar, [0, 2, 3, 1])
         size, stride, channels = self.between(1, 3), self.between(1, 2), image.shape[3]
         margins = [
             [0, 0],

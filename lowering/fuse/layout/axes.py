@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
     parts = op.operands if op.kind == "CONCATENATION" else [op.operands[OPERATIONS[op.kind].data]]
     lead = walk.lead(parts)
     frame = walk.frame(lead)
-    active = _active_axes(op, lead) if frame else None
+    active = active_axes(op, lead) if frame else None
     if not frame or not active or not _works_in_blocks(op, frame, active):
         return None
     extents = [frame.resized(part.shape) for part in parts]
@@ -80,7 +80,7 @@ def _stored_shape(frame: Frame, active: Sequence[int], stored: Tensor) -> Labell
     return next(s for s in shapes if sum(label is not None for _, label in s) == len(active))
 
 
-def _active_axes(op: Op, x: Tensor) -> list[int] | None:
+def active_axes(op: Op, x: Tensor) -> list[int] | None:
     """The axes that an op works along, or None if it is in a form that cannot be moved."""
     if op.kind in ONE_AXIS:
         position = ONE_AXIS[op.kind]
@@ -118,16 +118,25 @@ def _works_in_blocks(op: Op, frame: Frame, active: Sequence[int]) -> bool:
     return True
 
 
-def _move_axes(op: Op, operands: list[Any], frame: Frame, stored: Labelled) -> dict[str, int]:
-    """Rewrites the operands that name axes, and gives the options that do."""
-    for position, neutral in PER_AXIS.get(op.kind, {}).items():
-        entries = _entries(op, position)
-        operands[position] = [
-            (entries[axis] // frame.unit(axis)).tolist()
+def per_axis_operands(
+    op: Op, axes: Sequence[tuple[int, Hashable]], unit: Callable[[int], int]
+) -> dict[int, list[Any]]:
+    """The lists that `op` takes, for `axes`: extents, each labelled with the axis it stands for."""
+    return {
+        position: [
+            (_entries(op, position)[axis] // unit(axis)).tolist()
             if isinstance(axis, int)
             else (extent if neutral is None else neutral)
-            for extent, axis in stored
+            for extent, axis in axes
         ]
+        for position, neutral in PER_AXIS.get(op.kind, {}).items()
+    }
+
+
+def _move_axes(op: Op, operands: list[Any], frame: Frame, stored: Labelled) -> dict[str, int]:
+    """Rewrites the operands that name axes, and gives the options that do."""
+    for position, entries in per_axis_operands(op, stored, frame.unit).items():
+        operands[position] = entries
     if op.kind not in ONE_AXIS:
         return {}
     moved = next(place for place, (_, axis) in enumerate(stored) if axis is not None)

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from lowering.fuse.facts import IMAGE_OPS, VIEWS, integers
+from lowering.fuse.facts import IMAGE_OPS, POOLS, VIEWS, integers
 from lowering.fuse.layout.axes import ONE_AXIS, PER_AXIS, carry_along_axes, carry_reduction
 from lowering.fuse.layout.elementwise import carry_elementwise
+from lowering.fuse.layout.images import BORDERS, carry_pool
 from lowering.fuse.layout.products import carry_batch_matmul, carry_fully_connected
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
@@ -37,6 +38,7 @@ CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = {
     **dict.fromkeys(ELEMENTWISE, carry_elementwise),
     **dict.fromkeys(REDUCTIONS, carry_reduction),
     **dict.fromkeys((*PER_AXIS, *ONE_AXIS), carry_along_axes),
+    **dict.fromkeys(POOLS, carry_pool),
     "FULLY_CONNECTED": carry_fully_connected,
     "BATCH_MATMUL": carry_batch_matmul,
 }
@@ -74,11 +76,10 @@ def _attempt(
 def _sink(graph: Graph, walk: Walk) -> Graph:
     shaped = (op for op in graph.ops if op.kind not in VIEWS and op.kind not in ELEMENTWISE)
     needs_its_shape = {tensor for op in shaped for tensor in op.operands}
-    images = {op.operands[0] for op in graph.ops if op.kind in IMAGE_OPS}
+    borders = _borders_beside_windows(graph)
     for op in graph.ops:
         walk.out.spans, walk.out.steps = op.spans, op.steps
-        stays = op.kind in PER_AXIS and op.output in images  # a pad may yet fold into its window
-        values = CARRIERS[op.kind](walk, op) if not stays and _can_carry(walk, op) else None
+        values = CARRIERS[op.kind](walk, op) if op not in borders and _can_carry(walk, op) else None
         walk.values.update(zip(op.outputs, values or _keep(walk, op), strict=True))
         # A reshape that must be made anyway is no use to the element-wise ops beside it.
         if (
@@ -93,6 +94,17 @@ def _sink(graph: Graph, walk: Walk) -> Graph:
             walk.out.spans, walk.out.steps = last.spans, last.steps
         outputs[key] = walk.tensor(tensor)
     return walk.out.finish(graph.inputs, outputs)
+
+
+def _borders_beside_windows(graph: Graph) -> set[Op]:
+    """Pads and slices that stay where they are, since they may yet fold into their window."""
+    images, borders = set(), set()
+    for op in reversed(graph.ops):
+        if op.kind in BORDERS and op.output in images:
+            borders.add(op)
+        if op.kind in IMAGE_OPS or op in borders:
+            images.add(op.operands[0])
+    return borders
 
 
 def _can_carry(walk: Walk, op: Op) -> bool:

@@ -1,15 +1,80 @@
-"""Padding that a convolution or a pool can do by itself."""
+"""Padding, cropping and striding that a convolution or a pool can do by itself."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import LOWEST
+from lowering.fuse.facts import LOWEST, POOLS, activation, with_rank
 from lowering.fuse.rules.clamps import bounds
-from lowering.fuse.rules.slices import fill_of, margins_of
+from lowering.fuse.rules.slices import fill_of, margins_of, picked_by
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.ops.windows import slides
+from lowering.graph.ops.windows import Slide, slides
+
+
+def _window(op: Op) -> tuple[Slide, Slide]:
+    return slides(op.options, None if op.kind in POOLS else op.operands[1].shape)
+
+
+def _thinning(graph: Editor, image: Tensor) -> tuple[Tensor, list[int]] | None:
+    """What `image` is cut from and the steps, if only rows and columns go, but not the first."""
+    cut = graph.made_by(image, "SLICE", "STRIDED_SLICE")
+    picked = picked_by(cut) if cut and image.rank in (3, 4) and image.size else None
+    if not cut or not picked or any(run.start or run.step < 0 for run in picked):
+        return None
+    before, after = with_rank(cut.operands[0].shape, 4), with_rank(image.shape, 4)
+    is_spatial = (before[0], before[3]) == (after[0], after[3])
+    return (cut.operands[0], [run.step for run in picked[-3:-1]]) if is_spatial else None
+
+
+@rule("CONV_2D", "DEPTHWISE_CONV_2D", *POOLS)
+def crop_implicitly(graph: Editor, op: Op) -> Tensor | None:
+    """Rows that no window reaches may stay, and so may those that a one-cell window steps over."""
+    pad = graph.made_by(op.operands[0], "PAD", "PADV2")
+    image = (pad or op).operands[0]
+    found = _thinning(graph, image)
+    if not found or op.options["padding"] != "VALID":
+        return None
+    (x, steps), strides = found, {}
+    margins = margins_of(pad) if pad else np.zeros((4, 2), int)
+    for axis, side, step, slide in zip((1, 2), "hw", steps, _window(op), strict=True):
+        if (step > 1 and (pad or slide.size > 1)) or (
+            x.shape[axis] > image.shape[axis] and margins[axis, 1]
+        ):
+            return None
+        strides[f"stride_{side}"] = stride = slide.stride * step
+        extent = x.shape[axis] + margins[axis].sum()
+        if replace(slide, stride=stride).positions(extent, "VALID") != op.output.shape[axis]:
+            return None
+    source = graph.remake(pad, [x, *pad.inputs[1:]]) if pad else x
+    return graph.remake(op, [source, *op.inputs[1:]], **strides)
+
+
+@rule("FULLY_CONNECTED")
+def stride_as_a_convolution(graph: Editor, op: Op) -> Tensor | None:
+    """A product over the channels of every other pixel is a 1x1 convolution with a stride."""
+    image, weights = graph.before_reshapes(op.operands[0]), op.operands[1]
+    found = _thinning(graph, image)
+    is_plain = weights.data is not None and weights.dtype == "float32" and len(op.operands) == 3
+    if not found or not is_plain or image.shape[-1] != weights.shape[1] or min(found[1]) < 2:
+        return None
+    x, steps = found
+    if [-(-n // step) for n, step in zip(x.shape[-3:-1], steps, strict=True)] != [
+        *image.shape[-3:-1]
+    ]:
+        return None
+    product = graph.op(
+        "CONV_2D",
+        graph.reshape(x, with_rank(x.shape, 4)),
+        graph.reshape(weights, (weights.shape[0], 1, 1, weights.shape[1])),
+        op.operands[2],
+        stride_h=steps[0],
+        stride_w=steps[1],
+        fused_activation_function=activation(op),
+    )
+    return graph.reshape(product, op.output.shape)
 
 
 def _neutral_pad(graph: Editor, op: Op) -> Op | None:
@@ -29,12 +94,11 @@ def pad_implicitly(graph: Editor, op: Op) -> Tensor | None:
     if not (pad := _neutral_pad(graph, op)):
         return None
     x = pad.operands[0]
-    window = slides(op.options, op.operands[1].shape if len(op.operands) > 1 else None)
     for padding in ("VALID", "SAME"):
         if all(
             slide.positions(x.shape[axis], padding) == op.output.shape[axis]
             and slide.margins(x.shape[axis], padding)[0] == margins_of(pad)[axis, 0]
-            for axis, slide in enumerate(window, 1)
+            for axis, slide in enumerate(_window(op), 1)
         ):
             return graph.remake(op, [x, *op.inputs[1:]], padding=padding)
     return None
@@ -52,4 +116,4 @@ def pad_with_zeros(graph: Editor, op: Op) -> Tensor | None:
     return graph.remake(op, [graph.op("PAD", *pad.inputs[:2])])
 
 
-RULES = (pad_implicitly, pad_with_zeros)
+RULES = (crop_implicitly, pad_implicitly, pad_with_zeros)

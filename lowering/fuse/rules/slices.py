@@ -41,16 +41,23 @@ def fill_of(pad: Op) -> float | None:
     return 0 if pad.kind == "PAD" else scalar(pad.operands[2])
 
 
-@rule("STRIDED_SLICE")
-def slice_without_strides(graph: Editor, op: Op) -> Tensor | None:
-    """A STRIDED_SLICE whose steps are all 1 is a SLICE."""
+def picked_by(op: Op) -> list[range] | None:
+    """The positions that a slice takes on each axis, if it keeps the axes."""
+    if op.kind == "SLICE":
+        return [range(a, a + n) for a, n in zip(integers(op, 1), op.output.shape, strict=True)]
     x, index = op.operands[0], strided_index(Call(op.inputs, op.options))
     if len(index) != x.rank or not all(isinstance(part, slice) for part in index):
         return None
-    picked = [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
-    if not all(len(run) == 1 or (run and run.step == 1) for run in picked):
+    return [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
+
+
+@rule("STRIDED_SLICE")
+def slice_without_strides(graph: Editor, op: Op) -> Tensor | None:
+    """A STRIDED_SLICE whose steps are all 1 is a SLICE."""
+    picked = picked_by(op)
+    if not picked or not all(len(run) == 1 or (run and run.step == 1) for run in picked):
         return None
-    return _slice(graph, x, [run.start for run in picked], op.output.shape)
+    return _slice(graph, op.operands[0], [run.start for run in picked], op.output.shape)
 
 
 @rule("SLICE")

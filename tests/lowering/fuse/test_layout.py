@@ -62,6 +62,29 @@ def test_a_product_over_channels_is_a_convolution_between_convolutions():
     assert optimized_kinds(s, y) == ["TRANSPOSE", "CONV_2D", "CONV_2D", "CONV_2D", "TRANSPOSE"]
 
 
+def test_a_pad_and_a_crop_before_the_transpose_move_beside_the_convolution():
+    s = Planar()
+    cropped = s.SLICE(s.x(3, 8, 7), [0, 0, 0], [3, 7, 7])
+    image = s.TRANSPOSE(s.RESHAPE(s.PAD(cropped, [[0, 0], [0, 0], [1, 1]]), [3, -1]), [1, 0])
+    y = s.CONV_2D(s.RESHAPE(image, [1, 7, 9, 3]), s.normal(2, 3, 3, 3), s.normal(2), stride_h=2)
+    assert optimized_kinds(s, y) == ["RESHAPE", "TRANSPOSE", "PAD", "CONV_2D"]
+
+
+def test_every_other_pixel_becomes_a_stride():
+    s = Planar()
+    thinned = s.STRIDED_SLICE(s.conv(s.x(1, 3, 6, 7), 5), [0] * 4, [1, 5, 6, 7], [1, 1, 2, 2])
+    y = s.RESHAPE(s.BATCH_MATMUL(s.normal(4, 5), s.RESHAPE(thinned, [5, 12])), [1, 4, 3, 4])
+    assert optimized_kinds(s, s.conv(y, 2)) == ["TRANSPOSE", *["CONV_2D"] * 3, "TRANSPOSE"]
+
+
+def test_a_pool_over_stacked_planes_runs_on_the_image():
+    s = Planar()
+    planes = s.RESHAPE(s.conv(s.x(1, 3, 4, 6), 5), [1, 20, 6, 1])
+    pooled = s.MAX_POOL_2D(planes, filter_height=2, filter_width=2, stride_h=2, stride_w=2)
+    expected = ["TRANSPOSE", "CONV_2D", "MAX_POOL_2D", "CONV_2D", "TRANSPOSE"]
+    assert optimized_kinds(s, s.conv(s.RESHAPE(pooled, [1, 5, 2, 3]), 2)) == expected
+
+
 def test_the_same_product_alone_needs_no_transpose():
     s = Planar()
     assert optimized_kinds(s, s.BATCH_MATMUL(s.normal(4, 6), s.x(6, 20))) == ["BATCH_MATMUL"]
