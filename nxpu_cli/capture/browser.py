@@ -72,7 +72,7 @@ def record_page(url: str, folder: Path, settings: BrowserSettings) -> list[str]:
             browser = await playwright.chromium.launch(
                 executable_path=executable,
                 headless=not settings.headed,
-                args=list(FLAGS),
+                args=[*FLAGS, *settings.flags],
                 handle_sigint=False,
                 chromium_sandbox=not (hasattr(os, "geteuid") and os.geteuid() == 0),
             )

@@ -31,6 +31,7 @@ class BrowserSettings:
     headed: bool = False
     idle: float = 5.0
     timeout: float | None = None
+    flags: tuple[str, ...] = ()
 
 
 def plain(label: str) -> str:

@@ -82,6 +82,13 @@ def names_option(flag: str, name: str, help: str) -> Any:
     help="An integer uniform field is a model input, from 0 to MAX.",
 )
 @click.option("--browser", metavar="PATH", help="The Chromium or Chrome to use. Default: on PATH.")
+@click.option(
+    "--browser-flag",
+    "flags",
+    multiple=True,
+    metavar="FLAG",
+    help="One more flag for the browser, as in --browser-flag=--enable-features=Vulkan.",
+)
 @click.option("--headed", is_flag=True, help="Show the page, and record until it is closed.")
 @click.option(
     "--idle",
@@ -110,6 +117,7 @@ def command(
     target: tuple[str, ...],
     folder: Path,
     browser: str | None,
+    flags: tuple[str, ...],
     headed: bool,
     idle: float,
     timeout: float | None,
@@ -128,7 +136,7 @@ def command(
     trace = Path(target[0])
     if len(target) == 1 and URL.match(target[0]):
         limit = timeout or (None if headed else HEADLESS_TIMEOUT)
-        settings = BrowserSettings(browser, headed, idle, limit)
+        settings = BrowserSettings(browser, headed, idle, limit, flags)
         trace = recording.record(folder, lambda scratch: visit(target[0], scratch, settings))
     elif len(target) > 1 or trace.suffix != TRACE_SUFFIX:
         trace = recording.record(folder, lambda scratch: run(target, scratch))

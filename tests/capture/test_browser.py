@@ -3,7 +3,6 @@
 import functools
 import http.server
 import json
-import shlex
 import shutil
 import threading
 from pathlib import Path
@@ -89,11 +88,9 @@ def test_a_worker_is_recorded(site, tmp_path):
     assert "inputs: x\n" in recorded.stderr
 
 
-def test_an_idle_page_gets_a_message_and_no_other_host_is_contacted(chromium, site, tmp_path):
-    log, browser = tmp_path / "net.json", tmp_path / "browser"
-    browser.write_text(f'#!/bin/sh\nexec {shlex.join([chromium, f"--log-net-log={log}"])} "$@"\n')
-    browser.chmod(0o755)
-    url, flags = f"{site[0]}/idle.html", ("--idle", 1, "--browser", browser)
+def test_an_idle_page_gets_a_message_and_no_other_host_is_contacted(site, tmp_path):
+    log = tmp_path / "net.json"
+    url, flags = f"{site[0]}/idle.html", ("--idle", 1, f"--browser-flag=--log-net-log={log}")
     result = nxpu("capture", "-o", tmp_path / "out", *flags, url, status=1)
     assert f"{url} never used WebGPU; the page threw: missing is not defined" in result.stderr
     assert not (tmp_path / "out").exists()
