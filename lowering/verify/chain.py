@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from grammar.ir import Variable
 from grammar.types import F16, F32, Scalar, size_of
 from lowering.graph.evaluate import evaluate
-from lowering.graph.ir import Tensor
-from lowering.verify.commands import Clear, Command, Copy, Dispatch, Range
+from lowering.verify.commands import Clear, Command, Copy, Dispatch, Range, byte_size
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.values import scalar_types
 from lowering.verify.inputs import cells_of
@@ -18,16 +17,6 @@ from lowering.verify.ports import fitted, raw, tensor
 from lowering.verify.tolerance import typical_size
 
 _EMPTY = np.zeros(0, np.uint8)
-Observer = Callable[[Dispatch, "Chain", Mapping[str, np.ndarray]], None]
-"""Sees a dispatch, the buffers before it, and the bytes that its fragment gives."""
-
-
-def byte_size(of: Tensor) -> int:
-    return of.size * np.dtype(of.dtype).itemsize
-
-
-def open_parameters(dispatch: Dispatch) -> set[str]:
-    return {each.name for each in dispatch.step.parameters if each.values is None}
 
 
 class Bytes:
@@ -52,7 +41,7 @@ class Bytes:
 
 
 class Chain:
-    """One run. With a `jitter`, each step's floats are moved as if by rounding of size `noise`.
+    """One run. With a `jitter`, each step's floats are moved by up to half its `roundings`.
 
     `widths` has, for each byte that a step wrote, the size of the float it belongs to, or 0.
     """
@@ -61,46 +50,43 @@ class Chain:
         self,
         contents: Mapping[str, np.ndarray],
         jitter: int = 0,
-        noise: Callable[[Dispatch], float] = lambda _: 0.0,
+        roundings: Mapping[Dispatch, float] | None = None,
     ) -> None:
         self.buffers, self.widths = Bytes(contents), Bytes({})
-        self._jitter, self._noise = jitter, noise
+        self._jitter, self._roundings = jitter, roundings or {}
         self._rng = np.random.default_rng(abs(jitter))
 
-    def run(self, commands: Sequence[Command], observe: Observer | None = None) -> Chain:
+    def run(self, commands: Sequence[Command]) -> Chain:
         for command in commands:
-            match command:
-                case Dispatch():
-                    self._dispatch(command, observe)
-                case Copy(source, target):
-                    size = source.size or len(self.buffers.read(source))
-                    for store in self.buffers, self.widths:
-                        store.write(target, store.read(source, size).copy())
-                case Clear(target):
-                    if size := len(self.buffers.read(target)):
-                        self.buffers.write(target, np.zeros(size, np.uint8))
+            if isinstance(command, Dispatch):
+                self.store(command, self.evaluate(command))
+            else:
+                self.move(command)
         return self
 
-    def argument(self, dispatch: Dispatch, parameter: str) -> np.ndarray:
-        return self.buffers.read(Range(dispatch.arguments.get(parameter, parameter)))
+    def move(self, command: Copy | Clear) -> None:
+        if isinstance(command, Copy):
+            size = command.source.size or len(self.buffers.read(command.source))
+            for store in self.buffers, self.widths:
+                store.write(command.target, store.read(command.source, size).copy())
+        elif size := len(self.buffers.read(command.target)):
+            self.buffers.write(command.target, np.zeros(size, np.uint8))
 
-    def _dispatch(self, dispatch: Dispatch, observe: Observer | None) -> None:
-        variables = {variable.name: variable for variable in dispatch.step.entry.variables}
-        fields, feeds = open_parameters(dispatch), {}
+    def evaluate(self, dispatch: Dispatch) -> dict[str, np.ndarray]:
+        """The bytes of each output of the step's graph."""
+        fields, feeds = dispatch.fields, {}
         for name, port in dispatch.graph.inputs.items():
             if name in fields:
-                contents = self.argument(dispatch, name)
+                contents = self.buffers.read(Range(name))
             else:
                 contents = self.buffers.read(dispatch.binding(name), byte_size(port))
-                contents = self._disturbed(dispatch, variables[name], contents)
+                contents = self._disturbed(dispatch, _variable(dispatch, name), contents)
             feeds[name] = tensor(contents, port.shape, port.dtype)
-        results = {
-            name: raw(values).copy() for name, values in evaluate(dispatch.graph, feeds).items()
-        }
-        if observe is not None:
-            observe(dispatch, self, results)
+        return {name: raw(value).copy() for name, value in evaluate(dispatch.graph, feeds).items()}
+
+    def store(self, dispatch: Dispatch, results: Mapping[str, np.ndarray]) -> None:
         for name, contents in results.items():
-            variable, place = variables[name], dispatch.binding(name)
+            variable, place = _variable(dispatch, name), dispatch.binding(name)
             self.buffers.write(place, self._disturbed(dispatch, variable, contents))
             self.widths.write(place, _float_widths(variable, len(contents)))
 
@@ -114,11 +100,17 @@ class Chain:
             view, cells = moved.view(STORED[scalar]), cells_of(variable.type, scalar, len(contents))
             values = view[cells].astype(np.float64)
             share = self._rng.uniform(-1, 1, len(values)) * np.sign(self._jitter)
-            reach = self._noise(dispatch) * (abs(values) + typical_size(values) * (values != 0))
+            reach = (
+                self._roundings[dispatch] / 2 * (abs(values) + typical_size(values) * (values != 0))
+            )
             reach += np.finfo(view.dtype).eps * abs(values)
             with np.errstate(all="ignore"):
                 view[cells] = np.where(np.isfinite(values), values + share * reach, values)
         return moved[: len(contents)]
+
+
+def _variable(dispatch: Dispatch, name: str) -> Variable:
+    return next(each for each in dispatch.step.entry.variables if each.name == name)
 
 
 def _floats(variable: Variable) -> list[Scalar]:

@@ -132,9 +132,7 @@ def _run_trials(
     is_given = all(
         name in setting.fixed.buffers or name in setting.fixed.parameters for name in ports.inputs
     )
-    first.require_defined(promises_hold=is_given)
-    first.require_any_subgroup_size()
-    first.tell(ledger)
+    first.examine(ledger, promises_hold=is_given)
     further = (
         () if first.outcome.stalled else _further_trials(setting, domain, first, seed, is_given)
     )

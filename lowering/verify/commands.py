@@ -5,28 +5,37 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lowering.graph.ir import Graph
+import numpy as np
+
+from lowering.graph.ir import Graph, Tensor
 from lowering.launch.pipeline import Binding as Range
 from lowering.launch.pipeline import Clear, Copy
-from lowering.launch.step import Step
+from lowering.launch.step import Parameter, Step
 from lowering.verify.gpu import Shader
 
-__all__ = ["Clear", "Command", "Copy", "Dispatch", "Range"]
+__all__ = ["Clear", "Command", "Copy", "Dispatch", "Range", "byte_size"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Dispatch:
-    """`graph` is the step's own fragment. `arguments` renames its open parameters."""
+    """`graph` is the step's own fragment. An open parameter is held like a buffer of its name."""
 
     step: Step
     graph: Graph
     label: str
     bindings: Mapping[str, Range] = field(default_factory=dict)
-    arguments: Mapping[str, str] = field(default_factory=dict)
     shader: Shader | None = None
+
+    @property
+    def fields(self) -> dict[str, Parameter]:
+        return {each.name: each for each in self.step.parameters if each.values is None}
 
     def binding(self, variable: str) -> Range:
         return self.bindings.get(variable) or Range(variable)
 
 
 Command = Dispatch | Copy | Clear
+
+
+def byte_size(tensor: Tensor) -> int:
+    return tensor.size * np.dtype(tensor.dtype).itemsize

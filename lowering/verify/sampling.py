@@ -12,6 +12,8 @@ from lowering.verify.executor.run import Kernel
 FEWEST_WORKGROUPS = 6
 SAMPLE_LANES = 1024
 """So few lanes cost little more than one."""
+COMPARING_NODES = 500
+"""What it costs to log and compare a lane's result."""
 
 
 def sample(kernel: Kernel, seed: int, count: int = 0) -> np.ndarray:
@@ -30,5 +32,5 @@ def sample(kernel: Kernel, seed: int, count: int = 0) -> np.ndarray:
 
 def affordable(kernel: Kernel, ran: int, steps: float, budget: float) -> int:
     """How many workgroups `budget` pays for, given that `ran` of them took `steps`."""
-    nodes = max(steps, 1) / (1 + ran * kernel.width / LANES_PER_STEP)
+    nodes = steps / (1 + ran * kernel.width / LANES_PER_STEP) + COMPARING_NODES
     return int((budget / nodes - 1) * LANES_PER_STEP / kernel.width)

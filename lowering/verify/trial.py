@@ -12,6 +12,7 @@ from grammar.types import round_up, size_of
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE
 from lowering.verify import gpu
 from lowering.verify.executor.arithmetic import AS_WRITTEN, SINGLE, STORED, disturbed
+from lowering.verify.executor.flow import Role
 from lowering.verify.executor.numeric import APPROXIMATE
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome, Written
 from lowering.verify.executor.values import scalar_types
@@ -22,6 +23,8 @@ from lowering.verify.tolerance import Part, Spreads, Tally, compare, distance, j
 
 GPU_ROUNDING = 1e-4
 """WGSL lets a GPU's built-in functions be far less accurate than their last digit."""
+HALF_ROUNDING = 2.0**-10
+"""A model may keep or drop each rounding to f16."""
 DISTURBED_STEPS = 3e6
 _NOTHING = np.zeros(0, np.uint8)
 
@@ -53,7 +56,8 @@ class Trial:
         kernel = self.kernel
         cooperates = kernel.flow.uses_subgroups or "workgroupBarrier" in kernel.flow.builtins
         lanes = kernel.width * kernel.workgroups if kernel.flow.entangled else 0
-        return rounding_of(self.outcome.turns + kernel.width * cooperates + lanes)
+        terms = self.outcome.turns + kernel.width * cooperates + lanes
+        return rounding_of(terms) + HALF_ROUNDING * kernel.flow.rounds_to_half
 
     def require_defined(self, promises_hold: bool = False) -> None:
         """Refuse a result that is undefined, unless the data broke the caller's promise."""
@@ -72,7 +76,17 @@ class Trial:
     def warnings(self) -> list[Diagnostic]:
         return [fault.warning() for fault in self.outcome.dropped if not fault.steered]
 
-    def tell(self, ledger: Ledger) -> None:
+    @property
+    def may_be_undefined(self) -> bool:
+        """Could the data have sent an index out of range, in any workgroup of the dispatch?"""
+        outcome, roles = self.outcome, self.kernel.flow.roles.values()
+        unseen = not self.is_whole and any(Role.INDEX in each for each in roles)
+        return bool(outcome.faults or outcome.dropped or outcome.stalled or unseen)
+
+    def examine(self, ledger: Ledger, promises_hold: bool = False) -> None:
+        """Refuse a kernel that has no one result, and note what else is amiss with it."""
+        self.require_defined(promises_hold)
+        self._require_any_subgroup_size()
         ledger.obstacle = self.stall()
         for warning in self.warnings():
             ledger.warn(warning)
@@ -91,7 +105,7 @@ class Trial:
     def _subgroup_size_is_open(self) -> bool:
         return self.kernel.flow.uses_subgroups and self.kernel.step.subgroup_size is None
 
-    def require_any_subgroup_size(self) -> None:
+    def _require_any_subgroup_size(self) -> None:
         if not self._subgroup_size_is_open or self.outcome.stalled:
             return
         size = 8 if self.kernel.width > 8 else 4
@@ -226,7 +240,7 @@ class Trial:
         firsts = list(results(self.outcome))
         steps = self.outcome.steps + 1
         for precision in [
-            *[AS_WRITTEN] * self.kernel.flow.uses_halves,
+            *[AS_WRITTEN] * self.kernel.flow.rounds_to_half,
             *map(disturbed, jitters(DISTURBED_STEPS / steps)),
         ]:
             outcome = self.kernel.run(

@@ -76,11 +76,14 @@ class Precision:
             key = ((value.astype(np.float32).view(np.uint32) >> 9) + salt) * np.uint32(0xCC9E2D51)
             share = ((key ^ (key >> 15)) * np.uint32(0x85EBCA6B)).view(np.int32) * amplitude
             stored = value.astype(STORED[scalar])
-            keep = ~np.isfinite(value) | ((stored == value) & exact)
+            if exact:
+                share = share * (stored != value)
+            moved = value + share * (np.maximum(abs(value), near) if near else value)
+            finite = np.isfinite(stored)
+            if np.count_nonzero(finite) == finite.size:
+                return moved
             inherited = reduce(operator.or_, map(np.isinf, operands)) & np.isinf(value)
-            lost = ~np.isfinite(stored) & ~inherited
-            moved = choose(keep, value, value + share * np.maximum(abs(value), near))
-            return taint(moved, lost * NOT_FINITE)
+            return taint(choose(finite, moved, value), (~finite & ~inherited) * NOT_FINITE)
 
         def apply(*leaves: Leaf) -> Leaf:
             result = function(*leaves)

@@ -44,7 +44,7 @@ def _field(offset: Any, count: Any) -> tuple[Any, Any]:
 def _extract_bits(value: Any, offset: Any, count: Any) -> Any:
     start, width = _field(offset, count)
     top = (value.view(np.uint32) << (32 - start - width)).view(value.dtype)
-    return top >> (32 - width).view(value.dtype)  # NumPy shifts every bit out at 32
+    return (top >> (32 - width).view(value.dtype)) * (width != 0)
 
 
 def _insert_bits(value: Any, new: Any, offset: Any, count: Any) -> Any:

@@ -28,6 +28,7 @@ from lowering.verify.executor.values import (
     Operation,
     Tainted,
     Value,
+    causes_of,
     is_leaf,
     leaf_count,
     merged_causes,
@@ -333,12 +334,16 @@ class Expressions(ABC):
         locate, ((plane, _, shift),) = place.locator(), planes_of(place)
         site = self.site(place, node.span, writes=True, commutes=True)
         operands = [self.value(argument) for argument in node.arguments[1:]]
+        # The value that an update returns is a load, and depends on who else updates the cell.
+        look = self.site(place, node.span, writes=False) if used else None
 
         def update() -> Value:
             fixed, spread = locate()
             address = fixed >> shift, halved(spread) if shift else spread
             values = [operand() for operand in operands]
-            return atomics.update(node.name, plane, site, address, values, used)
+            order = None if look is None else plane.read(look, *address)
+            result = atomics.update(node.name, plane, site, address, values, used)
+            return result if order is None else taint(result, causes_of(order))
 
         return update
 

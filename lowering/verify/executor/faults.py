@@ -79,11 +79,15 @@ class Race:
     second: Access
     barrier: str | None
     has_other_barrier: bool
+    is_one_atomic: bool
     steered: bool
 
     def error(self, output: str) -> UndefinedResult:
         first, second = self.first, self.second
-        if first.writes and second.writes:
+        if self.is_one_atomic:
+            problem = "so what the atomic returns depends on their order"
+            advice = "compute each invocation's position without it, for instance by a prefix sum"
+        elif first.writes and second.writes:
             problem = "with different values"
             advice = "give each element one writer, or use an atomic"
             if self.barrier and first.span != second.span:
@@ -109,8 +113,8 @@ class Race:
         if after < before:
             return f"after line {after} and before line {before}"
         if after > before:
-            return f"after line {after}, before line {before} runs"
-        steps = ("store", "next load") if self.first.writes else ("load", "store")
+            return f"after line {after}, before line {before} runs again"
+        steps = ("store", "load") if self.first.writes else ("load", "store")
         return f"between the {steps[0]} and the {steps[1]} of line {after}"
 
 

@@ -53,8 +53,8 @@ class Flow:
         self.uses_subgroups = any(map(is_collective, self.builtins)) or any(
             parameter.builtin in _SUBGROUP_VALUES for parameter in step.entry.function.parameters
         )
-        types = (node.type for node in nodes if isinstance(node, ir.Convert | ir.Load))
-        self.uses_halves = any(F16 in scalar_types(type_) for type_ in types)
+        types = (node.type for node in nodes if isinstance(node, ir.Convert | ir.Binary))
+        self.rounds_to_half = any(F16 in scalar_types(type_) for type_ in types)
         self.written: set[ir.Variable] = set()
         self.read: set[ir.Variable] = set()
         self.roles: dict[Source, set[Role]] = defaultdict(set)

@@ -177,6 +177,7 @@ def find_hazards(
             second,
             barrier if first.who.workgroup == second.who.workgroup else None,
             has_other_barrier=bool(events.barriers[rows[0]] != events.barriers[rows[1]]),
+            is_one_atomic=first.span == second.span and any(site.commutes for site in sites),
             steered=any(site.steered for site in sites),
         )
 

@@ -1,0 +1,264 @@
+"""Right models pass, and models with one planted fault do not."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from grammar.diagnostics import BadInput, UndefinedResult
+from lowering.emit import serialize
+from lowering.graph.builder import Builder
+from lowering.verify.check import Mismatch, Options, verify_step
+from lowering.verify.executor.run import Kernel
+from lowering.verify.gpu import Shader
+from lowering.verify.ports import raw
+from tests.support.steps import require_wgpu, step_of, wgsl
+
+F = np.float32
+UNIFORM = "@group(1) @binding(0) var<uniform> n: u32;"
+
+
+def model(build, **inputs):
+    """`build(op, *inputs)` gives `y`. An input is a shape, or a shape and a type."""
+    builder = Builder()
+    specs = {
+        name: spec if isinstance(spec[0], tuple) else (spec, "float32")
+        for name, spec in inputs.items()
+    }
+    tensors = {name: builder.input(*spec, name) for name, spec in specs.items()}
+
+    def lift(value):
+        is_numpy = isinstance(value, np.generic | np.ndarray)
+        return builder.constant(np.asarray(value)) if is_numpy else value
+
+    def op(kind, *operands, **options):
+        return builder.op(kind, *map(lift, operands), **options)
+
+    return serialize(builder.finish(tensors, {"y": build(op, *tensors.values())}))
+
+
+def passes(step, built, **arguments):
+    verification = verify_step(step, built, **arguments)
+    assert (verification.status, verification.warnings) == ("passed", ())
+    return verification
+
+
+def fails(step, built, says="values of `y` differ", **arguments):
+    with pytest.raises(Mismatch, match="compiler bug") as caught:
+        verify_step(step, built, **arguments)
+    assert says in caught.value.detail
+
+
+GELU = "0.5 * v * (1.0 + tanh(0.7978845608 * (v + 0.044715 * v * v * v)))"
+
+
+@pytest.mark.parametrize(
+    ("formula", "right", "wrong"),
+    [
+        ("v * 3.0", lambda op, x: op("MUL", x, F(3)), lambda op, x: op("MUL", x, F(3.00003))),
+        ("clamp(v, 0.0, 6.0)", lambda op, x: op("RELU6", x), lambda op, x: op("RELU", x)),
+        (
+            GELU,
+            lambda op, x: op("GELU", x, approximate=True),
+            lambda op, x: op("GELU", x, approximate=False),
+        ),
+        (
+            "round(v)",
+            lambda op, x: op("ROUND", x),
+            lambda op, x: op("FLOOR", op("ADD", x, F(0.5))),
+        ),
+        (
+            "select(1.0 / v, 0.0, v == 0.0)",
+            lambda op, x: op("SELECT_V2", op("EQUAL", x, F(0)), F(0), op("DIV", F(1), x)),
+            lambda op, x: op("DIV", F(1), x),
+        ),
+        (
+            "v * inverseSqrt(v * v + 1e-5)",
+            lambda op, x: op("MUL", x, op("RSQRT", op("ADD", op("MUL", x, x), F(1e-5)))),
+            lambda op, x: op("MUL", x, op("RSQRT", op("ADD", op("MUL", x, x), F(1.01e-5)))),
+        ),
+        ("log(v)", lambda op, x: op("LOG", x), lambda op, x: op("SUB", x, F(1))),
+        ("(v + 4096.0) - 4096.0", lambda op, x: op("MUL", x, F(1)), lambda op, x: op("ABS", x)),
+        (
+            "f32(f16(v) * f16(v) + 1h)",
+            lambda op, x: op("ADD", op("MUL", x, x), F(1)),
+            lambda op, x: op("ADD", op("MUL", x, x), F(1.03)),
+        ),
+        (
+            "select(-3e38, v, i % 4u == 0u)",
+            lambda op, x: op("SELECT_V2", np.arange(256) % 4 == 0, x, F(-np.inf)),
+            lambda op, x: op("SELECT_V2", np.arange(256) % 4 == 0, op("NEG", x), F(-3e38)),
+        ),
+    ],
+)
+def test_element_wise(formula, right, wrong):
+    step = step_of(wgsl(f"let v = x[i]; y[i] = {formula};"), (32,))
+    passes(step, model(right, x=(256,)))
+    fails(step, model(wrong, x=(256,)))
+
+
+def test_a_long_sum_may_be_reordered_but_not_shortened():
+    step = step_of(
+        wgsl("var s = 0.0; for (var k = 0u; k < 1024u; k++) { s += x[1024u * i + k]; } y[i] = s;")
+    )
+    passes(step, model(lambda op, x: op("SUM", x, [1]), x=(8, 1024)))
+    fails(step, model(lambda op, x: op("SUM", op("SLICE", x, [0, 0], [8, 1023]), [1]), x=(8, 1024)))
+
+
+def test_values_on_a_jump_may_fall_either_way():
+    step = step_of(wgsl("y[i] = floor(x[i] * 1000.0 / 0.3);", size=64), (64,))
+
+    def floored(scale, op, x):
+        return op("FLOOR", op("MUL", x, F(scale)))
+
+    assert passes(step, model(partial(floored, 1000 / 0.3), x=(4096,))).worst_error < 1e-3
+    fails(step, model(partial(floored, 1000.1 / 0.3), x=(4096,)))
+
+
+def test_argmax_must_break_ties_as_the_kernel_does():
+    body = """var best = 0u;
+        for (var k = 1u; k < 12u; k++) { if (x[12u * i + k] %s x[12u * i + best]) { best = k; } }
+        y[i] = best;"""
+    first = model(lambda op, x: op("ARG_MAX", x, 1, dtype="int32"), x=(32, 12))
+    passes(step_of(wgsl(body % ">", "x y:u32!"), (4,)), first)
+    fails(step_of(wgsl(body % ">=", "x y:u32!"), (4,)), first)
+
+
+def test_unsigned_values_use_their_top_bit():
+    step = step_of(wgsl("y[i] = max(x[i], 5u);", "x:u32 y:u32!"), (4,))
+    fails(step, model(lambda op, x: op("MAXIMUM", x, np.int32(5)), x=((32,), "int32")))
+
+
+def test_a_sample_includes_the_ragged_end():
+    count = 2_000_001
+    step = step_of(wgsl(f"if (i < {count}u) {{ y[i] = -x[i]; }}", size=64), (count // 64 + 1,))
+    verification = passes(step, model(lambda op, x: op("NEG", x), x=(count,)))
+    assert verification.workgroups_run < verification.workgroups
+    fails(step, model(lambda op, x: op("NEG", x), x=(count - 1,)), f"element {count - 1}")
+
+
+def test_unwritten_cells_are_zero_or_kept():
+    step, even = step_of(wgsl("if (i % 2u == 0u) { y[i] = x[i]; }")), np.arange(8) % 2 == 0
+    zeroed = model(lambda op, x: op("SELECT_V2", even, x, F(0)), x=(8,))
+    passes(step, zeroed)
+    passes(step, model(lambda op, x, y: op("SELECT_V2", even, x, y), x=(8,), y=(8,)), keep=["y"])
+    fails(step, zeroed, keep=["y"])
+    fails(step, model(lambda op, x: op("MUL", x, F(1)), x=(8,)))
+
+
+def test_an_input_that_the_model_ignores_or_invents():
+    step = step_of(wgsl("y[i] += x[i];"))
+    fails(step, model(lambda op, x: op("MUL", x, F(1)), x=(8,)))
+    fails(step, model(lambda op, x, z: op("ADD", x, z), x=(8,), z=(8,)), "an input `z`")
+
+
+def test_indices_are_drawn_from_the_whole_table():
+    text = wgsl("y[i] = x[3u * ids[i / 3u] + i % 3u];", "x ids:u32 y!", 6)
+    step, inputs = (
+        step_of(text, (4,), {"x": 4 * 3 * 1000}),
+        {"x": (1000, 3), "ids": ((8,), "int32")},
+    )
+    verification = passes(step, model(lambda op, x, ids: op("GATHER", x, ids), **inputs))
+    assert verification.sample["ids"].max() == 999
+    fails(step, model(lambda op, x, i: op("GATHER", x, op("MINIMUM", i, np.int32(998))), **inputs))
+
+
+def test_scattered_indices_are_distinct():
+    step = step_of(wgsl("y[ids[i]] = x[i];", "x ids:u32 y!"), (3,), {"y": 4 * 24})
+    scatter = model(lambda op, x, i: op("SCATTER_ND", i, x, [24]), x=(24,), ids=((24, 1), "int32"))
+    assert sorted(passes(step, scatter).sample["ids"].ravel()) == list(range(24))
+
+
+def test_packed_halves_are_finite():
+    step = step_of(wgsl("y[i] = unpack2x16float(x[i]);", "x:u32 y:vec2f!"), (64,))
+    verification = passes(
+        step, model(lambda op, x: op("CAST", x, dtype="float32"), x=((1024,), "float16"))
+    )
+    assert verification.compared == 1024 * verification.trials
+
+
+@pytest.mark.parametrize("broken", [None, 0, 40])
+def test_a_dynamic_parameter_is_tried_at_both_ends(broken):
+    step = step_of(wgsl("y[i] = x[n + i];", more=UNIFORM), dynamic={"n": 40})
+
+    def build(op, x, n):
+        start = (
+            n
+            if broken is None
+            else op("SELECT_V2", op("EQUAL", n, np.int32(broken)), np.int32(1), n)
+        )
+        return op("GATHER", x, op("ADD", start, np.arange(8, dtype=np.int32)))
+
+    (passes if broken is None else fails)(step, model(build, x=(48,), n=((1,), "int32")))
+
+
+def test_weights_are_used_as_given():
+    step, weights = step_of(wgsl("y[i] = x[i] * w[i];", "x w y!")), np.arange(8, dtype=F)
+    scaled = model(lambda op, x: op("MUL", x, weights), x=(8,))
+    passes(step, scaled, constants={"w": raw(weights)})
+    fails(step, scaled, constants={"w": raw(weights[::-1])})
+
+
+def test_given_data_is_used():
+    step, clipped = (
+        step_of(wgsl("y[i] = x[i];")),
+        model(lambda op, x: op("MINIMUM", x, F(500)), x=(8,)),
+    )
+    passes(step, clipped, options=Options(given={"x": np.ones((2, 4))}))
+    fails(
+        step,
+        clipped,
+        "is 500.0, and should be 700.0",
+        options=Options(given={"x": np.full(8, 700)}),
+    )
+    with pytest.raises(BadInput, match=r"float64\[7\], but the model takes float32\[8\]"):
+        verify_step(step, clipped, options=Options(given={"x": np.ones(7)}))
+
+
+def test_channels_last_and_resized_inputs():
+    step = step_of(wgsl("y[i] = x[i] * f32(i / 6u);"), (3,))
+    scaled = model(lambda op, x: op("MUL", x, np.arange(4, dtype=F)), x=(1, 1, 3, 4))
+    options = Options(channels_last=frozenset("xy"), shapes={"x": (1, 2, 3, 4)})
+    assert passes(step, scaled, options=options).sample["x"].shape == (1, 2, 3, 4)
+    fails(step, scaled, options=Options(shapes=options.shapes))
+
+
+def test_a_result_that_is_never_finite_is_inconclusive():
+    step = step_of(wgsl("y[i] = sqrt(-1.0 - x[i] * x[i]);"))
+    verification = verify_step(step, model(lambda op, x: op("NEG", x), x=(8,)))
+    assert verification.status == "inconclusive"
+    assert "not finite" in verification.warnings[0].message
+
+
+def test_an_endless_loop_is_inconclusive(monkeypatch):
+    monkeypatch.setitem(Kernel.run.__kwdefaults__, "budget", 1e4)
+    step = step_of(wgsl("y[i] = x[i];\nwhile (i < 9u) {}"))
+    (warning,) = verify_step(step, model(lambda op, x: op("NEG", x), x=(8,))).warnings
+    assert "inconclusive: this loop never ends" in warning.message
+    assert warning.span.line == 2
+
+
+def test_a_racy_kernel_has_no_right_model():
+    with pytest.raises(UndefinedResult, match="data race"):
+        verify_step(
+            step_of(wgsl("y[0] = x[i];")), model(lambda op, x: op("SLICE", x, [7], [1]), x=(8,))
+        )
+
+
+def test_a_result_must_not_depend_on_an_unsaid_subgroup_size():
+    text = wgsl("let sum = subgroupAdd(x[i]); if (t == 0u) { y[0] = sum; }", size=32)
+    total = model(lambda op, x: op("SUM", x, [1]), x=(1, 32))
+    passes(step_of(text, subgroup_size=32), total)
+    with pytest.raises(BadInput, match="depends on the subgroup size") as caught:
+        verify_step(step_of(text), total)
+    assert "--subgroup-size" in caught.value.diagnostic.help
+
+
+def test_wgpu_as_the_reference():
+    require_wgpu()
+    text = wgsl("if (i < n) { y[i] = exp(x[i]) * gain; }", more=UNIFORM + "override gain = 2.0;")
+    step, shader = step_of(text, (900,), params={"n": 7000}), Shader(text, {"gain": 2.0})
+    right = model(lambda op, x: op("MUL", op("EXP", x), F(2)), x=(7000,))
+    verification = passes(step, right, shader=shader)
+    assert (verification.reference, verification.workgroups_run) == ("wgpu", 900)
+    fails(step, right, "the kernel on wgpu", shader=Shader(text, {"gain": 2.01}))

@@ -1,0 +1,114 @@
+"""A pipeline's check finds the step at fault, and faults in how the steps were joined."""
+
+import numpy as np
+import pytest
+
+from grammar.diagnostics import UndefinedResult
+from lowering.emit import serialize
+from lowering.graph.builder import Builder
+from lowering.verify.check import Mismatch
+from lowering.verify.commands import Clear, Copy, Dispatch, Range
+from lowering.verify.pipeline import verify_pipeline
+from lowering.verify.ports import raw
+from tests.support.steps import step_of, wgsl
+
+WEIGHTS = {name: np.arange(8, dtype=np.float32) + at for at, name in enumerate(["w1", "w2"])}
+SCALE = step_of(wgsl("y[i] = x[i] * w[i];", "x w y!"))
+LOOKUP = step_of(wgsl("y[i] = sqrt(x[ids[i]]);", "x ids:u32 y!"), sizes={"x": 4 * 20})
+
+
+def graph(build, output="y", **inputs):
+    builder = Builder()
+    tensors = {
+        name: builder.input((count,), "int32" if name == "ids" else "float32", name)
+        for name, count in inputs.items()
+    }
+    return builder.finish(tensors, {output: build(builder, *tensors.values())})
+
+
+def lookup(b, x, ids):
+    return b.op("SQRT", b.op("GATHER", x, ids))
+
+
+def commands(first=WEIGHTS["w1"], second=WEIGHTS["w2"]):
+    """out = [sqrt(table[ids]) * w1 * w2, with its first two cleared], through an arena."""
+
+    def scale(label, weights, **bindings):
+        fragment = graph(lambda b, x: b.op("MUL", x, b.constant(weights)), x=8)
+        return Dispatch(SCALE, fragment, label, bindings)
+
+    low, high = Range("arena", 0, 32), Range("arena", 256, 32)
+    return [
+        Dispatch(LOOKUP, graph(lookup, x=20, ids=8), "step 1", {"x": Range("table"), "y": high}),
+        scale("step 2", first, x=high, w=Range("w1"), y=low),
+        scale("step 3", second, x=low, w=Range("w2"), y=high),
+        Clear(Range("arena", 256, 8)),
+        Copy(high, Range("out")),
+    ]
+
+
+def verify(steps, factor):
+    whole = graph(
+        lambda b, *a: b.op("MUL", lookup(b, *a), b.constant(factor)), "out", table=20, ids=8
+    )
+    constants = {name: raw(values) for name, values in WEIGHTS.items()}
+    return verify_pipeline(steps, serialize(whole), constants=constants)
+
+
+FOLDED = WEIGHTS["w1"] * WEIGHTS["w2"] * (np.arange(8) >= 2)
+
+
+def test_a_right_pipeline_passes_on_inputs_in_its_domain():
+    verification = verify(commands(), FOLDED)
+    assert (verification.status, verification.warnings) == ("passed", ())
+    assert verification.sample["ids"].max() == 19
+    assert verification.sample["table"].min() > 0
+
+
+def test_the_first_wrong_step_is_named():
+    with pytest.raises(Mismatch, match="step 2: the model disagrees"):
+        verify(commands(first=WEIGHTS["w2"], second=WEIGHTS["w1"]), FOLDED)
+
+
+def test_a_wrong_repeat_of_a_right_step_is_named():
+    wrong = WEIGHTS["w2"] + 1
+    with pytest.raises(Mismatch, match="step 3: the model disagrees"):
+        verify(commands(second=wrong), WEIGHTS["w1"] * wrong * (np.arange(8) >= 2))
+
+
+def test_a_forgotten_clear_is_caught():
+    with pytest.raises(Mismatch, match="the whole model disagrees.*element 1 "):
+        verify(commands(), WEIGHTS["w1"] * WEIGHTS["w2"])
+
+
+def test_a_race_names_its_step():
+    racy = Dispatch(
+        step_of(wgsl("y[0] = x[i];")), graph(lambda b, x: b.op("NEG", x), x=8), "step 9"
+    )
+    with pytest.raises(UndefinedResult, match="step 9: data race"):
+        verify_pipeline([racy], serialize(racy.graph))
+
+
+def test_rounding_may_grow_along_the_chain():
+    def shift(amount, **bindings):
+        fragment = graph(lambda b, x: b.op("ADD", x, b.constant(np.float32(amount))), x=8)
+        return Dispatch(step_of(wgsl(f"y[i] = x[i] + {amount};")), fragment, "step", bindings)
+
+    steps = [shift(512.0, y=Range("middle")), shift(-511.0, x=Range("middle"))]
+    for amount, is_right in (1.0, True), (1.02, False):
+        whole = serialize(shift(amount).graph)
+        if is_right:
+            assert verify_pipeline(steps, whole).status == "passed"
+        else:
+            pytest.raises(Mismatch, verify_pipeline, steps, whole)
+
+
+def test_a_step_that_fails_only_at_the_largest_position():
+    more = "@group(1) @binding(0) var<uniform> n: u32;"
+    builder = Builder()
+    inputs = {"x": builder.input((12,), "float32", "x"), "n": builder.input((1,), "int32", "n")}
+    short = builder.op("SLICE", inputs["x"], [0], [11])
+    fragment = builder.finish(inputs, {"y": builder.op("GATHER", short, inputs["n"])})
+    step = step_of(wgsl("y[i] = x[n];", size=1, more=more), dynamic={"n": 11})
+    with pytest.raises(Mismatch, match="step 1: the model fails.*out of range"):
+        verify_pipeline([Dispatch(step, fragment, "step 1")], serialize(fragment))
