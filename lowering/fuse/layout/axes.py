@@ -9,6 +9,7 @@ import numpy as np
 
 from lowering.fuse.facts import PREFERRED_RANK, integers
 from lowering.fuse.layout.frames import Frame, Labelled
+from lowering.fuse.layout.strides import Digit
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.graph.ir import Op, Tensor
@@ -41,6 +42,18 @@ def carry_reduction(walk: Walk, op: Op) -> list[Value] | None:
         return None
     source = walk.out.reshape(value.stored, [extent for extent, _ in stored])
     return [Value(walk.out.copy(op, [source, reduced])[0], frame.order(frame.without(axes)))]
+
+
+def carry_softmax(walk: Walk, op: Op) -> list[Value] | None:
+    """Rows that are stored whole can be normalized in any order and shape."""
+    x = op.operands[0]
+    value, length = walk.value(x), x.shape[-1]
+    axes = value.order.by_axis((x.size // length, length))
+    if not axes or axes[1] != [Digit(length, 1)] or not (value.order.is_plain or walk.may_sink(x)):
+        return None
+    shapes = (value.stored.shape, x.shape, (x.size // length, length))
+    shape = next(s for s in shapes if s[-1] == length and len(s) <= PREFERRED_RANK)
+    return [Value(walk.out.copy(op, [walk.out.reshape(value.stored, shape)])[0], value.order)]
 
 
 def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:

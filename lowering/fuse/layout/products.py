@@ -89,15 +89,23 @@ def _channel_mix(walk: Walk, op: Op) -> Value | None:
     return value
 
 
+def _effort(walk: Walk, value: Value) -> int:
+    """In rising order: no transpose, one made already, one of whole runs, one of elements."""
+    if walk.out.is_realized(value):
+        return 0 if value.order.is_plain else 1
+    return 2 if value.order.digits[-1].stride == 1 else 3
+
+
 def _with_adjoints(walk: Walk, op: Op) -> Value:
-    """A side that is stored transposed is read so."""
+    """A side is read transposed if that is nearer to how it is stored."""
     operands, flags = [], {}
     for x, flag in zip(op.operands, ("adj_x", "adj_y"), strict=True):
         value, swap = walk.value(x), last_two_swapped(x)
         swapped = value.order.transposed(x.shape, swap)
-        if not value.order.is_plain and swapped and swapped.is_plain:
+        if swapped and _effort(walk, Value(value.stored, swapped)) < _effort(walk, value):
             flags[flag] = not op.options[flag]
-            operands.append(walk.out.reshape(value.stored, [x.shape[axis] for axis in swap]))
+            shape = tuple(x.shape[axis] for axis in swap)
+            operands.append(walk.realize(Value(value.stored, swapped), shape, x))
         else:
             operands.append(walk.tensor(x))
     (product,) = walk.out.copy(op, operands, **flags)

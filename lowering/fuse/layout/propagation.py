@@ -10,7 +10,13 @@ from collections import Counter
 from collections.abc import Callable
 
 from lowering.fuse.facts import IMAGE_OPS, POOLS, VIEWS, integers
-from lowering.fuse.layout.axes import ONE_AXIS, PER_AXIS, carry_along_axes, carry_reduction
+from lowering.fuse.layout.axes import (
+    ONE_AXIS,
+    PER_AXIS,
+    carry_along_axes,
+    carry_reduction,
+    carry_softmax,
+)
 from lowering.fuse.layout.elementwise import carry_elementwise
 from lowering.fuse.layout.images import BORDERS, carry_pool
 from lowering.fuse.layout.products import carry_batch_matmul, carry_fully_connected
@@ -25,6 +31,8 @@ POLICIES = (Policy.IF_FREE, Policy.ALWAYS, Policy.NEVER)
 TRANSPOSE_COST = 10
 # A product with a constant on the left takes no bias or activation, so it costs nearly as much.
 UNFUSED_PRODUCT_COST = 9
+SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
+SHAPELESS = frozenset({*VIEWS, *ELEMENTWISE, *SOFTMAXES})
 
 
 def _carry_view(walk: Walk, op: Op) -> list[Value]:
@@ -38,6 +46,7 @@ CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = {
     **dict.fromkeys(ELEMENTWISE, carry_elementwise),
     **dict.fromkeys(REDUCTIONS, carry_reduction),
     **dict.fromkeys((*PER_AXIS, *ONE_AXIS), carry_along_axes),
+    **dict.fromkeys(SOFTMAXES, carry_softmax),
     **dict.fromkeys(POOLS, carry_pool),
     "FULLY_CONNECTED": carry_fully_connected,
     "BATCH_MATMUL": carry_batch_matmul,
@@ -74,7 +83,7 @@ def _attempt(
 
 
 def _sink(graph: Graph, walk: Walk) -> Graph:
-    shaped = (op for op in graph.ops if op.kind not in VIEWS and op.kind not in ELEMENTWISE)
+    shaped = (op for op in graph.ops if op.kind not in SHAPELESS)
     needs_its_shape = {tensor for op in shaped for tensor in op.operands}
     borders = _borders_beside_windows(graph)
     for op in graph.ops:

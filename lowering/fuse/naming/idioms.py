@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -56,7 +57,7 @@ def _attention(flow: Flow, softmax: Op) -> Idiom | None:
         return None
     scalings = [op for op in map(flow.maker, scores.operands) if op and flow.parameter(op)]
     ops = (scores, *between, softmax, mix, *(op for op in scalings if op.steps == scores.steps))
-    heads = softmax.output.size // int(np.prod(softmax.output.shape[-2:]))
+    heads = max(math.prod(op.output.shape[:-2]) for op in (scores, softmax, mix))
     masks = [op for op in between if op.kind in MASKS and op.output.size == softmax.output.size]
     mask = "no mask" if not masks else "causal mask" if any(map(_is_causal, masks)) else "masked"
     return Idiom(f"Attention ({heads} head{'s' * (heads != 1)}, {mask})", mix, ops)
@@ -136,7 +137,7 @@ def _applications(flow: Flow, root: Op, size: int) -> Iterator[Op]:
 def _is_grouped(flow: Flow, average: Op, below: list[Op]) -> bool:
     """Whether the scale after it is not one value for each of the elements averaged."""
     source = average.operands[0]
-    count = int(np.prod([source.shape[axis] for axis in integers(average, 1)]))
+    count = math.prod(source.shape[axis] for axis in integers(average, 1))
     sizes = [found[1].size for op in below if (found := flow.parameter(op))]
     return any(size not in (1, count) for size in sizes)
 

@@ -90,6 +90,16 @@ def test_the_same_product_alone_needs_no_transpose():
     assert optimized_kinds(s, s.BATCH_MATMUL(s.normal(4, 6), s.x(6, 20))) == ["BATCH_MATMUL"]
 
 
+def test_heads_are_moved_in_whole_rows_and_softmax_needs_no_reshape():
+    s = Planar()
+    scores = s.BATCH_MATMUL(s.x(2, 5, 3), s.TRANSPOSE(s.x(7, 2, 3), [1, 2, 0]))
+    graph = s.done(s.RESHAPE(s.SOFTMAX(s.RESHAPE(scores, [10, 7])), [2, 5, 7]))
+    optimized = optimize(graph)
+    assert kinds(optimized) == ["TRANSPOSE", "BATCH_MATMUL", "SOFTMAX"]
+    assert optimized.ops[0].output.shape == (2, 7, 3)
+    assert_equivalent(graph, optimized, s.feeds)
+
+
 def test_a_transpose_is_not_copied_into_branches():
     s = Planar()
     y = s.TRANSPOSE(s.x(3, 4), [1, 0])
