@@ -44,7 +44,8 @@ def _gelu_tanh(x: np.ndarray) -> np.ndarray:
     return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
-_KNOWN: tuple[tuple[str, dict[str, Any], Callable[[np.ndarray], np.ndarray]], ...] = (
+_Known = tuple[str, dict[str, Any], Callable[[np.ndarray], np.ndarray]]
+_KNOWN: tuple[_Known, ...] = (
     ("RELU", {}, lambda x: np.maximum(x, 0)),
     ("RELU6", {}, lambda x: np.clip(x, 0, 6)),
     ("RELU_N1_TO_1", {}, lambda x: np.clip(x, -1, 1)),
@@ -97,45 +98,38 @@ def activation_of(term: Term) -> Activation | None:
 
 
 def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
-    def values(x: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(Evaluator({operand: x}, real=np.float64)(term), x.shape)
+    def values(x: np.ndarray, real: type = np.float64) -> np.ndarray:
+        return np.broadcast_to(Evaluator({operand: x.astype(real)}, real=real)(term), x.shape)
 
     for sign in (1, -1):
         rough = values(sign * _ROUGH)
         if not np.isfinite(rough).all() or not rough[0]:
             continue
-        alpha = float(np.float32(rough[1] / _ROUGH[1] * _ROUGH[0] / rough[0]))
-        leaky = (
-            "LEAKY_RELU",
-            {"alpha": alpha},
-            lambda x, alpha=alpha: np.where(x > 0, x, alpha * x),
-        )
-        for kind, options, function in (*_KNOWN, *([leaky] if 0 < alpha < 1 else [])):
+        for kind, options, function in (*_KNOWN, *_leaky(rough)):
             scale = float(rough[0] / function(_ROUGH)[0])
             scale = round(scale) if abs(scale - round(scale)) < TOLERANCE * abs(scale) else scale
-            if (
-                (scale, sign) != (1, 1)
-                and len(nodes) < 3
-                or not _close(rough / scale, function(_ROUGH), scale)
-            ):
+            is_shorter = (scale, sign) == (1, 1) or len(nodes) > 2
+            if not is_shorter or not _close(rough, function(_ROUGH), scale).all():
                 continue
             x = _with_break_points(operand, nodes)
-            got = values(x) / scale
-            finite = np.isfinite(got)
-            if finite[np.abs(x) < 8].mean() > 0.99 and _close(
-                got[finite], function(sign * x)[finite], scale
-            ):
+            # Far out, a clamped tanh is exactly 1 only in the kernel's own precision.
+            exact, single, expected = values(x), values(x, np.float32), function(sign * x)
+            overflows = ~np.isfinite(single) & (np.abs(x) > 8)
+            if (overflows | _close(exact, expected, scale) | _close(single, expected, scale)).all():
                 return Activation(kind, operand, scale, sign, options)
     return None
 
 
-def _close(got: np.ndarray, expected: np.ndarray, scale: float) -> bool:
-    return bool(
-        (
-            np.abs(got - expected)
-            <= TOLERANCE * np.maximum(min(1, 2 / abs(scale)), np.abs(expected))
-        ).all()
+def _leaky(rough: np.ndarray) -> list[_Known]:
+    alpha = float(np.float32(rough[1] / _ROUGH[1] * _ROUGH[0] / rough[0]))
+    return [("LEAKY_RELU", {"alpha": alpha}, lambda x: np.where(x > 0, x, alpha * x))] * (
+        0 < alpha < 1
     )
+
+
+def _close(got: np.ndarray, expected: np.ndarray, scale: float) -> np.ndarray:
+    allowed = TOLERANCE * np.maximum(min(1, 2 / abs(scale)), np.abs(expected))
+    return np.abs(got.astype(np.float64) / scale - expected) <= allowed
 
 
 def _with_break_points(operand: Term, nodes: list[Term]) -> np.ndarray:

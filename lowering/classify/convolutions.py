@@ -11,6 +11,7 @@ import numpy as np
 
 from lowering.classify.labelled import Axes, Labelled
 from lowering.classify.packed import packed_weights
+from lowering.classify.selects import box_of, pad, restricted
 from lowering.classify.windows import Window, find_windows, guarded, load_dimensions, unfolded
 from lowering.formula.linear import combine, linear, volume
 from lowering.formula.rewrite import substitute
@@ -83,8 +84,8 @@ def convolution(
     windows = find_windows(lowerer, guard, value, outputs, summed)
     if not windows:
         return None
-    positions, guard, value = unfolded(lowerer, windows, guard, value)
-    source = lowerer.reframed(select(guard, value, REAL_ZERO))
+    bare = unpadded(lowerer, *unfolded(lowerer, windows, guard, value), REAL_ZERO)
+    source, positions = bare.value, bare.positions
     channels = [axis for axis in summed if all(axis is not window.tap for window in windows)]
     groups = lowerer.layout.in_order((data.free & weights.free).difference(summed))
     features = lowerer.layout.in_order(weights.free - data.free)
@@ -112,7 +113,7 @@ def convolution(
         kind, kernel = "CONV_2D", filter_of(lowerer, weights, (outer, *taps, image.channels))
     bias = np.zeros(volume(outer), np.float32)
     tensor = lowerer.builder.op(
-        kind, lowerer.layout.grouped(source, image.dimensions), kernel, bias, **options
+        kind, bare.padded(lowerer, image, REAL_ZERO), kernel, bias, **options
     )
     return image.result(
         tensor, {p: w.output for p, w in zip(positions, windows, strict=True)}, features
@@ -143,3 +144,30 @@ def _channels_split_off(
                 parts = variable(extent(taps[0]) // channels), variable(channels)
                 return taps[0], parts, combine(0, zip(parts, (channels, 1), strict=True))
     return None
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    """The input of a window without its padding, which is added once it is an NHWC image."""
+
+    value: Labelled
+    positions: list[Term]
+    pads: dict[Term, list[int]]
+
+    def padded(self, lowerer: Lowerer, image: Image, fill: Term) -> Tensor:
+        tensor = lowerer.layout.grouped(self.value, image.dimensions)
+        amounts = [self.pads.get(axes[0], [0, 0]) if axes else [0, 0] for axes in image.dimensions]
+        return pad(lowerer, tensor, amounts, fill) if self.pads else tensor
+
+
+def unpadded(
+    lowerer: Lowerer, positions: list[Term], guard: Term, value: Term, fill: Term
+) -> Unpadded:
+    box = {
+        axis: span
+        for axis, span in box_of(guard)[0].items()
+        if axis in positions and span[1] - span[0] > 1
+    }
+    short, inside = restricted(lowerer, select(guard, value, fill), box)
+    pads = {short[axis]: [start, extent(axis) - end] for axis, (start, end) in box.items()}
+    return Unpadded(lowerer.reframed(inside), [short.get(axis, axis) for axis in positions], pads)

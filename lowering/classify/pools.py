@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowering.classify.convolutions import image_of, per_dimension
+from lowering.classify.convolutions import Unpadded, image_of, per_dimension, unpadded
 from lowering.classify.labelled import Labelled
-from lowering.classify.selects import box_of, restricted
 from lowering.classify.windows import Window, find_windows, load_dimensions, unfolded
 from lowering.formula.algebra import product
-from lowering.formula.evaluate import Evaluator, grid
-from lowering.formula.linear import combine, linear, volume
+from lowering.formula.linear import combine, linear, shifted, volume
+from lowering.formula.logic import all_of, in_range
 from lowering.formula.rewrite import reduction, substitute
-from lowering.formula.scalar import select
+from lowering.formula.tabulate import table_of
 from lowering.formula.terms import REAL_ONE, REAL_ZERO, TRUE, Term, by_age, extent, real
 
 if TYPE_CHECKING:
@@ -58,13 +58,9 @@ def _with_channels(
 
 
 def _pooled(
-    lowerer: Lowerer,
-    kind: str,
-    windows: list[Window],
-    positions: list[Term],
-    source: Labelled,
-    **options: Any,
+    lowerer: Lowerer, kind: str, windows: list[Window], bare: Unpadded, fill: Term, **options: Any
 ) -> Labelled:
+    source, positions = bare.value, bare.positions
     others = [axis for axis in source.axes if axis not in positions]
     after = [
         axis
@@ -81,7 +77,7 @@ def _pooled(
         options["filter_height" if side == "h" else "filter_width"] = (
             extent(window.tap) if window else 1
         )
-    tensor = lowerer.builder.op(kind, lowerer.layout.grouped(source, image.dimensions), **options)
+    tensor = lowerer.builder.op(kind, bare.padded(lowerer, image, fill), **options)
     return image.result(tensor, {p: w.output for p, w in zip(positions, windows, strict=True)}, ())
 
 
@@ -102,10 +98,8 @@ def max_pool(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) -
     windows = _windows(lowerer, taps, guard, value)
     if not windows:
         return _resplit(lowerer, "max", taps, guard, value)
-    positions, guard, value = unfolded(lowerer, windows, guard, value)
-    return _pooled(
-        lowerer, "MAX_POOL_2D", windows, positions, lowerer.reframed(select(guard, value, LOWEST))
-    )
+    bare = unpadded(lowerer, *unfolded(lowerer, windows, guard, value), LOWEST)
+    return _pooled(lowerer, "MAX_POOL_2D", windows, bare, LOWEST)
 
 
 def average_pool(
@@ -117,41 +111,33 @@ def average_pool(
         if guard is TRUE and (found := _resplit(lowerer, "mean", taps, guard, value)):
             return found, product(volume(taps), (scale,))
         return None
-    positions, inside, moved = unfolded(lowerer, windows, guard, value)
-    box, rest = box_of(inside)
-    if (
-        box
-        and rest is TRUE
-        and box.keys() <= set(positions)
-        and all(
-            _is_same(w, box.get(p, (0, w.length))) for w, p in zip(windows, positions, strict=True)
-        )
-    ):
+    bare = unpadded(lowerer, *unfolded(lowerer, windows, guard, value), REAL_ZERO)
+    pads = [bare.pads.get(position, [0, 0]) for position in bare.positions]
+    if bare.pads and not guard.is_data and all(map(_is_same, windows, pads)):
         # SAME padding leaves the padded cells out of the divisor.
-        left = product(1, (scale, reduction("add", taps, guard, REAL_ONE)))
-        values = np.ravel(Evaluator(grid(by_age(left.free)))(left))
-        short, unpadded = restricted(lowerer, moved, box)
-        if np.allclose(values, values[0], 1e-6, 0) and all(
-            axis.op == "var" for axis in short.values()
-        ):
-            axes = [short.get(position, position) for position in positions]
-            return _pooled(
+        inside = all_of(
+            *(
+                in_range(shifted(w.position, -p[0]), w.length - sum(p))
+                for w, p in zip(windows, pads, strict=True)
+            )
+        )
+        left = product(1, (scale, reduction("add", taps, inside, REAL_ONE)))
+        values = np.ravel(table_of(left, by_age(left.free)))
+        if np.allclose(values, values[0], 1e-6, 0):
+            pooled = _pooled(
                 lowerer,
                 "AVERAGE_POOL_2D",
                 windows,
-                axes,
-                lowerer.reframed(unpadded),
+                replace(bare, pads={}),
+                REAL_ZERO,
                 padding="SAME",
-            ), real(np.median(values))
-    source = lowerer.reframed(select(inside, moved, REAL_ZERO))
-    return _pooled(lowerer, "AVERAGE_POOL_2D", windows, positions, source), product(
+            )
+            return pooled, real(np.median(values))
+    return _pooled(lowerer, "AVERAGE_POOL_2D", windows, bare, REAL_ZERO), product(
         volume(taps), (scale,)
     )
 
 
-def _is_same(window: Window, span: tuple[int, int]) -> bool:
-    size = span[1] - span[0]
-    return (
-        -(-size // window.stride) == extent(window.output)
-        and span[0] == (window.length - size) // 2
-    )
+def _is_same(window: Window, pads: list[int]) -> bool:
+    size = window.length - sum(pads)
+    return -(-size // window.stride) == extent(window.output) and pads[0] == sum(pads) // 2

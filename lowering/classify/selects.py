@@ -107,12 +107,15 @@ def _padded(lowerer: Lowerer, box: Box, inside: Term, fill: Term) -> Labelled:
     amounts = [
         [box[g[0]][0], extent(g[0]) - box[g[0]][1]] if g[0] in box else [0, 0] for g in groups
     ]
-    tensor = _shaped(lowerer, value, groups, short)
-    if fill.attr == 0:
-        return Labelled(lowerer.builder.op("PAD", tensor, amounts), tuple(order))
     return Labelled(
-        lowerer.builder.op("PADV2", tensor, amounts, lowerer.value(fill).tensor), tuple(order)
+        pad(lowerer, _shaped(lowerer, value, groups, short), amounts, fill), tuple(order)
     )
+
+
+def pad(lowerer: Lowerer, tensor: Tensor, amounts: list[list[int]], fill: Term) -> Tensor:
+    if fill.attr == 0:
+        return lowerer.builder.op("PAD", tensor, amounts)
+    return lowerer.builder.op("PADV2", tensor, amounts, lowerer.value(fill).tensor)
 
 
 def _cuts(term: Term, axis: Term) -> list[int]:

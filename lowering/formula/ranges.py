@@ -39,6 +39,7 @@ class Facts:
         self.ordered = by_age(items)
         self._family = {items: self} if family is None else family
         self._ranges: dict[Term, Range] = {}
+        self._atoms: dict[Term, Range] = {}
         self._subsets: dict[tuple[frozenset[Term], bool], Facts] = {}
         self._forms = [linear(fact.args[0]) for fact in self.ordered if fact.op in ("ge0", "eq0")]
         for fact in self.ordered:
@@ -87,19 +88,17 @@ class Facts:
         return found
 
     def _atom_bounds(self, atom: Term) -> Range:
-        found = self._ranges.get(atom)
+        found = self._atoms.get(atom)
         if found is None:
+            self._atoms[atom] = bounds(atom)  # a fact may lead from its operands back to it
             low, high = _structural(atom, self.bounds) if atom.args else bounds(atom)
             for offset, coefficients in self._forms:
-                if len(coefficients) == 1 and (k := coefficients.get(atom)):
-                    low, high = (
-                        (max(low, -(offset // k)), high)
-                        if k > 0
-                        else (low, min(high, offset // -k))
-                    )
-            found = (low, high)
-            if not any(atom in form and len(form) > 1 for _, form in self._forms):
-                self._ranges[atom] = found
+                k = coefficients.get(atom, 0) if len(coefficients) == 1 else 0
+                if k > 0:
+                    low = max(low, -(offset // k))
+                elif k < 0:
+                    high = min(high, offset // -k)
+            found = self._atoms[atom] = (low, high)
         return found
 
     def _upper(self, offset: int, coefficients: Coefficients) -> int:

@@ -16,7 +16,7 @@ from lowering.formula.templates import skeleton
 from lowering.formula.terms import BINDERS, FALSE, TRUE, Term, integer, located
 
 _MOST_CONTEXTS = 24  # for one term: past it, a chain of selects would take exponential time
-_TREES = ("add", "max", "min", "mul", *monoids.MONOIDS)
+_TREES = ("add", "max", "min", *monoids.MONOIDS)
 
 
 class Simplifier:
@@ -65,8 +65,9 @@ class Simplifier:
             return self._binder(term, facts)
         result = term
         if term.args:
-            inner = op in _TREES
-            args = [self._visit(arg, facts, not (inner and arg.op == op)) for arg in term.args]
+            args = [
+                self._visit(arg, facts, not _continues(term, arg, is_root)) for arg in term.args
+            ]
             result = rebuild(term, args, facts)
         if result.op == "lazy":
             return self.resolve(result, facts)
@@ -81,11 +82,7 @@ class Simplifier:
         if result.kind == "int" and facts.items and not result.is_data:
             low, high = facts.bounds(result)
             return integer(low) if low == high else result
-        if (
-            is_root
-            and result.is_data
-            and (result.op == "lin" or result.op in _TREES and result.op != "mul")
-        ):
+        if is_root and result.is_data and (result.op == "lin" or result.op in _TREES):
             tree_op = "add" if result.op == "lin" else result.op
             return Normalizer(tree_op, result.kind, self, facts).regroup(result)
         return result
@@ -167,3 +164,14 @@ def _agree(left: Term, right: Term, facts: Facts) -> bool:
     if (left.op, left.attr, len(left.args)) != (right.op, right.attr, len(right.args)):
         return False
     return bool(left.args) and all(map(_agree, left.args, right.args, [facts] * len(left.args)))
+
+
+def _continues(term: Term, operand: Term, is_root: bool) -> bool:
+    """Is `operand` more of the same tree? A sum goes on through signs and constant factors."""
+    if term.op == "add" or not is_root and _is_scaling(term):
+        return operand.op == "add" or _is_scaling(operand)
+    return term.op in _TREES and operand.op == term.op
+
+
+def _is_scaling(term: Term) -> bool:
+    return term.op == "neg" or term.op == "mul" and "const" in (arg.op for arg in term.args)

@@ -13,9 +13,9 @@ from lowering.formula.index import floor_divide, lookup, modulo
 from lowering.formula.linear import affine, combine, linear, minus, scaled, shifted, volume
 from lowering.formula.logic import all_of, at_least_zero, equal, in_range, is_zero, without
 from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import Substitution
+from lowering.formula.rewrite import Substitution, substitute
 from lowering.formula.tabulate import table_of
-from lowering.formula.terms import FALSE, Term, extent
+from lowering.formula.terms import FALSE, Term, extent, variable
 
 _MOST_TABLE_CELLS = 1 << 23
 
@@ -60,11 +60,13 @@ def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: 
         tests.append(_solve(dimension, shifted(digit, -own_offset), own, solved))
         overlaps |= dimension.index not in solved and scaled(dimension.index, -1) not in solved
     tests.append(is_zero(shifted(rest, -offset)))
-    apply = Substitution(solved)
+    # A reader may have the same ids as the writer, so the axes that stay get new names.
+    loose = {axis: variable(extent(axis)) for axis in domain.axes if axis not in solved}
+    apply = Substitution(loose | {axis: substitute(value, loose) for axis, value in solved.items()})
     return Inverse(
         hit=all_of(*map(apply, tests), apply(domain.guard)),
         writer={axis: apply(value) for axis, value in domain.mapping.items()},
-        loose=tuple(axis for axis in domain.axes if axis not in solved),
+        loose=tuple(loose.values()),
         units=tuple(dimension.unit for dimension in found),
         overlaps=overlaps and not _only_limited_besides(moving, solved),
     )

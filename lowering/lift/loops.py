@@ -11,7 +11,8 @@ from grammar import ir
 from lowering.formula.counting import interval
 from lowering.formula.index import in_ring
 from lowering.formula.linear import combine, linear, minus, plus, scaled
-from lowering.formula.logic import all_of, at_least_zero, without
+from lowering.formula.logic import all_of, at_least_zero, negate, without
+from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import substitute, transform
 from lowering.formula.scalar import select
 from lowering.formula.terms import FALSE, TRUE, ZERO, Term, extent, unknown, variable
@@ -72,6 +73,11 @@ class Shape:
         if step is None:
             return None
         return combine(0, ((self.initial[position], 1), (counter, step), (self.skipped, -step)))
+
+    def inductions(self, unknowns: list[Term]) -> dict[Term, Term]:
+        return {
+            old: new for n, old in enumerate(unknowns) if (new := self.induction(n, self.counter))
+        }
 
 
 def scalars_of(machine: Machine, keys: list[Hashable]) -> list[Term]:
@@ -238,16 +244,19 @@ class Loops:
             shape = Shape(
                 keys, memories, initial, steps, variable(horizon), TRUE, None, True, False
             )
-            values = {
-                old: new
-                for n, old in enumerate(unknowns)
-                if (new := shape.induction(n, shape.counter))
-            }
-            in_turn = [replace(e, condition=transform(e.condition, values.get)) for e in exits]
-            shape.guard, shape.is_complete = running(in_turn, shape.counter, forcer, facts)
-            if (turns := most_turns(shape.guard, shape.counter, facts)) < horizon:
-                shape.turns = turns
-                return _without_clamped_start(shape, machine)
+            moved = (
+                _timed(replace(shape, skipped=skip), unknowns, exits, forcer, facts)
+                for skip in _skips(shape)
+            )
+            options = [
+                option for option in moved if option.is_complete and option.turns is not None
+            ]
+            shape = min(options, key=lambda option: option.turns or 0, default=None) or _timed(
+                shape, unknowns, exits, forcer, facts
+            )
+            if shape.turns is not None:
+                return shape
+        values = shape.inductions(unknowns)
         first = dict(zip(unknowns, initial, strict=True))
         shape.is_concrete = any(not transform(e.condition, first.get).is_data for e in exits)
         if shape.is_complete and shape.guard.is_data:
@@ -276,27 +285,28 @@ def _forget(machine: Machine, keys: list[Hashable], memories: list[Memory]) -> N
         machine.state.versions[memory] = Contents(memory, lambda _, __, value=value: value)  # type: ignore[misc]
 
 
-def _without_clamped_start(shape: Shape, machine: Machine) -> Shape:
+def _timed(
+    shape: Shape, unknowns: list[Term], exits: list[Exit], forcer: Forcer, facts: Facts
+) -> Shape:
+    """`shape`, with the guard and the number of turns that its exits give."""
+    values = shape.inductions(unknowns)
+    in_turn = [replace(e, condition=transform(e.condition, values.get)) for e in exits]
+    guard, is_complete = running(in_turn, shape.counter, forcer, facts)
+    turns = most_turns(guard, shape.counter, facts)
+    if shape.skipped is not ZERO:
+        as_written = all_of(*(forcer(negate(e.condition), facts) for e in in_turn))
+        is_complete &= guard is as_written and not any(e.is_late for e in exits)
+        guard = all_of(guard, at_least_zero(minus(shape.counter, shape.skipped)))
+    is_bounded = turns < extent(shape.counter)
+    return replace(shape, guard=guard, is_complete=is_complete, turns=turns if is_bounded else None)
+
+
+def _skips(shape: Shape) -> Iterator[Term]:
     """A loop from max(a, b) is one from a, with turns skipped: its indices are then affine."""
-    facts, counter = machine.state.facts, shape.counter
-    options = []
     for start, step in zip(shape.initial, shape.steps, strict=True):
-        clamps = (
-            [a for a, k in linear(start)[1].items() if a.op == "max" and k == step == 1]
-            if step
-            else []
-        )
-        for clamp in clamps:
-            for operand in clamp.args:
-                skipped = minus(clamp, operand)
-                moved = minus(counter, skipped)
-                guard = all_of(substitute(shape.guard, {counter: moved}), at_least_zero(moved))
-                turns = most_turns(guard, counter, facts)
-                if turns < extent(counter) and (
-                    not clamp.is_data or turns <= 4 * (shape.turns or 0)
-                ):
-                    options.append(replace(shape, guard=guard, turns=turns, skipped=skipped))
-    return min(options, key=lambda option: option.turns or 0, default=shape)
+        for atom, k in linear(start)[1].items() if step == 1 else ():
+            if atom.op == "max" and k == 1:
+                yield from (minus(atom, operand) for operand in atom.args)
 
 
 def _unbounded(loop: ir.Loop) -> NoClosedForm:

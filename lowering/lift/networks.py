@@ -110,7 +110,7 @@ def shared_read(term: Term) -> Version | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Level:
     """A store on a table: `writers[cell]` is the row-major point that wrote the cell, or -1.
 

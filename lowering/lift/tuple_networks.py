@@ -169,7 +169,7 @@ class _Tree:
         for version, level in self.levels.items():
             cells = np.flatnonzero(level.writers >= 0)
             evaluate = Evaluator(
-                level.points(level.writers[cells]),
+                dict.fromkeys(level.value.free, 0) | level.points(level.writers[cells]),
                 lambda term, args: _looked_up(states, term, args),
                 np.float64,
             )
