@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from grammar.diagnostics import BadInput, Diagnostic
+from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.emit import serialize
 from lowering.fuse import optimize
 from lowering.fuse.boundary import channels_last
 from lowering.fuse.naming import classification
 from lowering.graph.check import check
-from lowering.graph.ir import Graph
 from lowering.launch.assume.guess import Analysis, Guess, assumed_warning
 from lowering.launch.drafts import Drafts
 from lowering.launch.names import suggest
@@ -25,7 +25,7 @@ from lowering.link.linker import link
 from lowering.link.listener import Collector, Listener
 from lowering.link.neighbours import fused_groups
 from lowering.link.program import Program, follow
-from lowering.link.sizes import at_probe_sizes, with_free_extents
+from lowering.link.sizes import Graphs, OtherSizes, Sized
 from lowering.model import Model, Signature, metadata
 from lowering.options import Options
 
@@ -37,12 +37,16 @@ def separate_models(pipeline: Pipeline, options: Options, listener: Listener) ->
         return alone
     heard = Collector()
     try:
-        steps = [at_probe_sizes(lower(each, options, heard)).steps[0] for each in alone]
-    except Exception:
+        programs = [lower(each, options, heard) for each in alone]
+    except CompileError:
         for diagnostic in heard.seen:
             listener.show(diagnostic)
         raise
-    return fused_groups(pipeline, steps)
+    probes = [OtherSizes(program, partial(_graphs, options=options)).probe for program in programs]
+    programs = [
+        probe.program if probe else each for probe, each in zip(probes, programs, strict=True)
+    ]
+    return fused_groups(pipeline, [program.steps[0] for program in programs])
 
 
 def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
@@ -70,27 +74,26 @@ def float_signature(pipeline: Pipeline, options: Options, listener: Listener) ->
     listener.progress("optimizing", 0, 1)
     linked, graph = _graphs(program, options)
     check(graph)
-    probe = at_probe_sizes(program)
-    telling = (linked, graph) if probe is program else _graphs(probe, options)
-    name = classification(*telling)
+    other_sizes = OtherSizes(program, partial(_graphs, options=options))
+    telling = other_sizes.probe or Sized(program, linked, graph)
+    name = classification(telling.linked, telling.graph)
     for diagnostic in (
         Diagnostic("info", f"{_subject(pipeline)}: classified as {name}"),
         *(remarks.generic_warning(*found) for found in generic),
-        *remarks.runtime_filters(program, telling[1]),
+        *remarks.runtime_filters(program, telling.graph),
     ):
         listener.show(diagnostic)
     signature = Signature(program, graph, name, tuple(miss for _, miss in generic))
     # Quantization ranges and device limits hold at one size only.
-    if probe is program or options.precision.needs_calibration or options.targets:
+    if options.precision.fixes_sizes or options.targets:
         return signature
-    resizable = with_free_extents(program, graph, lambda other: _graphs(other, options)[1])
+    resizable = other_sizes.resizable(graph)
     return (
         replace(signature, graph=resizable.graph, resizable=resizable) if resizable else signature
     )
 
 
-def _graphs(program: Program, options: Options) -> tuple[Graph, Graph]:
-    """As linked, and optimized."""
+def _graphs(program: Program, options: Options) -> Graphs:
     linked = link(program)
     ports = {*linked.inputs, *linked.outputs}
     turned = [name for name in options.channels_last if name in ports]

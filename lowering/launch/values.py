@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import struct
 from collections.abc import Iterator, Mapping
@@ -23,14 +22,8 @@ _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"([+-]?)(?:0x([0-9a-f]+(?:_[0-9a-f]+)*)|({_DIGITS}))[iu]?")
 _FLOAT = re.compile(rf"([+-]?(?:{_DIGITS}\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?)[fh]?")
 _HEX_FLOAT = re.compile(r"([+-]?0x[0-9a-f]*\.?[0-9a-f]*p[+-]?[0-9]{1,3})[fh]?")
-_WORDS: dict[str, Number] = {
-    "true": True,
-    "false": False,
-    "inf": math.inf,
-    "+inf": math.inf,
-    "-inf": -math.inf,
-    "nan": math.nan,
-}
+_NOT_FINITE = re.compile(r"[+-]?(?:inf|infinity|nan)")
+_BOOLS = {"true": True, "false": False}
 _LONGEST_SPELLING = 100
 
 
@@ -49,7 +42,7 @@ def spelled_number(text: str) -> Number | None:
             return float.fromhex(found[1])
         except ValueError:
             return None
-    return _WORDS.get(text)
+    return float(text) if _NOT_FINITE.fullmatch(text) else _BOOLS.get(text)
 
 
 def parse_numbers(text: str) -> tuple[Number, ...]:

@@ -68,11 +68,7 @@ class Lifter:
         step = replace(step, sizes={**step.sizes, **sizes})
         try:
             if draft.workgroups is None:
-                counts = smallest_dispatch(step)
-                unbounded = tuple(axis for axis, count in enumerate(counts) if count is None)
-                x, y, z = (count or 1 for count in counts)
-                step = replace(step, dispatch=(x, y, z))
-                self._assume_dispatch(step, unbounded)
+                step = replace(step, dispatch=self._dispatch(step))
             return Lifted(step, lift(step), overrides)
         except Unsupported:
             if self.explains:
@@ -93,16 +89,22 @@ class Lifter:
         workgroups = draft.workgroups or (1, 1, 1)
         return Step(entry, workgroups, parameters, draft.sizes, draft.subgroup_size), overrides
 
-    def _assume_dispatch(self, step: Step, unbounded: tuple[int, ...]) -> None:
-        if not unbounded:
-            return
-        axes = " and ".join("xyz"[axis] for axis in unbounded)
-        if self.guess is None:
+    def _dispatch(self, step: Step) -> tuple[int, int, int]:
+        counts = smallest_dispatch(step)
+        unbounded = " and ".join(name for name, n in zip("xyz", counts, strict=True) if n is None)
+        guess, local_size = self.guess, step.entry.local_size
+        if unbounded and guess is None:
             raise BadInput(
-                f"nothing in the kernel bounds the dispatch along {axes}, "
+                f"nothing in the kernel bounds the dispatch along {unbounded}, "
                 "and a manifest assumes nothing",
                 help="give the step a `dispatch`",
             )
-        name = step.entry.name if len(self.guess.analysis.drafts) > 1 else ""
-        role = f"nothing bounds {axes}"
-        self.guess.note("--dispatch", name, step.dispatch, role, step.entry.function.span)
+        x, y, z = (
+            count or (guess.workgroups(axis, local_size[axis]) if guess else 1)
+            for axis, count in enumerate(counts)
+        )
+        if unbounded and guess:
+            name = step.entry.name if len(guess.analysis.drafts) > 1 else ""
+            role = f"nothing bounds {unbounded}"
+            guess.note("--dispatch", name, (x, y, z), role, step.entry.function.span)
+        return x, y, z

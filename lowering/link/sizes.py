@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
-from grammar.diagnostics import CompileError
 from lowering.fuse.resizing import resizable, resized
 from lowering.graph.evaluate import evaluate
-from lowering.graph.ir import Graph, Shape
+from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.launch.assume.guess import Guess
 from lowering.launch.assume.terms import Unknown
 from lowering.link.listener import Collector
 from lowering.link.program import Program, follow
 
 Extents = Mapping[Unknown, int]
+Graphs = tuple[Graph, Graph]
+"""As linked, and optimized."""
 
 # Odd, and past any workgroup or tile, so that a kernel which only handles some sizes shows it.
 FAR = 4099
-NEAR = 3
-MOST_RESIZABLE_EXTENTS = 8
+NEAR, THIRD = 4, 3
+MOST_EXTENTS = 8
 MOST_EVALUATED_ELEMENTS = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Sized:
+    program: Program
+    linked: Graph
+    graph: Graph
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,94 +45,91 @@ class Resizable:
     shapes: Mapping[str, Shape]
 
 
-def _assumed_extents(program: Program) -> dict[Unknown, int]:
-    """The extents that were left unsaid, each with its probe size."""
-    guess = program.guess
-    is_assumed = guess and any(flag in ("--param", "--shape") for flag, _ in guess.assumptions)
-    return guess.analysis.probe() if guess and is_assumed else {}
+class OtherSizes:
+    """Compiles `program` again with other values for the extents that were assumed.
 
-
-def _at_sizes(program: Program, extents: Extents) -> Program:
-    assert program.guess is not None
-    guess = Guess(program.guess.analysis, extents)
-    return follow(program.drafts, guess, Collector(), explains=False)
-
-
-def at_probe_sizes(program: Program) -> Program:
-    """At sizes where a matmul is not a product of scalars, if the kernel and weights allow any."""
-    extents = _assumed_extents(program)
-    try:
-        return _at_sizes(program, extents) if extents else program
-    except CompileError:
-        return program
-
-
-def with_free_extents(
-    program: Program, graph: Graph, graph_of: Callable[[Program], Graph]
-) -> Resizable | None:
-    """`graph` again, with the extents marked on which the graphs at two sizes agree.
-
-    A graph at size 1 has lost its axes, so it is made at the probe sizes and resized from there.
+    These compiles only improve a model that is right without them, so nothing that goes wrong in
+    one may fail the real compile.
     """
-    probe = _assumed_extents(program)
-    is_dispatch_given = any(dispatch.workgroups for dispatch in program.pipeline.dispatches)
-    if not probe or len(probe) > MOST_RESIZABLE_EXTENTS or is_dispatch_given:
-        return None
-    try:
-        return _Sizer(program, graph_of).resizable(graph, probe)
-    except CompileError:
-        return None
 
-
-class _Sizer:
-    def __init__(self, program: Program, graph_of: Callable[[Program], Graph]) -> None:
-        assert program.guess is not None
+    def __init__(self, program: Program, graphs_of: Callable[[Program], Graphs]) -> None:
         self.program = program
-        self.actual = program.guess.values
-        self.graph_of = graph_of
+        self.graphs_of = graphs_of
+        guess = program.guess
+        is_assumed = guess and any(flag in ("--param", "--shape") for flag, _ in guess.assumptions)
+        self.extents = guess.analysis.probe() if guess and is_assumed else {}
 
-    def _graph(self, extents: Extents) -> Graph:
-        return self.graph_of(_at_sizes(self.program, extents))
+    @cached_property
+    def probe(self) -> Sized | None:
+        """At sizes where a matmul is not a product of scalars, if the kernel allows any."""
+        return self._at(self.extents) if self.extents else None
 
-    def _agreeing(self, template: Graph, probe: Extents) -> dict[Unknown, Graph]:
-        """For each extent that can change alone, the graph with that extent far larger."""
+    def _at(self, extents: Extents) -> Sized | None:
+        assert self.program.guess is not None
+        guess = Guess(self.program.guess.analysis, extents)
+        if not guess.is_sound:
+            return None
+        try:
+            program = follow(self.program.drafts, guess, Collector(), explains=False)
+            return Sized(program, *self.graphs_of(program))
+        except Exception:
+            return None
+
+    def resizable(self, actual: Graph) -> Resizable | None:
+        """`actual` again, with the extents marked on which the graphs at several sizes agree.
+
+        A graph at size 1 has lost its axes, so it is made at the probe sizes and resized.
+        """
+        dispatches = self.program.pipeline.dispatches
+        if len(self.extents) > MOST_EXTENTS or any(each.workgroups for each in dispatches):
+            return None
+        template, extents = self.probe, dict(self.extents)
+        while template and not any(s.fragment.misses for s in template.program.steps.values()):
+            near = self._agreeing(template.graph, extents, extents, NEAR)
+            is_whole = len(near) == len(extents)
+            far = self._agreeing(template.graph, extents, near, FAR) if is_whole else near
+            if len(far) == len(extents):
+                return self._resized(template.graph, extents, far, actual)
+            extents = {extent: extents[extent] for extent in far}
+            template = self._at(extents) if extents else None
+        return None
+
+    def _agreeing(
+        self, template: Graph, extents: Extents, tried: Iterable[Unknown], rise: int
+    ) -> dict[Unknown, Graph]:
+        """For each extent that can rise alone and change nothing else, the graph when it has."""
         others = {}
-        for extent, size in probe.items():
-            try:
-                other = self._graph({**probe, extent: size + FAR})
-            except CompileError:
-                continue
-            if any(tensor.signature for tensor in resizable(template, [other]).inputs.values()):
-                others[extent] = other
+        for extent in tried:
+            other = self._at({**extents, extent: extents[extent] + rise})
+            marked = other and resizable(template, [other.graph])
+            if other and marked and any(tensor.signature for tensor in marked.inputs.values()):
+                others[extent] = other.graph
         return others
 
-    def resizable(self, actual: Graph, probe: Extents) -> Resizable | None:
-        while probe:
-            template = self._graph(probe)
-            others = self._agreeing(template, probe)
-            if len(others) == len(probe):
-                break
-            probe = {extent: probe[extent] for extent in others}
-        else:
+    def _resized(
+        self, template: Graph, extents: Extents, far: Mapping[Unknown, Graph], actual: Graph
+    ) -> Resizable | None:
+        assert self.program.guess is not None
+        values, marked = self.program.guess.values, resizable(template, list(far.values()))
+        steps = {extent: Fraction(values[extent] - size, FAR) for extent, size in extents.items()}
+        graph = resized(marked, {n: _shape_at(n, template, far, steps) for n in template.inputs})
+        third = self._at({extent: size + THIRD for extent, size in extents.items()})
+        if graph is None or third is None or _port_sizes(graph) != _port_sizes(actual):
             return None
-        marked = resizable(template, list(others.values()))
-        steps = {extent: Fraction(self.actual[extent] - probe[extent], FAR) for extent in probe}
-        shapes = {name: _shape_at(name, template, others, steps) for name in template.inputs}
-        other = _at_sizes(self.program, {extent: size + NEAR for extent, size in probe.items()})
-        third = self.graph_of(other)
-        third_shapes = {name: tensor.shape for name, tensor in third.inputs.items()}
-        graph, as_third = resized(marked, shapes), resized(marked, third_shapes)
-        if graph is None or as_third is None or _port_sizes(as_third) != _port_sizes(third):
+        shapes = {name: tensor.shape for name, tensor in third.graph.inputs.items()}
+        as_third = resized(graph, shapes)
+        if as_third is None or _port_sizes(as_third) != _port_sizes(third.graph):
             return None
-        is_marked = all(
-            marked_size == -1 or size == other_size
-            for name, tensor in graph.inputs.items()
-            for marked_size, size, other_size in zip(
-                tensor.signature or tensor.shape, tensor.shape, third_shapes[name], strict=False
-            )
-        )
-        is_same = is_marked and _port_sizes(graph) == _port_sizes(actual) and _agree(graph, actual)
-        return Resizable(graph, other, third_shapes) if is_same else None
+        is_marked = all(_allows(tensor, shapes[name]) for name, tensor in graph.inputs.items())
+        is_same = is_marked and _agree(graph, actual)
+        return Resizable(graph, third.program, shapes) if is_same else None
+
+
+def _allows(tensor: Tensor, shape: Shape) -> bool:
+    allowed = tensor.signature or tensor.shape
+    return len(allowed) == len(shape) and all(
+        a in (-1, s) for a, s in zip(allowed, shape, strict=True)
+    )
 
 
 def _shape_at(

@@ -55,6 +55,13 @@ def test_a_kernel_that_handles_one_workgroup_cannot_be_resized(work):
     assert -1 not in work.model().inputs["x"]["shape_signature"]
 
 
+def test_a_kernel_with_no_bounds_check_is_named_from_whole_rows(work):
+    body = """let row = i / (p.na + p.nb); let at = i % (p.na + p.nb);
+    if (at < p.na) { y[i] = a[row * p.na + at]; } else { y[i] = b[row * p.nb + at - p.na]; }"""
+    said = work.compile(kernel(body, "na: u32, nb: u32", "a b y!")).stderr
+    assert "classified as CONCATENATION\n" in said and "--dispatch 1,1,1" in said
+
+
 def test_a_data_uniform_is_an_input(work):
     work.compile(SCALE, "--param n=0xFu")
     assert_close(work.model()(x=A, gain=1.5)["y"], 1.5 * A)

@@ -74,7 +74,7 @@ class Trial:
             else:
                 is_bad = self.forms.of(tested) == Linear()
             if is_bad and self.regions.at(path).is_possible:
-                yield tested.sources
+                yield (term.operands[0] if term.op == "-" else tested).sources
 
     def live(self) -> Iterator[tuple[Access, Linear, Region]]:
         """Each access that can happen, its address, and a region in which that has an end."""
@@ -92,6 +92,17 @@ class Trial:
                 source = self.forms.of(atom.term.operands[0])
                 rows = max(rows, span(source, region.settled(source, self.rows)) // 4 + 1)
         return rows
+
+    def period(self, axis: int) -> int:
+        """A number of ids along `axis` that every address splits into whole rows."""
+        divisors = [
+            atom.operands[1].constant
+            for _, address, _ in self.live()
+            for atom in atoms_in(address)
+            if atom.op in ("/", "%")
+            and any(a.op == "id" and a.term.value.axis == axis for a, _ in atom.operands[0].parts)
+        ]
+        return math.lcm(*filter(None, divisors))
 
     def reach(self, buffer: str) -> int:
         """The bytes of `buffer` up to the last that is touched, in whole rows of a table."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 
 from grammar.diagnostics import BadInput, Diagnostic, Span
 from grammar.ir import Override, Variable
@@ -119,18 +121,21 @@ class Analysis:
 
     def probe(self) -> dict[Unknown, int]:
         """Small, different sizes for the extents: none of them makes an operation degenerate."""
-        divisors = 0
+        divisors = subtracted = 0
         for term, _ in self.trace.arithmetic:
-            if term.op == "/" and not term.varies and not term.scalar.is_float:
-                divisors |= term.operands[1].sources
-        extents = [u for u, role in self.choice.roles.items() if role is Role.EXTENT]
-        return {
-            unknown: PROBED_DIVISOR
-            if self.trace.bits[unknown] & divisors
-            else FIRST_PROBE + PROBE_SPACING * index
-            for index, unknown in enumerate(extents)
-            if not isinstance(unknown.owner, Override)
-        }
+            if not term.varies and not term.scalar.is_float:
+                divisors |= term.operands[1].sources * (term.op == "/")
+                subtracted |= term.operands[1].sources * (term.op == "-")
+        bits, roles = self.trace.bits, self.choice.roles
+        extents = [
+            u for u in roles if roles[u] is Role.EXTENT and not isinstance(u.owner, Override)
+        ]
+        extents.sort(key=lambda unknown: not bits[unknown] & subtracted)
+        sizes = count(FIRST_PROBE, PROBE_SPACING)
+        return {u: PROBED_DIVISOR if bits[u] & divisors else next(sizes) for u in extents}
+
+    def faults_at(self, values: Values) -> int:
+        return Search(self.trace, self.size).count_faults(self.choice.roles, values)
 
 
 class Guess:
@@ -150,6 +155,12 @@ class Guess:
         fixed = {u: n for u, n in choice.values.items() if choice.roles[u] is not Role.PITCH}
         return search.choose_from(choice.roles, {**fixed, **self.least})
 
+    @property
+    def is_sound(self) -> bool:
+        """Do these values work as well as the smallest do?"""
+        analysis = self.analysis
+        return analysis.faults_at(self.values) <= analysis.faults_at(analysis.choice.values)
+
     def note(self, flag: str, name: str, values: Iterable[Number], role: str, span: Span) -> None:
         self.assumptions[flag, name] = Assumption(flag, name, tuple(values), role, span)
 
@@ -168,6 +179,13 @@ class Guess:
         role = self.analysis.choice.roles.get(unknown, "data")
         self.note("--override", override.name, [value], role, override.span)
         return value
+
+    def workgroups(self, axis: int, local_size: int) -> int:
+        """For an axis that nothing bounds. At probe sizes, one could end in the middle of a row."""
+        if self.least is None:
+            return 1
+        period = Trial(self.analysis.trace, self.values, 1).period(axis)
+        return period // math.gcd(period, local_size)
 
     def size(self, variable: Variable) -> int:
         """The bytes of a buffer whose size the kernel needs."""

@@ -62,6 +62,10 @@ class Search:
         dense = self._dense(repaired)
         return self._repaired({u: max(n, dense[u]) for u, n in repaired.items()}, self._all_faults)
 
+    def count_faults(self, roles: Mapping[Unknown, Role], values: Values) -> int:
+        self.roles = dict(roles)
+        return len(self._work_faults(values))
+
     def _start(self, least: Mapping[Unknown, int]) -> Values:
         first = NEUTRAL | {Role.EXTENT: self.size, Role.PITCH: WIDE}
         return {unknown: least.get(unknown, first[role]) for unknown, role in self.roles.items()}

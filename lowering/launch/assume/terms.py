@@ -55,12 +55,14 @@ class Term:
 class Id:
     """From 0 to `count` - 1, or without end. Where nothing bounds it, it has `usual` values.
 
-    The smaller its `pace`, the more often it changes as the kernel runs.
+    The smaller its `pace`, the more often it changes as the kernel runs. `axis` is the
+    dispatch's axis that it runs along.
     """
 
     count: Term | None
     usual: Term | None
     pace: float
+    axis: int | None = None
 
 
 Path = tuple[Term, ...]

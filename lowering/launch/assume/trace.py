@@ -104,8 +104,10 @@ class _Tracer(Operators):
             self.symbols[symbol] = ids.get(symbol.builtin or "") or self._id(None, None, 1)
         self.block(entry.function.body)
 
-    def _id(self, count: Term | None, usual: Term | None, pace: float) -> Term:
-        return self.trace.term("id", U32, value=Id(count, usual, pace))
+    def _id(
+        self, count: Term | None, usual: Term | None, pace: float, axis: int | None = None
+    ) -> Term:
+        return self.trace.term("id", U32, value=Id(count, usual, pace, axis))
 
     def _ids(self, sizes: tuple[Term, ...]) -> dict[str, Value]:
         """The ids are taken as independent of each other, which keeps their ranges simple."""
@@ -116,7 +118,7 @@ class _Tracer(Operators):
 
         def axes(counts: Sequence[Term], is_exact: bool, pace: float) -> tuple[Term, ...]:
             return tuple(
-                self._id(count if is_exact else None, count, pace * AXIS_PACE**axis)
+                self._id(count if is_exact else None, count, pace * AXIS_PACE**axis, axis)
                 for axis, count in enumerate(counts)
             )
 

@@ -170,6 +170,11 @@ def test_given_values_are_worked_around():
     assert assumed(source, 1, params={"taps": (5,)}) == "n=5"
 
 
+def test_two_differences_that_would_wrap_together():
+    source = with_fields("if (i < (p.h - p.r + 1u) * (p.w - p.s + 1u)) { y[i] = x[i]; }")
+    assert assumed(source, 1, params={"r": (5,), "s": (9,)}) == "h=5 w=9"
+
+
 def test_a_dynamic_value_is_not_assumed():
     assert assumed(MATMUL, 2, dynamic={"k": 9}) == "m=2 n=2"
 

@@ -23,7 +23,7 @@ from lowering.launch.values import fit, parse_numbers, read_values
         ("0x1.8p1", (3.0,)),
         ("\N{MINUS SIGN}2", (-2,)),
         ("True", (True,)),
-        ("-inf", (-math.inf,)),
+        ("-inf, Infinity", (-math.inf, math.inf)),
         ("[1, 2u, 3]", (1, 2, 3)),
     ],
 )
