@@ -3,7 +3,7 @@
 python benchmarks/gpt2_decode.py [FOLDER]
 
 FOLDER (default build/gpt2) holds both models; one that is missing is built. They run in the same
-interpreter through the same Python loop, in alternation, and must give the same tokens.
+interpreter on one thread, through the same Python loop, and must give the same tokens.
 """
 
 import statistics
@@ -64,14 +64,23 @@ def convert(path):
     path.write_bytes(converter.convert())
 
 
-def timed(decoder, seconds):
-    def decode(token, position):
-        start = time.perf_counter()
-        logits = decoder(token, position)
-        seconds.append(time.perf_counter() - start)
-        return logits
+class SideBySide:
+    """Gives each token to every decoder, taking turns to go first, and notes their CPU time."""
 
-    return decode
+    def __init__(self, decoders):
+        self.decoders = decoders
+        self.seconds = {name: [] for name in decoders}
+
+    def __call__(self, token, position):
+        choices = set()
+        for name in sorted(self.decoders, reverse=bool(position % 2)):
+            start = time.process_time()
+            logits = self.decoders[name](token, position)
+            self.seconds[name].append(time.process_time() - start)
+            choices.add(int(logits.argmax()))
+        if len(choices) > 1:
+            raise SystemExit("the models give different tokens")
+        return logits
 
 
 def main():
@@ -82,16 +91,17 @@ def main():
     if not paths["TensorFlow"].exists():
         convert(paths["TensorFlow"])
     prompt = load_tokenizer(MODEL).encode(PROMPT).ids
-    decoders = {name: TfliteDecoder(path) for name, path in paths.items()}
-    seconds = {name: [] for name in paths}
+    race = SideBySide({name: TfliteDecoder(path) for name, path in paths.items()})
     for _ in range(ROUNDS):
-        texts = [generate(timed(decoders[name], seconds[name]), prompt, TOKENS) for name in paths]
-        if texts[0] != texts[1]:
-            raise SystemExit("the two models give different tokens")
+        generate(race, prompt, TOKENS)
+    seconds = race.seconds
     for name, path in paths.items():
         best, median = 1e3 * min(seconds[name]), 1e3 * statistics.median(seconds[name])
         size = path.stat().st_size / 1e6
         print(f"{name:10} median {median:.1f} ms a token, best {best:.1f} ms, {size:.0f} MB")
+    ratios = [ours / theirs for ours, theirs in zip(*seconds.values(), strict=True)]
+    low, middle, high = statistics.quantiles(ratios)
+    print(f"nxpu / TensorFlow, token by token: {middle:.3f} (quartiles {low:.3f} and {high:.3f})")
 
 
 if __name__ == "__main__":

@@ -67,3 +67,17 @@ def test_no_wrong_value_hides():
     actual = np.array([1, 1.1, -1e30, np.nan, 5], np.float32)
     assert (relative_errors(actual, expected) > 1e-3).tolist() == [False, True, False, True, False]
     assert relative_errors(np.array([10**9]), np.array([10**9 + 1])) == np.inf
+
+
+def test_two_routines_become_two_signatures(record, tmp_path):
+    def two_jobs(host):
+        first, second = apps.plain(host), apps.in_place(host)
+        return lambda x, turn: (first if turn < 3 else second)(x, turn)
+
+    trace, names = record(two_jobs, runs=5), ("prefill", "decode")
+    for routine, name in enumerate(names, 1):
+        nxpu("capture", "-o", tmp_path / name, "--routine", routine, trace)
+    manifests = (tmp_path / name / "pipeline.toml" for name in names)
+    assert nxpu("compile", *manifests, "-o", tmp_path).stderr.count("matches the program's") == 2
+    with Session(tmp_path / "output.tflite") as model:
+        assert sorted(model.signatures) == sorted(names)
