@@ -13,12 +13,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lowering.verify.executor.numeric import ACTIVATION_ERROR
+
 EPSILON = 2.0**-23
 HUGE = 1e30
 """Beyond this all values count as equal: a maximum's seed may be dropped, an infinity clamped."""
-ACTIVATION_ERROR = 1e-6
 SPREAD_FACTOR = 2.0
-RUNS_BEFORE_GIVING_UP = 5
+RUNS_BEFORE_GIVING_UP = 8
 
 Spreads = Iterator[Sequence[np.ndarray]]
 """For each disturbed run, how far each value of each part moved: infinitely if it became NaN."""
@@ -133,5 +134,5 @@ def compare(
 
 def jitters(affordable: float) -> Iterator[int]:
     """Seeds for disturbed runs, in pairs of opposite sign: one of the two crosses a nearby jump."""
-    for seed in range(1, 1 + int(min(24, max(3, affordable / 2)))):
+    for seed in range(1, 1 + int(min(24, max(4, affordable / 2)))):
         yield from (seed, -seed)

@@ -60,25 +60,31 @@ class Precision:
         return self.dtype(scalar)(STORED[scalar](value))
 
     def rounded(
-        self, function: Operation, scalar: Scalar, *, exact: bool = True, near: float = 0.0
+        self,
+        function: Operation,
+        scalar: Scalar,
+        *,
+        exact: bool = True,
+        doubt: Operation | None = None,
     ) -> Operation:
         """`function`, whose result rounds. Unless `exact`, even a representable one may be off.
 
-        Results smaller than `near` are no more accurate than one of that size.
+        `doubt` gives a further absolute error, from the result and the operands.
         """
         if not self.jitter or not scalar.is_float:
             return function
-        amplitude = DISTURBANCE[scalar] * np.sign(self.jitter) / 2**31
+        amplitude, unit = DISTURBANCE[scalar], np.sign(self.jitter) / 2**31
         salt = np.uint32(abs(self.jitter) * 0x9E3779B1 % 2**32)
 
         def disturb(value: Any, *operands: Any) -> Leaf:
             # The share depends on the value alone, so that what is computed twice stays equal.
             key = ((value.astype(np.float32).view(np.uint32) >> 9) + salt) * np.uint32(0xCC9E2D51)
-            share = ((key ^ (key >> 15)) * np.uint32(0x85EBCA6B)).view(np.int32) * amplitude
+            share = ((key ^ (key >> 15)) * np.uint32(0x85EBCA6B)).view(np.int32) * unit
             stored = value.astype(STORED[scalar])
             if exact:
                 share = share * (stored != value)
-            moved = value + share * (np.maximum(abs(value), near) if near else value)
+            reach = amplitude * abs(value)
+            moved = value + share * (reach if doubt is None else reach + doubt(value, *operands))
             finite = np.isfinite(stored)
             if np.count_nonzero(finite) == finite.size:
                 return moved

@@ -31,30 +31,48 @@ _EXACT: dict[str, Operation] = {
     "quantizeToF16": lambda x: x.astype(np.float16).astype(x.dtype),
 }
 
-# Each with the size of result below which WGSL promises an absolute error, not a relative one.
-APPROXIMATE: dict[str, tuple[Operation, float]] = {
-    "acos": (np.arccos, 1.0),
-    "acosh": (np.arccosh, 1.0),
-    "asin": (np.arcsin, 1.0),
-    "asinh": (np.arcsinh, 1.0),
-    "atan": (np.arctan, 0.0),
-    "atan2": (np.arctan2, 0.0),
-    "atanh": (np.arctanh, 1.0),
-    "cos": (np.cos, 1.0),
-    "cosh": (np.cosh, 0.0),
-    "degrees": (lambda x: x * (180 / math.pi), 0.0),
-    "exp": (np.exp, 0.0),
-    "exp2": (np.exp2, 0.0),
-    "inverseSqrt": (lambda x: 1 / np.sqrt(x), 0.0),
-    "log": (np.log, 1.0),
-    "log2": (np.log2, 1.0),
-    "pow": (np.power, 0.0),
-    "radians": (lambda x: x * (math.pi / 180), 0.0),
-    "sin": (np.sin, 1.0),
-    "sinh": (np.sinh, 1.0),
-    "sqrt": (np.sqrt, 0.0),
-    "tan": (np.tan, 1.0),
-    "tanh": (np.tanh, 1.0),
+ACTIVATION_ERROR = 1e-6
+"""A model may use an activation that differs from the kernel's by this much."""
+
+
+def _absolute(*_: Leaf) -> float:
+    return ACTIVATION_ERROR
+
+
+def _periodic(_: Leaf, angle: Leaf) -> Leaf:
+    """Where neighbouring floats are an eighth of a radian apart, the result means nothing."""
+    return choose(abs(angle) > 2.0**20, np.float64(np.nan), np.float64(ACTIVATION_ERROR))
+
+
+def _exponential(value: Leaf, _: Leaf) -> Leaf:
+    """Enough to move a sigmoid's tail, 1 / (1 + value), as far as an activation may be off."""
+    return value * np.minimum(2 * ACTIVATION_ERROR * value, 0.9)
+
+
+# Each with how far it may be off, beyond rounding.
+APPROXIMATE: dict[str, tuple[Operation, Operation | None]] = {
+    "acos": (np.arccos, _absolute),
+    "acosh": (np.arccosh, _absolute),
+    "asin": (np.arcsin, _absolute),
+    "asinh": (np.arcsinh, _absolute),
+    "atan": (np.arctan, None),
+    "atan2": (np.arctan2, None),
+    "atanh": (np.arctanh, _absolute),
+    "cos": (np.cos, _periodic),
+    "cosh": (np.cosh, None),
+    "degrees": (lambda x: x * (180 / math.pi), None),
+    "exp": (np.exp, _exponential),
+    "exp2": (np.exp2, _exponential),
+    "inverseSqrt": (lambda x: 1 / np.sqrt(x), None),
+    "log": (np.log, _absolute),
+    "log2": (np.log2, _absolute),
+    "pow": (np.power, None),
+    "radians": (lambda x: x * (math.pi / 180), None),
+    "sin": (np.sin, _periodic),
+    "sinh": (np.sinh, _absolute),
+    "sqrt": (np.sqrt, None),
+    "tan": (np.tan, _periodic),
+    "tanh": (np.tanh, _absolute),
 }
 
 
@@ -63,8 +81,8 @@ def componentwise(name: str, precision: Precision, scalar: Scalar) -> Operation 
     if name in _EXACT:
         return strict(_EXACT[name])
     if name in APPROXIMATE:
-        function, near = APPROXIMATE[name]
-        return precision.rounded(strict(function), scalar, exact=False, near=near)
+        function, doubt = APPROXIMATE[name]
+        return precision.rounded(strict(function), scalar, exact=False, doubt=doubt)
     if name == "select":
         return lambda if_false, if_true, condition: choose(condition, if_true, if_false)
     if name not in _COMPOUND:

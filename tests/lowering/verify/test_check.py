@@ -77,6 +77,11 @@ GELU = "0.5 * v * (1.0 + tanh(0.7978845608 * (v + 0.044715 * v * v * v)))"
             lambda op, x: op("MUL", x, op("RSQRT", op("ADD", op("MUL", x, x), F(1e-5)))),
             lambda op, x: op("MUL", x, op("RSQRT", op("ADD", op("MUL", x, x), F(1.01e-5)))),
         ),
+        (
+            "v * v / (1.0 + exp(-clamp(v, -15.0, 15.0)))",
+            lambda op, x: op("MUL", op("MUL", x, x), op("LOGISTIC", x)),
+            lambda op, x: op("MUL", op("MUL", x, x), op("LOGISTIC", op("MAXIMUM", x, F(-9)))),
+        ),
         ("log(v)", lambda op, x: op("LOG", x), lambda op, x: op("SUB", x, F(1))),
         ("(v + 4096.0) - 4096.0", lambda op, x: op("MUL", x, F(1)), lambda op, x: op("ABS", x)),
         (
@@ -127,6 +132,13 @@ def test_argmax_must_break_ties_as_the_kernel_does():
 def test_unsigned_values_use_their_top_bit():
     step = step_of(wgsl("y[i] = max(x[i], 5u);", "x:u32 y:u32!"), (4,))
     fails(step, model(lambda op, x: op("MAXIMUM", x, np.int32(5)), x=((32,), "int32")))
+
+
+def test_the_sine_of_a_huge_angle_means_nothing():
+    step = step_of(wgsl("y[i] = sin(f32(x[i]));", "x:i32 y!"), (8,))
+    for kind, check in ("SIN", passes), ("COS", fails):
+        wave = partial(lambda kind, op, x: op(kind, op("CAST", x, dtype="float32")), kind)
+        check(step, model(wave, x=((64,), "int32")))
 
 
 def test_a_sample_includes_the_ragged_end():
