@@ -216,6 +216,9 @@ class _Maker:
         yield "depth stride", op("STRIDED_SLICE", [(6, 4), [0, 0], [6, 4], [1, 2]], (6, 2))
         for kind, operands in (("RESHAPE", [[4, 6]]), ("TRANSPOSE", [[1, 0]])):
             yield "no scale", op(kind, [Tensor((6, 4), "int8"), *operands], Tensor((4, 6), "int8"))
+        nibbles = replace(self.constant((5, 4)), dtype="int4")
+        yield "from int4", op("DEQUANTIZE", [nibbles], Tensor((5, 4), "float32"))
+        yield "int4 weights", op("FULLY_CONNECTED", [(6, 4), nibbles, self.bias(5)], (6, 5))
         yield "a scalar", op("MUL", [x, ()], x)
         yield "a constant scalar", op("MUL", [x, self.constant(())], x)
         yield "two index axes", op("SCATTER_ND", [[[0, 1], [2, 3]], (2,), [6, 4]], (6, 4))

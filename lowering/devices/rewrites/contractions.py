@@ -10,7 +10,7 @@ import numpy as np
 from lowering.devices.rewrites.axes import reshaped, sliced
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
-from lowering.graph.ir import Op, Quantization, Tensor
+from lowering.graph.ir import Op, Quantization, Shape, Tensor
 from lowering.graph.operation import ACTIVATION
 
 # Past this many groups or batches, the copies of an op cost more than the device gains.
@@ -18,36 +18,40 @@ MAX_COPIES = 32
 
 
 def matmul_as_fully_connected(op: Op, out: Builder) -> Tensor | None:
-    """a @ b == fully_connected(a, transpose(b)), once for each matrix of b."""
+    """a @ b == fully_connected(a, transpose(b)): once if b is one matrix, else for each product."""
     if op.kind != "BATCH_MATMUL":
         return None
     left, right = op.operands
-    batch = math.prod(right.shape[:-2])
-    if batch > 1 and (batch > MAX_COPIES or math.prod(op.output.shape[:-2]) != batch):
+    batch = op.output.shape[:-2]
+    is_single = math.prod(right.shape[:-2]) == 1
+    if not is_single and math.prod(batch) > MAX_COPIES:
         return None
     if right.quantization is not None and np.any(right.quantization.zero_points):
         return None
     left = _swapped(left, out) if op.options["adj_x"] else left
     right = right if op.options["adj_y"] else _swapped(right, out)
-    shared = math.prod(left.shape[:-2]) == 1
-    rows = _matrices(left, 1, out) * batch if shared else _matrices(left, batch, out)
+    sides = ([_rows(t, out)] if is_single else _matrices(t, batch, out) for t in (left, right))
     grid = op.output.quantization
     products = [
         out.op("FULLY_CONNECTED", x, weights, _zero_bias(x, weights, out), quantization=grid)
-        for x, weights in zip(rows, _matrices(right, batch, out), strict=True)
+        for x, weights in zip(*sides, strict=True)
     ]
-    return out.op("CONCATENATION", *products, axis=0) if batch > 1 else products[0]
+    return products[0] if is_single else out.op("CONCATENATION", *products, axis=0)
 
 
 def _swapped(tensor: Tensor, out: Builder) -> Tensor:
     return out.op("TRANSPOSE", tensor, [*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2])
 
 
-def _matrices(tensor: Tensor, count: int, out: Builder) -> list[Tensor]:
-    """The rows of `tensor`, in `count` equal parts."""
-    stack = reshaped(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]), out)
-    rows = stack.shape[0] // count
-    return [sliced(stack, 0, part * rows, rows, out) for part in range(count)]
+def _rows(tensor: Tensor, out: Builder) -> Tensor:
+    return reshaped(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]), out)
+
+
+def _matrices(tensor: Tensor, batch: Shape, out: Builder) -> list[Tensor]:
+    """The matrix of `tensor` at each position of `batch`, to which it broadcasts."""
+    *own, height, _ = tensor.shape
+    numbers = np.broadcast_to(np.arange(math.prod(own)).reshape(own), batch)
+    return [sliced(_rows(tensor, out), 0, int(n) * height, height, out) for n in numbers.flat]
 
 
 def _zero_bias(x: Tensor, weights: Tensor, out: Builder) -> Tensor:

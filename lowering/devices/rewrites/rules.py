@@ -30,6 +30,7 @@ RULES = (
     Rule("maximum and minimum", scalar.clamp_by_bounds, resizable=True),
     Rule("logistic form", scalar.tanh_gelu_by_logistic, resizable=True),
     Rule("logistic of a polynomial", scalar.erf_gelu_by_logistic, error=1e-6, resizable=True),
+    Rule("log of a sum", scalar.log_softmax_by_sum, resizable=True),
     Rule("product", scalar.as_product, resizable=True),
     Rule("PRELU", scalar.leaky_relu_as_prelu, resizable=True),
     Rule("SELECT", scalar.select_without_broadcast),

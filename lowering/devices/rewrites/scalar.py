@@ -59,6 +59,17 @@ def _gelu(op: Op, out: Builder, coefficients: Sequence[float]) -> Tensor | None:
     return out.op("MUL", x, out.op("LOGISTIC", out.op("MUL", x, polynomial)))
 
 
+def log_softmax_by_sum(op: Op, out: Builder) -> Tensor | None:
+    """log_softmax(x) == d - log(sum(exp(d))), where d = x - max(x)."""
+    if op.kind != "LOG_SOFTMAX" or op.output.dtype != "float32":
+        return None
+    x = op.operands[0]
+    last = [x.rank - 1]
+    shifted = out.op("SUB", x, out.op("REDUCE_MAX", x, last, keep_dims=True))
+    total = out.op("SUM", out.op("EXP", shifted), last, keep_dims=True)
+    return out.op("SUB", shifted, out.op("LOG", total))
+
+
 def as_product(op: Op, out: Builder) -> Tensor | None:
     """square(x) == x * x, and -x == x * -1."""
     if op.kind not in ("SQUARE", "NEG") or op.output.quantization is not None:

@@ -1,10 +1,13 @@
 import random
+import re
+from pathlib import Path
 
 import pytest
 
 from grammar.diagnostics import CompileError
 from lowering.devices.facts import FACTS
 from lowering.devices.placement import place
+from lowering.devices.profile import Costs
 from lowering.devices.profile_file import builtin_names, load_profile
 from tests.support.devices import chain, profile_file, profile_text, targets
 
@@ -31,6 +34,14 @@ def test_every_fact_is_used_by_a_built_in_profile():
     limits = [limit for name in builtin_names() for limit in load_profile(name).limits]
     used = {condition.fact for limit in limits for condition in (*limit.when, *limit.require)}
     assert FACTS.keys() - used == set()
+
+
+def test_the_manual_has_every_fact_and_a_profile_that_loads(tmp_path):
+    manual = (Path(__file__).parents[3] / "docs" / "devices.md").read_text("utf-8")
+    assert [name for name in FACTS if f"`{name}`" not in manual] == []
+    (tmp_path / "acme.toml").write_text(re.search("```toml\n(.*?)```", manual, re.S)[1])
+    acme = load_profile(str(tmp_path / "acme.toml"))
+    assert (acme.name, acme.costs, len(acme.limits)) == ("acme", Costs(), 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])

@@ -55,6 +55,12 @@ CASES = {
     ),
     "tanh GELU": ("nnapi@27", lambda s: s.GELU(s.x(5, 7), approximate=True), "MUL ADD LOGISTIC"),
     "erf GELU": ("mediatek", lambda s: s.GELU(s.x(5, 7)), "MUL ADD LOGISTIC"),
+    "log softmax": ("gpu", lambda s: s.LOG_SOFTMAX(s.x(5, 7)), "REDUCE_MAX SUB EXP SUM LOG"),
+    "crossed batches": (
+        "nnapi",
+        lambda s: s.BATCH_MATMUL(s.x(3, 1, 5, 7), s.x(2, 7, 4)),
+        "TRANSPOSE RESHAPE SLICE FULLY_CONNECTED CONCATENATION",
+    ),
     "square": ("nnapi", lambda s: s.SQUARE(s.x(5, 7)), "MUL"),
     "negation": ("mediatek", lambda s: s.NEG(s.x(5, 7)), "MUL"),
     "int8 leaky": (
@@ -182,7 +188,7 @@ def test_reshapes_between_merged_ops_cancel():
 @pytest.mark.parametrize("device", ["nnapi@28", "gpu", "mediatek"])
 def test_random_graphs_keep_their_values_and_no_rule_fails_its_check(device):
     devices, rewrites = targets(device), 0
-    for seed in range(40):
+    for seed in range(80):
         s = RandomSketch(seed)
         graph = s.build(8)
         rewritten, notes = rewrite(graph, devices)
@@ -198,6 +204,12 @@ def test_an_op_stays_whole_where_it_is_taken_or_its_parts_are_not(tmp_path):
     no_logistic = profile_file(tmp_path, "toy", ["MUL", "ADD"])
     for devices in (targets("gpu,nnapi"), targets(no_logistic), targets("nnapi", off=["nnapi"])):
         assert rewrite(graph, devices) == (graph, [])
+
+
+def test_too_many_batches_stay_one_product():
+    s = Sketch()
+    graph = s.done(s.BATCH_MATMUL(s.x(33, 6, 4), s.x(33, 4, 5)))
+    assert rewrite(graph, targets("nnapi")) == (graph, [])
 
 
 def test_the_erf_form_says_that_it_is_approximate_and_keeps_its_bound():
