@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from grammar.diagnostics import BadInput
-from lowering.fuse.facts import IMAGE_OPS, PREFERRED_RANK, without_units
+from lowering.fuse.facts import IMAGE_OPS, PREFERRED_RANK, has_as_many_axes
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Shape, Tensor
 
@@ -59,7 +59,7 @@ def _image_shapes(graph: Graph, names: Collection[str]) -> dict[str, Shape]:
 
 
 def absorb_reshapes(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
-    """Gives an input or output the shape that it is reshaped to or from, where that says more."""
+    """Gives an input or output the shape that it is reshaped to or from, unless that loses axes."""
     producers, consumers = graph.producers(), graph.consumers()
 
     def is_image(tensor: Tensor) -> bool:
@@ -68,22 +68,22 @@ def absorb_reshapes(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
             near += [*consumers[op.output], *filter(None, [producers.get(op.operands[0])])]
         return tensor.rank == 4 and any(op.kind in IMAGE_OPS for op in near)
 
-    def says_more(inner: Tensor, outer: Tensor) -> bool:
-        if outer.rank <= 1:
-            return 1 <= inner.rank <= PREFERRED_RANK
-        return len(without_units(inner.shape)) > len(without_units(outer.shape)) and is_image(inner)
+    def says_as_much(inner: Tensor, outer: Tensor) -> bool:
+        return 1 <= inner.rank <= PREFERRED_RANK and (
+            has_as_many_axes(inner, outer) or is_image(inner)
+        )
 
     inputs, outputs = dict(graph.inputs), dict(graph.outputs)
     for key, tensor in graph.outputs.items():
         op = producers.get(tensor)
         if op and op.kind == "RESHAPE" and key not in fixed_shapes:
-            outputs[key] = op.operands[0] if says_more(op.operands[0], tensor) else tensor
+            outputs[key] = op.operands[0] if says_as_much(op.operands[0], tensor) else tensor
     exposed = {*graph.outputs.values(), *outputs.values()}
     for key, tensor in graph.inputs.items():
         readers = consumers[tensor]
         if key in fixed_shapes or tensor in exposed or len(readers) != 1:
             continue
-        if readers[0].kind == "RESHAPE" and says_more(readers[0].output, tensor):
+        if readers[0].kind == "RESHAPE" and says_as_much(readers[0].output, tensor):
             inputs[key] = readers[0].output
     # State that is fed back keeps one shape.
     for key in inputs.keys() & outputs.keys():

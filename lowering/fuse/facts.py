@@ -15,6 +15,7 @@ PREFERRED_RANK = 4
 LOWEST = -1e30
 VIEWS = ("RESHAPE", "TRANSPOSE")
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
+SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
 POOLS = ("MAX_POOL_2D", "AVERAGE_POOL_2D")
 IMAGE_OPS = (*CONVOLUTIONS, *POOLS, "RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR")
 JUMPS = frozenset({"FLOOR", "CEIL", "ROUND", "SIGN", "FLOOR_DIV", "FLOOR_MOD"})
@@ -45,6 +46,10 @@ def with_rank(shape: Shape, rank: int) -> Shape:
 
 def without_units(shape: Shape) -> Shape:
     return tuple(extent for extent in shape if extent != 1)
+
+
+def has_as_many_axes(tensor: Tensor, other: Tensor) -> bool:
+    return len(without_units(tensor.shape)) >= len(without_units(other.shape))
 
 
 def last_two_swapped(matrix: Tensor) -> list[int]:

@@ -35,7 +35,13 @@ SIMPLIFY = (
 # Weights are scaled only once the chain after them is merged, so that they are copied once.
 FOLD = (*SIMPLIFY, *folding.RULES, *masks.RULES)
 # These hide an op inside another, where the rules above would not see it.
-FUSE = (*shapes.RULES, clamps.fuse_activation, *padding.RULES, slices.join_into_split)
+FUSE = (
+    *shapes.RULES,
+    clamps.fuse_activation,
+    *padding.RULES,
+    slices.join_into_split,
+    shapes.reshape_the_operands,
+)
 
 
 def optimize(graph: Graph, *, fixed_shapes: Collection[str] = ()) -> Graph:

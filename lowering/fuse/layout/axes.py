@@ -38,7 +38,7 @@ def carry_reduction(walk: Walk, op: Op) -> list[Value] | None:
     value, axes = walk.value(x), [axis % x.rank for axis in integers(op, 1)]
     stored = next(frame.shapes([axis in axes for axis in frame.axes], [value.stored.shape]))
     reduced = [axis for axis, (_, is_reduced) in enumerate(stored) if is_reduced]
-    if not reduced or len(stored) > max(PREFERRED_RANK, x.rank):
+    if not reduced or not _is_gain(value, stored, x):
         return None
     source = walk.out.reshape(value.stored, [extent for extent, _ in stored])
     return [Value(walk.out.copy(op, [source, reduced])[0], frame.order(frame.without(axes)))]
@@ -65,7 +65,7 @@ def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
         return None
     extents = [frame.resized(part.shape) for part in parts]
     stored = _stored_shape(frame, active, walk.value(lead).stored)
-    if len(stored) > max(PREFERRED_RANK, lead.rank) or not walk.may_impose(
+    if not _is_gain(walk.value(lead), stored, lead) or not walk.may_impose(
         lead, frame, parts, extents
     ):
         return None
@@ -81,6 +81,13 @@ def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
         Value(result, frame.order(frame.resized(old.shape)))
         for result, old in zip(walk.out.copy(op, operands, **options), op.outputs, strict=True)
     ]
+
+
+def _is_gain(value: Value, stored: Labelled, x: Tensor) -> bool:
+    """Whether an op is better off in the shape `stored` than in its own, that of x."""
+    if value.order.is_plain and x.rank <= PREFERRED_RANK:
+        return tuple(extent for extent, _ in stored) == value.stored.shape
+    return len(stored) <= max(PREFERRED_RANK, x.rank)
 
 
 def _stored_shape(frame: Frame, active: Sequence[int], stored: Tensor) -> Labelled:

@@ -82,7 +82,8 @@ def carry_pool(walk: Walk, op: Op) -> list[Value] | None:
     Windows that do not overlap slide along just the last digit of their axis.
     """
     x = op.operands[0]
-    if not (frame := walk.frame(x)) or not {1, 2} <= set(frame.axes):
+    frame = None if walk.value(x).order.is_plain else walk.frame(x)
+    if not frame or not {1, 2} <= set(frame.axes):
         return None
     extents, sliding = list(frame.extents), []
     for axis, slide in enumerate(slides(op.options, None), 1):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from lowering.fuse.facts import IMAGE_OPS, POOLS, VIEWS, integers
+from lowering.fuse.facts import IMAGE_OPS, POOLS, SOFTMAXES, VIEWS, has_as_many_axes, integers
 from lowering.fuse.layout.axes import (
     ONE_AXIS,
     PER_AXIS,
@@ -31,7 +31,6 @@ POLICIES = (Policy.IF_FREE, Policy.ALWAYS, Policy.NEVER)
 TRANSPOSE_COST = 10
 # A product with a constant on the left takes no bias or activation, so it costs nearly as much.
 UNFUSED_PRODUCT_COST = 9
-SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
 SHAPELESS = frozenset({*VIEWS, *ELEMENTWISE, *SOFTMAXES})
 
 
@@ -83,19 +82,12 @@ def _attempt(
 
 
 def _sink(graph: Graph, walk: Walk) -> Graph:
-    shaped = (op for op in graph.ops if op.kind not in SHAPELESS)
-    needs_its_shape = {tensor for op in shaped for tensor in op.operands}
-    borders = _borders_beside_windows(graph)
+    borders, settled = _borders_beside_windows(graph), _settled_views(graph)
     for op in graph.ops:
         walk.out.spans, walk.out.steps = op.spans, op.steps
         values = CARRIERS[op.kind](walk, op) if op not in borders and _can_carry(walk, op) else None
         walk.values.update(zip(op.outputs, values or _keep(walk, op), strict=True))
-        # A reshape that must be made anyway is no use to the element-wise ops beside it.
-        if (
-            op.kind in VIEWS
-            and op.output in needs_its_shape
-            and walk.value(op.output).order.is_plain
-        ):
+        if op in settled and walk.value(op.output).order.is_plain:
             walk.values[op.output] = Value.of(walk.tensor(op.output))
     producers, outputs = graph.producers(), {}
     for key, tensor in graph.outputs.items():
@@ -103,6 +95,19 @@ def _sink(graph: Graph, walk: Walk) -> Graph:
             walk.out.spans, walk.out.steps = last.spans, last.steps
         outputs[key] = walk.tensor(tensor)
     return walk.out.finish(graph.inputs, outputs)
+
+
+def _settled_views(graph: Graph) -> set[Op]:
+    """Views that need not sink: they lose no axis, and an input or a reader wants them."""
+    given = set(graph.inputs.values())
+    wanted = {tensor for op in graph.ops if op.kind not in SHAPELESS for tensor in op.operands}
+    return {
+        op
+        for op in graph.ops
+        if op.kind in VIEWS
+        and has_as_many_axes(op.output, op.operands[0])
+        and (op.operands[0] in given or op.output in wanted)
+    }
 
 
 def _borders_beside_windows(graph: Graph) -> set[Op]:
@@ -120,7 +125,7 @@ def _can_carry(walk: Walk, op: Op) -> bool:
     if op.kind not in CARRIERS or all(map(walk.is_static, op.operands)):
         return False
     movable = OPERATIONS["TRANSPOSE"].dtypes
-    tensors = (*op.operands, *op.outputs)
+    tensors = (*(op.operands[:1] if op.kind in VIEWS else op.operands), *op.outputs)
     return all(t.size and t.dtype in movable and not is_per_channel(t) for t in tensors)
 
 

@@ -63,9 +63,10 @@ class Walk:
         return max(operands, key=appeal)
 
     def frame(self, x: Tensor) -> Frame | None:
-        """The frame of x, if an op along its axes gains from it: a transpose, or a lower rank."""
+        """The frame of x, if an op along its axes may gain: a transpose, a reshape or a rank."""
         value = self.value(x)
-        gains = x.rank > PREFERRED_RANK if value.order.is_plain else self.may_sink(x)
+        gains = x.rank > PREFERRED_RANK or value.stored.shape != x.shape
+        gains = gains if value.order.is_plain else self.may_sink(x)
         return Frame.of(value, x.shape) if gains else None
 
     def may_sink(self, tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from lowering.fuse.facts import (
 )
 from lowering.fuse.rules import affine
 from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, can_regroup, is_moderate
+from lowering.fuse.rules.clamps import clamp_of
 from lowering.fuse.weights import Layer, layer_of, linear_layer
 from lowering.graph.ir import Op, Tensor
 
@@ -55,6 +56,24 @@ def scale_an_earlier_layer(graph: Editor, op: Op) -> Tensor | None:
     layer = linear_layer(path[-1])
     scaled = _folded(graph, layer, step) if layer else None
     return scaled and graph.replay(path[:-1], scaled)
+
+
+@rule("MUL", "DIV")
+def scale_the_smaller_side(graph: Editor, op: Op) -> Tensor | None:
+    """(q @ k) * s == (q * s) @ k, and a long sequence has far more scores than queries."""
+    step = affine_of(op)
+    product = graph.made_by(step.x, "BATCH_MATMUL") if step and graph.is_private(step.x) else None
+    if not step or not product or step.scale.size != 1 or not is_moderate(step.scale):
+        return None
+    operands = list(product.operands)
+    side = operands.index(min(operands, key=lambda x: 0 if x.data is not None else x.size))
+    is_cheaper = operands[side].data is not None or 2 * operands[side].size <= op.output.size
+    if not is_cheaper or operands[side].dtype != "float32" or feeds_a_jump(graph, op.output):
+        return None
+    if operands[side].data is None and any(map(clamp_of, graph.readers(op.output))):
+        return None  # the activation fuses into this op, and not into the product
+    operands[side] = graph.op("MUL", operands[side], step.scale.item())
+    return graph.remake(product, operands)
 
 
 @rule("FULLY_CONNECTED", "CONV_2D")
@@ -108,4 +127,10 @@ def fuse_run_time_bias(graph: Editor, op: Op) -> Tensor | None:
     return None
 
 
-RULES = (fold_into_layer, scale_an_earlier_layer, fold_from_before, fuse_run_time_bias)
+RULES = (
+    fold_into_layer,
+    scale_an_earlier_layer,
+    scale_the_smaller_side,
+    fold_from_before,
+    fuse_run_time_bias,
+)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import integers, without_units
-from lowering.graph.ir import Op, Tensor
+from lowering.fuse.facts import PREFERRED_RANK, SOFTMAXES, integers, without_units
+from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.operation import broadcast
 from lowering.graph.table import ELEMENTWISE, REDUCTIONS, takes
 
@@ -47,6 +47,35 @@ def choose_keep_dims(graph: Editor, op: Op) -> Tensor | None:
         return None
     other = graph.remake(reduction, reduction.inputs, keep_dims=not reduction.options["keep_dims"])
     return other if other.shape == shape else None
+
+
+@rule("RESHAPE")
+def reshape_the_operands(graph: Editor, op: Op) -> Tensor | None:
+    """reshape(f(x)) == f(reshape(x)), which saves a reshape if x is reshaped anyway."""
+    x, shape = op.operands[0], op.output.shape
+    above = graph.made_by(x, *BROADCASTING, *SOFTMAXES)
+    if not above or not graph.is_private(x) or len(shape) > PREFERRED_RANK:
+        return None
+    if above.kind in SOFTMAXES and shape[-1:] != x.shape[-1:]:
+        return None
+    spanning = [tensor for tensor in above.operands if tensor.size > 1 or tensor.rank > len(shape)]
+    if not spanning or any(tensor.size != x.size for tensor in spanning):
+        return None
+    # One operand may need a new reshape if it is an input, which can then take that shape.
+    costly = {tensor for tensor in spanning if not _is_reshaped(graph, tensor, shape)}
+    if len(costly) > (not graph.is_output(op.output)) or any(map(graph.producer, costly)):
+        return None
+    return graph.remake(
+        above, [graph.reshape(t, shape) if t in spanning else t for t in above.operands]
+    )
+
+
+def _is_reshaped(graph: Editor, tensor: Tensor, shape: Shape) -> bool:
+    """Whether it can be had in `shape` without one more reshape."""
+    source = graph.before_reshapes(tensor)
+    if source.shape == shape or (source is not tensor and graph.is_private(tensor)):
+        return True
+    return any(op.kind == "RESHAPE" and op.output.shape == shape for op in graph.readers(source))
 
 
 @rule(*BROADCASTING)

@@ -67,7 +67,7 @@ def test_a_pad_and_a_crop_before_the_transpose_move_beside_the_convolution():
     cropped = s.SLICE(s.x(3, 8, 7), [0, 0, 0], [3, 7, 7])
     image = s.TRANSPOSE(s.RESHAPE(s.PAD(cropped, [[0, 0], [0, 0], [1, 1]]), [3, -1]), [1, 0])
     y = s.CONV_2D(s.RESHAPE(image, [1, 7, 9, 3]), s.normal(2, 3, 3, 3), s.normal(2), stride_h=2)
-    assert optimized_kinds(s, y) == ["RESHAPE", "TRANSPOSE", "PAD", "CONV_2D"]
+    assert optimized_kinds(s, y) == ["TRANSPOSE", "PAD", "CONV_2D"]
 
 
 def test_every_other_pixel_becomes_a_stride():

@@ -162,6 +162,22 @@ def a_score_scale_goes_into_the_projection(s):
     return s.MUL(s.BATCH_MATMUL(dense(s, s.x(3, 4)), s.TRANSPOSE(s.x(7, 5), [1, 0])), 0.3)
 
 
+@becomes("MUL BATCH_MATMUL")
+def few_queries_are_scaled_instead_of_many_scores(s):
+    return s.DIV(s.BATCH_MATMUL(s.x(9, 2), s.x(2, 8)), 3.0)
+
+
+@becomes("MUL MEAN")
+def an_input_takes_the_shape_that_its_readers_want(s):
+    x = s.x(1, 12)
+    return s.MEAN(s.RESHAPE(s.MUL(x, x), [3, 4]), [1])
+
+
+@becomes("MEAN")
+def a_reduction_runs_on_the_axes_that_were_merged_for_it(s):
+    return s.MEAN(s.RESHAPE(s.x(1, 3, 5, 4), [15, 4]), [0])
+
+
 @becomes("FULLY_CONNECTED BATCH_MATMUL MUL")
 def a_square_is_not_scaled_through_one_factor(s):
     y = dense(s, s.x(3, 4))
@@ -173,7 +189,7 @@ def a_transposed_product_swaps_its_factors(s):
     return s.TRANSPOSE(s.BATCH_MATMUL(s.x(2, 3, 4), s.x(2, 5, 4), adj_y=True), [0, 2, 1])
 
 
-@becomes("RESHAPE FULLY_CONNECTED RESHAPE")
+@becomes("FULLY_CONNECTED")
 def a_constant_matrix_times_a_column(s):
     return s.BATCH_MATMUL(s.normal(5, 4), s.x(4, 1))
 
