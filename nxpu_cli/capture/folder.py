@@ -11,7 +11,7 @@ from typing import Any
 
 from nxpu_cli.capture.inference import Program
 from nxpu_cli.capture.layout import Table, lay_out
-from nxpu_cli.capture.memory import Pieces, chunks_of, from_host, same_bytes
+from nxpu_cli.capture.memory import Pieces, Written, chunks_of, from_host, same_bytes
 from nxpu_cli.capture.sources import Kind, Role, Source
 
 MANIFEST = "pipeline.toml"
@@ -50,7 +50,8 @@ def samples_of(program: Program) -> list[Sample]:
 def is_carried(source: Source, run: int, program: Program) -> bool:
     start = program.routine.starts[run - 1]
     launches = range(start, start + program.routine.length)
-    return all(getattr(piece.origin, "launch", -1) in launches for piece in source.versions[run])
+    origins = (piece.origin for piece in source.versions[run])
+    return all(isinstance(origin, Written) and origin.launch in launches for origin in origins)
 
 
 def has_the_constants(program: Program, run: int) -> bool:

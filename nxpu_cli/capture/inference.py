@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from grammar.diagnostics import BadInput, CompileError, Unsupported
+from grammar.diagnostics import BadInput, Unsupported
 from grammar.limits import recursion_room
 from lowering.launch.names import quoted, suggest
 from lowering.launch.weights import scalars_in
@@ -61,7 +61,9 @@ class Program:
 class RunsDiffer(Unsupported):
     """`buffers` are filled differently from run to run."""
 
-    buffers: list[Buffer]
+    def __init__(self, message: str, buffers: list[Buffer], help: str) -> None:
+        super().__init__(message, help=help)
+        self.buffers = buffers
 
 
 @recursion_room()
@@ -260,13 +262,11 @@ def check_sources(sources: Sequence[Source]) -> None:
     origins = [piece.origin for pieces in source.versions for piece in pieces]
     foreign = [origin.what for origin in origins if isinstance(origin, Foreign)]
     advice = f"`--input {source.name}` makes it an input of the model; --runs chooses other runs"
-    error: CompileError = Unsupported(f"`{source.name}` {source.kind.value}", help=advice)
-    if source.kind is Kind.FOREIGN:
-        error = Unsupported(f"`{source.name}` comes from {foreign[0]}", help=advice)
-    elif source.kind is Kind.DIFFERS:
-        error = RunsDiffer(str(error), help=advice)
-        error.buffers = [each.buffer for each in unknown if each.kind is Kind.DIFFERS]
-    raise error
+    cause = f"comes from {foreign[0]}" if source.kind is Kind.FOREIGN else source.kind.value
+    if source.kind is Kind.DIFFERS:
+        buffers = [each.buffer for each in unknown if each.kind is Kind.DIFFERS]
+        raise RunsDiffer(f"`{source.name}` {cause}", buffers, advice)
+    raise Unsupported(f"`{source.name}` {cause}", help=advice)
 
 
 def check_program(program: Program) -> None:

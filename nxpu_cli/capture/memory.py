@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from nxpu_cli.capture.events import CHUNK_BYTES, Buffer, Content, Range
@@ -74,12 +74,11 @@ def joined(pieces: Iterable[Piece[Value]]) -> tuple[Piece[Value], ...]:
     result: list[Piece[Value]] = []
     for piece in pieces:
         is_zero = isinstance(piece.origin, Zeros)
-        last = result[-1] if result else None
-        if last and last.origin == piece.origin:  # noqa: SIM102
-            if is_zero or last.offset + last.size == piece.offset:
-                result[-1] = replace(last, size=last.size + piece.size)
-                continue
-        result.append(replace(piece, offset=0) if is_zero else piece)
+        last = result[-1] if result and result[-1].origin == piece.origin else None
+        if last and (is_zero or last.offset + last.size == piece.offset):
+            result[-1] = Piece(last.origin, last.offset, last.size + piece.size)
+        else:
+            result.append(Piece(piece.origin, 0, piece.size) if is_zero else piece)
     return tuple(result)
 
 
