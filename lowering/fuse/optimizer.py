@@ -16,7 +16,9 @@ from lowering.fuse.rules import (
     folding,
     masks,
     padding,
+    pointwise,
     products,
+    reductions,
     shapes,
     slices,
 )
@@ -29,8 +31,8 @@ SIMPLIFY = (
     *conversions.RULES,
     *affine.RULES,
     *clamps.RULES,
+    *reductions.RULES,
     *products.RULES,
-    padding.stride_as_a_convolution,
 )
 # Weights are scaled only once the chain after them is merged, so that they are copied once.
 FOLD = (*SIMPLIFY, *folding.RULES, *masks.RULES)
@@ -41,6 +43,7 @@ FUSE = (
     *padding.RULES,
     slices.join_into_split,
     shapes.reshape_the_operands,
+    shapes.reshape_before_transposing,
 )
 
 
@@ -54,7 +57,7 @@ def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
     graph = replace(graph, ops=tuple(map(_optimize_subgraphs, graph.ops)))
     graph = Editor(graph).rewrite([*SIMPLIFY, border_after_transposing]).graph()
     graph = propagate_layouts(graph)
-    graph = Editor(graph).rewrite(SIMPLIFY).rewrite(FOLD).rewrite(FUSE).graph()
+    graph = Editor(graph).rewrite([*SIMPLIFY, *pointwise.RULES]).rewrite(FOLD).rewrite(FUSE).graph()
     return absorb_reshapes(graph, fixed_shapes)
 
 

@@ -57,11 +57,11 @@ class ValueBuilder(Builder):
 
 def _transposition(value: Value, shape: Shape) -> Transposition:
     """A shape to transpose from, and the permutation. It keeps the axes at hand if it can."""
-    forms = [_keeping_source(value, shape), _keeping_target(value.order, shape)]
+    forms = [_keeping_source(value, shape), transposition_to(value.order, shape)]
     usable = [form for form in forms if form and len(form[0]) <= PREFERRED_RANK]
     if usable:
         return max(usable, key=lambda form: len(form[0]))
-    fewest = _keeping_target(value.order, tuple(digit.extent for digit in value.order.digits))
+    fewest = transposition_to(value.order, tuple(digit.extent for digit in value.order.digits))
     assert fewest is not None
     return fewest
 
@@ -84,7 +84,8 @@ def _keeping_source(value: Value, shape: Shape) -> Transposition | None:
     return source, [next(units if extent == 1 else long) for extent in pattern]
 
 
-def _keeping_target(order: Order, shape: Shape) -> Transposition | None:
+def transposition_to(order: Order, shape: Shape) -> Transposition | None:
+    """A shape and a permutation that give exactly `shape`, if there are such."""
     if not (places := _places(order, shape)):
         return None
     source, permutation = list(shape), list(range(len(shape)))

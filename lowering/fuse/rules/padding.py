@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import LOWEST, POOLS, activation, with_rank
+from lowering.fuse.facts import LOWEST, POOLS
 from lowering.fuse.rules.clamps import bounds
 from lowering.fuse.rules.slices import fill_of, margins_of, picked_by
 from lowering.graph.ir import Op, Tensor
@@ -21,12 +21,12 @@ def _window(op: Op) -> tuple[Slide, Slide]:
 def _thinning(graph: Editor, image: Tensor) -> tuple[Tensor, list[int]] | None:
     """What `image` is cut from and the steps, if only rows and columns go, but not the first."""
     cut = graph.made_by(image, "SLICE", "STRIDED_SLICE")
-    picked = picked_by(cut) if cut and image.rank in (3, 4) and image.size else None
+    picked = picked_by(cut) if cut and image.size else None
     if not cut or not picked or any(run.start or run.step < 0 for run in picked):
         return None
-    before, after = with_rank(cut.operands[0].shape, 4), with_rank(image.shape, 4)
+    before, after = cut.operands[0].shape, image.shape
     is_spatial = (before[0], before[3]) == (after[0], after[3])
-    return (cut.operands[0], [run.step for run in picked[-3:-1]]) if is_spatial else None
+    return (cut.operands[0], [run.step for run in picked[1:3]]) if is_spatial else None
 
 
 @rule("CONV_2D", "DEPTHWISE_CONV_2D", *POOLS)
@@ -50,31 +50,6 @@ def crop_implicitly(graph: Editor, op: Op) -> Tensor | None:
             return None
     source = graph.remake(pad, [x, *pad.inputs[1:]]) if pad else x
     return graph.remake(op, [source, *op.inputs[1:]], **strides)
-
-
-@rule("FULLY_CONNECTED")
-def stride_as_a_convolution(graph: Editor, op: Op) -> Tensor | None:
-    """A product over the channels of every other pixel is a 1x1 convolution with a stride."""
-    image, weights = graph.before_reshapes(op.operands[0]), op.operands[1]
-    found = _thinning(graph, image)
-    is_plain = weights.data is not None and weights.dtype == "float32" and len(op.operands) == 3
-    if not found or not is_plain or image.shape[-1] != weights.shape[1] or min(found[1]) < 2:
-        return None
-    x, steps = found
-    if [-(-n // step) for n, step in zip(x.shape[-3:-1], steps, strict=True)] != [
-        *image.shape[-3:-1]
-    ]:
-        return None
-    product = graph.op(
-        "CONV_2D",
-        graph.reshape(x, with_rank(x.shape, 4)),
-        graph.reshape(weights, (weights.shape[0], 1, 1, weights.shape[1])),
-        op.operands[2],
-        stride_h=steps[0],
-        stride_w=steps[1],
-        fused_activation_function=activation(op),
-    )
-    return graph.reshape(product, op.output.shape)
 
 
 def _neutral_pad(graph: Editor, op: Op) -> Op | None:

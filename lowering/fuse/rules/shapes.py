@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import PREFERRED_RANK, SOFTMAXES, integers, without_units
+from lowering.fuse.facts import PREFERRED_RANK, SOFTMAXES, integers
+from lowering.fuse.layout.strides import Order
+from lowering.fuse.layout.values import transposition_to
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.operation import broadcast
 from lowering.graph.table import ELEMENTWISE, REDUCTIONS, takes
@@ -39,17 +41,6 @@ def drop_idle_resizing(graph: Editor, op: Op) -> Tensor | None:
 
 
 @rule("RESHAPE")
-def choose_keep_dims(graph: Editor, op: Op) -> Tensor | None:
-    """A reduction can keep or drop its axes by itself."""
-    x, shape = op.operands[0], op.output.shape
-    reduction = graph.made_by(x, *REDUCTIONS)
-    if not reduction or not graph.is_private(x) or without_units(x.shape) != without_units(shape):
-        return None
-    other = graph.remake(reduction, reduction.inputs, keep_dims=not reduction.options["keep_dims"])
-    return other if other.shape == shape else None
-
-
-@rule("RESHAPE")
 def reshape_the_operands(graph: Editor, op: Op) -> Tensor | None:
     """reshape(f(x)) == f(reshape(x)), which saves a reshape if x is reshaped anyway."""
     x, shape = op.operands[0], op.output.shape
@@ -68,6 +59,22 @@ def reshape_the_operands(graph: Editor, op: Op) -> Tensor | None:
     return graph.remake(
         above, [graph.reshape(t, shape) if t in spanning else t for t in above.operands]
     )
+
+
+@rule("RESHAPE")
+def reshape_before_transposing(graph: Editor, op: Op) -> Tensor | None:
+    """Axes that are split after a transpose can be split before it, by an input or a reshape."""
+    x = op.operands[0]
+    above = graph.made_by(x, "TRANSPOSE")
+    if not above or not graph.is_private(x) or op.output.rank > PREFERRED_RANK or not x.size:
+        return None
+    source = above.operands[0]
+    is_input = not graph.producer(source) and not graph.is_output(op.output)
+    if not graph.is_private(source) or not (is_input or graph.made_by(source, "RESHAPE")):
+        return None
+    order = Order.plain(x.size).transposed(source.shape, integers(above, 1))
+    form = transposition_to(order, op.output.shape) if order else None
+    return graph.remake(above, [graph.reshape(source, form[0]), form[1]]) if form else None
 
 
 def _is_reshaped(graph: Editor, tensor: Tensor, shape: Shape) -> bool:
@@ -119,7 +126,6 @@ RULES = (
     merge_reshapes,
     reshape_instead_of_transpose,
     drop_idle_resizing,
-    choose_keep_dims,
     broadcast_implicitly,
     shrink_repeated_constant,
 )

@@ -70,9 +70,16 @@ def test_a_pad_and_a_crop_before_the_transpose_move_beside_the_convolution():
     assert optimized_kinds(s, y) == ["TRANSPOSE", "PAD", "CONV_2D"]
 
 
-def test_every_other_pixel_becomes_a_stride():
+@pytest.mark.parametrize(
+    "thin",
+    [
+        lambda s, x: s.STRIDED_SLICE(x, [0] * 4, [1, 5, 6, 8], [1, 1, 2, 2]),
+        lambda s, x: s.SLICE(s.RESHAPE(x, [15, 8, 2]), [0, 0, 0], [15, 4, 1]),
+    ],
+)
+def test_every_other_pixel_becomes_a_stride(thin):
     s = Planar()
-    thinned = s.STRIDED_SLICE(s.conv(s.x(1, 3, 6, 7), 5), [0] * 4, [1, 5, 6, 7], [1, 1, 2, 2])
+    thinned = thin(s, s.conv(s.x(1, 3, 6, 8), 5))
     y = s.RESHAPE(s.BATCH_MATMUL(s.normal(4, 5), s.RESHAPE(thinned, [5, 12])), [1, 4, 3, 4])
     assert optimized_kinds(s, s.conv(y, 2)) == ["TRANSPOSE", *["CONV_2D"] * 3, "TRANSPOSE"]
 
@@ -83,6 +90,15 @@ def test_a_pool_over_stacked_planes_runs_on_the_image():
     pooled = s.MAX_POOL_2D(planes, filter_height=2, filter_width=2, stride_h=2, stride_w=2)
     expected = ["TRANSPOSE", "CONV_2D", "MAX_POOL_2D", "CONV_2D", "TRANSPOSE"]
     assert optimized_kinds(s, s.conv(s.RESHAPE(pooled, [1, 5, 2, 3]), 2)) == expected
+
+
+def test_a_first_product_over_channels_gives_the_input_its_axes():
+    s = Planar()
+    graph = s.done(s.conv(s.RESHAPE(s.BATCH_MATMUL(s.normal(4, 6), s.x(6, 20)), [1, 4, 4, 5]), 2))
+    optimized = optimize(graph)
+    assert kinds(optimized) == ["TRANSPOSE", "CONV_2D", "CONV_2D", "TRANSPOSE"]
+    assert optimized.inputs["x0"].shape == (1, 6, 4, 5)
+    assert_equivalent(graph, optimized, s.feeds)
 
 
 def test_the_same_product_alone_needs_no_transpose():

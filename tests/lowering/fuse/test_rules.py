@@ -173,6 +173,16 @@ def an_input_takes_the_shape_that_its_readers_want(s):
     return s.MEAN(s.RESHAPE(s.MUL(x, x), [3, 4]), [1])
 
 
+@becomes("SUM")
+def a_sum_in_two_stages(s):
+    return s.SUM(s.RESHAPE(s.SUM(s.x(2, 3, 4, 5), [2]), [1, 2, 3, 5]), [1, 3])
+
+
+@becomes("SUM REDUCE_MAX")
+def a_maximum_of_sums(s):
+    return s.REDUCE_MAX(s.SUM(s.x(2, 3, 4), [2]), [1])
+
+
 @becomes("MEAN")
 def a_reduction_runs_on_the_axes_that_were_merged_for_it(s):
     return s.MEAN(s.RESHAPE(s.x(1, 3, 5, 4), [15, 4]), [0])
