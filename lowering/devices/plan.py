@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from lowering.devices import records
 from lowering.devices.partition import Partition
 from lowering.devices.placement import Placement
 from lowering.devices.report import device_records, transfer_record
 from lowering.emit import tensor_names
-from lowering.graph.ir import Graph, Tensor
+from lowering.graph.ir import Graph, Op, Tensor
 from lowering.launch.tables import Table
 
 SCHEMA_VERSION = 1
@@ -87,9 +89,22 @@ def _pieces(
     read[-1].update(dict.fromkeys(tensor for tensor in (*loose, *unread) if tensor.data is None))
     results[-1] += loose
     return [
-        Graph({names[t]: t for t in inputs}, {names[t]: t for t in outputs}, tuple(ops))
+        Graph({names[t]: t for t in inputs}, {names[t]: t for t in outputs}, _copying(ops, outputs))
         for inputs, outputs, ops in zip(read, results, groups, strict=True)
     ]
+
+
+def _copying(ops: Sequence[Op], outputs: Sequence[Tensor]) -> tuple[Op, ...]:
+    """XNNPACK fails on dequantized weights that are a model's output, so those are copied out."""
+    leaving, copied = set(outputs), []
+    for op in ops:
+        if op.kind == "DEQUANTIZE" and op.operands[0].data is not None and op.output in leaving:
+            weights = Tensor(op.output.shape, op.output.dtype)
+            shape = Tensor((weights.rank,), "int32", np.array(weights.shape, np.int32))
+            copied += [replace(op, outputs=(weights,)), Op("RESHAPE", (weights, shape), op.outputs)]
+        else:
+            copied.append(op)
+    return tuple(copied)
 
 
 def parse_plan(table: Table) -> Plan:

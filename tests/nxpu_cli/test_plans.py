@@ -9,12 +9,12 @@ from lowering.emit import serialize
 from lowering.graph.ir import Graph
 from lowering.verify import interpreter
 from nxpu_cli.plans import open_plan, plan_files
-from tests.support.devices import targets, zigzag
+from tests.support.devices import grid, targets, zigzag
 from tests.support.graphs import Sketch
 
 
-def write_plan(folder, graph):
-    for name, contents in plan_files(place(graph, targets("mediatek,gpu"))).items():
+def write_plan(folder, graph, devices="mediatek,gpu"):
+    for name, contents in plan_files(place(graph, targets(devices))).items():
         (folder / name).write_bytes(contents)
     return folder / "plan.json"
 
@@ -80,6 +80,18 @@ def test_ends_that_no_op_touches_and_buffers_updated_in_place(tmp_path, with_ops
         outputs["x0"] = s.CEIL(s.TANH(x))
     graph = Graph(s.inputs, outputs, s.finish(s.inputs, outputs).ops)
     assert_same_as_unsplit(write_plan(tmp_path, graph), graph, s.feeds)
+
+
+def test_weights_may_be_dequantized_in_a_partition_of_their_own(tmp_path):
+    s = Sketch()
+    codes, scales = s.random.integers(-127, 128, (3, 5), np.int8), s.positive(3)
+    weights = s.DEQUANTIZE(s.constant(codes, grid(scales)))
+    graph = s.done(s.FULLY_CONNECTED(s.x(2, 5), weights, np.zeros(3, np.float32)))
+    path = write_plan(tmp_path, graph, "nnapi")
+    assert_same_as_unsplit(path, graph, s.feeds, xnnpack=False)
+    with open_plan(path) as plan:
+        expected = s.feeds["x0"] @ (codes * scales[:, None]).T
+        np.testing.assert_allclose(plan.run(s.feeds)["y0"], expected, rtol=1e-5)
 
 
 def test_a_plan_has_the_signature_of_the_whole_and_names_unchecked_profiles(tmp_path):

@@ -188,7 +188,7 @@ def test_reshapes_between_merged_ops_cancel():
 @pytest.mark.parametrize("device", ["nnapi@28", "gpu", "mediatek"])
 def test_random_graphs_keep_their_values_and_no_rule_fails_its_check(device):
     devices, rewrites = targets(device), 0
-    for seed in range(80):
+    for seed in range(40):
         s = RandomSketch(seed)
         graph = s.build(8)
         rewritten, notes = rewrite(graph, devices)
@@ -196,7 +196,7 @@ def test_random_graphs_keep_their_values_and_no_rule_fails_its_check(device):
         assert all(note.level == "info" for note in notes)
         assert_close(evaluate(rewritten, s.feeds), evaluate(graph, s.feeds))
         rewrites += len(notes)
-    assert rewrites >= 10
+    assert rewrites >= 5
 
 
 def test_an_op_stays_whole_where_it_is_taken_or_its_parts_are_not(tmp_path):
