@@ -13,10 +13,8 @@ from lowering.verify.commands import Clear, Command, Copy, Dispatch, Range, byte
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.values import scalar_types
 from lowering.verify.inputs import cells_of
-from lowering.verify.ports import fitted, raw, tensor
+from lowering.verify.ports import NO_BYTES, fitted, raw, tensor
 from lowering.verify.tolerance import typical_size
-
-_EMPTY = np.zeros(0, np.uint8)
 
 
 class Bytes:
@@ -27,12 +25,12 @@ class Bytes:
 
     def read(self, place: Range, size: int | None = None) -> np.ndarray:
         """By default, as much of the range as exists."""
-        contents = self._contents.get(place.buffer, _EMPTY)[place.offset :][: place.size]
+        contents = self._contents.get(place.buffer, NO_BYTES)[place.offset :][: place.size]
         return contents if size is None else fitted(contents, size)
 
     def write(self, place: Range, contents: np.ndarray) -> None:
         name, end = place.buffer, place.offset + len(contents)
-        before = self._contents.get(name, _EMPTY)
+        before = self._contents.get(name, NO_BYTES)
         if name not in self._own or end > len(before):
             self._contents[name] = np.zeros(max(end, len(before)), np.uint8)
             self._contents[name][: len(before)] = before

@@ -54,10 +54,10 @@ def verify_step(
             ports = Ports(session, options, scalars)
             setting = _setting(kernel, ports, constants or {}, keep)
             kept = {*keep, *ports.inputs, *(constants or ())}
-            feeds = _run_trials(setting, ports, ledger, kept, shader, options.seed)
+            _run_trials(setting, ports, ledger, kept, shader, options.seed)
         except InterpreterError as error:
             raise Mismatch(str(error), ledger.span) from None
-    return summary([ledger], "wgpu" if shader else "builtin", feeds)
+    return summary([ledger], "wgpu" if shader else "builtin")
 
 
 def diagnose(
@@ -97,13 +97,11 @@ def _setting(
     """Whatever the kernel reads is drawn, even if the model does not take it."""
     step, names = kernel.step, [variable.name for variable in kernel.flow.buffers]
     fields = [parameter.name for parameter in step.parameters if parameter.values is None]
-    for side, used, known in (
-        ("input", ports.inputs, names + fields),
-        ("output", ports.outputs, names),
-    ):
-        if stray := next((name for name in used if name not in known), None):
-            detail = f"the model has an {side} `{stray}`, and the kernel has no such buffer"
-            raise Mismatch(detail, step.entry.function.span)
+    strays = [f"an input `{name}`" for name in ports.inputs if name not in names + fields]
+    strays += [f"an output `{name}`" for name in ports.outputs if name not in names]
+    if strays:
+        detail = f"the model has {strays[0]}, and the kernel has no such buffer"
+        raise Mismatch(detail, step.entry.function.span)
     fixed, drawn = _fixed(kernel, constants, ports.given()), {}
     for variable in kernel.flow.buffers:
         name = variable.name
@@ -126,32 +124,27 @@ def _run_trials(
     kept: Collection[str],
     shader: Shader | None,
     seed: int,
-) -> dict[str, np.ndarray]:
-    """Returns the first trial's feeds."""
+) -> None:
     domain, first = _first_trial(setting, seed)
-    is_given = all(
-        name in setting.fixed.buffers or name in setting.fixed.parameters for name in ports.inputs
-    )
-    first.examine(ledger, promises_hold=is_given)
-    further = (
-        () if first.outcome.stalled else _further_trials(setting, domain, first, seed, is_given)
-    )
-    for trial in chain([first], further):
-        outcome = trial.outcome
+    fixed = {*setting.fixed.buffers, *setting.fixed.parameters}
+    is_given = fixed.issuperset(ports.inputs)
+    first.examine(ledger, promises_hold=is_given or not setting.draws_indices)
+    if first.outcome.stalled:
+        return
+    for trial in chain([first], _further_trials(setting, domain, first, seed, is_given)):
+        outcome, data = trial.outcome, trial.data
         if outcome.stalled:
             continue
+        fields = {name: raw(values) for name, values in data.parameters.items()}
         try:
-            outputs = ports.run(_feeds(ports, trial.data))
+            outputs = ports.run(ports.feeds({**data.buffers, **fields}))
         except InterpreterError:
             if not outcome.faults and not any(fault.steered for fault in outcome.dropped):
                 raise
-            continue  # the model may refuse an index that is out of range
-        trial.judge(ledger, outputs, kept, shader)
-    return _feeds(ports, first.data)
-
-
-def _feeds(ports: Ports, data: Data) -> dict[str, np.ndarray]:
-    return ports.feeds({**data.buffers, **{n: raw(v) for n, v in data.parameters.items()}})
+            cause = "no inputs were found that keep every index in range"
+            ledger.obstacle = Diagnostic("warning", cause, ledger.span)
+        else:
+            trial.judge(ledger, outputs, kept, shader)
 
 
 def _further_trials(

@@ -28,7 +28,9 @@ class Dispatch:
 
     @property
     def fields(self) -> dict[str, Parameter]:
-        return {each.name: each for each in self.step.parameters if each.values is None}
+        """The open parameters that the graph takes."""
+        open_ = (each for each in self.step.parameters if each.values is None)
+        return {each.name: each for each in open_ if each.name in self.graph.inputs}
 
     def binding(self, variable: str) -> Range:
         return self.bindings.get(variable) or Range(variable)

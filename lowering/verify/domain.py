@@ -44,6 +44,10 @@ class Setting:
         fixed = self.fixed
         return Data({**buffers, **fixed.buffers}, {**parameters, **fixed.parameters}, fixed.sizes)
 
+    @property
+    def draws_indices(self) -> bool:
+        return any(self.sources({Role.INDEX}, floats) for floats in (False, True))
+
     def sources(self, roles: set[Role], floats: bool) -> list[Source]:
         found = (source for source, used in self.kernel.flow.roles.items() if used & roles)
         chosen = (each for each in found if each[0] in self.drawn and each[1].is_float == floats)

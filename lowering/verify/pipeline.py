@@ -19,9 +19,8 @@ from grammar.types import Scalar, round_up
 from lowering.graph.operation import InvalidGraph
 from lowering.verify.chain import Bytes, Chain
 from lowering.verify.commands import Command, Dispatch, Range, byte_size
-from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.run import Data, Kernel
-from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Style
+from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Drawing, Style
 from lowering.verify.interpreter import InterpreterError, Model, Session
 from lowering.verify.pipeline_inputs import PipelineInputs
 from lowering.verify.ports import Ports, fitted, single_scalars
@@ -108,21 +107,20 @@ class _PipelineCheck:
         """The type of each buffer that is only ever bound as one."""
         found: dict[str, set[Scalar]] = {}
         for dispatch, kernel in self.kernels.items():
-            for name, scalar in single_scalars(kernel.flow.buffers, kernel.step.parameters).items():
+            for name, scalar in single_scalars(
+                kernel.flow.buffers, dispatch.fields.values()
+            ).items():
                 found.setdefault(dispatch.binding(name).buffer, set()).add(scalar)
         return {name: scalars.pop() for name, scalars in found.items() if len(scalars) == 1}
 
     def run(self, ports: Ports) -> Verification:
         inputs = PipelineInputs(self.commands, self.kernels, self.constants, ports)
-        first_feeds: dict[str, np.ndarray] = {}
         for number, plan in enumerate(self._plans(inputs.is_random)):
             contents = {**self.constants, **inputs.draw(*plan, self.seed + number)}
             if chain := self._follow(contents, is_first=number == 0):
-                feeds = ports.feeds(contents)
-                first_feeds = first_feeds or feeds
-                self._judge(contents, chain, ports.run(feeds))
+                self._judge(contents, chain, ports.run(ports.feeds(contents)))
         reference = "wgpu" if any(dispatch.shader for dispatch in self.kernels) else "builtin"
-        return summary([*self.ledgers.values(), self.final], reference, first_feeds)
+        return summary([*self.ledgers.values(), self.final], reference)
 
     def _plans(self, is_random: bool) -> Iterator[tuple[Style, float, float]]:
         """The style, the reach of dynamic parameters, and the scale of floats, for each run."""
@@ -168,10 +166,13 @@ class _PipelineCheck:
         kernel, ports = self.kernels[dispatch], {**dispatch.graph.outputs, **dispatch.graph.inputs}
         sizes = {n: max(byte_size(port), kernel.step.sizes.get(n, 0)) for n, port in ports.items()}
         names = (variable.name for variable in kernel.flow.buffers)
-        data = Data(
-            {name: buffers.read(dispatch.binding(name), sizes.get(name)) for name in names},
-            {n: buffers.read(Range(n)).view(STORED[f.scalar]) for n, f in dispatch.fields.items()},
-        )
+        contents = {name: buffers.read(dispatch.binding(name), sizes.get(name)) for name in names}
+        # A field that the graph does not take may share its name with another step's.
+        drawing = Drawing(kernel.flow, Domain(), Style.PLAIN, np.random.default_rng(self.seed))
+        fields = drawing.parameters(kernel.step.parameters, MIDDLE)
+        for name in fields.keys() & dispatch.graph.inputs.keys():
+            fields[name] = buffers.read(Range(name), fields[name].nbytes).view(fields[name].dtype)
+        data = Data(contents, fields)
         trial = Trial.run(kernel, data, sample(kernel, self.seed))
         self.steps += trial.outcome.steps
         self.roundings[kernel] = max(self.roundings[kernel], trial.rounding)

@@ -99,8 +99,8 @@ class PipelineInputs:
             drawing = Drawing(reader.kernel.flow, scaled, style, rng)
             drawn.write(reader.place, drawing.buffer(reader.variable, reader.place.size or 0))
         contents = {name: drawn.read(Range(name)) for name in ports.inputs}
-        for kernel in dict.fromkeys(self._kernels.values()):
+        for dispatch, kernel in self._kernels.items():
             drawing = Drawing(kernel.flow, Domain(), style, rng)
-            fields = drawing.parameters(kernel.step.parameters, reach)
+            fields = drawing.parameters(dispatch.fields.values(), reach)
             contents |= {name: raw(values) for name, values in fields.items()}
         return contents | self._given

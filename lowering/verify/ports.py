@@ -10,12 +10,14 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from grammar.ir import Variable
-from grammar.types import Scalar, size_of
+from grammar.types import Scalar, round_up, size_of
 from lowering.launch.step import Parameter
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.values import scalar_types
 from lowering.verify.interpreter import Session
 from lowering.verify.results import Options
+
+NO_BYTES = np.zeros(0, np.uint8)
 
 
 def raw(values: np.ndarray) -> np.ndarray:
@@ -27,6 +29,15 @@ def fitted(contents: np.ndarray, size: int) -> np.ndarray:
     if len(contents) >= size:
         return contents[:size]
     return np.concatenate([contents, np.zeros(size - len(contents), np.uint8)])
+
+
+def scalars_at(contents: np.ndarray, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
+    """The scalars at `cells` of some bytes, and zero past their end."""
+    itemsize = np.dtype(dtype).itemsize
+    view = fitted(contents, round_up(len(contents), itemsize)).view(dtype)
+    values, inside = np.zeros(len(cells), dtype), cells < len(view)
+    values[inside] = view[cells[inside]]
+    return values
 
 
 def tensor(contents: np.ndarray, shape: tuple[int, ...], dtype: np.dtype | str) -> np.ndarray:

@@ -39,10 +39,7 @@ class Mismatch(CompilerBug):
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """`worst_error` is relative to an element's size plus its buffer's typical one.
-
-    `sample` is one set of the model's inputs, inside the kernel's domain.
-    """
+    """`worst_error` is relative to an element's size plus its buffer's typical one."""
 
     status: Literal["passed", "inconclusive"]
     compared: int
@@ -52,7 +49,6 @@ class Verification:
     workgroups: int
     reference: str
     warnings: tuple[Diagnostic, ...] = ()
-    sample: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -99,9 +95,7 @@ class Ledger:
         return replace(cause, message=self.named(f"verification is inconclusive: {cause.message}"))
 
 
-def summary(
-    ledgers: list[Ledger], reference: str, sample: Mapping[str, np.ndarray]
-) -> Verification:
+def summary(ledgers: list[Ledger], reference: str) -> Verification:
     doubts = [doubt for ledger in ledgers if (doubt := ledger.doubt())]
     tallies = [tally for ledger in ledgers for tally in ledger.tallies]
     return Verification(
@@ -113,5 +107,4 @@ def summary(
         workgroups=sum(ledger.workgroups for ledger in ledgers),
         reference=reference,
         warnings=(*(warning for ledger in ledgers for warning in ledger.warnings), *doubts),
-        sample=sample,
     )

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.types import round_up, size_of
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE
-from lowering.verify import gpu
 from lowering.verify.executor.arithmetic import AS_WRITTEN, SINGLE, STORED, disturbed
 from lowering.verify.executor.flow import Role
 from lowering.verify.executor.numeric import APPROXIMATE
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome, Written
 from lowering.verify.executor.values import scalar_types
-from lowering.verify.inputs import cells_of
-from lowering.verify.ports import fitted
+from lowering.verify.gpu import Shader
+from lowering.verify.gpu_parts import gpu_parts
+from lowering.verify.ports import NO_BYTES, fitted, scalars_at
 from lowering.verify.results import Ledger, Mismatch
 from lowering.verify.tolerance import Part, Spreads, Tally, compare, distance, jitters, rounding_of
 
@@ -26,7 +27,7 @@ GPU_ROUNDING = 1e-4
 HALF_ROUNDING = 2.0**-10
 """A model may keep or drop each rounding to f16."""
 DISTURBED_STEPS = 3e6
-_NOTHING = np.zeros(0, np.uint8)
+_ACTIVATIONS = frozenset(APPROXIMATE) - {"sqrt", "inverseSqrt"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +43,8 @@ class Trial:
     def run(
         cls, kernel: Kernel, data: Data, workgroups: np.ndarray, budget: float = STEP_BUDGET
     ) -> Trial:
-        return cls(
-            kernel, data, workgroups, kernel.run(data, workgroups, precision=SINGLE, budget=budget)
-        )
+        outcome = kernel.run(data, workgroups, precision=SINGLE, budget=budget)
+        return cls(kernel, data, workgroups, outcome)
 
     @property
     def is_whole(self) -> bool:
@@ -64,13 +64,10 @@ class Trial:
         for buffer, fault in self.outcome.faults:
             if promises_hold or not fault.steered:
                 error = fault.error(buffer)
-                if self._subgroup_size_is_open and "--subgroup-size" not in error.diagnostic.help:
-                    advice = (
-                        f"; subgroups of {DEFAULT_SUBGROUP_SIZE} were assumed (--subgroup-size)"
-                    )
-                    error.diagnostic = replace(
-                        error.diagnostic, help=error.diagnostic.help + advice
-                    )
+                advice = error.diagnostic.help
+                if self._subgroup_size_is_open and "--subgroup-size" not in advice:
+                    advice += f"; --subgroup-size was taken to be {DEFAULT_SUBGROUP_SIZE}"
+                error.diagnostic = replace(error.diagnostic, help=advice)
                 raise error
 
     def warnings(self) -> list[Diagnostic]:
@@ -132,7 +129,7 @@ class Trial:
         ledger: Ledger,
         outputs: Mapping[str, np.ndarray],
         kept: Collection[str],
-        shader: gpu.Shader | None,
+        shader: Shader | None,
     ) -> None:
         """Compare the bytes of a model's `outputs`. Unwritten cells are zero, unless `kept`."""
         tally = self._against_gpu(outputs, kept, shader) if shader else self._against(outputs, kept)
@@ -149,7 +146,7 @@ class Trial:
         for written in self.outcome.written:
             defined = written.causes == 0
             cells, values = written.cells[defined], written.values[defined]
-            got = _at(outputs.get(written.buffer, _NOTHING), values.dtype, cells)
+            got = scalars_at(outputs.get(written.buffer, NO_BYTES), values.dtype, cells)
             parts.append(Part(written.buffer, cells, values, got))
         undefined = sum(int(np.count_nonzero(each.causes)) for each in self.outcome.written)
         if self.is_whole:
@@ -162,7 +159,7 @@ class Trial:
         """The cells that nothing writes, but that the model has changed."""
         variable = next(each for each in self.kernel.flow.buffers if each.name == name)
         dtype = STORED[min(scalar_types(variable.type), key=size_of)]
-        before = self.data.buffers.get(name, _NOTHING) if is_kept else _NOTHING
+        before = self.data.buffers.get(name, NO_BYTES) if is_kept else NO_BYTES
         size = round_up(len(output), 4)
         expected, got = fitted(before[: len(output)], size), fitted(output, size)
         differs = expected != got
@@ -171,56 +168,29 @@ class Trial:
                 cells = written.cells[written.cells < size // written.values.itemsize]
                 differs.reshape(-1, written.values.itemsize)[cells] = False
         cells = differs.reshape(-1, np.dtype(dtype).itemsize).any(axis=1).nonzero()[0]
-        return Part(name, cells, _at(expected, dtype, cells), _at(got, dtype, cells))
+        return Part(name, cells, scalars_at(expected, dtype, cells), scalars_at(got, dtype, cells))
 
     def _against_gpu(
-        self, outputs: Mapping[str, np.ndarray], kept: Collection[str], shader: gpu.Shader
+        self, outputs: Mapping[str, np.ndarray], kept: Collection[str], shader: Shader
     ) -> Tally:
         """The executor still says what is undefined, and how sensitive each value is."""
-        step, buffers = self.kernel.step, dict(self.data.buffers)
-        if self.kernel.flow.uses_subgroups and step.subgroup_size not in (
-            None,
-            gpu.subgroup_size(),
-        ):
-            raise BadInput(
-                f"wgpu's device has subgroups of {gpu.subgroup_size()}, not {step.subgroup_size}",
-                help="use --reference builtin",
-            )
-        for written in self.outcome.written:
-            end = (int(written.cells.max(initial=-1)) + 1) * written.values.itemsize
-            before = buffers.get(written.buffer, _NOTHING)
-            size = max(end, len(before), len(outputs.get(written.buffer, _NOTHING)))
-            buffers[written.buffer] = fitted(before, size)
-        after = gpu.run_on_gpu(shader, step, replace(self.data, buffers=buffers))
-        parts = [
-            self._gpu_part(written, after[written.buffer], outputs, written.buffer in kept)
-            for written in self.outcome.written
-        ]
+        parts = gpu_parts(shader, self.kernel, self.data, self.outcome, outputs, kept)
 
         def spreads() -> Spreads:
-            yield from Trial.run(
-                self.kernel, self.data, np.arange(self.kernel.workgroups)
-            )._spreads(parts)
+            whole = Trial.run(self.kernel, self.data, np.arange(self.kernel.workgroups))
+            yield from whole._spreads(parts)
 
-        return compare(parts, self.rounding + GPU_ROUNDING, spreads())
-
-    def _gpu_part(
-        self, written: Written, after: np.ndarray, outputs: Mapping[str, np.ndarray], is_kept: bool
-    ) -> Part:
-        name, dtype = written.buffer, written.values.dtype
-        type_ = next(each.type for each in self.kernel.flow.buffers if each.name == name)
-        output = outputs.get(name, _NOTHING)
-        cells = np.arange(len(after) // dtype.itemsize)[cells_of(type_, written.scalar, len(after))]
-        cells = np.setdiff1d(cells, written.cells[written.causes != 0], assume_unique=True)
-        expected, before = _at(after, dtype, cells), self.data.buffers.get(name, _NOTHING)
-        untouched = (expected == _at(before, dtype, cells)) & ~np.isin(cells, written.cells)
-        expected[untouched & (not is_kept)] = 0
-        inside = ~untouched | (cells < len(output) // dtype.itemsize)
-        return Part(name, cells[inside], expected[inside], _at(output, dtype, cells[inside]))
+        tally = compare(parts, self.rounding + GPU_ROUNDING, spreads())
+        if tally.difference and not self._against(outputs, kept).difference:
+            note = "; the built-in executor agrees with the model, so the driver may be at fault"
+            return replace(tally, difference=tally.difference + note)
+        return tally
 
     def _values(self, written: Written, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What a run left in `cells`, and where that is undefined."""
-        values = _at(self.data.buffers.get(written.buffer, _NOTHING), written.values.dtype, cells)
+        values = scalars_at(
+            self.data.buffers.get(written.buffer, NO_BYTES), written.values.dtype, cells
+        )
         undefined = np.zeros(len(cells), bool)
         if len(written.cells):
             at = np.minimum(np.searchsorted(written.cells, cells), len(written.cells) - 1)
@@ -237,31 +207,16 @@ class Trial:
                 stable = part.expected, np.zeros(len(part.cells), bool)
                 yield stable if written is None else self._values(written, part.cells)
 
-        firsts = list(results(self.outcome))
-        steps = self.outcome.steps + 1
-        for precision in [
-            *[AS_WRITTEN] * self.kernel.flow.rounds_to_half,
-            *map(disturbed, jitters(DISTURBED_STEPS / steps)),
-        ]:
-            outcome = self.kernel.run(
-                self.data, self.workgroups, precision=precision, races=False, budget=4 * steps + 1e5
-            )
+        firsts, steps = list(results(self.outcome)), self.outcome.steps + 1
+        run = partial(
+            self.kernel.run, self.data, self.workgroups, races=False, budget=4 * steps + 1e5
+        )
+        precisions = [AS_WRITTEN] if self.kernel.flow.rounds_to_half else []
+        for precision in precisions + list(map(disturbed, jitters(DISTURBED_STEPS / steps))):
+            outcome = run(precision=precision)
             if not outcome.stalled:
+                pairs = zip(firsts, results(outcome), strict=True)
                 yield [
                     np.where(lost | was_lost, np.inf, distance(first, values))
-                    for (first, was_lost), (values, lost) in zip(
-                        firsts, results(outcome), strict=True
-                    )
+                    for (first, was_lost), (values, lost) in pairs
                 ]
-
-
-_ACTIVATIONS = frozenset(APPROXIMATE) - {"sqrt", "inverseSqrt"}
-
-
-def _at(contents: np.ndarray, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
-    """The scalars at `cells` of some bytes, and zero past their end."""
-    itemsize = np.dtype(dtype).itemsize
-    view = fitted(contents, round_up(len(contents), itemsize)).view(dtype)
-    values, inside = np.zeros(len(cells), dtype), cells < len(view)
-    values[inside] = view[cells[inside]]
-    return values

@@ -54,10 +54,9 @@ class Program:
         flow: Flow,
         variables: Mapping[ir.Variable, Local | Memory],
         racy: frozenset[ir.Variable],
-        finds_wraps: bool,
     ) -> None:
         self.machine, self.flow, self.variables = machine, flow, variables
-        self.racy, self.finds_wraps = racy, finds_wraps
+        self.racy = racy
         self.routines: dict[ir.Function, Any] = {}
 
 
@@ -220,19 +219,9 @@ class Expressions(ABC):
             first, second = self.value(node.left), self.value(node.right)
             return lambda: product(first(), second(), depth)
         function = self.precision.operator(node.op, scalar)
-        if self.program.finds_wraps and node.op == "-" and scalar == U32:
-            function = self._noting_wraps(node.span)
         if is_leaf(node.type) and not scalar.is_float:
             return _remembering(function, self.value(node.left), self.value(node.right))
         return self._mapped(function, node, [node.left, node.right])
-
-    def _noting_wraps(self, span: Span) -> Operation:
-        def subtract(left: Leaf, right: Leaf) -> Leaf:
-            if type(left) is type(right) is np.uint32 and left < right:
-                self.machine.wraps[span] = None
-            return left - right
-
-        return subtract
 
     def _short_circuit(self, node: ir.Binary) -> Code:
         machine, is_and = self.machine, node.op == "&&"

@@ -44,8 +44,6 @@ class Machine:
         self.subgroup_size, self.budget, self.faults = subgroup_size, budget, faults
         self.width = math.prod(step.entry.local_size)
         self.steps = 0.0
-        self.trips: dict[Span, int] = {}
-        self.wraps: dict[Span, None] = {}
         self.dropped: dict[Span, OutOfBounds] = {}
         self.barriers = self.storage_barriers = self.accesses = 0
         self.begin(workgroups[:1], 0)

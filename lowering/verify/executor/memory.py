@@ -57,7 +57,6 @@ class Plane:
         self.data: np.ndarray = np.zeros(0, self.dtype)
         self.written: np.ndarray | None = None
         self.causes: np.ndarray | None = None
-        self.read_extent = 0
         self._log: dict[Site, list[Entry]] = defaultdict(list)
         self._stored = False
 
@@ -71,9 +70,6 @@ class Plane:
         if self.causes is not None:
             causes = self.causes[fixed] if spread is None else self.causes[fixed:].take(spread)
             value = taint(value, causes * self.machine.mask.bits)
-        if self.memory.measured:
-            last = 0 if spread is None else int(self.machine.mask.pack(spread).max(initial=0))
-            self.read_extent = max(self.read_extent, fixed + last + 1)
         if site is not None:
             return self.watch(site, fixed, spread, value, self.machine.mask, None, None)
         return value
@@ -160,7 +156,6 @@ class Memory:
         self.pitch = -(-size_of(variable.type) // 4) * 4
         self.size = 0
         self.sized = True
-        self.measured = False
         self.base: np.ndarray | None = None
         self._contents = np.zeros(0, np.uint8)
 

@@ -64,10 +64,6 @@ class Outcome:
     steps: float
     turns: int  # of all loops together, in one batch
     stalled: Span | None
-    trips: Mapping[Span, int]
-    wraps: tuple[Span, ...]
-    negative: tuple[Span, ...]
-    read: Mapping[str, int]
 
     def contents(self, buffer: str, before: np.ndarray) -> np.ndarray:
         """The bytes `before`, with what was written over them."""
@@ -95,10 +91,9 @@ class Kernel:
         precision: Precision = AS_WRITTEN,
         subgroup_size: int | None = None,
         races: bool = True,
-        measure: bool = False,
         budget: float = STEP_BUDGET,
     ) -> Outcome:
-        """Run `workgroups`, numbered x first (default: all). `measure` fills `read` and `wraps`."""
+        """Run `workgroups`, numbered x first (default: all)."""
         chosen = np.arange(self.workgroups) if workgroups is None else np.asarray(workgroups)
         size = subgroup_size or self.step.subgroup_size or DEFAULT_SUBGROUP_SIZE
         faults, watch = Faults(), RaceWatch()
@@ -106,18 +101,16 @@ class Kernel:
         def attempt(watch: RaceWatch) -> Outcome:
             machine = Machine(self.step, chosen, precision, size, budget, faults)
             with np.errstate(all="ignore"), recursion_room():
-                return self._execute(machine, data, watch, races, measure)
+                return self._execute(machine, data, watch, races)
 
         outcome = attempt(watch)
         return attempt(RaceWatch(watch.hazards)) if watch.hazards else outcome
 
-    def _execute(
-        self, machine: Machine, data: Data, watch: RaceWatch, races: bool, measure: bool
-    ) -> Outcome:
+    def _execute(self, machine: Machine, data: Data, watch: RaceWatch, races: bool) -> Outcome:
         entry = self.step.entry
         private = {each: Local() for each in entry.variables if each.space == "private"}
         memories = {
-            variable: self._memory(machine, variable, data, watch, measure)
+            variable: self._memory(machine, variable, data, watch)
             for variable in entry.variables
             if variable not in private
         }
@@ -125,7 +118,7 @@ class Kernel:
         racy = frozenset(each for each in memories if races and self._may_race(each))
         for memory in shared:
             memory.begin()
-        program = Program(machine, self.flow, {**private, **memories}, racy, measure)
+        program = Program(machine, self.flow, {**private, **memories}, racy)
         main = Routine(program, entry.function, {})
         prologue = [main.initial(each, each.initializer, local) for each, local in private.items()]
         count, stalled = self._batch_size(shared), None
@@ -156,15 +149,12 @@ class Kernel:
         footprint = sum(memory.pitch for memory in shared) + 1
         return max(1, min(lanes // self.width, BATCH_WORKGROUP_BYTES // footprint))
 
-    def _memory(
-        self, machine: Machine, variable: Variable, data: Data, watch: RaceWatch, measure: bool
-    ) -> Memory:
+    def _memory(self, machine: Machine, variable: Variable, data: Data, watch: RaceWatch) -> Memory:
         memory = Memory(machine, variable, watch)
         if variable in self.flow.buffers:
             contents = data.buffers.get(variable.name, np.zeros(0, np.uint8))
             size = data.sizes.get(variable.name, self.step.sizes.get(variable.name))
             memory.bind(contents, size, variable in self.flow.written)
-            memory.measured = measure
         elif variable.space != "workgroup":
             contents = parameter_bytes(variable, self.step.parameters, data.parameters)
             memory.bind(contents, len(contents), writable=False)
@@ -207,24 +197,5 @@ def _outcome(machine: Machine, buffers: list[Memory], stalled: Span | None) -> O
     faults = tuple(
         (each.buffer, fault) for each in written for fault in machine.faults.among(each.causes)
     )
-    negative = (
-        fault.span
-        for fault in [*(fault for _, fault in faults), *machine.dropped.values()]
-        if isinstance(fault, OutOfBounds) and fault.index < 0
-    )
-    read = {
-        memory.variable.name: max(p.read_extent * p.itemsize for p in memory.planes.values())
-        for memory in buffers
-    }
-    return Outcome(
-        written,
-        faults,
-        tuple(machine.dropped.values()),
-        machine.steps,
-        machine.turns,
-        stalled,
-        machine.trips,
-        tuple(machine.wraps),
-        tuple(dict.fromkeys(negative)),
-        {name: extent for name, extent in read.items() if extent},
-    )
+    dropped = tuple(machine.dropped.values())
+    return Outcome(written, faults, dropped, machine.steps, machine.turns, stalled)

@@ -276,8 +276,6 @@ class Routine(Expressions):
                     if machine.mask is NOBODY:
                         break
             machine.turns += turns
-            if turns > machine.trips.get(span, -1):
-                machine.trips[span] = turns
             self._converge(mask, ends, control)
             ends.clear()
 

@@ -142,7 +142,7 @@ def test_the_sine_of_a_huge_angle_means_nothing():
 
 
 def test_a_sample_includes_the_ragged_end():
-    count = 2_000_001
+    count = 3_000_001
     step = step_of(wgsl(f"if (i < {count}u) {{ y[i] = -x[i]; }}", size=64), (count // 64 + 1,))
     verification = passes(step, model(lambda op, x: op("NEG", x), x=(count,)))
     assert verification.workgroups_run < verification.workgroups
@@ -164,21 +164,22 @@ def test_an_input_that_the_model_ignores_or_invents():
     fails(step, model(lambda op, x, z: op("ADD", x, z), x=(8,), z=(8,)), "an input `z`")
 
 
-def test_indices_are_drawn_from_the_whole_table():
+def test_indices_are_drawn_from_the_whole_table(fed):
     text = wgsl("y[i] = x[3u * ids[i / 3u] + i % 3u];", "x ids:u32 y!", 6)
     step, inputs = (
         step_of(text, (4,), {"x": 4 * 3 * 1000}),
         {"x": (1000, 3), "ids": ((8,), "int32")},
     )
-    verification = passes(step, model(lambda op, x, ids: op("GATHER", x, ids), **inputs))
-    assert verification.sample["ids"].max() == 999
+    passes(step, model(lambda op, x, ids: op("GATHER", x, ids), **inputs))
+    assert fed[0]["ids"].max() == 999
     fails(step, model(lambda op, x, i: op("GATHER", x, op("MINIMUM", i, np.int32(998))), **inputs))
 
 
-def test_scattered_indices_are_distinct():
+def test_scattered_indices_are_distinct(fed):
     step = step_of(wgsl("y[ids[i]] = x[i];", "x ids:u32 y!"), (3,), {"y": 4 * 24})
     scatter = model(lambda op, x, i: op("SCATTER_ND", i, x, [24]), x=(24,), ids=((24, 1), "int32"))
-    assert sorted(passes(step, scatter).sample["ids"].ravel()) == list(range(24))
+    passes(step, scatter)
+    assert sorted(fed[0]["ids"].ravel()) == list(range(24))
 
 
 def test_packed_halves_are_finite():
@@ -227,11 +228,12 @@ def test_given_data_is_used():
         verify_step(step, clipped, options=Options(given={"x": np.ones(7)}))
 
 
-def test_channels_last_and_resized_inputs():
+def test_channels_last_and_resized_inputs(fed):
     step = step_of(wgsl("y[i] = x[i] * f32(i / 6u);"), (3,))
     scaled = model(lambda op, x: op("MUL", x, np.arange(4, dtype=F)), x=(1, 1, 3, 4))
     options = Options(channels_last=frozenset("xy"), shapes={"x": (1, 2, 3, 4)})
-    assert passes(step, scaled, options=options).sample["x"].shape == (1, 2, 3, 4)
+    passes(step, scaled, options=options)
+    assert fed[0]["x"].shape == (1, 2, 3, 4)
     fails(step, scaled, options=Options(shapes=options.shapes))
 
 
@@ -274,3 +276,10 @@ def test_wgpu_as_the_reference():
     verification = passes(step, right, shader=shader)
     assert (verification.reference, verification.workgroups_run) == ("wgpu", 900)
     fails(step, right, "the kernel on wgpu", shader=Shader(text, {"gain": 2.01}))
+
+
+def test_weights_that_are_indices_must_be_in_range():
+    step = step_of(wgsl("y[i] = x[ids[i]];", "x ids:u32 y!"), sizes={"x": 4 * 8})
+    ids = raw(np.arange(1, 9, dtype=np.uint32))
+    with pytest.raises(UndefinedResult, match="index 8 of `x`"):
+        verify_step(step, model(lambda op, x: op("NEG", x), x=(8,)), constants={"ids": ids})

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from lowering.verify.executor.run import Data, Kernel
-from lowering.verify.survey import survey
 from tests.support.steps import execute, step_of, wgsl, zeros
 
 MIN, MAX, TOP = -(2**31), 2**31 - 1, 2**32 - 1
@@ -164,15 +163,3 @@ def test_the_budget_ends_any_run(body):
     calls = "".join(f"fn f{n + 1}(v: f32) -> f32 {{ return f{n}(f{n}(v)); }}" for n in range(20))
     text = wgsl(body, more="fn f0(v: f32) -> f32 { return v; }" + calls)
     assert Kernel(step_of(text)).run(Data(), budget=1e4).stalled.line in (2, 3)
-
-
-def test_a_survey_needs_no_sizes():
-    body = """let count = u.n - 4u;
-        for (var k = 0u; k < u.n; k++) { y[2u * i] += x[i * 1000u + k]; }
-        for (var k = 3u; k < u.n; k++) { y[0] = f32(count); }"""
-    more = "struct U { n: u32 } @group(1) @binding(0) var<uniform> u: U;"
-    found = survey(step_of(wgsl(body, more=more), (500,), params={"n": 3}))
-    assert found.read["x"] == 4 * (3999 * 1000 + 3)
-    assert found.written == {"y": 4 * (2 * 3999 + 1)}
-    assert {span.line: turns for span, turns in found.trips.items()} == {2: 3, 3: 0}
-    assert [span.line for span in found.wraps] == [1]

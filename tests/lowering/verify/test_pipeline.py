@@ -58,11 +58,11 @@ def verify(steps, factor):
 FOLDED = WEIGHTS["w1"] * WEIGHTS["w2"] * (np.arange(8) >= 2)
 
 
-def test_a_right_pipeline_passes_on_inputs_in_its_domain():
+def test_a_right_pipeline_passes_on_inputs_in_its_domain(fed):
     verification = verify(commands(), FOLDED)
     assert (verification.status, verification.warnings) == ("passed", ())
-    assert verification.sample["ids"].max() == 19
-    assert verification.sample["table"].min() > 0
+    assert fed[0]["ids"].max() == 19
+    assert fed[0]["table"].min() > 0
 
 
 def test_the_first_wrong_step_is_named():
@@ -112,3 +112,14 @@ def test_a_step_that_fails_only_at_the_largest_position():
     step = step_of(wgsl("y[i] = x[n];", size=1, more=more), dynamic={"n": 11})
     with pytest.raises(Mismatch, match="step 1: the model fails.*out of range"):
         verify_pipeline([Dispatch(step, fragment, "step 1")], serialize(fragment))
+
+
+def test_unused_fields_of_two_steps_may_share_a_name():
+    def negate(type_, **bindings):
+        more = f"struct U {{ used: f32, spare: {type_} }} @group(1) @binding(0) var<uniform> u: U;"
+        step = step_of(wgsl("y[i] = x[i] * u.used;", more=more), params={"used": -1.0})
+        return Dispatch(step, graph(lambda b, x: b.op("NEG", x), x=8), type_, bindings)
+
+    steps = [negate("vec4f", y=Range("middle")), negate("vec2i", x=Range("middle"))]
+    whole = graph(lambda b, x: b.op("NEG", b.op("NEG", x)), x=8)
+    assert verify_pipeline(steps, serialize(whole)).status == "passed"
