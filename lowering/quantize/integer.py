@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lowering.graph.builder import prune
+from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.grid import Grid, Range, hull, is_real
 from lowering.quantize.linear import integer_bias, integer_weights
@@ -104,9 +104,26 @@ class _Converter:
             self.stored[result] = self.on(source, self.grid(source))
         elif op.kind == "DEQUANTIZE" or self.is_unit_scaled(self.unconverted(source)):
             self.stored[result] = self.unconverted(source)
+        elif source.dtype == "bool":
+            self.emit([source], Grid("int8", 1.0))
         else:
-            dtype = "int8" if source.dtype == "bool" else "int32"
-            self.emit([self.unconverted(source)], Grid(dtype, 1.0))
+            self.narrowing(source, self.plan.ranges[result].reach)
+
+    def narrowing(self, source: Tensor, reach: float) -> None:
+        """Casts wide integers to int16, since Vela fails on a QUANTIZE of int32."""
+        limit = 2**15 - 1
+        shift = min((int(reach) // (limit + 1)).bit_length(), 31)
+        builder = Builder()
+        builder.spans, builder.steps = self.origin.spans, self.origin.steps
+        if source.dtype not in ("int32", "uint32"):
+            source = builder.op("CAST", source, dtype="int32")
+        if shift:
+            source = builder.op("RIGHT_SHIFT", source, builder.constant(shift, dtype=source.dtype))
+        if source.dtype == "uint32":
+            source = builder.op("CAST", source, dtype="int32")
+        clamped = builder.op("MAXIMUM", builder.op("MINIMUM", source, limit), -limit)
+        self.ops += builder.finish({}, {"clamped": clamped}).ops
+        self.emit([clamped], Grid("int16", 2.0**shift))
 
     def linear(self, op: Op) -> None:
         source, float_weights = operand(op, data_position(op)), operand(op, 1)
@@ -231,8 +248,6 @@ class _Converter:
         if stored.dtype == tensor.dtype:
             return stored
         if (tensor, None) not in self.copies:
-            if stored.dtype == "int32":
-                stored = self.on(tensor, self.grid(tensor))
             copy = self.converted("DEQUANTIZE", stored, Tensor(tensor.shape, "float32"))
             if tensor.dtype != copy.dtype:
                 copy = self.converted("CAST", copy, Tensor(tensor.shape, tensor.dtype))

@@ -129,6 +129,7 @@ NETWORKS = ON_EVERY_ETHOS | {
     "small comparison": network(lambda b, x: step(b, x, 1e-4), x=normal(6, 20, deviation=1e-3)),
     "large comparison": network(lambda b, x: step(b, x, 100.0), x=normal(6, 20, deviation=1e3)),
     "counts": network(from_integers, x=integers(6, 20, low=-500, high=3000)),
+    "unsigned words": network(from_integers, x=integers(6, 20, high=2**32, dtype=np.uint32)),
     "flags": network(from_integers, x=integers(6, 20, high=2, dtype=bool)),
     "embedding": network(lambda b, x: b.op("GATHER", weights(50, 8), x), x=integers(2, high=50)),
     "run-time filter": network(
