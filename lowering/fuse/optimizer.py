@@ -41,6 +41,7 @@ FUSE = (
     *shapes.RULES,
     clamps.fuse_activation,
     *padding.RULES,
+    *pointwise.RULES,
     slices.join_into_split,
     shapes.reshape_the_operands,
     shapes.reshape_before_transposing,
@@ -57,7 +58,7 @@ def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
     graph = replace(graph, ops=tuple(map(_optimize_subgraphs, graph.ops)))
     graph = Editor(graph).rewrite([*SIMPLIFY, border_after_transposing]).graph()
     graph = propagate_layouts(graph)
-    graph = Editor(graph).rewrite([*SIMPLIFY, *pointwise.RULES]).rewrite(FOLD).rewrite(FUSE).graph()
+    graph = Editor(graph).rewrite(SIMPLIFY).rewrite(FOLD).rewrite(FUSE).graph()
     return absorb_reshapes(graph, fixed_shapes)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import groupby
 
 from lowering.fuse.facts import CONVOLUTIONS, IMAGE_OPS, activation, without_units
@@ -49,6 +49,10 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
     hidden = {op for idiom in found for op in idiom.ops}
     kept = {op.kind for op in optimized.ops}
     shows_transposes = "TRANSPOSE" in kept and kept.isdisjoint((*LINEAR, *IMAGE_OPS))
+    became = defaultdict(list)
+    for op in optimized.ops:
+        for step in (op.steps or (None,)) if op.kind in LINEAR else ():
+            became[step].append(op.kind)
     names: list[str] = []
     for op in flow.graph.ops:
         if op in anchored:
@@ -56,14 +60,14 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
         elif op in hidden or op.kind in ADDRESSING:
             continue
         elif not is_transparent(op) or (op.kind == "TRANSPOSE" and shows_transposes):
-            names += _op_names(op, kept)
+            names += _op_names(op, became[op.steps[0] if op.steps else None])
     return list(filter(None, names)) or [_op_name(op.kind) for op in optimized.ops]
 
 
-def _op_names(op: Op, kept: set[str]) -> list[str]:
-    """An op, as what it became, with the bias and the activation that it holds."""
-    became = op.kind if op.kind in kept or op.kind not in PRODUCTS else "FULLY_CONNECTED"
-    names = [_op_name(became if became in kept else op.kind)]
+def _op_names(op: Op, became: list[str]) -> list[str]:
+    """An op, with its bias and activation. `became` has the kinds of layer left of its step."""
+    has_changed = op.kind in PRODUCTS and became and op.kind not in became
+    names = [_op_name(became[0] if has_changed else op.kind)]
     if op.kind == "FULLY_CONNECTED" and any(
         b.data is None or b.data.any() for b in op.operands[2:]
     ):

@@ -81,6 +81,7 @@ def test_every_other_pixel_becomes_a_stride(thin):
     s = Planar()
     thinned = thin(s, s.conv(s.x(1, 3, 6, 8), 5))
     y = s.RESHAPE(s.BATCH_MATMUL(s.normal(4, 5), s.RESHAPE(thinned, [5, 12])), [1, 4, 3, 4])
+    y = s.flat("RELU", s.batch_norm(y))
     assert optimized_kinds(s, s.conv(y, 2)) == ["TRANSPOSE", *["CONV_2D"] * 3, "TRANSPOSE"]
 
 
@@ -94,7 +95,8 @@ def test_a_pool_over_stacked_planes_runs_on_the_image():
 
 def test_a_first_product_over_channels_gives_the_input_its_axes():
     s = Planar()
-    graph = s.done(s.conv(s.RESHAPE(s.BATCH_MATMUL(s.normal(4, 6), s.x(6, 20)), [1, 4, 4, 5]), 2))
+    mixed = s.RESHAPE(s.BATCH_MATMUL(s.normal(4, 6), s.x(6, 20)), [1, 4, 4, 5])
+    graph = s.done(s.conv(s.flat("RELU", s.batch_norm(mixed)), 2))
     optimized = optimize(graph)
     assert kinds(optimized) == ["TRANSPOSE", "CONV_2D", "CONV_2D", "TRANSPOSE"]
     assert optimized.inputs["x0"].shape == (1, 6, 4, 5)
