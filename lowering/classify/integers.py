@@ -17,6 +17,7 @@ from lowering.formula.index import WORD, extreme, multiply
 from lowering.formula.linear import affine, combine, linear, minus, plus, scaled, shifted
 from lowering.formula.logic import all_of, any_of, equal, is_zero, less
 from lowering.formula.ranges import INT32, UINT32, bounds, within
+from lowering.formula.rewrite import opened, reduction
 from lowering.formula.scalar import apply, select
 from lowering.formula.terms import ONE, REAL_ZERO, ZERO, Term, integer, node, real
 
@@ -96,6 +97,8 @@ def comparison(lowerer: Lowerer, term: Term) -> Labelled:
 
 def to_float(lowerer: Lowerer, term: Term) -> Labelled:
     layout = lowerer.layout
+    if is_dot_product(term) and within(bounds(term), INT32):
+        return dot_product(lowerer, term)
     if term.op == "load" and term.attr.width < 32:
         return layout.cast(lowerer.cells(term), "float32")
     if (
@@ -264,3 +267,14 @@ def _divide(lowerer: Lowerer, term: Term) -> Labelled:
     return layout.apply(
         "SUB", lowerer.value(dividend), layout.apply("MUL", quotient, lowerer.value(safe))
     )
+
+
+def is_dot_product(term: Term) -> bool:
+    return term.op == "reduce" and term.attr[0] == "add" and term.args[1].op == "mul"
+
+
+def dot_product(lowerer: Lowerer, term: Term) -> Labelled:
+    """As a float, since there is no integer matmul."""
+    axes, (guard, body) = opened(term)
+    product = apply("mul", *(apply("to_float", factor) for factor in body.args))
+    return lowerer.value(reduction("add", axes, guard, product))

@@ -18,6 +18,7 @@ from lowering.classify.names import Namer
 from lowering.classify.scatters import scattered
 from lowering.classify.selects import lower_select
 from lowering.classify.sources import Sources, as_cells
+from lowering.classify.strides import fitted_range
 from lowering.classify.views import view
 from lowering.formula import bits
 from lowering.formula.arrays import (
@@ -110,7 +111,8 @@ class Lowerer:
             cell = Cell(array.buffer, part.attr.width, part.attr.kind, part.attr.signed)
             return bits.load(cell, part.args[0])
 
-        return self._namer(transform(term, filled), self.simplify.no_facts)
+        whole = transform(term, filled)
+        return self._namer(term if whole is term else self.simplify(whole), self.simplify.no_facts)
 
     def is_constant(self, term: Term) -> bool:
         known = self._shared.constants
@@ -132,7 +134,10 @@ class Lowerer:
     def reframed(self, term: Term) -> Labelled:
         """`value`, for a term whose divisions may go away if some of its axes are split."""
         parts, split = split_only(term, self.stand_in)
-        return self.rejoined(self.value(self.simplify(split) if parts else term), parts)
+        if not parts:
+            return self.value(term)
+        is_exact = all(volume(own) == volume((whole,)) for whole, own in parts.items())
+        return self.rejoined((self if is_exact else self.masked).value(self.simplify(split)), parts)
 
     def rejoined(self, value: Labelled, parts: dict[Term, tuple[Term, ...]]) -> Labelled:
         for whole, own in reversed(parts.items()):
@@ -141,9 +146,11 @@ class Lowerer:
                     value.axes[: at[0]],
                     [a for a in value.axes[at[0] :] if a not in own],
                 )
-                value = Labelled(
-                    self.layout.spread(value, (*before, *own, *after)), (*before, whole, *after)
-                )
+                tensor = self.layout.spread(value, (*before, *own, *after))
+                if volume(own) > volume((whole,)):
+                    rows = self.builder.reshape(tensor, (volume(before), volume((*own, *after))))
+                    tensor = fitted_range(self.builder, rows, 0, volume((whole, *after)))
+                value = Labelled(tensor, (*before, whole, *after))
         return value
 
     def constant(self, value: Labelled, groups: Groups) -> Tensor:

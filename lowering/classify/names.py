@@ -6,13 +6,14 @@ import math
 
 from lowering.formula.algebra import addends, factors, product, total
 from lowering.formula.counting import is_never_empty
-from lowering.formula.linear import coefficient_of, exact_quotient, minus, volume
+from lowering.formula.linear import volume
 from lowering.formula.logic import all_of, in_range, negate, without
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import bind, opened, rebuild, reduction, substitute
+from lowering.formula.runs import position_of
 from lowering.formula.scalar import apply, select
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import BINDERS, REAL_ZERO, TRUE, ZERO, Term, extent, located, node
+from lowering.formula.terms import BINDERS, REAL_ZERO, TRUE, Term, extent, located, node
 
 
 class Namer:
@@ -129,7 +130,7 @@ class Namer:
         moving = {part: weight for part, weight in weights.items() if axis in part.free}
         if not moving:
             return None
-        for at in filter(None, (_position(next(iter(moving)), part, axis) for part in theirs)):
+        for at in filter(None, (position_of(next(iter(moving)), part, axis) for part in theirs)):
             inside = self._simplify.condition(
                 all_of(substitute(guard, {axis: at}), in_range(at, extent(axis))), facts
             )
@@ -166,22 +167,6 @@ def _is_sum_of_powers(term: Term) -> bool:
         and term.attr[0] == "add"
         and len(term.attr[1]) == 1
         and term.args[1].op == "exp"
-    )
-
-
-def _position(general: Term, special: Term, axis: Term) -> Term | None:
-    """A guess at the value of `axis` for which `general` is `special`."""
-    if general.kind == special.kind == "int" and (k := coefficient_of(general, axis)):
-        return exact_quotient(minus(special, substitute(general, {axis: ZERO})), k)
-    if general.op == "select" and special.op != "select":
-        pairs = [(branch, special) for branch in general.args[1:]]
-    elif general.op == special.op and len(general.args) == len(special.args):
-        pairs = list(zip(general.args, special.args, strict=True))[::-1]
-    else:
-        return None
-    guesses = (_position(mine, theirs, axis) for mine, theirs in pairs if axis in mine.free)
-    return next(
-        (at for at in guesses if at is not None and all(not v.attr.height for v in at.free)), None
     )
 
 

@@ -82,29 +82,21 @@ def packed_weights(
     stored = _stored(codes, scales.copy(), offsets)
     if stored is None:
         return None
-    codes, scales, offsets, dtype = stored
-    signs = np.sign(scales) if dtype == "int8" else np.ones_like(scales)
-    if (signs <= 0).any():  # XNNPACK takes only positive scales
-        scales = np.where(signs == 0, 1, np.abs(scales)).astype(np.float32)
-    shared = (scales == scales[0]).all()
-    quantization = Quantization(
-        scales[: 1 if shared else None, 0], np.zeros(1 if shared else len(scales), np.int64)
+    # XNNPACK takes only positive scales.
+    signs = np.sign(stored.scales) if stored.dtype == "int8" else np.ones_like(scales)
+    scales = np.where(signs == 0, np.float32(1), stored.scales * signs)[:, 0]
+    scales = scales[:1] if (scales == scales[0]).all() else scales
+    quantization = Quantization(scales, np.full(len(scales), stored.zero_point, np.int64))
+    corrections = [("MUL", signs)] * bool((signs <= 0).any()) + [("ADD", stored.offsets)] * bool(
+        stored.offsets.any()
     )
+    codes = stored.codes if split or corrections else stored.codes.reshape(shape)
     weights = builder.op(
         "DEQUANTIZE",
-        builder.constant(
-            codes if split else codes.reshape(shape),
-            quantization,
-            dtype,
-            name=lowerer.name_of(form.codes),
-        ),
+        builder.constant(codes, quantization, stored.dtype, name=lowerer.name_of(form.codes)),
     )
-    if (signs <= 0).any() or offsets.any():
-        weights = builder.reshape(weights, codes.shape)
-    if (signs <= 0).any():
-        weights = builder.op("MUL", weights, signs)
-    if offsets.any():
-        weights = builder.op("ADD", weights, offsets)
+    for kind, operand in corrections:
+        weights = builder.op(kind, weights, operand)
     return builder.reshape(weights, shape)
 
 
@@ -117,32 +109,32 @@ def _values(lowerer: Lowerer, value: Labelled, runs: Axes, block: Axes) -> np.nd
     return np.broadcast_to(data.reshape(own), sizes).reshape(volume(runs), volume(block))
 
 
-def _stored(
-    codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, str] | None:
-    """Signed codes with no zero point, their scales, what is left to add, and their type."""
+@dataclass(frozen=True)
+class _Stored:
+    """(codes - zero_point) * scales + offsets, with one row for each scale."""
+
+    codes: np.ndarray
+    dtype: str
+    scales: np.ndarray
+    offsets: np.ndarray
+    zero_point: int = 0
+
+
+def _stored(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> _Stored | None:
     low, high = int(codes.min()), int(codes.max())
-    if high - low > 255 or not np.isfinite(scales).all():
+    if high - low > 255 or not np.isfinite(scales).all() or not np.isfinite(offsets).all():
         return None
-    half = 8 if high - low < 16 else 128
-    shift = min(max(0, -half - low), half - 1 - high)
-    nonzero = np.flatnonzero(scales)
-    wanted = (
-        round(float(offsets[nonzero[0], 0] / scales[nonzero[0], 0]))
-        if nonzero.size and np.isfinite(offsets).all()
-        else 0
-    )
-    if (
-        np.allclose(offsets, wanted * scales, 1e-6, 0)
-        and -128 <= low + wanted
-        and high + wanted < 128
-    ):
-        shift, offsets = wanted, np.zeros_like(offsets)
-    else:
-        offsets = offsets - np.float32(shift) * scales
+    half, dtype = (8, "int4") if high - low < 16 else (128, "int8")
+    largest = np.abs(scales).argmax()
+    centre = round(float(offsets.flat[largest] / (scales.flat[largest] or 1)))
+    is_centred = np.allclose(offsets, centre * scales, 1e-6, 0)
+    shift = min(max(centre if is_centred else 0, -half - low), half - 1 - high)
     signed = codes.astype(np.int8) + np.array(shift).astype(np.int8)
-    if low + shift >= -8 and high + shift < 8:
-        return signed, scales, offsets, "int4"
-    flips = (scales[:, 0] < 0) & (signed.min(axis=1) > -128)
-    signed[flips], scales[flips] = -signed[flips], -scales[flips]
-    return signed, scales, offsets, "int8"
+    if is_centred and -half <= shift - centre < half:
+        stored = _Stored(signed, dtype, scales, np.zeros_like(offsets), shift - centre)
+    else:
+        stored = _Stored(signed, dtype, scales, offsets - np.float32(shift) * scales)
+    if dtype == "int8" and not stored.zero_point:
+        flips = (scales[:, 0] < 0) & (signed.min(axis=1) > -128)
+        signed[flips], scales[flips] = -signed[flips], -scales[flips]
+    return stored

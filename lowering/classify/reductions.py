@@ -47,13 +47,16 @@ def lower_reduction(lowerer: Lowerer, term: Term) -> Labelled:
             lowerer, axes, guard, body
         ):
             return found
-        if body.op == "mul" and within(
-            bounds(term), integers.EXACT_IN_FLOAT
-        ):  # there is no integer matmul
-            exact = apply("mul", *(apply("to_float", factor) for factor in body.args))
-            return lowerer.layout.cast(lowerer.value(reduction("add", axes, guard, exact)), "int32")
+        if integers.is_dot_product(term) and within(bounds(term), integers.EXACT_IN_FLOAT):
+            return lowerer.layout.cast(integers.dot_product(lowerer, term), "int32")
     if term.kind == "float" and op == "max" and (found := max_pool(lowerer, axes, guard, body)):
         return found
+    if (
+        term.kind == "float"
+        and op == "min"
+        and (found := max_pool(lowerer, axes, guard, apply("neg", body)))
+    ):
+        return lowerer.layout.apply("MUL", found, lowerer.value(real(-1)))
     masked = select(guard, body, identity(op, term.kind))
     if term.kind == "int" and op in ("min", "max"):
         (value,), shift = integers.ordered(lowerer, (masked,))

@@ -18,7 +18,7 @@ from lowering.formula.logic import all_of, at_least_zero, negate
 from lowering.formula.ranges import conjuncts
 from lowering.formula.rewrite import substitute
 from lowering.formula.tabulate import table_of
-from lowering.formula.terms import TRUE, Term, extent, walk
+from lowering.formula.terms import TRUE, Term, by_age, extent, walk
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
@@ -93,12 +93,17 @@ def find_windows(
         *paired,
         *(f for f in forms if not _is_address(f, value)),
     ]
+    pairs = itertools.product(forms[:2], by_age(outputs), taps)
     tiling = [
-        combine(0, ((a.index, a.unit), (b.index, b.unit)))
-        for found in shapes
-        for a, b in itertools.pairwise(found)
-        if a.index in outputs
+        combine(0, ((output, step), (tap, unit)))
+        for form, output, tap in pairs
+        if 0
+        < (unit := coefficient_of(form, tap))
+        <= (step := coefficient_of(form, output))
+        <= unit * extent(tap)
+        and step % unit == 0
     ]
+    tiling.sort(key=lambda form: -max(linear(form)[1].values()))
     for candidates, least in ((overlapping, 1), (tiling[::-1], 2)):
         found: list[Window] = []
         for window in filter(None, (_window(form, outputs, taps) for form in candidates)):
@@ -110,13 +115,7 @@ def find_windows(
             ):
                 found.append(window)
         if len(found) >= least:
-            return (
-                sorted(
-                    found, key=lambda w: [-abs(coefficient_of(f, w.output)) for f in forms] + [0]
-                )[-2:]
-                if any(coefficient_of(f, w.output) for f in forms[:1] for w in found)
-                else sorted(found, key=lambda w: lowerer.layout.rank(w.output))[-2:]
-            )
+            return sorted(found, key=lambda window: _depth(window, forms, lowerer))[-2:]
     return []
 
 
@@ -132,6 +131,7 @@ def _guard_along(window: Window, guard: Term, along: Term) -> Term | None:
         for test in conjuncts(guard)
         if not test.is_data and test.free and test.free <= set(axes)
     ]
+    own = [test for test in own if not all(map(window.fits, index_forms((test,), axes)))]
     others = [test for test in conjuncts(guard) if test not in own]
     if not all(map(window.fits, index_forms(others, axes))):
         return None
@@ -170,3 +170,12 @@ def unfolded(
         guard, value = moved, _moved(window, value, positions[-1])
     guard = lowerer.simplify(guard)
     return positions, guard, lowerer.simplify(value, lowerer.simplify.no_facts.given(guard))
+
+
+def _depth(
+    window: Window, forms: Sequence[Term], lowerer: Lowerer
+) -> tuple[int, tuple[float, int]]:
+    """Sorts windows as they lie in memory, or else as they lie in the output."""
+    return -abs(coefficient_of(forms[0], window.tap)) if forms else 0, lowerer.layout.rank(
+        window.output
+    )

@@ -217,3 +217,10 @@ def reinterpret(op: str, value: Term) -> Term:
     if value.op == "load" and value.attr.width == width and not value.attr.array.limits:
         return _reloaded(value, ZERO, kind=kind, signed=kind == "float")
     return folded(node(op, None, (value,), "float" if kind == "float" else "int"))
+
+
+def as_kind(value: Term, kind: str) -> Term:
+    """The same 32 bits."""
+    if value.kind == kind:
+        return value
+    return reinterpret("from_bits" if kind == "float" else "float_bits", value)

@@ -205,13 +205,22 @@ def split_guard(guard: Term, axes: Iterable[Term]) -> tuple[Term, Term]:
 def split_only(
     term: Term, new_axis: Callable[[Term, int], Term]
 ) -> tuple[dict[Term, tuple[Term, ...]], Term]:
-    """`term` with axes split wherever that removes a division, and the parts of each, in order."""
+    """`term` with axes split wherever that removes a division, and the parts of each, in order.
+
+    The parts may have a few more points than the axis, at its end.
+    """
     parts: dict[Term, tuple[Term, ...]] = {}
     while True:
         axes = tuple(by_age(term.free))
-        change = _split(Domain(axes, TRUE, {}, ()), index_forms((term,), axes), ragged=False)
+        domain, forms = Domain(axes, TRUE, {}, ()), _data_forms(term, axes)
+        change = _split(domain, forms, ragged=False) or _split(domain, forms, ragged=True)
         if change is None:
             return parts, term
         (axis,) = change.values
         outer, inner = parts[axis] = tuple(new_axis(axis, extent(part)) for part in change.axes)
         term = Substitution({axis: combine(0, ((outer, extent(inner)), (inner, 1)))})(term)
+
+
+def _data_forms(term: Term, axes: Sequence[Term]) -> list[Term]:
+    """The addresses in `term`. A division anywhere else costs nothing: it is a constant."""
+    return index_forms([part.args[0] for part in walk(term) if part.op == "load"], axes)

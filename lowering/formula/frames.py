@@ -3,24 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lowering.formula.domain import normalize
-from lowering.formula.rewrite import substitute
+from lowering.formula.linear import volume
+from lowering.formula.rewrite import Substitution, substitute
 from lowering.formula.simplify import Simplifier
 from lowering.formula.templates import as_function
-from lowering.formula.terms import TRUE, Term, extent, integer, walk
+from lowering.formula.terms import TRUE, Term, extent, integer, variable, walk
 
 _MOST_ROUNDS = 4
 _MOST_CASES = 16
 
 
 def framed(
-    axes: Sequence[Term], value: Term, simplify: Simplifier
+    axes: Sequence[Term], value: Term, simplify: Simplifier, count: int | None = None
 ) -> tuple[tuple[Term, ...], Term]:
-    """The same values in the same order, over axes in which as many indices as can be are affine."""
+    """The same values in the same order, over axes in which as many indices as can be are affine.
+
+    Only the first `count` values matter: the others are dropped if they make up whole rows.
+    """
     axes, value = tuple(axis for axis in axes if axis.op == "var"), simplify(value)
     for _ in range(_MOST_ROUNDS):
         domain = normalize(axes, TRUE, (value,), simplify.no_facts, keep_order=True)
+        if count is not None and domain.axes:
+            rows = -(-count // volume(domain.axes[1:]))
+            if 1 < rows < extent(domain.axes[0]):
+                shorter = Substitution({domain.axes[0]: variable(rows)})
+                domain = replace(
+                    domain,
+                    axes=tuple(map(shorter, domain.axes)),
+                    mapping={a: shorter(v) for a, v in domain.mapping.items()},
+                )
         changed = simplify(substitute(value, domain.mapping))
         changed = _with_cases_merged(domain.axes, changed, simplify)
         if changed is value and domain.axes == axes:

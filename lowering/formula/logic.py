@@ -21,6 +21,13 @@ def at_least_zero(term: Term, facts: Facts | None = None) -> Term:
     piecewise = [atom for atom, k in coefficients.items() if _splits_into_cases(atom, k)]
     if 0 < len(piecewise) <= _MOST_CASE_SPLITS:
         return _by_cases(term, piecewise[0], coefficients[piecewise[0]], facts)
+    for factor in sorted({abs(k) for k in coefficients.values()} - {1}, reverse=True):
+        # g*x + small >= 0 is a test on x alone, if `small` stays between two multiples of g.
+        fine = {atom: k for atom, k in coefficients.items() if k % factor}
+        low, high = bounds(affine(offset, fine), facts)
+        if fine and low // factor == high // factor:
+            coarse = {atom: k // factor for atom, k in coefficients.items() if atom not in fine}
+            return at_least_zero(affine(low // factor, coarse), facts)
     divisor = math.gcd(*coefficients.values())
     offset //= divisor
     coefficients = {atom: k // divisor for atom, k in coefficients.items()}

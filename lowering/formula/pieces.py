@@ -13,6 +13,7 @@ from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import opened, reduction, transform
 from lowering.formula.scalar import apply, identity
 from lowering.formula.tabulate import decided
+from lowering.formula.templates import skeleton
 from lowering.formula.terms import (
     BINDERS,
     ONE,
@@ -140,7 +141,8 @@ class Splitter:
         inner = list(self.split(replace(piece, body=partial)))
         for part in inner:
             above = factors(part.body)[1]
-            if len(part.axes) == len(axes) and len(above) < 2:
+            is_like_the_rest = len(inner) > 1 and len({skeleton(p.body) for p in inner}) == 1
+            if len(part.axes) == len(axes) and len(above) < 2 and not is_like_the_rest:
                 return None  # such as x - mean, which is no partial sum
             if not any(moving <= factor.free for factor in above):
                 return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from grammar.types import F32
 from lowering.formula.linear import Coefficients, linear, volume
 from lowering.formula.terms import TRUE, Term, by_age
 
@@ -13,6 +14,7 @@ INT32: Range = (-(2**31), 2**31 - 1)
 UINT32: Range = (0, 2**32 - 1)
 _ANY_WORD: Range = (INT32[0], UINT32[1])
 _FACTS_PER_BOUND = 3
+_INFINITY_BITS = 0x7F800000
 
 
 def range_of_bits(width: int, signed: bool) -> Range:
@@ -196,7 +198,8 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
         case "to_int":
             return range_of_bits(32, term.attr)
         case "field":
-            return range_of_bits(*term.attr)
+            is_magnitude = term.attr == (31, False) and args[1].attr == 0 and _is_a_float(args[0])
+            return (0, _INFINITY_BITS) if is_magnitude else range_of_bits(*term.attr)
         case "load":
             return term.attr.array.limits or range_of_bits(term.attr.width, term.attr.signed)
         case "table":
@@ -215,6 +218,8 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
             return _division(term.op, of(args[0]), of(args[1]))
         case "reduce":
             return _reduction(term)
+        case "argmax":
+            return 0, term.attr[1][0].attr.extent - 1
     return _ANY_WORD
 
 
@@ -242,3 +247,9 @@ def _reduction(term: Term) -> Range:
     if op in ("min", "max") and guard is not TRUE:  # over no point it is the identity
         return (low, _ANY_WORD[1]) if op == "min" else (_ANY_WORD[0], high)
     return (low, high) if op in ("min", "max") else (-(2**62), 2**62)
+
+
+def _is_a_float(word: Term) -> bool:
+    """Then it is no NaN: a model agrees with its kernel only where values are numbers."""
+    scalar = getattr(word.attr.array, "scalar", None) if word.op == "load" else None
+    return word.op == "float_bits" or scalar == F32

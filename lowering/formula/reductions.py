@@ -7,22 +7,31 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from lowering.formula.algebra import factors, product
 from lowering.formula.counting import interval
 from lowering.formula.domain import index_forms, normalize, split_guard
 from lowering.formula.evaluate import fold
 from lowering.formula.index import multiply
-from lowering.formula.linear import coefficient_of, combine, linear, shifted, volume
-from lowering.formula.logic import all_of, without
+from lowering.formula.linear import coefficient_of, combine, linear, volume
+from lowering.formula.logic import all_of
 from lowering.formula.pieces import Piece, Simplify, Splitter
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, substitute
+from lowering.formula.runs import with_runs_joined
 from lowering.formula.scalar import apply, identity, join, select
 from lowering.formula.tabulate import MOST_POINTS
 from lowering.formula.templates import Pattern, pattern_of, roll, skeleton
-from lowering.formula.terms import FALSE, TRUE, Kind, Term, constant, extent, located, variable
+from lowering.formula.terms import (
+    FALSE,
+    REAL_ONE,
+    TRUE,
+    Kind,
+    Term,
+    constant,
+    extent,
+    located,
+    walk,
+)
 
 _IDEMPOTENT = ("min", "max", "and", "or", "bit_and", "bit_or", "best")
 _FEWEST_TERMS_TO_ROLL = 3
@@ -72,6 +81,7 @@ class Normalizer:
     def _tidied(self, pieces: Iterable[Piece]) -> list[Piece]:
         tidy = []
         for piece in pieces:
+            piece = _ascending(piece)
             domain = normalize(piece.axes, piece.guard, (piece.body,), self._facts)
             changed = domain.axes != piece.axes
             piece = self._simplified(
@@ -130,18 +140,19 @@ class Normalizer:
         return piece
 
     def _merged(self, pieces: list[Piece]) -> list[Piece]:
-        pieces = self._with_edges_joined(
-            _with_ordered_factors(pieces) if self._op == "add" else pieces
-        )
-        groups: dict[object, list[Piece]] = {}
-        for piece in pieces:
-            weight = piece.weight if piece.axes or self._kind == "int" else None
-            groups.setdefault((skeleton(piece.body), weight), []).append(piece)
+        pieces = _with_ordered_factors(pieces) if self._op == "add" else pieces
+        groups: dict[tuple[int, float | None], list[Piece]] = {}
+        for piece in with_runs_joined(pieces, self._simplify, self._facts):
+            taps, body = _taps_and_body(self._op, piece)
+            has_one_weight = taps is REAL_ONE and (piece.axes or self._kind == "int")
+            groups.setdefault(
+                (skeleton(body), piece.weight if has_one_weight else None), []
+            ).append(piece)
         # A peeled term joins the reduction that it came from.
         for (shape, weight), group in list(groups.items()):
             if weight is not None and (loose := groups.get((shape, None))):
-                group += [piece for piece in loose if piece.weight == weight]
-                loose[:] = [piece for piece in loose if piece.weight != weight]
+                group += [piece for piece in loose if piece.weight == weight and not piece.axes]
+                loose[:] = [piece for piece in loose if piece.weight != weight or piece.axes]
         return [piece for group in groups.values() for piece in self._rolled(group)]
 
     def _rolled(self, group: list[Piece]) -> list[Piece]:
@@ -152,12 +163,16 @@ class Normalizer:
         result: list[Piece] = []
         alike: dict[Term, list[tuple[Piece, Pattern]]] = {}
         for piece in group:
-            pattern = pattern_of(piece.axes, piece.guard, (piece.body,))
+            taps, body = _taps_and_body(self._op, piece)
+            pattern = pattern_of(
+                piece.axes, piece.guard, (body,), weight=product(piece.weight, (taps,))
+            )
             if pattern is None:
                 result.append(piece)
             elif pattern.size:
                 alike.setdefault(pattern.template, []).append((piece, pattern))
         for members in alike.values():
+            members.sort(key=lambda member: -member[1].size)
             pieces, patterns = [m[0] for m in members], [m[1] for m in members]
             if (rolled := self._as_one(pieces, patterns)) is not None:
                 result.append(rolled)
@@ -173,47 +188,17 @@ class Normalizer:
             pieces[0]
         ):
             return None
-        weights = np.repeat([float(p.weight) for p in pieces], [p.size for p in patterns])
-        rolled = roll(patterns, (weights,), distinct=self._op in _IDEMPOTENT)
+        rolled = roll(patterns, distinct=self._op in _IDEMPOTENT)
         if not (rolled.is_affine if spelled_out else rolled.is_regular):
             return None
         body, weight = rolled.terms[0], pieces[0].weight
         if spelled_out and self._op == "add" and body.free.isdisjoint(rolled.axes):
             return None
-        if rolled.extras[0].op != "const":
-            body, weight = located(apply("mul", body, rolled.extras[0]), body.span), 1
+        if rolled.weight.op != "const" or rolled.weight is not product(weight, ()):
+            body, weight = located(apply("mul", body, rolled.weight), body.span), 1
         return self._counted(
             self._simplified(Piece(tuple(rolled.axes), rolled.guard, body, weight))
         )
-
-    def _with_edges_joined(self, pieces: list[Piece]) -> list[Piece]:
-        """A reduction up to a moving edge, and the term just past the edge, are one reduction."""
-        for piece in pieces:
-            if len(piece.axes) != 1:
-                continue
-            (axis,) = piece.axes
-            for test in conjuncts(piece.guard):
-                if test.op != "ge0" or coefficient_of(test.args[0], axis) != -1:
-                    continue
-                rest = without(piece.guard, test)
-                edge = combine(1, ((test.args[0], 1), (axis, 1)))
-                low, high = self._facts.bounds(edge)
-                if edge.op == "const" or axis in edge.free or low < 0 or high > extent(axis):
-                    continue
-                at_edge = Substitution({axis: edge})
-                beyond = self._simplified(
-                    Piece((), at_edge(rest), at_edge(piece.body), piece.weight)
-                )
-                if beyond in pieces:
-                    longer = variable(high + 1)
-                    grow = Substitution({axis: longer})
-                    further = Substitution({axis: shifted(longer, -1)})
-                    guard = all_of(grow(rest), further(test))
-                    joined = Piece((longer,), guard, grow(piece.body), piece.weight)
-                    others = list(pieces)
-                    others.remove(beyond)
-                    return [joined if other is piece else other for other in others]
-        return pieces
 
     def _whole(self, pieces: list[Piece]) -> Term:
         op, nothing = self._op, identity(self._op, self._kind)
@@ -304,3 +289,29 @@ def _rejoined(op: str, pieces: list[Piece]) -> list[Piece]:
                 continue
         result.append(piece)
     return result
+
+
+def _ascending(piece: Piece) -> Piece:
+    """A loop that walks down through every array is turned round."""
+    addresses = [t.args[0] for t in walk(piece.body) if t.op == "load"] if piece.axes else []
+    mirror = {}
+    for axis in piece.axes:
+        slopes = [k for address in addresses if (k := coefficient_of(address, axis))]
+        if slopes and max(slopes) < 0:
+            mirror[axis] = combine(extent(axis) - 1, ((axis, -1),))
+    return replace(
+        piece, guard=substitute(piece.guard, mirror), body=substitute(piece.body, mirror)
+    )
+
+
+def _taps_and_body(op: str, piece: Piece) -> tuple[Term, Term]:
+    """The factors that are constants at each point of a sum, like a stencil's taps, and the rest."""
+    if op != "add" or piece.body.kind != "float":
+        return REAL_ONE, piece.body
+    coefficient, above, below = factors(piece.body)
+    taps = [f for f in above if f.op == "table" and not f.is_data and f.free.issubset(piece.axes)]
+    if not taps:
+        return REAL_ONE, piece.body
+    return product(1, taps), located(
+        product(coefficient, [f for f in above if f not in taps], below), piece.body.span
+    )

@@ -51,6 +51,8 @@ def apply(op: str, *args: Term) -> Term:
             return REAL_ZERO
         case "min" | "max" if first is last:
             return first
+        case "eq" | "le" | "lt" if first is last:
+            return FALSE if op == "lt" else TRUE
         case "neg" if first.op == "neg":
             return first.args[0]
         case "divide" if last is REAL_ONE:

@@ -35,6 +35,10 @@ class Simplifier:
         """What a `lazy` term stands for. Only the lifter has any."""
         return term
 
+    def resolve_tree(self, term: Term, facts: Facts) -> Term | None:
+        """What a tree of `lazy` terms stands for, where its leaves make sense only together."""
+        return None
+
     def finish(self, term: Term, facts: Facts) -> Term:
         """A last word on each simplified term."""
         return term
@@ -57,6 +61,8 @@ class Simplifier:
 
     def _simplify(self, term: Term, facts: Facts, is_root: bool) -> Term:
         op = term.op
+        if is_root and term.is_lazy and (whole := self.resolve_tree(term, facts)) is not None:
+            return whole
         if op == "select":
             return self._select(term, facts)
         if op in ("and", "or"):
@@ -109,7 +115,12 @@ class Simplifier:
             members[position] = self(member, context)
             if members[position] is (FALSE if is_and else TRUE):
                 return members[position]
-        return self._test((all_of if is_and else any_of)(*members), facts)
+        whole = self._test((all_of if is_and else any_of)(*members), facts)
+        return (
+            Normalizer(term.op, "bool", self, facts).regroup(whole)
+            if sum(m.op in ("lt", "le", "eq", "not") for m in members) > 3
+            else whole
+        )
 
     def _select(self, term: Term, facts: Facts) -> Term:
         condition = self.condition(term.args[0], facts)
@@ -123,10 +134,32 @@ class Simplifier:
                 if not general.is_lazy and _may_agree(special, general, condition, context):
                     if _agree(self(general, context), special, context):
                         return general
+            if (merged := self._guards_merged(condition, then, otherwise, facts)) is not None:
+                return merged
         result = select(condition, then, otherwise)
         if result.op == "select" and result.args[0] not in (condition, negate(condition)):
             return select(self.condition(result.args[0], facts), *result.args[1:])
         return result
+
+    def _guards_merged(
+        self, condition: Term, then: Term, otherwise: Term, facts: Facts
+    ) -> Term | None:
+        """One guarded value, loaded in two places that each needed only part of its guard."""
+        cases = [
+            branch.args
+            if branch.op == "select" and branch.args[2].op == "const"
+            else (TRUE, branch, None)
+            for branch in (then, otherwise)
+        ]
+        fills = {fill for _, _, fill in cases if fill is not None}
+        if cases[0][1] is not cases[1][1] or len(fills) != 1:
+            return None
+        first, second = cases[0][0], cases[1][0]
+        for mine, theirs, when in ((first, second, condition), (second, first, negate(condition))):
+            known = facts.given(when, mine)
+            if any(decided(self(test, known), known) is not TRUE for test in conjuncts(theirs)):
+                return None
+        return select(all_of(first, second), cases[0][1], fills.pop())
 
     def condition(self, test: Term, facts: Facts) -> Term:
         """`test`, simplified, with the parts that a table decides taken out."""

@@ -209,6 +209,11 @@ def refitted(index: Term) -> Term:
         part = affine(0, {atom: coefficients[atom] for atom in atoms})
         axes = by_age(variables)
         fit = fitted(table_of(part, axes), axes)
-        if not any(term.op == "table" for term in walk(fit)):
+        tables = [volume(term.free) for term in walk(fit) if term.op == "table"]
+        if (
+            not tables
+            or max(tables) < volume(variables)
+            and any(t.op == "table" for t in walk(part))
+        ):
             index = combine(0, ((index, 1), (part, -1), (fit, 1)))
     return index

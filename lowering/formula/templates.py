@@ -16,7 +16,7 @@ from lowering.formula.logic import all_of, at_least_zero
 from lowering.formula.ranges import bounds, conjuncts
 from lowering.formula.rewrite import substitute
 from lowering.formula.tabulate import box_of, fitted, table_of
-from lowering.formula.terms import TRUE, Term, located, node, variable, walk
+from lowering.formula.terms import REAL_ONE, TRUE, Term, located, node, variable, walk
 
 MOST_ROWS = 1 << 22
 
@@ -80,11 +80,20 @@ class Pattern:
     template: Term
     columns: list[np.ndarray]
     limits: dict[Term, np.ndarray]
-    size: int
+    weights: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
 
 
 def pattern_of(
-    axes: Sequence[Term], guard: Term, terms: Sequence[Term], *, with_floats: bool = False
+    axes: Sequence[Term],
+    guard: Term,
+    terms: Sequence[Term],
+    *,
+    with_floats: bool = False,
+    weight: Term = REAL_ONE,
 ) -> Pattern | None:
     """The pattern of `terms` over the points of `axes` where `guard` holds, if there are few."""
     if volume(axes) > MOST_ROWS:
@@ -109,7 +118,9 @@ def pattern_of(
         merged_limits[form] = np.minimum(column, merged_limits.get(form, column))
     tables = {filler: table_of(filler, axes)[valid] for filler in dict.fromkeys(abstract.fillers)}
     columns = [tables[filler] for filler in abstract.fillers]
-    return Pattern(node("bundle", None, parts, "tuple"), columns, merged_limits, int(valid.sum()))
+    return Pattern(
+        node("bundle", None, parts, "tuple"), columns, merged_limits, table_of(weight, axes)[valid]
+    )
 
 
 @dataclass(frozen=True)
@@ -119,19 +130,18 @@ class Rolled:
     axes: list[Term]
     guard: Term
     terms: tuple[Term, ...]
-    extras: list[Term]
+    weight: Term
     is_regular: bool
     is_affine: bool
 
 
 def roll(
     patterns: Sequence[Pattern],
-    extras: Sequence[np.ndarray] = (),
     *,
     distinct: bool = False,
     shape: Sequence[int] | None = None,
 ) -> Rolled:
-    """Patterns of one template as a single box. `extras` are further columns to carry along.
+    """Patterns of one template as a single box.
 
     With `distinct`, repeated points count once. With `shape`, the points keep their order.
     """
@@ -142,7 +152,7 @@ def roll(
         np.concatenate([p.limits.get(form, np.full(p.size, -bounds(form)[0])) for p in patterns])
         for form in forms
     ]
-    everything = [*columns, *limits, *extras]
+    everything = [*columns, *limits, np.concatenate([pattern.weights for pattern in patterns])]
     varying = [c for c in (*columns, *limits) if c.dtype.kind != "f" and (c != c[:1]).any()]
     order = np.arange(sum(pattern.size for pattern in patterns))
     leader = None
@@ -151,8 +161,15 @@ def roll(
         rows = np.stack(varying or [order * 0], axis=1)
         if leader is not None:
             order = np.lexsort((*rows.T, leader)) if _has_ties(leader) else leader.argsort()
-        if distinct:
-            order = order[np.r_[True, np.diff(rows[order], axis=0).any(axis=1)]]
+        if distinct:  # limits that always hold do not tell two points apart
+            effective = (
+                np.minimum(column, -bounds(form)[0])
+                for form, column in zip(forms, limits, strict=True)
+            )
+            keys = np.stack(
+                [*(c for c in columns if (c != c[:1]).any()), *effective, order * 0], axis=1
+            )
+            order = order[np.isin(order, np.unique(keys, axis=0, return_index=True)[1])]
         shape = box_of(rows[order])
     axes = [variable(size) for size in shape]
     fits = [fitted(column[order].reshape(shape), axes) for column in everything]
@@ -166,7 +183,7 @@ def roll(
         axes=axes,
         guard=all_of(*(other_tests.args if other_tests.op == "and" else (other_tests,)), *bounded),
         terms=tuple(terms),
-        extras=fits[len(everything) - len(extras) :],
+        weight=fits[-1],
         is_regular=not any(t for t, c in zip(has_table, everything, strict=True) if c is leader),
         is_affine=not any(
             t for t, c in zip(has_table, columns, strict=False) if c.dtype.kind != "f"

@@ -24,7 +24,9 @@ class Access:
 
 @dataclass(frozen=True)
 class Barrier:
-    pass
+    """Any barrier is taken to order storage, as real devices do and real kernels rely on."""
+
+    orders_workgroup_memory: bool
 
 
 @dataclass(frozen=True)

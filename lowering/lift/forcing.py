@@ -57,6 +57,12 @@ class Forcer(Simplifier):
     def resolve(self, term: Term, facts: Facts) -> Term:
         return term.attr.resolve(term.args, self, facts) or term
 
+    def resolve_tree(self, term: Term, facts: Facts) -> Term | None:
+        from lowering.lift.networks import register_network_value
+
+        found = register_network_value(term, self, facts)
+        return found and self(found, facts)
+
     def is_frozen(self, turn: Turn) -> bool:
         return turn.is_open or turn in self.frozen
 

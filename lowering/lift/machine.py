@@ -310,14 +310,14 @@ class Machine:
         state.path = start
         return lanewise(select, test, operands[1], operands[0])
 
-    def _barrier(self) -> None:
+    def _barrier(self, orders_workgroup_memory: bool = True) -> None:
         self.state.epoch += 1
-        self.state.events.append(Barrier())
+        self.state.events.append(Barrier(orders_workgroup_memory))
 
     def _builtin(self, node: ir.Builtin) -> Value | None:
         name = node.name
         if name.endswith("Barrier"):
-            self._barrier()
+            self._barrier(name == "workgroupBarrier")
             return None
         if name == "arrayLength":
             return self.places.array_length(self._pointer(node.arguments[0]), node.span)

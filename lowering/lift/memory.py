@@ -185,7 +185,8 @@ class Store(Version):
         value = substitute(self._settled(forcer), reader.scope | writer)
         if op := self.write.op:
             old = replace(reader, is_result=False).older(self.previous)
-            return reader.force(join(op, old, reduction(op, inverse.loose, hit, value)))
+            new = join(op, bits.as_kind(old, value.kind), reduction(op, inverse.loose, hit, value))
+            return reader.force(bits.as_kind(new, old.kind))
         hit, value = _last_of(inverse.loose, hit, value)
         return reader.force(
             located(select(hit, value, reader.older(self.previous)), self.write.span)

@@ -15,13 +15,14 @@ import numpy as np
 
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.index import floor_divide, modulo
-from lowering.formula.linear import combine, minus, plus, volume
+from lowering.formula.linear import combine, minus, plus, row_major, volume
 from lowering.formula.logic import all_of, at_least_zero, without
-from lowering.formula.ranges import conjuncts
+from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, reduction, substitute
 from lowering.formula.scalar import identity, join, select
 from lowering.formula.tabulate import box_of, fitted, table_of
-from lowering.formula.terms import TRUE, Term, by_age, extent, variable, walk
+from lowering.formula.terms import TRUE, Kind, Term, by_age, extent, variable, walk
+from lowering.lift.forcing import Forcer
 from lowering.lift.loop_memory import Closed, Head
 from lowering.lift.memory import Read, Reader, Store, Version
 
@@ -58,6 +59,10 @@ class Readers:
             )
         ]
         self.addresses = table_of(reader.address, self.axes)[self._valid]
+
+    @property
+    def pairs(self) -> np.ndarray:
+        return np.stack([np.arange(len(self.addresses)), self.addresses])
 
     def _fit(self, values: np.ndarray) -> Term:
         if not self._valid.all():
@@ -165,6 +170,7 @@ class _Walk:
     def __init__(self, reader: Reader) -> None:
         self._reader, self.op, self.depth = reader, "", 0
         self._levels: dict[Store, Level] = {}
+        self._registers: set[Term] = set()  # a leaf that a lane both keeps and shares is one leaf
         self._feeds: dict[Term, bool] = {}
         self._pending: dict[tuple[Term, Level], list[np.ndarray]] = {}
         self.leaves: dict[Any, list[np.ndarray]] = {}
@@ -184,7 +190,7 @@ class _Walk:
     def _is_level(self, version: Version) -> bool:
         if not isinstance(version, Store):
             return False
-        if self._passes_on(version.write.value):
+        if self._passes_on(version.write.value) or version.write.value in self._registers:
             return True
         below = open_version(version.previous)  # a cell that is reset between two sweeps
         return (
@@ -206,10 +212,10 @@ class _Walk:
             if ((pairs[1] < 0) | (pairs[1] >= len(level.writers))).any():
                 raise NoNetwork
             points = level.writers[pairs[1]]
-            self._visit_later(level.value, level, np.stack([pairs[0], points])[:, points >= 0])
+            self.visit_later(level.value, level, np.stack([pairs[0], points])[:, points >= 0])
             version, pairs = version.previous, pairs[:, points < 0]
 
-    def _visit_later(self, term: Term, level: Level, pairs: np.ndarray) -> None:
+    def visit_later(self, term: Term, level: Level, pairs: np.ndarray) -> None:
         self._paths += pairs.shape[1]
         if self._paths > _MOST_PATHS * 8:
             raise NoNetwork
@@ -234,18 +240,19 @@ class _Walk:
         )
         version = shared_read(term)
         if version is not None and (cells := at_points(term.args[0])) is not None:
-            self.read(self._past_head(version, term, level), np.stack([pairs[0], cells]))
+            self.read(past_head(version, term, level, self._reader), np.stack([pairs[0], cells]))
         elif (
             op == "select"
             and self._passes_on(term)
             and (holds := at_points(term.args[0])) is not None
         ):
-            self._visit_later(term.args[1], level, pairs[:, holds])
-            self._visit_later(term.args[2], level, pairs[:, ~holds])
+            self.visit_later(term.args[1], level, pairs[:, holds])
+            self.visit_later(term.args[2], level, pairs[:, ~holds])
         elif op in _OPS and self._passes_on(term) and self.op in ("", op):
             self.op, self.depth = op, self.depth + 1
+            self._registers.update(term.args)
             for operand in term.args:
-                self._visit_later(operand, level, pairs)
+                self.visit_later(operand, level, pairs)
         elif self._passes_on(term) and any(
             shared_read(t) and shared_read(t).memory is level.store.memory for t in term.args
         ):  # type: ignore[union-attr]
@@ -253,25 +260,26 @@ class _Walk:
         else:
             self.leaves.setdefault((term, level.axes), []).append(pairs)
 
-    def _past_head(self, version: Version, term: Term, level: Level) -> Version:
-        """Inside a loop over rows, a level reads what the loop found there."""
-        forcer = self._reader.forcer
-        if not isinstance(version, Head) or version.turn.counter not in level.axes:
-            if any(
-                a is not b for a, b in zip(version.scope, term.args[1:], strict=True)
-            ) or not set(version.scope).isdisjoint(level.axes):
-                raise NoNetwork
-            return version
-        place = Substitution({version.memory.cell: term.args[0]})
-        own = replace(
-            self._reader,
-            address=term.args[0],
-            place=place,
-            facts=forcer.no_facts.given(level.guard),
-        )
-        if not version.is_untouched(own):
+
+def past_head(version: Version, term: Term, level: Level, reader: Reader) -> Version:
+    """Inside a loop over rows, a level reads what the loop found there."""
+    forcer = reader.forcer
+    if not isinstance(version, Head) or version.turn.counter not in level.axes:
+        if any(a is not b for a, b in zip(version.scope, term.args[1:], strict=True)) or not set(
+            version.scope
+        ).isdisjoint(level.axes):
             raise NoNetwork
-        return version.previous
+        return version
+    place = Substitution({version.memory.cell: term.args[0]})
+    own = replace(
+        reader,
+        address=term.args[0],
+        place=place,
+        facts=forcer.no_facts.given(level.guard),
+    )
+    if not version.is_untouched(own):
+        raise NoNetwork
+    return version.previous
 
 
 def coordinates(position: Term, axes: Sequence[Term]) -> dict[Term, Term]:
@@ -296,15 +304,46 @@ def network_value(store: Store, reader: Reader) -> Term | None:
         return tuple_network_value(store, reader)
 
 
+def register_network_value(term: Term, forcer: Forcer, facts: Facts) -> Term | None:
+    """The same for a network whose last level is in registers, as that of a butterfly is."""
+    if term.op not in _OPS and term.op != "lin":
+        return None
+    reads = [part for part in walk(term, into=lambda part: part.op == term.op) if shared_read(part)]
+    source = next(
+        (
+            version
+            for part in reads
+            if isinstance(version := shared_read(part), Store) and version.write.value.is_lazy
+        ),
+        None,
+    )
+    if source is None or not all(
+        part.args[0].free and part.args[0].free.issubset(source.memory.sharers) for part in reads
+    ):
+        return None
+    lanes = source.memory.sharers
+    reader = Reader(row_major(lanes), {}, Substitution({}), forcer, facts, False)
+    try:
+        readers, found = Readers(reader), _Walk(reader)
+        found.visit_later(term, Level(source, lanes, readers.addresses, term, TRUE), readers.pairs)
+        return _reduction_of(found, readers, reader, term.kind)
+    except NoNetwork:
+        return None
+
+
 def _single_operation(store: Store, reader: Reader) -> Term:
     readers, found = Readers(reader), _Walk(reader)
-    found.read(store, np.stack([np.arange(len(readers.addresses)), readers.addresses]))
+    found.read(store, readers.pairs)
+    return _reduction_of(found, readers, reader, store.memory.kind)
+
+
+def _reduction_of(found: _Walk, readers: Readers, reader: Reader, kind: Kind) -> Term:
     found.run()
     if found.depth < 2:
         raise NoNetwork
-    result = identity(found.op, store.memory.kind)
+    result = nothing = identity(found.op, kind)
     for leaf, parts in found.leaves.items():
-        if not isinstance(leaf, Version) and leaf[0] is identity(found.op, result.kind):
+        if not isinstance(leaf, Version) and leaf[0] is nothing:
             continue
         pairs = np.concatenate(parts, axis=1)
         lanes = readers.lanes(*(np.unique(pairs, axis=1) if found.op in ("min", "max") else pairs))

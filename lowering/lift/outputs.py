@@ -88,7 +88,7 @@ def output_of(
             parts.append((variable(length // unit), unit))
             length = unit
     value = version.at(combine(start, parts), is_result=True)
-    axes, value = framed([axis for axis, _ in parts], value, forcer)
+    axes, value = framed([axis for axis, _ in parts], value, forcer, high + 1 - start)
     kind = "float" if buffer.scalar.is_float else "int"
     return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings  # type: ignore[arg-type]
 

@@ -235,7 +235,7 @@ class Places:
             self._state.events.append(
                 Access(memory, self._state.path, address, span, None, is_atomic)
             )
-        return located(_as_kind(value, kind_of(scalar)), span)
+        return located(bits.as_kind(value, kind_of(scalar)), span)
 
     def _note_bound(self, offset: Term, size: int) -> None:
         if self.bounded_reads is not None:
@@ -338,8 +338,8 @@ class Places:
         memory, address = self._locate(
             self._place(place) if isinstance(place, Pointer) else place, span
         )
-        if op is None or memory.kind != value.kind and op != "add":
-            value = _as_kind(value, memory.kind)
+        if op is None:
+            value = bits.as_kind(value, memory.kind)
         version, guard, update = state.versions[memory], state.path, None
         old = self.cell(version, address)[0]
         if old.is_lazy and not op:
@@ -357,12 +357,6 @@ def _steps(type_: Struct | Vector | Matrix) -> list[int | Term]:
     if isinstance(type_, Struct):
         return list(range(len(type_.members)))
     return [integer(index) for index in range(type_.count)]
-
-
-def _as_kind(value: Term, kind: str) -> Term:
-    if value.kind == kind:
-        return value
-    return bits.reinterpret("from_bits" if kind == "float" else "float_bits", value)
 
 
 def _open(parameter: Parameter) -> Input | None:

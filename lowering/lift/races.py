@@ -49,20 +49,21 @@ class _Touches:
         }
 
 
-def _intervals(events: Sequence[Event], turns: Turns) -> Iterator[tuple[Access, Turns] | None]:
+def _intervals(
+    events: Sequence[Event], turns: Turns, space: str
+) -> Iterator[tuple[Access, Turns] | None]:
     """The accesses in order, with None at each barrier. A loop that has one runs a few turns."""
     for event in events:
         if isinstance(event, Access):
-            yield event, turns
+            yield from [(event, turns)] * (event.memory.space == space)
         elif isinstance(event, Barrier):
-            yield None
+            yield from [None] * (event.orders_workgroup_memory or space == "storage")
         elif not any(isinstance(inner, Barrier) for inner in flattened(event.events)):
-            yield from _intervals(event.events, turns)
+            yield from _intervals(event.events, turns, space)
         else:
-            last = extent(event.counter) - 1
-            for turn in sorted({0, 1, last}):
+            for turn in sorted({0, 1, extent(event.counter) - 1}):
                 yield from [None] * (turn > 2)
-                yield from _intervals(event.events, turns | {event.counter: turn})
+                yield from _intervals(event.events, turns | {event.counter: turn}, space)
 
 
 def check_races(events: Sequence[Event], grid: Grid, forcer: Forcer) -> None:
@@ -73,7 +74,8 @@ def check_races(events: Sequence[Event], grid: Grid, forcer: Forcer) -> None:
         m for m in dict.fromkeys(a.memory for a in everything) if _may_race(m, everything, forcer)
     }
     corners = [dict.fromkeys(groups, 0), *([{g: extent(g) - 1 for g in groups}] if groups else [])]
-    for is_barrier, run in itertools.groupby(_intervals(events, {}), key=lambda item: item is None):
+    ordered = [*_intervals(events, {}, "workgroup"), None, *_intervals(events, {}, "storage")]
+    for is_barrier, run in itertools.groupby(ordered, key=lambda item: item is None):
         accesses = [
             item for item in run if item and item[0].memory in risky and _is_static(item[0])
         ]

@@ -6,8 +6,12 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from lowering.formula import monoids
 from lowering.formula.algebra import addends, is_sentinel, total
+from lowering.formula.counting import interval
+from lowering.formula.index import in_ring, lookup, modulo
 from lowering.formula.linear import coefficient_of, linear, minus, plus, scaled, shifted
 from lowering.formula.logic import all_of, any_of, at_least_zero, less, negate, without
 from lowering.formula.ranges import Facts, conjuncts
@@ -17,6 +21,7 @@ from lowering.formula.terms import (
     FALSE,
     REAL_ZERO,
     TRUE,
+    ZERO,
     Term,
     extent,
     located,
@@ -26,6 +31,7 @@ from lowering.formula.terms import (
 )
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn, lazy
 
+_LONGEST_CYCLE = 4
 _OPS = {
     "float": ("add", "max", "min", "mul"),
     "int": ("add", "max", "min", "mul", "bit_or", "bit_and", "bit_xor"),
@@ -140,16 +146,16 @@ def solve(slots: list[Slot], facts: Facts) -> None:
     """Give each slot a closed form, if it has one. A slot may use those solved before it."""
     from lowering.lift.statistics import solve_moments, solve_rescaled_slot
 
-    for rule in (
+    rules = (
+        _solve_periodic,
         _solve_plainly,
         _solve_compensation,
         _solve_winner,
         solve_moments,
         solve_rescaled_slot,
-    ):
-        while any([rule(slot, slots, facts) for slot in slots if slot.after is None]):
-            while any([_solve_plainly(slot, slots, facts) for slot in slots if slot.after is None]):
-                pass
+    )
+    while any(rule(slot, slots, facts) for rule in rules for slot in slots if slot.after is None):
+        pass
 
 
 def _is_known(term: Term, turn: Turn) -> bool:
@@ -282,3 +288,32 @@ def _winner(
     return select(
         apply("lt" if direction > 0 else "le", seed, monoids.greatest(best)), kept, slot.initial
     )
+
+
+def _solve_periodic(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
+    """An integer that cycles through a few constants, such as the index of a double buffer."""
+    turn = slot.turn
+    group = list(dict.fromkeys([slot, *slots_in(slot.following, turn)]))
+    span = interval(turn.counter, turn.guard)
+    if slot.initial.kind == "float" or span is None or span.first is not ZERO:
+        return False
+    orbit = [{member.term: member.initial for member in group}]
+    while all(value.op == "const" for value in orbit[-1].values()) and len(orbit) <= _LONGEST_CYCLE:
+        following = (transform(member.following, orbit[-1].get) for member in group)
+        orbit.append(
+            {
+                m.term: in_ring(v) if v.kind == "int" else v
+                for m, v in zip(group, following, strict=True)
+            }
+        )
+        if orbit[-1] == orbit[0]:
+            cycle = np.array([int(state[slot.term].attr) for state in orbit[:-1]])
+            values = (
+                lookup(cycle, modulo(turns, len(cycle)))
+                for turns in (turn.counter, select(span.rest, span.size, ZERO))
+            )
+            slot.before, slot.after = (
+                less(ZERO, v) if slot.initial.kind == "bool" else v for v in values
+            )
+            return True
+    return False

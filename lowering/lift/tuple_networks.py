@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,12 @@ import numpy as np
 from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel
 from lowering.formula.evaluate import Evaluator
-from lowering.formula.linear import scaled
+from lowering.formula.index import modulo
+from lowering.formula.linear import coefficient_of, minus, plus, scaled
 from lowering.formula.rewrite import reduction, substitute
 from lowering.formula.scalar import apply, subtract
-from lowering.formula.terms import REAL_ZERO, Term, walk
-from lowering.lift.memory import Memory, Reader, Store, Version
+from lowering.formula.terms import REAL_ZERO, Term, integer, walk
+from lowering.lift.memory import Memory, Reader, Store, Version, history
 from lowering.lift.networks import (
     Lanes,
     Level,
@@ -29,13 +31,15 @@ from lowering.lift.networks import (
     Readers,
     level_of,
     open_version,
+    past_head,
     shared_read,
 )
 
 _TRIALS = 48
-_MOST_CELLS = 1 << 11
+_MOST_CELLS = 1 << 12
 Random = np.random.Generator
 Shape = tuple[int, int]
+Component = tuple[Memory, int]
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def _ranked(value_sign: int, index_sign: int) -> _Merge:
 
 def _draw_moments(random: Random, shape: Shape) -> Sequence[np.ndarray]:
     counts = random.integers(0, 4, shape)
-    counts[:, ::2] += 1
+    counts[:, : -(-shape[1] // 2)] += 1  # the later lanes may be empty
     return counts, random.normal(size=shape) * (counts > 0), random.random(shape) * (counts > 1)
 
 
@@ -115,79 +119,96 @@ _COUNT = _Merge(
 )
 
 
-def _hypotheses(
-    memories: list[Memory], wanted: Memory
-) -> Iterator[tuple[_Merge, Sequence[Memory]]]:
-    for order in itertools.permutations(memories):
-        kinds = [memory.kind for memory in order]
-        if len(order) == 1:
-            yield _COUNT, order
-        elif kinds == ["float", "int"] and wanted is order[1]:
-            yield from ((_ranked(*signs), order) for signs in itertools.product((1, -1), repeat=2))
-        elif kinds == ["float", "float"] and wanted is order[1]:
-            yield _SOFTMAX, order
-        elif len(order) == 3 and kinds[1:] == ["float", "float"] and wanted is order[2]:
-            yield _SQUARES, order
-        if len(order) == 2 and kinds[1] == "float" and wanted is order[1]:
-            yield _MEAN, order
+def _hypotheses(kinds: list[str]) -> list[_Merge]:
+    """For components of these kinds, of which the last is the one that is read."""
+    match kinds:
+        case [_]:
+            return [_COUNT]
+        case ["float", "int"]:
+            return [_ranked(*signs) for signs in itertools.product((1, -1), repeat=2)]
+        case [first, "float"]:
+            return [_MEAN, _SOFTMAX] if first == "float" else [_MEAN]
+        case [_, "float", "float"]:
+            return [_SQUARES]
+    return []
 
 
 class _Tree:
+    """The levels of a tree, and under them the leaves. A lane has `strides[memory]` cells."""
+
     def __init__(self, top: Store, reader: Reader) -> None:
         self.levels: dict[Version, Level] = {}
         self.bases: dict[Memory, Version] = {}
+        self.strides: dict[Memory, int] = {}
         self._reader = reader
+        self._sources: dict[Term, Version] = {}
         self._add(top)
 
-    def _add(self, version: Version) -> None:
+    def _add(self, version: Version) -> Version:
         version = open_version(version)
         if version in self.levels:
-            return
+            return version
         if not _reads_itself(version):
             if self.bases.setdefault(version.memory, version) is not version:
-                raise NoNetwork
-            return
+                self.bases[version.memory] = _later(version, self.bases[version.memory])
+            return version
         assert isinstance(version, Store)
-        level = level_of(version, self._reader)
+        level, memory = level_of(version, self._reader), version.memory
         self._add(version.previous)
         for term in walk(level.value, into=lambda term: term.op != "lazy"):
-            if (
-                (source := shared_read(term)) is not None
-                and not term.args[0].is_data
-                and term.args[0].free.issubset(level.axes)
-            ):
-                self._add(source)
+            source = shared_read(term)
+            if source and not term.args[0].is_data and term.args[0].free.issubset(level.axes):
+                self._sources[term] = self._add(past_head(source, term, level, self._reader))
             elif not _is_plain(term, level):
                 raise NoNetwork
+        steps = (coefficient_of(version.write.address, lane) for lane in memory.sharers)
+        self.strides[memory] = math.gcd(self.strides.get(memory, 0), *steps)
         self.levels[version] = level
+        return version
 
     def run(
         self, contents: dict[Memory, np.ndarray], top: Version, *, links: bool = False
     ) -> np.ndarray:
-        """[trial, cell] of `top`. With `links`, whether the cell depends on the trial's lane."""
-        states = {version: contents[memory] for memory, version in self.bases.items()}
+        """[trial, cell] of `top`. With `links`, whether the cell depends on the trial's leaf."""
+        states: dict[Version, np.ndarray] = {}
+
+        def state(version: Version) -> np.ndarray:
+            return states.get(version, contents[version.memory])
+
+        def look_up(term: Term, args: Sequence[Any]) -> np.ndarray:
+            return state(self._sources[term]).take(np.atleast_1d(args[0]), axis=1, mode="clip")
+
         for version, level in self.levels.items():
             cells = np.flatnonzero(level.writers >= 0)
-            evaluate = Evaluator(
-                dict.fromkeys(level.value.free, 0) | level.points(level.writers[cells]),
-                lambda term, args: _looked_up(states, term, args),
-                np.float64,
+            points = dict.fromkeys(level.value.free, 0) | level.points(level.writers[cells])
+            evaluate, after = (
+                Evaluator(points, look_up, np.float64),
+                state(open_version(level.store.previous)).copy(),
             )
-            states[version] = states[open_version(level.store.previous)].copy()
-            if links:
-                reads = (
-                    t for t in walk(level.value, into=lambda t: t.op != "lazy") if t.op == "lazy"
-                )
-                states[version][:, cells] = (
-                    sum(_looked_up(states, t, [evaluate(t.args[0])]) for t in reads) > 0
-                )
-            else:
-                states[version][:, cells] = evaluate(level.value)
+            reads = (t for t in walk(level.value, into=lambda t: t.op != "lazy") if t.op == "lazy")
+            after[:, cells] = (
+                functools.reduce(np.logical_or, map(evaluate, reads))
+                if links
+                else evaluate(level.value)
+            )
+            states[version] = after
         return states[top]
 
 
-def _looked_up(states: dict[Version, np.ndarray], term: Term, args: Sequence[Any]) -> np.ndarray:
-    return states[open_version(term.attr.version)].take(np.atleast_1d(args[0]), axis=1, mode="clip")
+def _later(first: Version, second: Version) -> Version:
+    """Of two versions of the leaves, the one that adds other cells to the other."""
+    for later, earlier in ((first, second), (second, first)):
+        stores = list(
+            itertools.takewhile(lambda store, end=earlier: store is not end, history(later))
+        )  # type: ignore[misc]
+        if stores and open_version(stores[-1].previous) is earlier and isinstance(earlier, Store):
+            gaps = [minus(store.write.address, earlier.write.address) for store in stores]
+            if all(
+                gap.op == "const" and gap.attr and s.write.epoch == earlier.write.epoch
+                for gap, s in zip(gaps, stores, strict=True)
+            ):
+                return later
+    raise NoNetwork
 
 
 def _reads_itself(version: Version) -> bool:
@@ -211,35 +232,75 @@ def _is_plain(term: Term, level: Level) -> bool:
 
 
 def tuple_network_value(store: Store, reader: Reader) -> Term | None:
-    if not _reads_itself(store) or (size := store.memory.measure()) > _MOST_CELLS:
-        return None
     try:
-        readers, tree = Readers(reader), _Tree(store, reader)
-        memories = list(tree.bases)
-        if len(memories) > 3 or any(memory.measure() != size for memory in memories):
-            return None
-        if not all(0 <= cell < size for cell in readers.addresses):
-            return None
-        feeds = tree.run(dict.fromkeys(memories, np.eye(size, dtype=bool)), store, links=True)
-        origins, sources = np.nonzero(feeds[:, readers.addresses].T)
-        lanes = readers.lanes(origins, sources)
+        return _merged(store, reader) if _reads_itself(store) else None
     except NoNetwork:
         return None
-    if len(set(np.bincount(origins))) > 1:
+
+
+def _merged(store: Store, reader: Reader) -> Term | None:
+    readers, tree, own = Readers(reader), _Tree(store, reader), store.memory
+    sizes = {memory: memory.measure() for memory in tree.bases}
+    if sum(sizes.values()) > _MOST_CELLS or not all(tree.strides.get(memory) for memory in sizes):
         return None
-    sources = sources.reshape(len(readers.addresses), -1)
-    for merge, order in _hypotheses(memories, store.memory):
-        drawn = merge.draw(np.random.default_rng(0), (_TRIALS, size))
-        typed = [
-            x.astype(float if m.kind == "float" else int) for x, m in zip(drawn, order, strict=True)
-        ]
-        got = tree.run(dict(zip(order, typed, strict=True)), store)[:, readers.addresses]
-        with np.errstate(all="ignore"):
-            agrees = np.allclose(got, merge.expect(*(x[:, sources] for x in typed)), 1e-9, 1e-9)
-        if agrees:
-            leaves = [
-                substitute(tree.bases[m].at(m.cell), reader.scope | {m.cell: lanes.lane})
-                for m in order
-            ]
-            return merge.formula(lanes, *leaves)
+    if not all(0 <= cell < sizes[own] for cell in readers.addresses):
+        return None
+    leaves = [
+        (m, *divmod(cell, tree.strides[m])) for m, size in sizes.items() for cell in range(size)
+    ]
+    each_leaf = np.split(
+        np.eye(len(leaves), dtype=bool), np.cumsum(list(sizes.values()))[:-1], axis=1
+    )
+    feeds = tree.run(dict(zip(sizes, each_leaf, strict=True)), store, links=True)[
+        :, readers.addresses
+    ]
+    sources, others = [], set[Component]()
+    for address, column in zip(readers.addresses, feeds.T, strict=True):
+        found = [leaves[number] for number in np.flatnonzero(column)]
+        sources.append(sorted({lane for _, lane, _ in found}))
+        others.update({(m, part) for m, _, part in found} - {(own, address % tree.strides[own])})
+    if len(others) > 2 or len({len(row) for row in sources}) > 1:
+        return None
+    table = np.array(sources)
+    lanes = readers.lanes(np.repeat(np.arange(len(table)), table.shape[1]), table.ravel())
+    in_order = sorted(others, key=lambda component: (list(sizes).index(component[0]), component[1]))
+    for order in itertools.permutations(in_order):
+        for merge in _hypotheses([*(memory.kind for memory, _ in order), own.kind]):
+            drawn = merge.draw(
+                np.random.default_rng(0), (_TRIALS, max(lane for _, lane, _ in leaves) + 1)
+            )
+            got = tree.run(_laid_out(tree, sizes, order, drawn), store)[:, readers.addresses]
+            with np.errstate(all="ignore"):
+                if np.allclose(
+                    got, merge.expect(*(values[:, table] for values in drawn)), 1e-9, 1e-9
+                ):
+                    parts = [
+                        *((m, integer(part)) for m, part in order),
+                        (own, modulo(reader.address, tree.strides[own])),
+                    ]
+                    cells = [
+                        (m, plus(scaled(lanes.lane, tree.strides[m]), part)) for m, part in parts
+                    ]
+                    return merge.formula(
+                        lanes,
+                        *(
+                            substitute(tree.bases[m].at(m.cell), reader.scope | {m.cell: cell})
+                            for m, cell in cells
+                        ),
+                    )
     return None
+
+
+def _laid_out(
+    tree: _Tree, sizes: dict[Memory, int], order: Sequence[Component], drawn: Sequence[np.ndarray]
+) -> dict[Memory, np.ndarray]:
+    """The drawn components in their memories. The last fills every part that is left."""
+    contents = {}
+    for memory, size in sizes.items():
+        lanes, parts = np.divmod(np.arange(size), tree.strides[memory])
+        values = drawn[-1][:, lanes].astype(float)
+        for (holder, part), component in zip(order, drawn, strict=False):
+            if holder is memory:
+                values[:, parts == part] = component[:, lanes[parts == part]]
+        contents[memory] = values if memory.kind == "float" else values.astype(int)
+    return contents
