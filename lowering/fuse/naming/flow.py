@@ -20,6 +20,12 @@ def is_transparent(op: Op) -> bool:
     return op.kind in SEEN_THROUGH or (op.kind == "CAST" and floats)
 
 
+def is_light(op: Op) -> bool:
+    """Whether each result comes from one element of each operand."""
+    moves = OPERATIONS[op.kind].moves and not op.subgraphs
+    return moves or op.kind in ELEMENTWISE or op.kind == "DEQUANTIZE"
+
+
 class Flow:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -27,8 +33,7 @@ class Flow:
         self._consumers = graph.consumers()
         self._given = set(graph.tensors()) - self._producers.keys()
         for op in graph.ops:
-            is_light = op.kind in (*ELEMENTWISE, "DEQUANTIZE") or OPERATIONS[op.kind].moves
-            if is_light and self._given.issuperset(op.operands):
+            if is_light(op) and self._given.issuperset(op.operands):
                 self._given.update(op.outputs)
 
     def origin(self, tensor: Tensor) -> Tensor:

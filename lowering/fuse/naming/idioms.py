@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lowering.fuse.facts import CONVOLUTIONS, integers, with_rank, without_units
-from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow
+from lowering.fuse.facts import CONVOLUTIONS, with_rank, without_units
+from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow, is_light
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.table import ELEMENTWISE, OPERATIONS
+from lowering.graph.table import ELEMENTWISE
 
 BATCH_NORM, BIAS = "BatchNormalization", "Bias"
 ROOTS = ("RSQRT", "SQRT", "POW")
@@ -41,16 +41,12 @@ def idioms(flow: Flow) -> list[Idiom]:
     return found
 
 
-def _is_light(op: Op) -> bool:
-    return op.kind in ELEMENTWISE or (OPERATIONS[op.kind].moves and not op.subgraphs)
-
-
 def _attention(flow: Flow, softmax: Op) -> Idiom | None:
     """A product, scales and masks, a softmax, and another product."""
     mix = flow.only_user(softmax.output) if softmax.kind == "SOFTMAX" else None
     if not mix or mix.kind not in PRODUCTS:
         return None
-    between = flow.above(softmax.operands, _is_light)
+    between = flow.above(softmax.operands, is_light)
     sources = (flow.maker(tensor) for op in (softmax, *between) for tensor in op.operands)
     scores = next((op for op in sources if op and op.kind in PRODUCTS), None)
     if not scores:
@@ -86,24 +82,25 @@ def _normalization(flow: Flow, root: Op) -> Idiom | None:
     ]
     if not squares:
         return None
-    x, ops = squares[0].operands[0], [root, *spread, *averages, *squares]
-    centring = squares[0] if squares[0].kind == "SQUARED_DIFFERENCE" else flow.maker(x)
-    means = _means_in(flow, centring) if centring else []
-    is_centred = bool(means) or len(averages) > 1
-    ops += [centring, *means] if centring and means else []
+    x = flow.origin(squares[0].operands[0])
     below = list(_applications(flow, root, x.size))
     if not any(op.output.size == x.size for op in below):
         return None
-    for op in below:
-        ops += [op, *flow.above(op.operands, lambda o: _prepares(flow, o, x.size))]
-    if is_centred:
-        name = (
-            "GroupNormalization" if _is_grouped(flow, averages[0], below) else "LayerNormalization"
-        )
+    centring = flow.maker(x)
+    if centring and _takes_mean_away(flow, centring):
+        x = flow.origin(max(centring.operands, key=lambda tensor: flow.origin(tensor).size))
+    inside = flow.above(
+        below[-1].operands,
+        lambda op: (
+            op.output is not x and op.steps == root.steps and (is_light(op) or op.kind in AVERAGES)
+        ),
+    )
+    if any(_takes_mean_away(flow, op) for op in inside):
+        name = _centred_name(flow, x.size // size, [*inside, below[-1]], x.size)
     else:
         is_mean = averages[0].kind == "MEAN" or any(op.kind in SCALES for op in spread)
         name = "RMSNormalization" if is_mean else "L2Normalization"
-    return Idiom(name, below[-1], tuple(ops))
+    return Idiom(name, below[-1], (*inside, below[-1]))
 
 
 def _squares(flow: Flow, op: Op) -> bool:
@@ -111,18 +108,12 @@ def _squares(flow: Flow, op: Op) -> bool:
     return op.kind in ("SQUARE", "SQUARED_DIFFERENCE") or is_self_product
 
 
-def _means_in(flow: Flow, op: Op) -> list[Op]:
-    """The ops that make the mean which `op` takes away, if it does."""
+def _takes_mean_away(flow: Flow, op: Op) -> bool:
     if op.kind not in (*SHIFTS, "SQUARED_DIFFERENCE"):
-        return []
+        return False
     smaller = [tensor for tensor in op.operands if flow.origin(tensor).size < op.output.size]
     found = flow.above(smaller, lambda above: above.output.size < op.output.size)
-    return found if any(above.kind in AVERAGES for above in found) else []
-
-
-def _prepares(flow: Flow, op: Op, size: int) -> bool:
-    """Whether it works on parameters or statistics, or centres the data."""
-    return (op.kind in ELEMENTWISE and op.output.size < size) or bool(_means_in(flow, op))
+    return any(above.kind in AVERAGES for above in found)
 
 
 def _applications(flow: Flow, root: Op, size: int) -> Iterator[Op]:
@@ -134,12 +125,21 @@ def _applications(flow: Flow, root: Op, size: int) -> Iterator[Op]:
         yield (op := user)
 
 
-def _is_grouped(flow: Flow, average: Op, below: list[Op]) -> bool:
-    """Whether the scale after it is not one value for each of the elements averaged."""
-    source = average.operands[0]
-    count = math.prod(source.shape[axis] for axis in integers(average, 1))
-    sizes = [found[1].size for op in below if (found := flow.parameter(op))]
-    return any(size not in (1, count) for size in sizes)
+def _centred_name(flow: Flow, averaged: int, ops: list[Op], size: int) -> str:
+    """By how many neighbouring elements share a scale or a shift: one, some or all averaged."""
+    for op in reversed(ops):
+        found = flow.parameter(op)
+        if found and found[1].size > 1 and op.output.size == size:
+            shape = with_rank(
+                next(t.shape for t in op.operands if t is not found[0]), op.output.rank
+            )
+            last = max(axis for axis, extent in enumerate(shape) if extent > 1)
+            sharing = math.prod(op.output.shape[last + 1 :])
+            if sharing >= averaged:
+                return f"{BATCH_NORM} (statistics from the input)"
+            if sharing > 1:
+                return "GroupNormalization"
+    return "LayerNormalization"
 
 
 def _affine(flow: Flow, first: Op) -> Idiom | None:
@@ -153,18 +153,22 @@ def _affine(flow: Flow, first: Op) -> Idiom | None:
         links.append(user)
         parameters.append(found[1])
     vectors = {link.kind for link, given in zip(links, parameters, strict=True) if given.size > 1}
-    preparations = flow.above(parameters, _is_light)
+    preparations = flow.above(parameters, is_light)
     source = flow.maker(start[0])
-    if not vectors.isdisjoint(SCALES) and not vectors.isdisjoint(SHIFTS):
-        is_batch_norm = (
-            any(op.kind in ROOTS for op in preparations)
-            or all(parameter.data is not None for parameter in parameters)
-            or (source is not None and source.kind in CONVOLUTIONS)
-        )
-        if is_batch_norm and _have_one_axis(links, parameters):
-            return Idiom(BATCH_NORM, links[-1], (*links, *preparations))
+    if any(op.kind in ROOTS for op in preparations):
+        is_batch_norm = _scales_and_shifts({link.kind for link in links})
+    else:
+        is_folded = all(parameter.data is not None for parameter in parameters)
+        is_batch_norm = _scales_and_shifts(vectors) and _have_one_axis(links, parameters)
+        is_batch_norm &= is_folded or (source is not None and source.kind in CONVOLUTIONS)
+    if is_batch_norm:
+        return Idiom(BATCH_NORM, links[-1], (*links, *preparations))
     is_bias = first.kind in SHIFTS and (start[1].size > 1 or first.output.shape[-1:] == (1,))
     return Idiom(BIAS, first, (first,)) if is_bias and source and source.kind in LINEAR else None
+
+
+def _scales_and_shifts(kinds: set[str]) -> bool:
+    return not kinds.isdisjoint(SCALES) and not kinds.isdisjoint(SHIFTS)
 
 
 def _have_one_axis(links: list[Op], parameters: list[Tensor]) -> bool:
@@ -188,7 +192,7 @@ def _index_arithmetic(flow: Flow, op: Op) -> Idiom | None:
     """What only works out positions is part of the op that uses them."""
     if op.kind not in INDEX_OPERANDS:
         return None
-    ops = flow.above([op.operands[INDEX_OPERANDS[op.kind]]], _is_light)
+    ops = flow.above([op.operands[INDEX_OPERANDS[op.kind]]], is_light)
     integral = [above for above in ops if not above.output.dtype.startswith("float")]
     return Idiom("", integral[0], tuple(integral)) if integral else None
 

@@ -6,7 +6,15 @@ from collections import Counter, defaultdict
 from itertools import groupby
 
 from lowering.fuse.facts import CONVOLUTIONS, IMAGE_OPS, activation, without_units
-from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow, is_transparent
+from lowering.fuse.naming.flow import (
+    LINEAR,
+    PRODUCTS,
+    SCALES,
+    SHIFTS,
+    Flow,
+    is_light,
+    is_transparent,
+)
 from lowering.fuse.naming.idioms import BATCH_NORM, BIAS, idioms
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.table import ELEMENTWISE, OPERATIONS
@@ -24,6 +32,7 @@ FUSED = ("Gemm", "Conv+BatchNorm", "DepthwiseConv+BatchNorm", "ConvTranspose+Bat
 # Beside arithmetic these only say where its operands lie.
 ADDRESSING = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "PAD", "PADV2", "BITCAST", "REVERSE_V2")
 PACKED = ("int8", "uint8", "int4")
+UNPACKING = frozenset({"FLOOR_DIV", "FLOOR_MOD", "RIGHT_SHIFT"})
 NOT_ACTIVATIONS = (*SCALES, *SHIFTS, "NEG", "CAST")
 
 
@@ -103,10 +112,8 @@ def _packing(flow: Flow, op: Op) -> str | None:
     """How the weights of a product or a convolution are stored, if they are packed."""
     if op.kind not in LINEAR:
         return None
-    for side in op.operands[:2]:
-        steps = flow.above(
-            [side], lambda above: above.kind in ("DEQUANTIZE", "CAST", *SCALES, *SHIFTS)
-        )
+    for side in op.operands[:2] if op.kind == "BATCH_MATMUL" else op.operands[1:2]:
+        steps = flow.above([side], is_light)
         packed = next((s.operands[0] for s in steps if s.operands[0].dtype in PACKED), None)
         if packed is None:
             continue
@@ -115,7 +122,8 @@ def _packing(flow: Flow, op: Op) -> str | None:
         counts = [min(flow.origin(tensor).size for tensor in step.operands) for step in scalings]
         if packed.quantization:
             counts.append(packed.quantization.scales.size)
-        return f"{packed.dtype} weights{_granularity(max(counts, default=0), side)}"
+        name = packed.dtype if UNPACKING.isdisjoint(step.kind for step in steps) else "packed"
+        return f"{name} weights{_granularity(max(counts, default=0), side)}"
     return None
 
 
@@ -131,9 +139,11 @@ def is_epilogue(first: Graph, second: Graph) -> bool:
     if len(consumed) != 1 or len(second.outputs) != 1:
         return False
     x, (result,) = second.inputs[consumed[0]], second.outputs.values()
-    if not x.size == result.size == first.outputs[consumed[0]].size:
+    if x.size != result.size:
         return False
-    is_row = len(without_units(first.outputs[consumed[0]].shape)) <= 1
+    # Assumed sizes may differ between the two, and then only the second tells what a row is.
+    made = first.outputs[consumed[0]]
+    is_row = len(without_units((made if made.size == x.size else x).shape)) <= 1
     largest = x.size if is_row and any(op.kind in LINEAR for op in first.ops) else x.size - 1
     flow, data = Flow(second), {x}
     applied = []
@@ -147,4 +157,5 @@ def is_epilogue(first: Graph, second: Graph) -> bool:
             has_vector = any(p.size > 1 or p.size == largest for p in parameters)
             applied.append(op.kind not in NOT_ACTIVATIONS or (op.kind in SHIFTS and has_vector))
         data.add(op.output)
-    return result in data and any(applied)
+    is_batch_norm = any(idiom.name == BATCH_NORM for idiom in idioms(flow))
+    return result in data and (any(applied) or is_batch_norm)

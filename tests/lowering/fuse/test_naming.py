@@ -53,6 +53,10 @@ NAMES = {
     "Conv+BatchNorm+Relu": lambda s: s.flat("RELU", s.batch_norm(s.conv(image(s), 2))),
     "BatchNormalization": lambda s: run_time_batch_norm(s, s.x(4, 6)),
     "LayerNormalization": lambda s: s.ADD(s.MUL(normalized(s, s.x(3, 6)), s.x(6)), s.x(6)),
+    "GroupNormalization": lambda s: s.MUL(s.RESHAPE(normalized(s, s.x(2, 6)), [4, 3]), s.x(4, 1)),
+    "BatchNormalization (statistics from the input)": lambda s: s.MUL(
+        normalized(s, s.x(4, 6)), s.x(4, 1)
+    ),
     "Add+RMSNormalization": lambda s: s.MUL(
         normalized(s, s.ADD(s.x(3, 6), s.x(3, 6)), False), s.x(6)
     ),
