@@ -140,11 +140,6 @@ class Session:
         """The seconds that each of `repeat` runs takes, after one that warms up."""
         return list(self._invoke(feeds, signature, repeat)[0]["seconds"])
 
-    def delegated(self) -> list[bool]:
-        """For each op of the first subgraph, whether XNNPACK runs it."""
-        _ = self.signatures
-        return list(self._exchange("load", {}, {})[0]["delegated"])
-
     def _key(self, key: str | None) -> str:
         keys = list(self.signatures)
         if key is None:

@@ -10,6 +10,7 @@ from lowering.verify.executor.machine import LANES_PER_STEP
 from lowering.verify.executor.run import Kernel
 
 FEWEST_WORKGROUPS = 6
+MOST_WORKGROUPS = 1 << 24
 SAMPLE_LANES = 1024
 """So few lanes cost little more than one."""
 COMPARING_NODES = 500
@@ -20,7 +21,7 @@ def sample(kernel: Kernel, seed: int, count: int = 0) -> np.ndarray:
     """At least `count` workgroups: the first, the last, the edges, neighbours, and random ones."""
     total = kernel.workgroups
     count = max(count, FEWEST_WORKGROUPS, SAMPLE_LANES // kernel.width)
-    if kernel.flow.entangled or total <= count * 3 // 2:
+    if total <= (MOST_WORKGROUPS if kernel.flow.entangled else count * 3 // 2):
         return np.arange(total)
     x, y, _ = kernel.step.dispatch
     others = Random(seed).sample(range(total), count)

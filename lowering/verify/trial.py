@@ -93,7 +93,7 @@ class Trial:
             return None
         return Diagnostic(
             "warning",
-            "this loop never ends, or takes more steps than a check is given",
+            "this code never ends, or takes more steps than a check is given",
             self.outcome.stalled,
             help="compile the kernel at a smaller size to have it checked",
         )

@@ -87,23 +87,6 @@ def _ports(tensors: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _delegated(interpreter: Any) -> list[bool]:
-    """The interpreter lists every op, then one DELEGATE for each partition that it took over."""
-    listed = interpreter._get_ops_details()
-    ops = [op for op in listed if op["op_name"] != "DELEGATE"]
-    producers = {int(tensor): op for op in ops for tensor in op["outputs"]}
-    taken: set[int] = set()
-    for partition in listed[len(ops) :]:
-        boundary, pending = set(partition["inputs"].tolist()), partition["outputs"].tolist()
-        while pending:
-            tensor = pending.pop()
-            op = producers.get(tensor)
-            if op is not None and tensor not in boundary and op["index"] not in taken:
-                taken.add(op["index"])
-                pending += op["inputs"].tolist()
-    return [op["index"] in taken for op in ops]
-
-
 def _invoke(runner: Any, feeds: Arrays, repeat: int) -> tuple[list[float], Arrays]:
     """Run once, then time `repeat` further runs."""
     outputs = _call(runner, feeds)
@@ -146,11 +129,8 @@ def serve(
     while True:
         request, feeds = receive(requests)
         try:
-            if "signature" in request:
-                seconds, outputs = _invoke(runners[request["signature"]], feeds, request["repeat"])
-                send(replies, {"seconds": seconds}, {} if seconds else outputs)
-            else:
-                send(replies, {"delegated": _delegated(interpreter)}, {})
+            seconds, outputs = _invoke(runners[request["signature"]], feeds, request["repeat"])
+            send(replies, {"seconds": seconds}, {} if seconds else outputs)
         except Exception as error:
             send(replies, {"error": str(error)}, {})
 

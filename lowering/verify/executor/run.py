@@ -23,8 +23,8 @@ from lowering.verify.executor.memory import Memory, Plane, RaceWatch
 from lowering.verify.executor.places import Local
 from lowering.verify.executor.statements import Routine
 
-STEP_BUDGET = 60e6
-"""Roughly ten seconds. A step is one node of the program, run on a small batch."""
+STEP_BUDGET = 30e6
+"""Several seconds. A step is one node of the program, run on a small batch."""
 BATCH_LANES = 1 << 15
 CONTENDED_BATCH_LANES = 128
 """A compare-exchange loop lets one lane through each turn, so its cost is a batch's square."""
@@ -56,7 +56,7 @@ class Written:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """`faults` reached the buffer beside them. `stalled` is the loop that used up the budget."""
+    """`faults` reached the buffer beside them. `stalled` is the code that was not finished."""
 
     written: tuple[Written, ...]
     faults: tuple[tuple[str, Fault], ...]
@@ -134,6 +134,8 @@ class Kernel:
                     memory.settle()
         except OutOfSteps as stop:
             stalled, watch.hazards = stop.span, {}
+        if self.flow.entangled and len(machine.workgroups) < self.workgroups:
+            stalled = stalled or entry.function.span
         buffers = [memories[variable] for variable in self.flow.buffers]
         for memory in () if stalled else buffers:
             memory.settle()

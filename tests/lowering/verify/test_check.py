@@ -248,7 +248,7 @@ def test_an_endless_loop_is_inconclusive(monkeypatch):
     monkeypatch.setitem(Kernel.run.__kwdefaults__, "budget", 1e4)
     step = step_of(wgsl("y[i] = x[i];\nwhile (i < 9u) {}"))
     (warning,) = verify_step(step, model(lambda op, x: op("NEG", x), x=(8,))).warnings
-    assert "inconclusive: this loop never ends" in warning.message
+    assert "inconclusive: this code never ends" in warning.message
     assert warning.span.line == 2
 
 

@@ -48,8 +48,11 @@ def test_any_name_can_be_an_input():
 
 @pytest.mark.parametrize("xnnpack", [True, False])
 def test_xnnpack_can_be_switched_off(xnnpack):
-    with Session(serialize(unary("ABS")), xnnpack=xnnpack) as session:
-        assert session.delegated() == [xnnpack]
+    """The built-in ADD clamps an infinity, and XNNPACK's does not."""
+    builder = Builder()
+    x = builder.input((2, 3), "float32", "x")
+    model = serialize(builder.finish({"x": x}, {"y": builder.op("ADD", x, x)}))
+    assert np.isinf(run(model, {"x": X + np.inf}, xnnpack=xnnpack)["y"]).all() == xnnpack
 
 
 def test_a_refused_run_does_not_end_the_session():

@@ -112,3 +112,9 @@ def test_surplus_stores_are_a_warning():
 def test_an_unknown_size_has_no_end_but_has_a_start():
     assert findings("y[i] = x[i * 100000u];", sizes={}) == ()
     assert "negative" in refusal("y[i] = x[i32(i) - 1];", sizes={}).message
+
+
+def test_a_vast_dispatch_with_atomics_is_given_up_at_once():
+    step = step_of(wgsl("atomicAdd(&y[0], 1u);", "y:atomic<u32>!"), (65535, 65535))
+    (warning,) = diagnose(step)
+    assert "more steps than a check is given" in warning.message
