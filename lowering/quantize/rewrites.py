@@ -41,6 +41,7 @@ class Context:
 
     dtype: str
     seen: Mapping[Tensor, Statistics]
+    producers: Mapping[Tensor, Op]
 
 
 Rule = Callable[[Builder, Op, Context], Tensor | None]
@@ -55,7 +56,7 @@ def rewrite_for_integers(
         if op.kind in BY_RANGE and op not in kept and real_operands(op)
         for tensor in (*op.operands, op.output)
     ]
-    context = Context(dtype, observe(graph, watched, samples))
+    context = Context(dtype, observe(graph, watched, samples), graph.producers())
     rules = {**BY_RANGE, **BY_KIND, **(FOR_INT16 if dtype == "int16" else {})}
 
     def apply(builder: Builder, op: Op) -> Tensor | None:
@@ -110,6 +111,20 @@ def power(b: Builder, op: Op, context: Context) -> Tensor | None:
 def square_root(b: Builder, op: Op, _: Context) -> Tensor:
     """Through the logarithm, which stays accurate near zero where x * rsqrt(x) does not."""
     return _by_logarithm(b, operand(op, 0), 0.5)
+
+
+def softplus(b: Builder, op: Op, context: Context) -> Tensor | None:
+    """log(1 + e^x) == relu(x) + log(1 + e^-|x|), whose power no longer outgrows every grid."""
+    total = context.producers.get(operand(op, 0))
+    if total is None or total.kind != "ADD" or activation_of(total) != "NONE":
+        return None
+    one, term = sorted(total.operands, key=lambda tensor: tensor.data is None)
+    growth = context.producers.get(term)
+    if growth is None or growth.kind != "EXP" or one.data is None or (one.data != 1).any():
+        return None
+    x = operand(growth, 0)
+    decay = b.op("EXP", b.op("MUL", b.op("ABS", x), -1.0))
+    return b.op("ADD", b.op("RELU", x), b.op("LOG", b.op("ADD", decay, one)))
 
 
 def flat_softmax(b: Builder, op: Op, context: Context) -> Tensor | None:
@@ -262,6 +277,7 @@ BY_KIND: Mapping[str, Rule] = {
     "NEG": negate,
     "SQUARE": square,
     "SQRT": square_root,
+    "LOG": softplus,
     "LOG_SOFTMAX": log_softmax,
     "SELECT": select_constant,
     "SELECT_V2": select_constant,

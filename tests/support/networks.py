@@ -80,6 +80,7 @@ ON_EVERY_ETHOS = {
     **{kind: two(kind) for kind in ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "SQUARED_DIFFERENCE")},
     **{kind: one(kind, [1]) for kind in ("SUM", "MEAN", "REDUCE_MAX")},
     "root near zero": network(lambda b, x: b.op("SQRT", b.op("RELU", x)), x=ROWS),
+    "softplus": network(lambda b, x: b.op("LOG", b.op("ADD", b.op("EXP", x), 1.0)), x=ROWS),
     "leaky": one("LEAKY_RELU", alpha=0.15),
     "prelu": one("PRELU", weights(20)),
     "cube": one("POW", 3.0, draw=uniform(6, 20, low=-2, high=2)),
