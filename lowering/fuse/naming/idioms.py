@@ -155,6 +155,8 @@ def _affine(flow: Flow, first: Op) -> Idiom | None:
     vectors = {link.kind for link, given in zip(links, parameters, strict=True) if given.size > 1}
     preparations = flow.above(parameters, is_light)
     source = flow.maker(start[0])
+    if source and source.kind == "SLICE":  # a step may read less than the one before it wrote
+        source = flow.maker(source.operands[0])
     if any(op.kind in ROOTS for op in preparations):
         is_batch_norm = _scales_and_shifts({link.kind for link in links})
     else:

@@ -66,11 +66,16 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
     for op in flow.graph.ops:
         if op in anchored:
             names.append(anchored[op].name)
-        elif op in hidden or op.kind in ADDRESSING:
+        elif op in hidden or _only_addresses(op):
             continue
         elif not is_transparent(op) or (op.kind == "TRANSPOSE" and shows_transposes):
             names += _op_names(op, became[op.steps[0] if op.steps else None])
     return list(filter(None, names)) or [_op_name(op.kind) for op in optimized.ops]
+
+
+def _only_addresses(op: Op) -> bool:
+    computed = sum(tensor.data is None for tensor in op.operands)
+    return op.kind in ADDRESSING or (op.kind == "CONCATENATION" and computed == 1)
 
 
 def _op_names(op: Op, became: list[str]) -> list[str]:
@@ -117,8 +122,9 @@ def _packing(flow: Flow, op: Op) -> str | None:
         packed = next((s.operands[0] for s in steps if s.operands[0].dtype in PACKED), None)
         if packed is None:
             continue
-        after = flow.only_user(op.output)
-        scalings = [step for step in (*steps, after) if step and step.kind in SCALES]
+        scalings, last = [step for step in steps if step.kind in SCALES], op
+        while (after := flow.only_user(last.output)) and after.kind in SCALES:
+            scalings.append(last := after)
         counts = [min(flow.origin(tensor).size for tensor in step.operands) for step in scalings]
         if packed.quantization:
             counts.append(packed.quantization.scales.size)

@@ -337,6 +337,17 @@ def test_loop_bodies_are_optimized():
     assert_equivalent(graph, optimized, s.feeds)
 
 
+def test_loop_state_may_be_swapped_repeated_or_constant():
+    s, cond, body = Sketch(), Sketch(), Sketch()
+    state = [s.constant(True), s.constant(0), *(s.x(3) for _ in range(5))]
+    going, *_ = (cond.fed(np.zeros(t.shape, t.dtype)) for t in state)
+    _, turn, a, b, *_ = (body.fed(np.zeros(t.shape, t.dtype)) for t in state)
+    total, fixed = body.ADD(a, b), body.constant(body.normal(3))
+    step = body.done(body.LESS(turn, 2), body.ADD(turn, 1), b, a, total, total, fixed)
+    graph = s.done(*s.ops("WHILE", *state, cond=cond.done(going), body=step)[2:])
+    assert_equivalent(graph, optimize(graph), s.feeds)
+
+
 def test_halves_between_steps_stay_float32_only_in_a_model_of_halves():
     s = Sketch()
     s.steps = (0,)
