@@ -75,12 +75,10 @@ def _normalized(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray, name
     codes = codes * np.sign(scales).astype(np.int16)[..., None]
     scales = np.abs(scales)
     scales[scales == 0] = scales.max() or 1.0
-    if codes.shape[1] > 1:
-        # Blocks must be int4, so those that are not are shifted there: negating -8 gave 8.
-        low, high = integer_range("int4")
-        shifts = np.maximum(codes.max(axis=-1) - high, 0) + np.minimum(codes.min(axis=-1) - low, 0)
-        codes, offsets = codes - shifts[..., None], offsets + shifts * scales
-    return Packed(codes, scales, offsets, name)
+    # A zero point, or negating -8, moves codes out of their type, so such runs are shifted back.
+    low, high = integer_range("int4") if codes.shape[1] > 1 else (-128, 128)
+    shifts = np.maximum(codes.max(axis=-1) - high, 0) + np.minimum(codes.min(axis=-1) - low, 0)
+    return Packed(codes - shifts[..., None], scales, offsets + shifts * scales, name)
 
 
 def fast_weights(packed: Packed) -> Tensor | None:
@@ -90,8 +88,6 @@ def fast_weights(packed: Packed) -> Tensor | None:
     low, high = integer_range("int4")
     is_int4 = low <= codes.min() and codes.max() <= high
     if groups == 1:
-        if np.abs(codes).max() > WEIGHT_LIMIT + 1:
-            return None
         # Without XNNPACK, the x86 kernel negates weights, and -128 overflows.
         codes = np.clip(codes, -WEIGHT_LIMIT, WEIGHT_LIMIT)
         quantization = symmetric(packed.scales.ravel())

@@ -15,6 +15,7 @@ from lowering.quantize.edit import replace_ops
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.observe import Statistics, observe
 from lowering.quantize.operators import (
+    ARG_EXTREMES,
     CHANNEL_AXIS,
     COMPARISONS,
     activation_of,
@@ -161,6 +162,19 @@ def compare(b: Builder, op: Op, context: Context) -> Tensor | None:
     return b.op(op.kind, *(b.op("MUL", tensor, factor) for tensor in op.operands))
 
 
+def near_extreme(b: Builder, op: Op, context: Context) -> Tensor | None:
+    """ARG_MAX takes only int8, so it is given just the int16 steps nearest to the winner."""
+    x, axis = op.operands
+    window = context.seen[x].ordinary.with_zero().width / 256
+    if context.dtype != "int16" or not window:
+        return None
+    if op.kind == "ARG_MAX":
+        behind = b.op("SUB", x, b.op("REDUCE_MAX", x, axis, keep_dims=True))
+    else:
+        behind = b.op("SUB", b.op("REDUCE_MIN", x, axis, keep_dims=True), x)
+    return b.op("ARG_MAX", b.op("MAXIMUM", behind, -window), axis, dtype=op.output.dtype)
+
+
 def select_constant(b: Builder, op: Op, _: Context) -> Tensor | None:
     """With a constant mask, choosing a constant is clamping between two."""
     condition, value, fill = op.operands
@@ -272,6 +286,7 @@ BY_RANGE: Mapping[str, Rule] = {
     "POW": power,
     "SOFTMAX": flat_softmax,
     **dict.fromkeys(COMPARISONS, compare),
+    **dict.fromkeys(ARG_EXTREMES, near_extreme),
 }
 BY_KIND: Mapping[str, Rule] = {
     "NEG": negate,

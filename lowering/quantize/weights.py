@@ -96,7 +96,9 @@ class _Shrinker:
         packed = find_packed(weights, self.producers)
         if packed is not None and (fast := fast_weights(packed)) is not None:
             if np.abs(packed.codes).max() > WEIGHT_LIMIT:
-                self.note(op, "weights of -128 become -127, the least that the int8 kernels take")
+                self.note(
+                    op, "packed weights of size 128 become 127, the most that int8 kernels take"
+                )
             return fast_product(b, op, fast, packed.offsets)
         rounded = self.rounded(weights, 0)
         if rounded is None and (unpacked := self.unpacked(weights)):

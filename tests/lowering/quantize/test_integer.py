@@ -105,9 +105,10 @@ def test_token_ids_stay_and_rows_that_no_sample_chose_are_not_clipped():
     np.testing.assert_allclose(host(graph)(ids=[49, 3])["y"][0], 4, atol=0.02)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int16x8"])
-def test_arg_max_picks_a_clear_winner(precision):
-    net = one("ARG_MAX", 1, draw=lambda random: np.float32([random.permutation(20)]))
+@pytest.mark.parametrize("kind", ["ARG_MAX", "ARG_MIN"])
+@pytest.mark.parametrize(("precision", "count"), [("int8", 100), ("int16x8", 4000)])
+def test_the_extreme_is_found_among_as_many_values_as_the_grid_tells_apart(precision, count, kind):
+    net = one(kind, 1, draw=lambda random: np.float32([random.permutation(count)]))
     assert net.worst_decibels(net.quantized(precision).graph) > 200
 
 

@@ -121,9 +121,14 @@ def test_blocks_with_negative_scales_or_minimums_are_still_the_same_weights(form
 @pytest.mark.parametrize(
     ("dtype", "run", "form", "note"),
     [
-        ("int8", WIDTH, {"scales": SIGNED}, "-128 become -127"),
-        ("int8", WIDTH, {"scales": POSITIVE, "signs": [1, -1, 0], "minimums": SIGNED}, "-128"),
-        ("uint8", WIDTH, {"scales": POSITIVE, "zero_point": 100}, "rounded to int8"),
+        ("int8", WIDTH, {"scales": SIGNED}, "128 become"),
+        (
+            "int8",
+            WIDTH,
+            {"scales": POSITIVE, "signs": [1, -1, 0], "minimums": SIGNED},
+            "128 become",
+        ),
+        ("uint8", WIDTH, {"scales": POSITIVE, "zero_point": 100}, "128 become"),
         ("int8", 32, {"scales": POSITIVE}, "rounded to int8"),
         ("int4", 16, {"scales": POSITIVE}, "rounded to int8"),
     ],
