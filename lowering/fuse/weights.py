@@ -40,7 +40,7 @@ class Layer:
 
     def with_parameters(self, graph: Editor, weights: Tensor, bias: Tensor | np.ndarray) -> Tensor:
         if isinstance(bias, np.ndarray):
-            bias = graph.constant(np.broadcast_to(bias, self.channels).astype(np.float32))
+            bias = graph.constant(bias.astype(np.float32))
         first, _, *rest = self.op.inputs[: self._bias_position]
         return graph.remake(self.op, [first, weights, *rest, bias])
 
@@ -50,7 +50,6 @@ class Layer:
     def scaled_weights(self, graph: Editor, scale: np.ndarray) -> Tensor | None:
         """The weights with each channel scaled, or None if they cannot be. Packed ones stay so."""
         weights, axis = self.weights, 3 if self.op.kind == "DEPTHWISE_CONV_2D" else 0
-        scale = np.broadcast_to(scale, self.channels)
         if not self.may_copy_weights(graph):
             return None
         if weights.data is not None and weights.dtype == "float32":

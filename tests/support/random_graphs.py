@@ -151,7 +151,7 @@ class RandomSketch(Sketch):
 
     def grow_masked_softmax(self, x):
         mask = self.random.random(x.shape[-2:]) < 0.7
-        return self.SOFTMAX(self.SELECT_V2(mask, x, self.pick([-1e9, -1e30])))
+        return self.SOFTMAX(self.SELECT_V2(mask, self.TANH(x), self.pick([-1e9, -1e30])))
 
     def grow_tiled_pool(self, x):
         if x.rank < 2 or x.shape[-1] % 2 or x.shape[-2] % 2:

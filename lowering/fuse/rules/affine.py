@@ -111,6 +111,15 @@ def drop_neutral_operand(graph: Editor, op: Op) -> Tensor | None:
     return x if neutral and (commutes or x is op.operands[0]) else None
 
 
+@rule("MUL", "SQUARE")
+def square_without_abs(graph: Editor, op: Op) -> Tensor | None:
+    """|x| * |x| == x * x"""
+    size = graph.made_by(op.operands[0], "ABS")
+    if not size or len(set(op.operands)) > 1 or op.output.quantization:
+        return None
+    return graph.remake(op, size.operands * len(op.operands))
+
+
 @rule(*KINDS)
 def merge_affine_chain(graph: Editor, op: Op) -> Tensor | None:
     """((x + a) * b + c) * d == x * (b * d) + (a * b + c) * d, for real numbers."""
@@ -128,4 +137,4 @@ def merge_affine_chain(graph: Editor, op: Op) -> Tensor | None:
     return None
 
 
-RULES = (drop_neutral_operand, merge_affine_chain)
+RULES = (drop_neutral_operand, square_without_abs, merge_affine_chain)

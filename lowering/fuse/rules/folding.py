@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
@@ -14,16 +16,24 @@ from lowering.fuse.rules import affine
 from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, can_regroup, is_moderate
 from lowering.fuse.rules.clamps import clamp_of
 from lowering.fuse.weights import Layer, layer_of, linear_layer
-from lowering.graph.ir import Op, Tensor
+from lowering.graph.ir import Op, Shape, Tensor
 
 
-def _per_channel(constant: np.ndarray, channels: int) -> np.ndarray | None:
-    along_last = constant.size == 1 or constant.shape[-1] == constant.size == channels
-    return constant.reshape(-1) if along_last else None
+def _per_channel(constant: np.ndarray, shape: Shape, channels: int) -> np.ndarray | None:
+    """A constant that broadcasts to `shape`, as one value for each of every `channels` elements."""
+    varying = constant.shape[
+        next((a for a, n in enumerate(constant.shape) if n > 1), constant.ndim) :
+    ]
+    period = shape[len(shape) - len(varying) :]
+    if channels % math.prod(period):
+        return None
+    return np.resize(np.broadcast_to(constant.reshape(varying), period), channels)
 
 
 def _folded(graph: Editor, layer: Layer, step: Affine) -> Tensor | None:
-    scale, shift = (_per_channel(part, layer.channels) for part in (step.scale, step.shift))
+    scale, shift = (
+        _per_channel(part, step.x.shape, layer.channels) for part in (step.scale, step.shift)
+    )
     if scale is None or shift is None or layer.bias is None or not is_moderate(scale):
         return None
     if not can_regroup(layer.bias, Affine(step.x, scale, shift)):
@@ -36,12 +46,12 @@ def _folded(graph: Editor, layer: Layer, step: Affine) -> Tensor | None:
 def fold_into_layer(graph: Editor, op: Op) -> Tensor | None:
     """(w * x + b) * s + t == (w * s) * x + (b * s + t), with one s and t for each channel."""
     step = affine_of(op)
-    if not step or not graph.is_private(step.x):
+    path = graph.private_path(step.x, ("RESHAPE",)) if step else []
+    layer = linear_layer(path[-1]) if path else None
+    if not step or not layer or (step.scales and feeds_a_jump(graph, op.output)):
         return None
-    layer = linear_layer(graph.producer(step.x))
-    if not layer or (step.scales and feeds_a_jump(graph, op.output)):
-        return None
-    return _folded(graph, layer, step)
+    folded = _folded(graph, layer, step)
+    return folded and graph.reshape(folded, op.output.shape)
 
 
 @rule("MUL", "DIV", "NEG")
@@ -84,7 +94,7 @@ def fold_from_before(graph: Editor, op: Op) -> Tensor | None:
     step = affine_of(above) if above else None
     if not step or not x.rank or graph.is_output(x) or not is_moderate(step.scale):
         return None
-    scale, shift = (_per_channel(part, x.shape[-1]) for part in (step.scale, step.shift))
+    scale, shift = (_per_channel(part, x.shape, x.shape[-1]) for part in (step.scale, step.shift))
     if scale is None or shift is None or not np.all(np.abs(shift) <= LARGEST_SHIFT):
         return None
     if not all(_can_absorb(graph, reader, x, step) for reader in graph.readers(x)):
@@ -93,7 +103,7 @@ def fold_from_before(graph: Editor, op: Op) -> Tensor | None:
     weights, bias = layer.weights.data, layer.bias
     assert above and weights is not None and bias is not None
     graph.credit(above)
-    moved = weights @ np.broadcast_to(shift, x.shape[-1]).astype(np.float32)
+    moved = weights @ shift.astype(np.float32)
     if step.scales:
         weights = np.multiply(weights, scale.astype(np.float32), order="C")
     bias = bias + moved.reshape(layer.channels, -1).sum(axis=1)

@@ -286,14 +286,33 @@ def rounding_to_half(s):
     return s.CAST(s.CAST(s.x(9), dtype="float16"), dtype="float32")
 
 
-@becomes("ADD SOFTMAX")
-def a_causal_mask(s):
-    return s.SOFTMAX(s.SELECT_V2(np.tri(4, dtype=bool), s.x(2, 4, 4), -1e9))
+@becomes("BATCH_MATMUL ADD SOFTMAX")
+def a_causal_mask_whose_first_row_is_all_masked(s):
+    scores = s.BATCH_MATMUL(s.fed(s.normal(2, 4, 3) * 30), s.x(2, 3, 4))
+    return s.SOFTMAX(s.SELECT_V2(np.tri(4, k=-1, dtype=bool), scores, -1e9))
 
 
-@becomes("SELECT_V2 SOFTMAX")
-def a_row_that_is_all_masked(s):
-    return s.SOFTMAX(s.SELECT_V2(np.tri(4, k=-1, dtype=bool), s.fed(s.normal(4, 4) * 99), -1e9))
+@becomes("BATCH_MATMUL SELECT_V2 ADD SOFTMAX")
+def a_run_time_mask_is_made_once_for_all_rows(s):
+    scores = s.BATCH_MATMUL(s.x(70, 3), s.x(3, 70))
+    return s.SOFTMAX(s.SELECT_V2(s.fed(s.normal(70) > 0), -1e9, scores))
+
+
+@becomes("BATCH_MATMUL ADD SELECT_V2 SOFTMAX")
+def scores_that_hold_another_mask(s):
+    scores = s.ADD(s.BATCH_MATMUL(s.x(3, 2), s.x(2, 3)), s.fed(np.float32([-1e9, 0, 0])))
+    return s.SOFTMAX(s.SELECT_V2(np.tri(3, dtype=bool), scores, -1e9))
+
+
+@becomes("FULLY_CONNECTED")
+def a_bias_for_each_part_of_a_row(s):
+    return s.ADD(s.RESHAPE(dense(s, s.x(3, 4), 6), [9, 2]), s.normal(2))
+
+
+@becomes("MUL")
+def a_square_needs_no_abs(s):
+    size = s.ABS(s.x(5))
+    return s.MUL(size, size)
 
 
 @becomes("LOG SELECT_V2 SOFTMAX")
