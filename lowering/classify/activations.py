@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from lowering.formula.evaluate import Evaluator
-from lowering.formula.terms import Term, walk
+from lowering.formula.rewrite import transform
+from lowering.formula.terms import Term, real, walk
 
 TOLERANCE = 1e-6
+_ROUNDING = 2.0**-24  # far out, x * (1 + tanh) is known only to within a rounding of x
+_HALF_ROUNDING = 2.0**-11
 _MOST_NODES = 96
 _PIECEWISE = ("min", "max", "abs", "sign", "select", "lt", "le", "and", "or", "not")
 _SMOOTH = ("exp", "log", "tanh", "sqrt", "rsqrt", "pow", "divide")
@@ -58,6 +62,7 @@ _KNOWN: tuple[_Known, ...] = (
     ("GELU", {"approximate": True}, _gelu_tanh),
     ("GELU", {"approximate": False}, _gelu),
 )
+_SLOPES = (0.25, -0.75, 3.5)
 _ROUGH = np.array([2.0, -7.5, -2.5, -0.75, 0.4, 1.25, 4.5, 8.0])
 
 
@@ -101,6 +106,8 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
     def values(x: np.ndarray, real: type = np.float64) -> np.ndarray:
         return np.broadcast_to(Evaluator({operand: x.astype(real)}, real=real)(term), x.shape)
 
+    # max(x, 1e-9) is close to RELU, but it is written to keep a logarithm or a quotient finite.
+    is_clamp = all(node.op in _PIECEWISE for node in nodes)
     for sign in (1, -1):
         rough = values(sign * _ROUGH)
         if not np.isfinite(rough).all() or not rough[0]:
@@ -109,13 +116,17 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
             scale = float(rough[0] / function(_ROUGH)[0])
             scale = round(scale) if abs(scale - round(scale)) < TOLERANCE * abs(scale) else scale
             is_shorter = (scale, sign) == (1, 1) or len(nodes) > 2
-            if not is_shorter or not _close(rough, function(_ROUGH), scale).all():
+            coarseness = _HALF_ROUNDING if kind == "GELU" and _is_half(operand, nodes) else 0
+            scale = round(scale) if abs(scale - round(scale)) < coarseness else scale
+            if not is_shorter or not _close(rough, function(_ROUGH), scale, coarseness).all():
                 continue
             x = _with_break_points(operand, nodes)
-            # Far out, a clamped tanh is exactly 1 only in the kernel's own precision.
             exact, single, expected = values(x), values(x, np.float32), function(sign * x)
             overflows = ~np.isfinite(single) & (np.abs(x) > 8)
-            if (overflows | _close(exact, expected, scale) | _close(single, expected, scale)).all():
+            slack = _ROUNDING * np.abs(x) * (kind in ("GELU", "SILU")) + coarseness
+            if (overflows | _close(exact, expected, scale, slack)).all() and (
+                not is_clamp or np.allclose(exact, scale * expected, TOLERANCE, 0)
+            ):
                 return Activation(kind, operand, scale, sign, options)
     return None
 
@@ -127,9 +138,9 @@ def _leaky(rough: np.ndarray) -> list[_Known]:
     )
 
 
-def _close(got: np.ndarray, expected: np.ndarray, scale: float) -> np.ndarray:
+def _close(got: np.ndarray, expected: np.ndarray, scale: float, slack: Any = 0) -> np.ndarray:
     allowed = TOLERANCE * np.maximum(min(1, 2 / abs(scale)), np.abs(expected))
-    return np.abs(got.astype(np.float64) / scale - expected) <= allowed
+    return np.abs(got / scale - expected) <= np.maximum(allowed, slack)
 
 
 def _with_break_points(operand: Term, nodes: list[Term]) -> np.ndarray:
@@ -148,3 +159,37 @@ def _with_break_points(operand: Term, nodes: list[Term]) -> np.ndarray:
             roots = roots[np.isfinite(roots)]
             x = np.sort(np.concatenate([x, roots, roots * (1 + 1e-9), roots * (1 - 1e-9)]))
     return x
+
+
+def parametric_relu(term: Term) -> tuple[Term, Term] | None:
+    """(x, slope), if `term` is x where x > 0 and slope * x elsewhere, for a smaller tensor of slopes."""
+    if term.op not in ("select", "add"):
+        return None
+    reached = itertools.islice(walk(term, into=lambda part: part.op in _SCALAR_OPS), 24)
+    for slope in [part for part in reached if part.op == "load" and part.free < term.free]:
+        cases = [transform(term, {slope: real(alpha)}.get) for alpha in _SLOPES]
+        for operand in operands_of(cases[0])[:-1]:
+            x = _grid()
+            got = (
+                Evaluator({operand: x}, real=np.float64)(case)
+                for case in cases
+                if operand in operands_of(case)
+            )
+            agree = [
+                np.allclose(y, np.where(x > 0, x, a * x), TOLERANCE, 0)
+                for y, a in zip(got, _SLOPES, strict=False)
+            ]
+            if agree == [True] * len(_SLOPES):
+                return operand, slope
+    return None
+
+
+def _is_half(operand: Term, nodes: list[Term]) -> bool:
+    """Computed in f16, where even the constants are right only to f16's rounding."""
+    numbers = [arg.attr for node in nodes for arg in node.args if arg.op == "const"]
+    with np.errstate(over="ignore"):
+        return (
+            operand.op == "load"
+            and operand.attr.width == 16
+            and all(np.float16(n) == np.float64(n) for n in numbers)
+        )

@@ -11,7 +11,7 @@ from lowering.classify.sums import scaled_sum
 from lowering.formula.algebra import factors, product
 from lowering.formula.linear import volume
 from lowering.formula.scalar import apply
-from lowering.formula.terms import REAL_ONE, REAL_ZERO, Term, located, real
+from lowering.formula.terms import REAL_ONE, Term, located, real
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
@@ -89,7 +89,7 @@ def _product(lowerer: Lowerer, term: Term) -> Labelled:
     ]
     divisors = [lowerer.value(t) for t in below]
     if len(multipliers) == 2 and not divisors and known is real(-1):
-        return layout.apply("SUB", lowerer.value(REAL_ZERO), multipliers[0])
+        return layout.apply("NEG", multipliers[0])
     return _multiplied(lowerer, multipliers, divisors)
 
 

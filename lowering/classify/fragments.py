@@ -76,8 +76,8 @@ def _whole_buffer(lowerer: Lowerer, shared: Shared, output: Output, shape: Shape
     ).tensor
     if Labelled(tensor, output.axes).dimensions() is None or tensor.rank < len(output.axes) <= 4:
         tensor = builder.reshape(tensor, tuple(map(extent, output.axes)) or (1,))
-    elif tensor.rank != 4:  # an image keeps its batch of one
-        tensor = builder.reshape(tensor, tuple(size for size in tensor.shape if size > 1) or (1,))
+    else:
+        tensor = builder.reshape(tensor, _natural(tensor.shape))
     length, end = shared.sources.size(buffer) * 8 // output.width, output.start + tensor.size
     if output.start or end < length:
         flat = builder.reshape(tensor, (tensor.size,))
@@ -103,7 +103,11 @@ def _with_natural_inputs(graph: Graph, given: Collection[str]) -> Graph:
     builder, inputs = Builder(), {}
     consumers = graph.consumers()
     for name, tensor in graph.inputs.items():
-        shapes = (op.outputs[0].shape for op in consumers.get(tensor, ()) if op.kind == "RESHAPE")
+        shapes = (
+            _natural(op.outputs[0].shape)
+            for op in consumers.get(tensor, ())
+            if op.kind == "RESHAPE"
+        )
         shape = (
             tensor.shape
             if name in given
@@ -117,3 +121,8 @@ def _with_natural_inputs(graph: Graph, given: Collection[str]) -> Graph:
     used = builder.finish(inputs, outputs)
     read = {tensor for op in used.ops for tensor in op.inputs} | set(outputs.values())
     return replace(used, inputs={name: tensor for name, tensor in inputs.items() if tensor in read})
+
+
+def _natural(shape: Shape) -> Shape:
+    """Without dimensions of size 1, but an image keeps its batch."""
+    return shape if len(shape) == 4 else tuple(size for size in shape if size > 1) or (1,)

@@ -11,7 +11,7 @@ import numpy as np
 
 from grammar.diagnostics import Diagnostic, Span, Unsupported
 from lowering.classify import floats, integers, reductions
-from lowering.classify.activations import activation_of
+from lowering.classify.activations import activation_of, parametric_relu
 from lowering.classify.labelled import Axes, Groups, Labelled, Layout
 from lowering.classify.loops import Dependencies, Inside, lower_loop
 from lowering.classify.names import Namer
@@ -31,7 +31,7 @@ from lowering.formula.arrays import (
     State,
     Unwritten,
 )
-from lowering.formula.domain import split_only
+from lowering.formula.domain import Split, split_only
 from lowering.formula.linear import combine, exact_quotient, shifted, volume
 from lowering.formula.rewrite import opened, transform
 from lowering.formula.scalar import identity, select
@@ -133,25 +133,23 @@ class Lowerer:
 
     def reframed(self, term: Term) -> Labelled:
         """`value`, for a term whose divisions may go away if some of its axes are split."""
-        parts, split = split_only(term, self.stand_in)
-        if not parts:
-            return self.value(term)
-        is_exact = all(volume(own) == volume((whole,)) for whole, own in parts.items())
-        return self.rejoined((self if is_exact else self.masked).value(self.simplify(split)), parts)
+        splits, term = split_only(term, self.stand_in)
+        lowerer = self if all(split.is_exact for split in splits) else self.masked
+        value = lowerer.value(self.simplify(term) if splits else term)
+        return functools.reduce(self.rejoined, reversed(splits), value)
 
-    def rejoined(self, value: Labelled, parts: dict[Term, tuple[Term, ...]]) -> Labelled:
-        for whole, own in reversed(parts.items()):
-            if at := [n for n, axis in enumerate(value.axes) if axis in own]:
-                before, after = (
-                    value.axes[: at[0]],
-                    [a for a in value.axes[at[0] :] if a not in own],
-                )
-                tensor = self.layout.spread(value, (*before, *own, *after))
-                if volume(own) > volume((whole,)):
-                    rows = self.builder.reshape(tensor, (volume(before), volume((*own, *after))))
-                    tensor = fitted_range(self.builder, rows, 0, volume((whole, *after)))
-                value = Labelled(tensor, (*before, whole, *after))
-        return value
+    def rejoined(self, value: Labelled, split: Split) -> Labelled:
+        own = (split.outer, split.inner)
+        at = next((n for n, axis in enumerate(value.axes) if axis in own), None)
+        if at is None:
+            return value
+        before, after = value.axes[:at], [axis for axis in value.axes[at:] if axis not in own]
+        tensor = self.layout.spread(value, (*before, *own, *after))
+        if not split.is_exact:
+            rows, start = (volume(before), volume((*own, *after))), split.offset * volume(after)
+            end = start + volume((split.axis, *after))
+            tensor = fitted_range(self.builder, self.builder.reshape(tensor, rows), start, end)
+        return Labelled(tensor, (*before, split.axis, *after))
 
     def constant(self, value: Labelled, groups: Groups) -> Tensor:
         """`Layout.grouped`, with a constant written out in full, as weights must be."""
@@ -194,6 +192,8 @@ class Lowerer:
                 if found.scale == 1
                 else layout.apply("MUL", value, self.value(real(found.scale)))
             )
+        if term.kind == "float" and (parts := parametric_relu(term)) and self.is_constant(parts[1]):
+            return layout.apply("PRELU", *map(self.value, parts))
         match op:
             case "load":
                 return self._load(term)

@@ -12,9 +12,10 @@ from lowering.classify.convolutions import Unpadded, image_of, per_dimension, un
 from lowering.classify.labelled import Labelled
 from lowering.classify.windows import Window, find_windows, load_dimensions, unfolded
 from lowering.formula.algebra import product
-from lowering.formula.linear import combine, linear, shifted, volume
+from lowering.formula.domain import Split
+from lowering.formula.linear import linear, shifted, volume
 from lowering.formula.logic import all_of, in_range
-from lowering.formula.rewrite import reduction, substitute
+from lowering.formula.rewrite import reduction
 from lowering.formula.tabulate import table_of
 from lowering.formula.terms import REAL_ONE, REAL_ZERO, TRUE, Term, by_age, extent, real
 
@@ -30,11 +31,9 @@ def _windows(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) -
     return windows if is_plain else []
 
 
-def _with_channels(
-    lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term
-) -> dict[Term, tuple[Term, Term]]:
+def _channels(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) -> Split | None:
     """Columns and channels that were merged into one axis: a tap then steps over a whole pixel."""
-    for found in load_dimensions(lowerer, guard, value):
+    for found in filter(None, load_dimensions(lowerer, guard, value)):
         coefficients = linear(found[-1].index)[1]
         merged = [
             axis
@@ -42,19 +41,15 @@ def _with_channels(
             if k == 1 and axis not in taps and axis.op == "var"
         ]
         steps = [abs(k) for axis, k in coefficients.items() if axis in taps]
-        if (
-            merged
-            and len(steps) == 1
-            and 1 < steps[0] < extent(merged[0])
-            and extent(merged[0]) % steps[0] == 0
-        ):
-            return {
-                merged[0]: (
-                    lowerer.stand_in(merged[0], extent(merged[0]) // steps[0]),
-                    lowerer.stand_in(merged[0], steps[0]),
-                )
-            }
-    return {}
+        if merged and len(steps) == 1 and 1 < steps[0] < extent(merged[0]):
+            sizes = extent(merged[0]) // steps[0], steps[0]
+            split = Split(
+                merged[0],
+                lowerer.stand_in(merged[0], sizes[0]),
+                lowerer.stand_in(merged[0], sizes[1]),
+            )
+            return split if split.is_exact else None
+    return None
 
 
 def _pooled(
@@ -84,13 +79,10 @@ def _pooled(
 def _resplit(
     lowerer: Lowerer, op: str, taps: Sequence[Term], guard: Term, value: Term
 ) -> Labelled | None:
-    for whole, parts in _with_channels(lowerer, taps, guard, value).items():
-        split = {whole: combine(0, zip(parts, (extent(parts[1]), 1), strict=True))}
-        guard, value = (lowerer.simplify(substitute(term, split)) for term in (guard, value))
+    if split := _channels(lowerer, taps, guard, value):
+        guard, value = lowerer.simplify(split(guard)), lowerer.simplify(split(value))
         if _windows(lowerer, taps, guard, value):
-            return lowerer.rejoined(
-                lowerer.value(reduction(op, taps, guard, value)), {whole: parts}
-            )
+            return lowerer.rejoined(lowerer.value(reduction(op, taps, guard, value)), split)
     return None
 
 

@@ -56,7 +56,7 @@ def lower_reduction(lowerer: Lowerer, term: Term) -> Labelled:
         and op == "min"
         and (found := max_pool(lowerer, axes, guard, apply("neg", body)))
     ):
-        return lowerer.layout.apply("MUL", found, lowerer.value(real(-1)))
+        return lowerer.layout.apply("NEG", found)
     masked = select(guard, body, identity(op, term.kind))
     if term.kind == "int" and op in ("min", "max"):
         (value,), shift = integers.ordered(lowerer, (masked,))

@@ -36,11 +36,11 @@ def _cumulative(
 ) -> Labelled:
     """Output i sums up to, or in reverse from, summand i + offset."""
     count, size = extent(axis), extent(edge)
-    exclusive = count == size - 1 and offset == (0 if reverse else -1)
+    exclusive = count in (size - 1, size) and offset == (count + 1 - size if reverse else -1)
     first = 0 if reverse or exclusive else min(0, -offset)
     length = size if exclusive else max(size, count - offset) if reverse else size - first
     position = edge if length == size else lowerer.stand_in(edge, length)
-    source = shifted(position, -reverse if exclusive else first + offset)
+    source = shifted(position, (offset - 1) * reverse if exclusive else first + offset)
     term = substitute(summand, {axis: source})
     if exclusive:  # the one summand that does not exist is the one that is left out
         value = lowerer.masked.reframed(lowerer.simplify(term))

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lowering.classify.labelled import Labelled
+from lowering.classify.views import view
+from lowering.classify.windows import find_windows, unfolded
 from lowering.formula.counting import interval
 from lowering.formula.domain import split_guard
 from lowering.formula.index import extreme
-from lowering.formula.linear import coefficient_of, combine, minus, plus, shifted
+from lowering.formula.linear import coefficient_of, combine, minus, plus, row_major, shifted
 from lowering.formula.logic import all_of, in_range, negate, without
 from lowering.formula.ranges import conjuncts
 from lowering.formula.rewrite import substitute
@@ -65,6 +67,13 @@ def lower_select(lowerer: Lowerer, term: Term) -> Labelled:
             axis = lowerer.layout.in_order(box)[0]
             if len(cuts := _cuts(term, axis)) <= _MOST_PARTS:
                 return _concatenated(lowerer, term, axis, cuts)
+    for test, inside, outside in cases:
+        if (
+            outside.op == "const"
+            and not test.is_data
+            and (found := _patches(lowerer, test, inside, outside))
+        ):
+            return found
     masked = lowerer.masked
     return lowerer.layout.apply(
         "SELECT_V2", lowerer.value(condition), masked.value(then), masked.value(otherwise)
@@ -195,3 +204,29 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
         )
         return Labelled(lowerer.builder.op("DYNAMIC_UPDATE_SLICE", *operands, index), tuple(order))
     return None
+
+
+def _patches(lowerer: Lowerer, guard: Term, value: Term, fill: Term) -> Labelled | None:
+    """Overlapping windows of a padded image, as im2col takes them: pad first, then slice."""
+    pairs = [
+        sorted(test.free, key=lambda axis: (extent(axis), axis.serial))
+        for test in conjuncts(guard)
+        if len(test.free) == 2
+    ]
+    taps = list(dict.fromkeys(pair[0] for pair in pairs))
+    windows = (
+        find_windows(lowerer, guard, value, value.free.difference(taps), taps)
+        if value.op == "load"
+        else []
+    )
+    if not windows:
+        return None
+    positions, guard, value = unfolded(lowerer, windows, guard, value)
+    padded = lowerer.reframed(select(guard, value, fill))
+    at = {position: window.position for position, window in zip(positions, windows, strict=True)}
+    return view(
+        lowerer,
+        padded.tensor,
+        row_major(padded.axes, [at.get(axis, axis) for axis in padded.axes]),
+        lowerer.name_of(value),
+    )

@@ -83,7 +83,7 @@ class Sources:
 
     def natural_size(self, array: Input) -> int:
         """In bytes: up to the end of the last row that is touched."""
-        end, row = self._formulas.touched.get(array, 0), array.row
+        end, row = self._formulas.touched.get(array, (0, 0))[1], array.row
         for load, facts in self._loads.get(array, []) if end else []:
             found = dimensions(linear(load.args[0])[1], facts.about(load))
             if found and found[0].unit % (8 * array.row) == 0 and found[0].unit <= 8 * end:
@@ -110,7 +110,7 @@ class Sources:
         return self._cells[key]
 
     def _constant(self, array: Input, cell: Cell, dtype: str) -> np.ndarray:
-        raw, needed = self._constants[array.name], self._formulas.touched.get(array, 0)
+        raw, needed = self._constants[array.name], self._formulas.touched.get(array, (0, 0))[1]
         if raw.size < needed:
             message = f"the weights of `{array.name}` have {raw.size:,} bytes, but the kernel reads {needed:,}"
             raise BadInput(

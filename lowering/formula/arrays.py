@@ -116,11 +116,11 @@ class Output:
 
 @dataclass(frozen=True)
 class Formulas:
-    """What one dispatch computes. `touched` is how many bytes of each input it may read."""
+    """What one dispatch computes. `touched` is the range of bytes that it may read of each input."""
 
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
-    touched: dict[Input, int]
+    touched: dict[Input, tuple[int, int]]
     warnings: tuple[Diagnostic, ...] = ()
 
     @property
@@ -133,7 +133,7 @@ class Formulas:
 
     @property
     def read_ranges(self) -> dict[str, tuple[int, int]]:
-        return {array.name: (0, end) for array, end in self.touched.items()}
+        return {array.name: read for array, read in self.touched.items()}
 
     @property
     def write_ranges(self) -> dict[str, tuple[int, int]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lowering.formula.index import floor_divide, modulo
@@ -202,25 +202,54 @@ def split_guard(guard: Term, axes: Iterable[Term]) -> tuple[Term, Term]:
     return inner, without(guard, inner)
 
 
-def split_only(
-    term: Term, new_axis: Callable[[Term, int], Term]
-) -> tuple[dict[Term, tuple[Term, ...]], Term]:
-    """`term` with axes split wherever that removes a division, and the parts of each, in order.
+@dataclass(frozen=True)
+class Split:
+    """axis + offset == outer * (extent of inner) + inner. There may be spare points at both ends."""
 
-    The parts may have a few more points than the axis, at its end.
-    """
-    parts: dict[Term, tuple[Term, ...]] = {}
+    axis: Term
+    outer: Term
+    inner: Term
+    offset: int = 0
+
+    @property
+    def is_exact(self) -> bool:
+        return extent(self.outer) * extent(self.inner) == extent(self.axis)
+
+    def __call__(self, term: Term) -> Term:
+        index = combine(-self.offset, ((self.outer, extent(self.inner)), (self.inner, 1)))
+        return Substitution({self.axis: index})(term)
+
+
+def split_only(term: Term, new_axis: Callable[[Term, int], Term]) -> tuple[list[Split], Term]:
+    """`term` with axes split wherever that takes a division out of an address."""
+    splits: list[Split] = []
     while True:
-        axes = tuple(by_age(term.free))
-        domain, forms = Domain(axes, TRUE, {}, ()), _data_forms(term, axes)
-        change = _split(domain, forms, ragged=False) or _split(domain, forms, ragged=True)
-        if change is None:
-            return parts, term
-        (axis,) = change.values
-        outer, inner = parts[axis] = tuple(new_axis(axis, extent(part)) for part in change.axes)
-        term = Substitution({axis: combine(0, ((outer, extent(inner)), (inner, 1)))})(term)
+        addresses = [part.args[0] for part in walk(term) if part.op == "load"]
+        options = (
+            split for axis in by_age(term.free) for split in _splits(axis, addresses, new_axis)
+        )
+        found = min(options, key=lambda split: not split.is_exact, default=None)
+        if found is None:
+            return splits, term
+        splits.append(found)
+        term = found(term)
 
 
-def _data_forms(term: Term, axes: Sequence[Term]) -> list[Term]:
-    """The addresses in `term`. A division anywhere else costs nothing: it is a constant."""
-    return index_forms([part.args[0] for part in walk(term) if part.op == "load"], axes)
+def _splits(
+    axis: Term, addresses: list[Term], new_axis: Callable[[Term, int], Term]
+) -> Iterator[Split]:
+    divisions = _divisions(addresses, (axis,))
+    for division in divisions:
+        offset, coefficients = linear(division.args[0])
+        k = coefficients.get(axis, 0)
+        period = division.attr // math.gcd(division.attr, k)
+        shifts = (0, offset % period if k > 0 else (-offset - 1) % period) if abs(k) == 1 else (0,)
+        for shift in dict.fromkeys(shifts) if 1 < period < extent(axis) else ():
+            split = Split(
+                axis,
+                new_axis(axis, -(-(extent(axis) + shift) // period)),
+                new_axis(axis, period),
+                shift,
+            )
+            if len(_divisions(map(split, divisions), (split.outer, split.inner))) < len(divisions):
+                yield split

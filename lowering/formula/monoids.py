@@ -36,7 +36,7 @@ def over_states(combined: Term, op: str, kind: Kind, value: Callable[..., Term])
         case "nothing":
             return identity(op, kind)
         case "reduce":
-            axes, (guard, body) = opened(combined)
+            axes, (guard, body) = opened(combined, fresh=True)
             return reduction(op, axes, guard, over_states(body, op, kind, value))
         case "select":
             then, otherwise = (over_states(arg, op, kind, value) for arg in combined.args[1:])
@@ -79,7 +79,7 @@ def expanded(term: Term) -> Term:
 
 def _best_index(combined: Term) -> Term:
     if combined.op == "reduce" and len(combined.attr[1]) == 1 and combined.args[1].op == "tuple":
-        (axis,), (guard, body) = opened(combined)
+        (axis,), (guard, body) = opened(combined, fresh=True)
         value, index = body.args
         slope = coefficient_of(index, axis)
         if slope and not any(axis in atom.free for atom in linear(index)[1] if atom is not axis):

@@ -68,7 +68,7 @@ class Splitter:
             for atom, k in (*coefficients.items(), *([(ONE, offset)] if offset else ())):
                 yield from self.split(replace(piece, body=atom, weight=piece.weight * k))
         elif body.op == "reduce" and body.attr[0] == op:
-            axes, (guard, inner) = opened(body)
+            axes, (guard, inner) = opened(body, fresh=True)
             yield from self.split(
                 Piece((*piece.axes, *axes), all_of(piece.guard, guard), inner, piece.weight)
             )
@@ -195,6 +195,11 @@ class Splitter:
     def _restates(self, state: Term, inner: Term, facts: Facts) -> bool:
         if self.op == "best":
             values = (state.args[0], monoids.greatest(inner))
+            if state.args[0].op == "neg":  # an argmin
+                least = monoids.over_states(
+                    inner, "min", "float", lambda value, _: apply("neg", value)
+                )
+                values = (state.args[0].args[0], least)
             first, second = (_unseeded(self._simplify(value, facts)) for value in values)
             return first is second
         # A merge that is asked only for its mean has no sums of squares.
@@ -208,8 +213,8 @@ class Splitter:
 
 
 def _unseeded(term: Term) -> Term:
-    while term.op == "max" and any(map(is_sentinel, term.args)):
-        term = term.args[is_sentinel(term.args[0])]
+    while term.op in ("min", "max") and any(is_sentinel(arg, term.op) for arg in term.args):
+        term = term.args[is_sentinel(term.args[0], term.op)]
     return term
 
 

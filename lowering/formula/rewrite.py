@@ -107,15 +107,20 @@ def transform(term: Term, rule: Callable[[Term], Term | None]) -> Term:
     return visit(term)
 
 
-def opened(binder: Term) -> tuple[list[Term], list[Term]]:
-    """New variables for those that `binder` binds, and its operands in terms of them.
+def opened(binder: Term, *, fresh: bool = False) -> tuple[list[Term], list[Term]]:
+    """Variables of its own for those that `binder` binds, and its operands in terms of them.
 
     Nothing may be built from the operands of a closed binder: its variables would be captured.
+    A binder always opens to the same terms, so work on them is shared, unless `fresh` is asked.
     """
     assert binder.op in BINDERS
-    fresh = {var: variable(extent(var)) for var in binder.attr[1]}
-    rename = Substitution(fresh)
-    return list(fresh.values()), [rename(arg) for arg in binder.args]
+    if fresh or binder.opened is None:
+        rename = Substitution({var: variable(extent(var)) for var in binder.attr[1]})
+        parts = tuple(map(rename, binder.attr[1])), tuple(map(rename, binder.args))
+        if fresh:
+            return list(parts[0]), list(parts[1])
+        binder.opened = parts
+    return list(binder.opened[0]), list(binder.opened[1])
 
 
 def bind(op: str, name: str, variables: Sequence[Term], args: Sequence[Term]) -> Term:

@@ -43,7 +43,10 @@ class _Run:
 def with_runs_joined(pieces: list[Piece], simplify: Simplify, facts: Facts) -> list[Piece]:
     if not 1 < len(pieces) <= _MOST_PIECES or not any(map(_has_moving_end, pieces)):
         return pieces
-    runs = {n: run for n, piece in enumerate(pieces) if (run := _as_run(piece, facts))}
+    plainest_first = sorted(
+        enumerate(pieces), key=lambda item: len(item[1].body.free - set(item[1].axes))
+    )
+    runs = {n: run for n, piece in plainest_first if (run := _as_run(piece, facts))}
     for (mine, first), (theirs, second) in itertools.permutations(runs.items(), 2):
         if first.piece.axes and (joined := _joined(first, second, simplify, facts)):
             others = [joined if n == mine else p for n, p in enumerate(pieces) if n != theirs]

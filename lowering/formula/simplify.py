@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from lowering.formula import monoids
-from lowering.formula.linear import minus
-from lowering.formula.logic import all_of, any_of, negate
+from lowering.formula.linear import minus, volume
+from lowering.formula.logic import all_of, any_of, choose, negate
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.reductions import Normalizer
 from lowering.formula.rewrite import bind, opened, rebuild
@@ -15,7 +15,7 @@ from lowering.formula.tabulate import decided
 from lowering.formula.templates import skeleton
 from lowering.formula.terms import BINDERS, FALSE, TRUE, Term, integer, located
 
-_MOST_CONTEXTS = 24  # for one term: past it, a chain of selects would take exponential time
+_MOST_CONTEXTS, _MOST_DATA_CONTEXTS = 32, 4
 _TREES = ("add", "max", "min", *monoids.MONOIDS)
 
 
@@ -49,10 +49,10 @@ class Simplifier:
         facts = facts.about(term)
         found = self._done.get((term, facts, is_root))
         if found is None:
-            if facts.items and term.kind == "float" and term.op in ("add", "mul", "select"):
+            if facts.items and term.is_data:
                 self._contexts[term] += 1
-                if self._contexts[term] > _MOST_CONTEXTS and not term.is_lazy:
-                    return self._visit(term, facts.none(), is_root)
+                if (fewer := _affordable(term, facts, self._contexts[term])) is not facts:
+                    return self._visit(term, fewer, is_root)
             found = located(self.finish(self._simplify(term, facts, is_root), facts), term.span)
             self._done[term, facts, is_root] = found
             if is_root:
@@ -130,8 +130,13 @@ class Simplifier:
         then, otherwise = self(term.args[1], holds), self(term.args[2], fails)
         if not condition.is_data and then.is_data and otherwise.is_data:
             # One branch may be a special case of the other: a first turn, or an aligned load.
-            for special, general, context in ((then, otherwise, holds), (otherwise, then, fails)):
+            for special, general, written, context in (
+                (then, otherwise, term.args[2], holds),
+                (otherwise, then, term.args[1], fails),
+            ):
                 if not general.is_lazy and _may_agree(special, general, condition, context):
+                    if volume(condition.free) == 2:  # then its own case has made it special too
+                        general = self(written, facts)
                     if _agree(self(general, context), special, context):
                         return general
             if (merged := self._guards_merged(condition, then, otherwise, facts)) is not None:
@@ -158,7 +163,7 @@ class Simplifier:
         for mine, theirs, when in ((first, second, condition), (second, first, negate(condition))):
             known = facts.given(when, mine)
             if any(decided(self(test, known), known) is not TRUE for test in conjuncts(theirs)):
-                return None
+                return select(choose(condition, first, second), cases[0][1], fills.pop())
         return select(all_of(first, second), cases[0][1], fills.pop())
 
     def condition(self, test: Term, facts: Facts) -> Term:
@@ -178,7 +183,7 @@ class Simplifier:
         if guard is FALSE and term.op == "reduce":
             return identity(op, term.kind)
         body = self(body, facts.given(guard))
-        if term.op != "reduce":
+        if term.op != "reduce" or op == "mean":
             return bind(term.op, op, axes, (guard, body, *(self(arg, facts) for arg in rest)))
         return Normalizer(op, term.kind, self, facts).reduce(axes, guard, body)
 
@@ -208,3 +213,12 @@ def _continues(term: Term, operand: Term, is_root: bool) -> bool:
 
 def _is_scaling(term: Term) -> bool:
     return term.op == "neg" or term.op == "mul" and "const" in (arg.op for arg in term.args)
+
+
+def _affordable(term: Term, facts: Facts, visits: int) -> Facts:
+    """Fewer facts for a term that is met again and again, or a chain of selects would explode."""
+    if visits > _MOST_CONTEXTS * (8 if term.is_lazy or term.op == "load" else 1):
+        return facts.none()
+    if visits > _MOST_DATA_CONTEXTS:
+        return facts.none().given(*(fact for fact in facts.ordered if not fact.is_data))
+    return facts

@@ -48,7 +48,7 @@ class Term:
 
     __slots__ = (
         "op", "attr", "args", "kind", "serial", "free", "is_data", "is_lazy", "height",
-        "span", "range", "skeleton", "__weakref__",
+        "span", "range", "skeleton", "opened", "__weakref__",
     )  # fmt: skip
 
     def __init__(self, op: str, attr: Any, args: tuple[Term, ...], kind: Kind) -> None:
@@ -57,6 +57,7 @@ class Term:
         self.span: Span | None = None
         self.range: tuple[int, int] | None = None
         self.skeleton: int | None = None
+        self.opened: tuple[tuple[Term, ...], tuple[Term, ...]] | None = None
         free, is_data, is_lazy, height = _NO_VARIABLES, op in _DATA_SOURCES, op == "lazy", 0
         for arg in args:
             if not arg.free <= free:

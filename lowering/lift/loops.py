@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from grammar import ir
 from lowering.formula.counting import interval
 from lowering.formula.index import in_ring
-from lowering.formula.linear import combine, linear, minus, plus, scaled
+from lowering.formula.linear import combine, linear, minus, plus, scaled, shifted
 from lowering.formula.logic import all_of, at_least_zero, negate, without
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import substitute, transform
 from lowering.formula.scalar import select
+from lowering.formula.tabulate import extremes
 from lowering.formula.terms import FALSE, TRUE, ZERO, Term, extent, unknown, variable
 from lowering.lift.accesses import Repeat
 from lowering.lift.effects import EffectFinder
@@ -246,7 +247,7 @@ class Loops:
             )
             moved = (
                 _timed(replace(shape, skipped=skip), unknowns, exits, forcer, facts)
-                for skip in _skips(shape)
+                for skip in _skips(shape, facts)
             )
             options = [
                 option for option in moved if option.is_complete and option.turns is not None
@@ -301,12 +302,19 @@ def _timed(
     return replace(shape, guard=guard, is_complete=is_complete, turns=turns if is_bounded else None)
 
 
-def _skips(shape: Shape) -> Iterator[Term]:
-    """A loop from max(a, b) is one from a, with turns skipped: its indices are then affine."""
+def _skips(shape: Shape, facts: Facts) -> Iterator[Term]:
+    """A loop from max(a, b) is one from a, with turns skipped: its indices are then affine.
+
+    So is one whose start is any short function of the ids, such as the first tap inside an image.
+    """
     for start, step in zip(shape.initial, shape.steps, strict=True):
         for atom, k in linear(start)[1].items() if step == 1 else ():
             if atom.op == "max" and k == 1:
                 yield from (minus(atom, operand) for operand in atom.args)
+            elif atom.op in ("select", "min") and not start.is_data:
+                reach = extremes(start, facts)
+                if reach and reach[1] - reach[0] < MOST_UNROLLED_TURNS:
+                    yield shifted(start, -reach[0])
 
 
 def _unbounded(loop: ir.Loop) -> NoClosedForm:

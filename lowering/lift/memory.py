@@ -6,7 +6,6 @@ instance of the memory, and the counters of the loops that were open.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -36,7 +35,7 @@ from lowering.formula.terms import (
 from lowering.lift.forcing import Forcer, lazy
 from lowering.lift.inverse import Inverse, invert, invert_on_table
 
-_LARGEST_INLINED_COMBINATION = 160
+_MOST_INLINED_LOADS = 12
 
 
 @dataclass(eq=False)
@@ -172,6 +171,10 @@ class Store(Version):
 
             if (found := network_value(self, reader)) is not None:
                 return reader.force(found)
+        named = reader.forcer.once((self, "named", reader.is_result), lambda: self._named(reader))
+        return self._forwarded(reader) if named is None else reader.force(reader.place(named))
+
+    def _forwarded(self, reader: Reader) -> Term:
         forcer, inverse = reader.forcer, self.inverse(reader.forcer)
         if inverse.overlaps and not self.write.op:
             inverse = forcer.once((self, "irregular"), lambda: self._irregular_inverse(forcer))
@@ -204,19 +207,30 @@ class Store(Version):
         return invert_on_table(axes, guard, address, self.memory.cell)
 
     def _settled(self, forcer: Forcer) -> Term:
-        """The value, forced. One that a deep network would copy again and again gets a name."""
+        return forcer(self.write.value, forcer.no_facts.given(self.place(forcer)[0]))
 
-        def settle() -> Term:
-            guard, _ = self.place(forcer)
-            value = forcer(self.write.value, forcer.no_facts.given(guard))
-            reads = {t for t in walk(self.write.value, self.write.guard) if _reads(t, self.memory)}
-            size = sum(1 for _ in itertools.islice(walk(value), _LARGEST_INLINED_COMBINATION))
-            if len(reads) < 2 or size < _LARGEST_INLINED_COMBINATION or value.is_lazy:
-                return value
-            named = select(guard, value, constant(0, value.kind))
-            return stored_as_array(self.memory.name, self.write.span, named)
-
-        return forcer.once((self, "value"), settle)
+    def _named(self, reader: Reader) -> Term | None:
+        """This version as an array, if it is one level of a network that is growing out of hand."""
+        memory, write = self.memory, self.write
+        if len({t.args[0] for t in walk(write.value, write.guard) if _reads(t, memory)}) < 2:
+            return None
+        cell = variable(memory.measure())
+        everywhere = replace(
+            reader,
+            address=cell,
+            scope={},
+            place=Substitution({memory.cell: cell}),
+            facts=reader.forcer.no_facts,
+        )
+        value = self._forwarded(everywhere)
+        loads = sum(term.op == "load" for term in walk(value))
+        if value.is_lazy or loads <= _MOST_INLINED_LOADS:
+            return None
+        array = as_array(memory.name, write.span, (*by_age(value.free - {cell}), cell), value)
+        index = row_major(
+            array.axes, [memory.cell if axis is cell else axis for axis in array.axes]
+        )
+        return from_cell(read_array(array, array.kind, index), memory.kind)
 
     def _scattered(self, reader: Reader) -> Term:
         """The generic form of a store at addresses that depend on data."""
@@ -263,11 +277,6 @@ def as_array(name: str, span: Span, axes: Sequence[Term], value: Term) -> Mapped
     return Mapped(
         name, span, cell.kind, volume(axes), tuple(a for a in axes if a.op == "var"), cell
     )
-
-
-def stored_as_array(name: str, span: Span, value: Term) -> Term:
-    array = as_array(name, span, by_age(value.free), value)
-    return from_cell(read_array(array, array.kind, row_major(array.axes)), value.kind)
 
 
 def _last_of(loose: Sequence[Term], hit: Term, value: Term) -> tuple[Term, Term]:

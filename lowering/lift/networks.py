@@ -352,6 +352,8 @@ def _reduction_of(found: _Walk, readers: Readers, reader: Reader, kind: Kind) ->
                 leaf.at(leaf.memory.cell), reader.scope | {leaf.memory.cell: lanes.lane}
             )
         else:
-            body = substitute(leaf[0], reader.scope | coordinates(lanes.lane, leaf[1]))
+            body = substitute(
+                reader.forcer(leaf[0]), reader.scope | coordinates(lanes.lane, leaf[1])
+            )
         result = join(found.op, result, reduction(found.op, lanes.axes, lanes.guard, body))
     return result

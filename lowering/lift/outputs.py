@@ -10,11 +10,12 @@ from lowering.formula import bits
 from lowering.formula.arrays import Input, Output
 from lowering.formula.frames import framed
 from lowering.formula.linear import combine, volume
+from lowering.formula.logic import less
 from lowering.formula.ranges import Range
 from lowering.formula.simplify import Simplifier
 from lowering.formula.tabulate import extremes
 from lowering.formula.templates import as_function
-from lowering.formula.terms import ZERO, Term, variable
+from lowering.formula.terms import ZERO, Term, integer, variable
 from lowering.lift.accesses import Access
 from lowering.lift.forcing import Forcer
 from lowering.lift.loop_memory import Closed
@@ -88,7 +89,12 @@ def output_of(
             parts.append((variable(length // unit), unit))
             length = unit
     value = version.at(combine(start, parts), is_result=True)
-    axes, value = framed([axis for axis, _ in parts], value, forcer, high + 1 - start)
+    frame, count = [axis for axis, _ in parts], high + 1 - start
+    if count < volume(frame):  # the last tile is ragged: the frame may end with the last cell
+        written = forcer.no_facts.given(less(combine(0, parts), integer(count)))
+        axes, trimmed = framed(frame, forcer(value, written), forcer, count)
+        frame, value = (list(axes), trimmed) if volume(axes) == count else (frame, value)
+    axes, value = framed(frame, value, forcer)
     kind = "float" if buffer.scalar.is_float else "int"
     return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings  # type: ignore[arg-type]
 

@@ -10,7 +10,7 @@ from lowering.formula.contexts import loads_in
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.linear import shifted
 from lowering.formula.logic import all_of, at_least_zero, negate
-from lowering.formula.ranges import Facts
+from lowering.formula.ranges import Facts, Range
 from lowering.formula.tabulate import extremes, witness
 from lowering.formula.terms import Term
 from lowering.lift.places import MissingSize
@@ -18,21 +18,22 @@ from lowering.lift.places import MissingSize
 _LARGEST_INFERRED_BYTES = 1 << 30
 
 
-def touched(roots: Iterator[tuple[Term, Facts]]) -> dict[Input, int]:
-    """The bytes of each input, from its start to the last that may be read."""
-    found: dict[Input, int] = {}
+def touched(roots: Iterator[tuple[Term, Facts]]) -> dict[Input, Range]:
+    """The bytes of each input, from the first to the last that may be read."""
+    found: dict[Input, Range] = {}
     for load, facts in loads_in(roots):
         array = load.attr.array
-        if isinstance(array, Input) and (end := _end(load, array, facts)):
-            found[array] = max(found.get(array, 0), end)
+        if isinstance(array, Input) and (read := _bytes(load, array, facts)):
+            first, end = found.get(array, read)
+            found[array] = min(first, read[0]), max(end, read[1])
     return found
 
 
-def _end(load: Term, array: Input, facts: Facts) -> int:
+def _bytes(load: Term, array: Input, facts: Facts) -> Range | None:
     address, width = load.args[0], load.attr.width
     reach = extremes(address, facts.about(address) if address.free else facts)
     if reach is None:
-        return 0
+        return None
     end = -(-(reach[1] + width) // 8)
     if not address.is_data and not any(
         fact.is_data and not fact.free.isdisjoint(address.free) for fact in facts.items
@@ -46,7 +47,7 @@ def _end(load: Term, array: Input, facts: Facts) -> int:
             )
     if array.size is None and end > _LARGEST_INFERRED_BYTES and address.is_data:
         raise MissingSize(array.name, load.span)
-    return max(min(end, array.size or end), width // 8, 1)
+    return max(reach[0] // 8, 0), max(min(end, array.size or end), width // 8, 1)
 
 
 def _refuse_if(outside: Term, load: Term, facts: Facts, what: str) -> None:

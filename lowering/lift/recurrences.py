@@ -153,23 +153,36 @@ def solve(slots: list[Slot], facts: Facts) -> None:
         _solve_winner,
         solve_moments,
         solve_rescaled_slot,
+        functools.partial(_solve_plainly, uses_prefixes=True),
     )
     while any(rule(slot, slots, facts) for rule in rules for slot in slots if slot.after is None):
         pass
 
 
-def _is_known(term: Term, turn: Turn) -> bool:
-    return all(slot.before is not None for slot in slots_in(term, turn))
+def _is_known(term: Term, turn: Turn, uses_prefixes: bool) -> bool:
+    slots = slots_in(term, turn)
+    return all(
+        slot.before is not None and (uses_prefixes or not slot.before.height) for slot in slots
+    )
 
 
-def _solve_plainly(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
+def _solve_plainly(
+    slot: Slot, slots: list[Slot], facts: Facts, uses_prefixes: bool = False
+) -> bool:
+    """A reduction, or the last value assigned. One that needs a prefix of another is tried last."""
     turn, counter = slot.turn, slot.turn.counter
-    if (found := as_reduction(slot.following, slot.term)) and _is_known(found[1], turn):
+    if (found := as_reduction(slot.following, slot.term)) and _is_known(
+        found[1], turn, uses_prefixes
+    ):
         slot.op = found[0]
         slot.settle(functools.partial(reduced, turn, slot.op, slot.initial, found[1]))
         return True
     assigned = assignment(slot.following, slot.term)
-    if assigned is None or any(slots_in(assigned[0], turn)) or not _is_known(assigned[1], turn):
+    if (
+        assigned is None
+        or any(slots_in(assigned[0], turn))
+        or not _is_known(assigned[1], turn, uses_prefixes)
+    ):
         return False
     slot.settle(functools.partial(last_written, turn, slot.initial, *assigned))
     if assigned[0] is TRUE:  # such as a prefetched value
@@ -209,6 +222,11 @@ def _solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     if assigned is None or slots_in(assigned[1], turn):
         return False
     when, payload = assigned
+    if (leader := _implied_leader(slot, when, payload)) is not None:
+        slots = [leader]
+        when = apply(
+            when.op, *(leader.term if mentions(arg, slot.term) else arg for arg in when.args)
+        )
     for leader in (o for o in slots if o.op in ("max", "min") and o.initial.kind == "float"):
         contest = all_of(*(test for test in conjuncts(when) if slots_in(test, turn)))
         entered = without(when, contest)
@@ -317,3 +335,25 @@ def _solve_periodic(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
             )
             return True
     return False
+
+
+def _implied_leader(slot: Slot, when: Term, payload: Term) -> Slot | None:
+    """`if (x[i] > x[best]) { best = i; }` keeps the running maximum without a variable for it."""
+    for op, (held, rival) in (
+        zip(("max", "min"), (when.args, when.args[::-1]), strict=True)
+        if when.op in ("lt", "le")
+        else ()
+    ):
+
+        def at(index: Term, term: Term = held) -> Term:
+            return transform(term, {slot.term: index}.get)
+
+        if slots_in(when, slot.turn) == [slot] and at(payload) is rival:
+            if not any(
+                part is slot.turn.counter
+                for part in walk(held, into=lambda part: part is not slot.term)
+            ):
+                leader = Slot(slot.turn, slot.scope, at(slot.initial), op=op)
+                leader.following = apply(op, leader.term, rival)
+                return leader
+    return None
