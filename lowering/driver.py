@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.emit import serialize
@@ -22,12 +23,16 @@ from lowering.launch.names import suggest
 from lowering.launch.pipeline import Pipeline, subject_of
 from lowering.link import remarks
 from lowering.link.linker import link
-from lowering.link.listener import Collector, Listener
+from lowering.link.listener import Collector, Listener, tell
 from lowering.link.neighbours import fused_groups
 from lowering.link.program import Program, follow
 from lowering.link.sizes import Graphs, OtherSizes, Sized
 from lowering.model import Model, Signature, metadata
 from lowering.options import Options
+from lowering.quantize.settings import Settings
+
+if TYPE_CHECKING:
+    from lowering.quantize.stage import Quantized
 
 
 def separate_models(pipeline: Pipeline, options: Options, listener: Listener) -> list[Pipeline]:
@@ -39,8 +44,7 @@ def separate_models(pipeline: Pipeline, options: Options, listener: Listener) ->
     try:
         programs = [lower(each, options, heard) for each in alone]
     except CompileError:
-        for diagnostic in heard.seen:
-            listener.show(diagnostic)
+        tell(listener, heard.seen)
         raise
     probes = [OtherSizes(program, partial(_graphs, options=options)).probe for program in programs]
     programs = [
@@ -77,12 +81,9 @@ def float_signature(pipeline: Pipeline, options: Options, listener: Listener) ->
     other_sizes = OtherSizes(program, partial(_graphs, options=options))
     telling = other_sizes.probe or Sized(program, linked, graph)
     name = classification(telling.linked, telling.graph)
-    for diagnostic in (
-        Diagnostic("info", f"{_subject(pipeline)}: classified as {name}"),
-        *(remarks.generic_warning(*found) for found in generic),
-        *remarks.runtime_filters(program, telling.graph),
-    ):
-        listener.show(diagnostic)
+    listener.show(Diagnostic("info", f"{_subject(pipeline)}: classified as {name}"))
+    tell(listener, (remarks.generic_warning(*found) for found in generic))
+    tell(listener, remarks.runtime_filters(program, telling.graph))
     signature = Signature(program, graph, name, tuple(miss for _, miss in generic))
     # Quantization ranges and device limits hold at one size only.
     if options.precision.fixes_sizes or options.targets:
@@ -116,54 +117,71 @@ def float_model(pipelines: Sequence[Pipeline], options: Options, listener: Liste
     return _verified(_emit(signatures), options, listener)
 
 
-def final_model(model: Model, options: Options, listener: Listener) -> Model:
-    """A float model in the precision, and for the devices, that were asked for."""
+def final_model(
+    model: Model, options: Options, precisions: Sequence[Settings], listener: Listener
+) -> Model:
+    """A float model for the devices, and in the precision, that were asked for.
+
+    `precisions` are `options.precision` with each signature's own calibration samples.
+    """
     if not options.precision.changes_model and options.targets is None:
         return model
-    from lowering.devices.fit import fit
-    from lowering.quantize.accuracy import measure
+    signatures, conversions = [], []
+    for signature, precision in zip(model.signatures, precisions, strict=True):
+        if precision.changes_model:
+            conversions.append(_quantized(signature, precision, options, listener))
+            signature = replace(signature, graph=conversions[-1].graph)
+        signatures.append(_fitted(signature, options, listener))
+    final = _emit(signatures)
+    if conversions and (options.verify == "run" or options.precision.min_snr is not None):
+        return _measured(final, conversions, options, listener)
+    return final if final.data == model.data else _verified(final, options, listener)
+
+
+def _quantized(
+    signature: Signature, precision: Settings, options: Options, listener: Listener
+) -> Quantized:
     from lowering.quantize.stage import quantize
 
-    signatures, conversions = [], []
-    for signature in model.signatures:
-        graph, notes = signature.graph, []
-        if options.precision.changes_model:
-            listener.progress("quantizing", 0, 1)
-            names = _step_names(signature.program)
-            quantized = quantize(
-                graph, options.precision, step_names=names, channels_last=options.channels_last
-            )
-            conversions.append(quantized)
-            graph, notes = quantized.graph, [*quantized.diagnostics]
-        signature = replace(signature, graph=graph)
-        if options.targets is not None:
-            fitted = fit(graph, options.targets)
-            notes += fitted.diagnostics
-            misses = (*signature.misses, *fitted.misses)
-            signature = replace(
-                signature, graph=fitted.graph, placement=fitted.placement, misses=misses
-            )
-        signatures.append(signature)
-        for note in notes:
-            listener.show(note)
-    final = _emit(signatures)
-    if not conversions:
-        return final if final.data == model.data else _verified(final, options, listener)
-    if options.verify != "run" and options.precision.min_snr is None:
-        return _verified(final, options, listener)
-    for index, (signature, quantized) in enumerate(zip(signatures, conversions, strict=True)):
-        listener.progress("measuring accuracy", index, len(signatures))
+    listener.progress("quantizing", 0, 1)
+    names = signature.program.step_names()
+    quantized = quantize(
+        signature.graph, precision, step_names=names, channels_last=options.channels_last
+    )
+    tell(listener, quantized.diagnostics)
+    return quantized
+
+
+def _fitted(signature: Signature, options: Options, listener: Listener) -> Signature:
+    if options.targets is None:
+        return signature
+    from lowering.devices.fit import fit
+
+    fitted = fit(signature.graph, options.targets)
+    tell(listener, fitted.diagnostics)
+    misses = (*signature.misses, *fitted.misses)
+    return replace(signature, graph=fitted.graph, placement=fitted.placement, misses=misses)
+
+
+def _measured(
+    model: Model, conversions: Sequence[Quantized], options: Options, listener: Listener
+) -> Model:
+    """A quantized model cannot equal its kernels, so it is compared with the float model."""
+    from lowering.quantize.accuracy import measure
+
+    signatures: list[Signature] = []
+    for signature, quantized in zip(model.signatures, conversions, strict=True):
+        listener.progress("measuring accuracy", len(signatures), len(conversions))
         accuracy = measure(
             quantized,
-            final.data,
+            model.data,
             per_op=options.per_op_error,
             signature=signature.name,
             runtime=options.runtime,
         )
-        signatures[index] = replace(signature, accuracy=accuracy)
-        for note in accuracy.diagnostics:
-            listener.show(note)
-    return Model(final.data, tuple(signatures))
+        tell(listener, accuracy.diagnostics)
+        signatures.append(replace(signature, accuracy=accuracy))
+    return Model(model.data, tuple(signatures))
 
 
 def _emit(signatures: Sequence[Signature]) -> Model:
@@ -187,8 +205,7 @@ def _verified(model: Model, options: Options, listener: Listener) -> Model:
         if third := signature.resizable:
             verify_program(third.other, model.data, options, listener, resized=third.shapes)
         signatures.append(replace(signature, verification=verification))
-        for warning in verification.warnings:
-            listener.show(warning)
+        tell(listener, remarks.new_warnings(signature.program, verification.warnings))
     return Model(model.data, tuple(signatures))
 
 
@@ -196,17 +213,3 @@ def _subject(pipeline: Pipeline) -> str:
     if pipeline.manifest:
         return f"pipeline '{pipeline.manifest}'"
     return subject_of(pipeline.commands)
-
-
-def _step_names(program: Program) -> list[list[str]]:
-    """What --keep-float may call each command by."""
-    names: list[list[str]] = []
-    for position, command in enumerate(program.pipeline.commands):
-        names.append([])
-        if step := program.steps.get(position):
-            formulas, binding = step.lifted.formulas, step.dispatch.binding
-            read = (binding(name).buffer for name in step.lifted.buffers_read)
-            names[-1] += [step.dispatch.entry.name, *filter(None, [command.name])]
-            names[-1] += [binding(name).buffer for name in formulas.writes]
-            names[-1] += [name for name in read if not program.buffers[name].is_written]
-    return names

@@ -12,10 +12,11 @@ from grammar.types import F16
 from lowering import driver
 from lowering.launch.given import Launch
 from lowering.launch.pipeline import Pipeline
-from lowering.link.listener import Listener
+from lowering.link.listener import Listener, tell
 from lowering.link.remarks import unused_weights
-from lowering.model import Model
+from lowering.model import Model, Signature
 from lowering.options import Options
+from lowering.quantize.settings import Settings
 from nxpu_cli.inputs import Input, as_signatures, distinct_stems, is_manifest, read_pipelines
 
 if TYPE_CHECKING:
@@ -81,8 +82,7 @@ def plan(
                 planned.append((".".join(parts) or DEFAULT_STEM, [pipeline]))
     if len({stem.casefold() for stem, _ in planned}) < len(planned):
         raise BadInput("two models would have the same file name", help="compile them separately")
-    for warning in unused_weights([pipeline for _, each in planned for pipeline in each]):
-        listener.show(warning)
+    tell(listener, unused_weights(read))
     return dict(planned)
 
 
@@ -93,7 +93,8 @@ def build(
     for stem, pipelines in planned.items():
         model = driver.float_model(pipelines, options, listener)
         notes = _check_recordings(model, options, listener)
-        model = driver.final_model(model, _with_recorded_samples(model, options), listener)
+        precisions = [_precision(model, signature, options) for signature in model.signatures]
+        model = driver.final_model(model, options, precisions, listener)
         prefix = f"{stem}." if len(planned) > 1 else ""
         companions = dict(_companions(model, stem, prefix, extras))
         if extras.vela:
@@ -101,8 +102,7 @@ def build(
 
             listener.progress("running Vela", 0, 1)
             result = run_vela(model.data, extras.vela)
-            for diagnostic in result.diagnostics:
-                listener.show(diagnostic)
+            tell(listener, result.diagnostics)
             companions[f"{stem}_vela.tflite"], notes["vela"] = result.model, result.as_json()
         built.append(Built(stem, model, companions, notes))
     driver.check_layouts([each.model for each in built], options)
@@ -129,16 +129,17 @@ def _check_recordings(model: Model, options: Options, listener: Listener) -> dic
     return notes
 
 
-def _with_recorded_samples(model: Model, options: Options) -> Options:
-    settings, samples = options.precision, model.signatures[0].program.pipeline.samples
+def _precision(model: Model, signature: Signature, options: Options) -> Settings:
+    """A recording's own inputs calibrate it, when there are no others."""
+    settings, samples = options.precision, signature.program.pipeline.samples
     if not (samples and settings.needs_calibration and settings.calibration is None):
-        return options
+        return settings
     from nxpu_cli.capture.samples import calibration_samples
 
     calibration = calibration_samples(
-        model.data, samples, model.signatures[0].name, channels_last=options.channels_last
+        model.data, samples, signature.name, channels_last=options.channels_last
     )
-    return replace(options, precision=replace(settings, calibration=calibration))
+    return replace(settings, calibration=calibration)
 
 
 def _companions(

@@ -67,4 +67,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and the stages make many objects that live long; collecting often finds nothing.
     gc.set_threshold(100_000, 20, 20)
-    cli(prog_name="nxpu")
+    try:
+        cli(prog_name="nxpu")
+    finally:
+        gc.freeze()  # or Python collects them all once more on its way out

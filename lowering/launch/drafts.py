@@ -45,6 +45,18 @@ class Drafts:
                 known += [scalar for scalar in scalars_in(variable.type) if scalar not in known]
         return scalars
 
+    @cached_property
+    def changing(self) -> set[str]:
+        """The buffers that some command may write."""
+        names = set()
+        for command in self.pipeline.commands:
+            if isinstance(command, Dispatch):
+                writable = (v for v in resources(command) if v.space == "storage" and v.writable)
+                names |= {command.binding(variable.name).buffer for variable in writable}
+            else:
+                names.add(command.bindings()[-1].buffer)
+        return names
+
     def weight(self, buffer: str) -> np.ndarray:
         if buffer not in self._weights:
             stored = self.pipeline.weights[buffer]
@@ -110,6 +122,8 @@ class Drafts:
         if any(matching(field, dispatch.params) for field in fields):
             return True
         buffer = dispatch.binding(variable.name).buffer
+        if buffer in self.changing:
+            return False
         if buffer in self.pipeline.weights:
             return holds_parameters(variable)
         is_buffer = variable.name in dispatch.bind or buffer in self.pipeline.shapes
@@ -129,7 +143,8 @@ class Drafts:
         if varying:
             return with_value(field, (varying,), dynamic)
         if binding.buffer in self.pipeline.weights:
-            return [decoded(field, self.weight(binding.buffer)[binding.offset :].tobytes())]
+            data = self.weight(binding.buffer)[binding.offset :][: size_of(field.variable.type)]
+            return [decoded(field, data.tobytes())]
         is_taken = field.name in self.scalars and field.name != field.variable.name
         return [replace(field, name=field.path) if is_taken else field]
 

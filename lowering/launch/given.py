@@ -46,7 +46,7 @@ def load_kernel(
     text: str, file: str, defines: Mapping[str, str], include: Sequence[Path]
 ) -> Kernel:
     module = load(text, file, defines=defines, include_dirs=include)
-    return Kernel(module, file, text, defines)
+    return Kernel(module, file, text)
 
 
 def entry_points(kernel: Kernel, names: Sequence[str] = ()) -> list[EntryPoint]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SIGNATURE = "serving_default"
 MAX_COMMANDS = 100_000
-MAX_BUFFER_BYTES = 1 << 36
+MAX_BUFFER_BYTES = 1 << 33
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,6 @@ class Kernel:
     module: Module
     file: str
     text: str
-    defines: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +47,7 @@ class Command:
     span: Span | None = None
 
     def bindings(self) -> list[Binding]:
+        """The target of a copy or clear is the last."""
         raise NotImplementedError
 
 

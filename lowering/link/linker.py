@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from grammar.diagnostics import BadInput
+from grammar.diagnostics import BadInput, Unsupported
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.launch.drafts import resources
@@ -16,6 +16,7 @@ from lowering.link.memory import Buffer, Input, Piece, Result, Source, Weight
 from lowering.link.program import Lowered, Program, byte_size
 
 TENSOR_TYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "u32": "int32"}
+MAX_TENSOR_BYTES = (1 << 31) - 1
 
 Reading = tuple[Sequence[Piece], Tensor | None]
 """Some bytes, and the tensor that a step takes them as."""
@@ -111,6 +112,13 @@ class _Linker:
                     views.setdefault(name, []).extend(filter(None, [tensor]))
         for name, size in sizes.items():
             size = max(size, program.drafts.declared_bytes(name) or 0)
+            if size > MAX_TENSOR_BYTES and not any(
+                byte_size(t) == size for t in views.get(name, ())
+            ):
+                raise Unsupported(
+                    f"`{name}` would be {size:,} bytes; the limit is {MAX_TENSOR_BYTES:,}",
+                    help="check the offsets and sizes of its bindings",
+                )
             candidates = views.get(name) or self._results_in(program.buffers[name])
             shape, dtype = self._port_type(name, size, candidates)
             self.tensors[Input(name)] = self.builder.input(shape, dtype, name)
@@ -170,6 +178,11 @@ class _Linker:
 
     def _assemble(self, pieces: Sequence[Piece], shape: Shape, dtype: str) -> Tensor:
         """The tensor whose bytes are `pieces`."""
+        if (size := sum(piece.size for piece in pieces)) > MAX_TENSOR_BYTES and len(pieces) > 1:
+            raise Unsupported(
+                f"this joins {size:,} bytes into one tensor; the limit is {MAX_TENSOR_BYTES:,}",
+                help="check the offsets and sizes of the bindings",
+            )
         whole = all(piece.size % _width(dtype) == 0 for piece in pieces)
         parts = [self._part(piece, dtype if whole else "uint8") for piece in pieces]
         if len(parts) > 1:
@@ -178,7 +191,9 @@ class _Linker:
 
     def _part(self, piece: Piece, dtype: str) -> Tensor:
         if piece.source is None:
-            return self.builder.constant(np.zeros(piece.size // _width(dtype), dtype))
+            return self.builder.op(
+                "BROADCAST_TO", np.zeros(1, dtype), [piece.size // _width(dtype)]
+            )
         if isinstance(piece.source, Weight):
             data = self.program.used_weights[piece.source.buffer][piece.offset :][: piece.size]
             return self.builder.constant(data.view(dtype), name=piece.source.buffer)

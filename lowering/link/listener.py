@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from grammar.diagnostics import Diagnostic
@@ -11,6 +12,11 @@ class Listener(Protocol):
     def show(self, diagnostic: Diagnostic) -> None: ...
 
     def progress(self, activity: str, done: int, total: int) -> None: ...
+
+
+def tell(listener: Listener, diagnostics: Iterable[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        listener.show(diagnostic)
 
 
 class Collector:

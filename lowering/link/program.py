@@ -55,6 +55,19 @@ class Program:
     consumed: set[Result] = field(default_factory=set)
     used_weights: dict[str, np.ndarray] = field(default_factory=dict)
 
+    def step_names(self) -> list[list[str]]:
+        """What a user may call each command: its entry point, its name, or a buffer of its own."""
+        names: list[list[str]] = [[] for _ in self.pipeline.commands]
+        for position, step in self.steps.items():
+            dispatch = step.dispatch
+            read = (dispatch.binding(name).buffer for name in step.lifted.buffers_read)
+            names[position] = [
+                *filter(None, [dispatch.entry.name, dispatch.name]),
+                *(dispatch.binding(name).buffer for name in step.lifted.formulas.writes),
+                *(name for name in read if not self.buffers[name].is_written),
+            ]
+        return names
+
 
 def byte_size(tensor: Tensor) -> int:
     return tensor.size * np.dtype(tensor.dtype).itemsize

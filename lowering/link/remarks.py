@@ -70,6 +70,12 @@ def runtime_filters(program: Program, graph: Graph) -> Iterator[Diagnostic]:
                 yield placed(Diagnostic("warning", message, variable.span, help=advice), dispatch)
 
 
+def new_warnings(program: Program, warnings: Sequence[Diagnostic]) -> list[Diagnostic]:
+    """The executor finds again what the lifter has warned about, at the same place."""
+    told = {str(w.span) for step in program.steps.values() for w in step.lifted.formulas.warnings}
+    return [warning for warning in warnings if str(warning.span) not in told]
+
+
 def unused_weights(pipelines: Sequence[Pipeline]) -> Iterator[Diagnostic]:
     bound = dict.fromkeys(
         binding.buffer

@@ -131,7 +131,7 @@ def command(
     from nxpu_cli.inputs import launch_from, named_input
 
     other_sources = [*flags["params_files"], *_profile_paths(flags["devices"])]
-    options = _options(flags, split, per_op_error=console.verbosity > 0 or bool(report_path))
+    options = _options(flags, split, per_op_error=console.verbosity > 0)
     launch, destination = launch_from(**flags), Destination.of(output)
     inputs = [named_input(path) for path in paths]
     stops = output is None and report_path is None and not check
@@ -166,7 +166,7 @@ def command(
     writes_models = not (check or dry_run or (emit and stops))
     write_all((files if writes_models else {}) | extra_files)
     outcome = "wrote" if writes_models else "up to date:" if check else "did not write"
-    for line in _summary(models, destination.folder, outcome, console.verbosity):
+    for line in _summary(models, destination.folder, outcome, options, console.verbosity):
         console.info(line)
 
 
@@ -206,7 +206,9 @@ def _check_up_to_date(files: Mapping[Path, bytes]) -> None:
             )
 
 
-def _summary(models: Sequence[Built], folder: Path, outcome: str, verbosity: int) -> Iterator[str]:
+def _summary(
+    models: Sequence[Built], folder: Path, outcome: str, options: Options, verbosity: int
+) -> Iterator[str]:
     from lowering.graph.printer import format_type
 
     for built in models:
@@ -214,7 +216,9 @@ def _summary(models: Sequence[Built], folder: Path, outcome: str, verbosity: int
         count = sum(len(signature.graph.ops) for signature in signatures)
         facts = [f"{count} op{'s' * (count != 1)}", f"{len(built.model.data):,} bytes"]
         if all(s.verification and s.verification.status == "passed" for s in signatures):
-            facts.append("verified")
+            facts.append(
+                "verified before quantization" if options.precision.changes_model else "verified"
+            )
         names = "".join(f", {name}" for name in built.companions)
         yield f"{outcome} {folder / built.file_name} ({', '.join(facts)}){names}"
         for signature in signatures if verbosity > 0 else ():

@@ -81,6 +81,11 @@ def test_inout_keeps_what_is_not_written(work):
     assert list(work.model()(x=[7, 8], y=[1, 2, 3, 4, 5])["y"]) == [1, 7, 8, 4, 5]
 
 
+def test_surplus_stores_are_one_warning(work):
+    said = work.compile(kernel("y[i] = x[i];", ""), "--dispatch 2 --shape y=100").stderr
+    assert said.count("warning") == 1
+
+
 def test_weights_are_baked_in(work):
     work.write("w/b.bin", B.tobytes())
     work.compile(MATMUL, f"{SIZES} --weights w")

@@ -121,6 +121,14 @@ def test_a_table_takes_its_size_from_the_step_that_wrote_it():
     assert_close(compiled(pipeline)(x=X, rows=[5, 1])["y"], 2 * X[[5, 1]])
 
 
+@pytest.mark.parametrize("weights", [{}, {"p": np.float32([100])}])
+def test_a_uniform_that_an_earlier_step_writes_is_read_from_its_buffer(weights):
+    pipeline = Pipeline(outputs=["y"])
+    scale(pipeline, "x", "p", 2, count=1)
+    pipeline.dispatch(Source(kernel("if (i < 6u) { y[i] = x[i] * p.gain; }", "gain: f32")))
+    assert_close(compiled(pipeline, weights=weights)(x=X)["y"], 2 * X[0] * X)
+
+
 def test_each_pipeline_is_a_signature_and_weights_are_shared():
     weights, pipelines = floats(64, 64), [Pipeline("one"), Pipeline("four")]
     for rows, pipeline in zip((1, 4), pipelines, strict=True):
@@ -185,6 +193,12 @@ def test_a_written_binding_must_not_alias_another():
     pipeline = Pipeline()
     scale(pipeline, "x", Range("x", 8), 2)
     assert "bound to the same bytes of `x`" in refusal(pipeline)
+
+
+def test_a_far_offset_is_refused_without_filling_the_gap():
+    pipeline = Pipeline()
+    scale(pipeline, "x", Range("y", 1 << 32), 2)
+    assert "the limit is" in refusal(pipeline)
 
 
 def test_an_output_must_be_written():
