@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from grammar.ir import Variable
-from grammar.types import F16, F32, Scalar, size_of
+from grammar.types import Scalar, size_of
 from lowering.graph.evaluate import evaluate
 from lowering.verify.commands import Clear, Command, Copy, Dispatch, Range, byte_size
 from lowering.verify.executor.arithmetic import STORED
-from lowering.verify.executor.values import scalar_types
+from lowering.verify.executor.run import Kernel
 from lowering.verify.inputs import cells_of
 from lowering.verify.ports import NO_BYTES, fitted, raw, tensor
 from lowering.verify.tolerance import typical_size
@@ -46,11 +46,13 @@ class Chain:
 
     def __init__(
         self,
+        kernels: Mapping[Dispatch, Kernel],
         contents: Mapping[str, np.ndarray],
         jitter: int = 0,
         roundings: Mapping[Dispatch, float] | None = None,
     ) -> None:
         self.buffers, self.widths = Bytes(contents), Bytes({})
+        self._kernels = kernels
         self._jitter, self._roundings = jitter, roundings or {}
         self._rng = np.random.default_rng(abs(jitter))
 
@@ -86,7 +88,12 @@ class Chain:
         for name, contents in results.items():
             variable, place = _variable(dispatch, name), dispatch.binding(name)
             self.buffers.write(place, self._disturbed(dispatch, variable, contents))
-            self.widths.write(place, _float_widths(variable, len(contents)))
+            self.widths.write(
+                place, _widths(variable, self._floats(dispatch, variable), len(contents))
+            )
+
+    def _floats(self, dispatch: Dispatch, variable: Variable) -> list[Scalar]:
+        return [each for each in self._kernels[dispatch].flow.results(variable) if each.is_float]
 
     def _disturbed(
         self, dispatch: Dispatch, variable: Variable, contents: np.ndarray
@@ -94,7 +101,7 @@ class Chain:
         if not self._jitter:
             return contents
         moved = fitted(contents, len(contents) + -len(contents) % 4).copy()
-        for scalar in _floats(variable):
+        for scalar in self._floats(dispatch, variable):
             view, cells = moved.view(STORED[scalar]), cells_of(variable.type, scalar, len(contents))
             values = view[cells].astype(np.float64)
             share = self._rng.uniform(-1, 1, len(values)) * np.sign(self._jitter)
@@ -111,13 +118,9 @@ def _variable(dispatch: Dispatch, name: str) -> Variable:
     return next(each for each in dispatch.step.entry.variables if each.name == name)
 
 
-def _floats(variable: Variable) -> list[Scalar]:
-    return [scalar for scalar in (F32, F16) if scalar in scalar_types(variable.type)]
-
-
-def _float_widths(variable: Variable, size: int) -> np.ndarray:
+def _widths(variable: Variable, floats: list[Scalar], size: int) -> np.ndarray:
     widths = np.zeros(size + -size % 4, np.uint8)
-    for scalar in _floats(variable):
+    for scalar in floats:
         width = size_of(scalar)
         widths.view(f"u{width}")[cells_of(variable.type, scalar, size)] = int.from_bytes(
             [width] * width

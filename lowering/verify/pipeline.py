@@ -142,7 +142,7 @@ class _PipelineCheck:
         self, contents: Mapping[str, np.ndarray], is_first: bool = False, is_thorough: bool = False
     ) -> Chain | None:
         """Run the chain, checking steps on the way. None if the inputs are outside its domain."""
-        chain, seen = Chain(contents), set[object]()
+        chain, seen = Chain(self.kernels, contents), set[object]()
         for position, command in enumerate(self.commands):
             if is_first:
                 self.progress(position, len(self.commands))
@@ -231,7 +231,7 @@ class _PipelineCheck:
         def spreads() -> Spreads:
             for jitter in jitters(64 * SMALL_PIPELINE / (self.elements + 1)):
                 with suppress(InvalidGraph):
-                    run = Chain(contents, jitter, roundings).run(self.commands)
+                    run = Chain(self.kernels, contents, jitter, roundings).run(self.commands)
                     moved = (left_by(run, p.buffer, p.expected.dtype, p.cells) for p in parts)
                     yield list(map(distance, (part.expected for part in parts), moved))
 

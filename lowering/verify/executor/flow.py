@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from grammar import ir
-from grammar.types import BOOL, F16, F32, Pointer, Scalar
+from grammar.types import BOOL, F16, F32, I32, U32, Pointer, Scalar
 from grammar.walk import children, reachable, walk
 from lowering.launch.step import Step
 from lowering.verify.executor.subgroups import is_collective
@@ -59,6 +59,7 @@ class Flow:
         self.read: set[ir.Variable] = set()
         self.roles: dict[Source, set[Role]] = defaultdict(set)
         self.entangled = False
+        self._plain_words: set[ir.Variable] = set()
         self._bound: dict[ir.Symbol, list[ir.Expression]] = defaultdict(list)
         self._feeds: dict[Carrier, set[Carrier]] = defaultdict(set)
         self._sources: dict[Carrier, set[Source]] = defaultdict(set)
@@ -76,6 +77,12 @@ class Flow:
     def sources(self, expression: ir.Expression) -> set[Source]:
         carriers = self._carriers(expression)
         return {source for carrier in carriers for source in self._sources.get(carrier, ())}
+
+    def results(self, variable: ir.Variable) -> tuple[Scalar, ...]:
+        """The types of what is stored. Atomics are integers, but may only ever be given floats."""
+        scalars = scalar_types(variable.type)
+        is_floats = variable in self.written and variable not in self._plain_words
+        return (F32,) if is_floats and scalars in ((I32,), (U32,)) else scalars
 
     def _bind(self, node: object) -> None:
         if isinstance(node, ir.Let):
@@ -146,6 +153,15 @@ class Flow:
         for root in self._roots(pointer):
             self.written.add(root)
             self._connect(root, value)
+            if not self._is_float_bits(value):
+                self._plain_words.add(root)
+
+    def _is_float_bits(self, value: ir.Expression) -> bool:
+        while isinstance(value, ir.Use) and len(self._bound[value.symbol]) == 1:
+            (value,) = self._bound[value.symbol]
+        if not isinstance(value, ir.Builtin) or value.name != "bitcast":
+            return False
+        return scalar_type(value.arguments[0].type) == F32
 
     def _in_storage(self, pointer: ir.Expression) -> bool:
         return any(root.space == "storage" for root in self._roots(pointer))

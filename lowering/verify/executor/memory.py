@@ -49,7 +49,7 @@ class Plane:
     """
 
     def __init__(self, memory: Memory, scalar: Scalar) -> None:
-        self.memory, self.machine, self.scalar = memory, memory.machine, scalar
+        self.memory, self.machine = memory, memory.machine
         self.itemsize = size_of(scalar)
         working = self.machine.precision.dtype(scalar)
         self.dtype = working if memory.variable.space == "workgroup" else STORED[scalar]

@@ -139,7 +139,7 @@ class Kernel:
         buffers = [memories[variable] for variable in self.flow.buffers]
         for memory in () if stalled else buffers:
             memory.settle()
-        return _outcome(machine, buffers, stalled)
+        return _outcome(machine, self.flow, buffers, stalled)
 
     def _may_race(self, variable: Variable) -> bool:
         """A compare-exchange loop is correct although its first load races."""
@@ -183,17 +183,17 @@ def _has_atomics(type_: Type) -> bool:
     return isinstance(type_, Atomic) or (isinstance(type_, Array) and _has_atomics(type_.element))
 
 
-def _written(name: str, plane: Plane, marks: np.ndarray) -> Written:
+def _written(name: str, scalar: Scalar, plane: Plane, marks: np.ndarray) -> Written:
     cells = marks.nonzero()[0]
     causes = np.zeros(len(cells), np.int32) if plane.causes is None else plane.causes[cells]
-    return Written(name, plane.scalar, cells, plane.data[cells], causes)
+    return Written(name, scalar, cells, plane.data[cells].view(STORED[scalar]), causes)
 
 
-def _outcome(machine: Machine, buffers: list[Memory], stalled: Span | None) -> Outcome:
+def _outcome(machine: Machine, flow: Flow, buffers: list[Memory], stalled: Span | None) -> Outcome:
     written = tuple(
-        _written(memory.variable.name, plane, plane.written)
+        _written(memory.variable.name, scalar, plane, plane.written)
         for memory in buffers
-        for plane in memory.planes.values()
+        for scalar, plane in zip(flow.results(memory.variable), memory.planes.values(), strict=True)
         if plane.written is not None
     )
     faults = tuple(

@@ -283,3 +283,21 @@ def test_weights_that_are_indices_must_be_in_range():
     ids = raw(np.arange(1, 9, dtype=np.uint32))
     with pytest.raises(UndefinedResult, match="index 8 of `x`"):
         verify_step(step, model(lambda op, x: op("NEG", x), x=(8,)), constants={"ids": ids})
+
+
+def test_floats_that_are_added_as_atomic_words_may_be_reordered():
+    body = """var old = atomicLoad(&y[0]);
+        loop {
+            let sum = bitcast<u32>(bitcast<f32>(old) + x[i]);
+            let swap = atomicCompareExchangeWeak(&y[0], old, sum);
+            if (swap.exchanged) { break; }
+            old = swap.old_value;
+        }"""
+
+    def add(factor, op, x, y):
+        total = op("MUL", op("SUM", x, [1]), F(factor))
+        return op("BITCAST", op("ADD", total, op("BITCAST", y, dtype="float32")), dtype="int32")
+
+    step, inputs = step_of(wgsl(body, "x y:atomic<u32>!"), (4,)), {"y": ((1,), "int32")}
+    passes(step, model(partial(add, 1), x=(1, 32), **inputs))
+    fails(step, model(partial(add, 1.001), x=(1, 32), **inputs))
