@@ -14,6 +14,7 @@ from lowering.fuse.rules import (
     clamps,
     conversions,
     folding,
+    gelu,
     masks,
     padding,
     pointwise,
@@ -58,7 +59,7 @@ def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
     graph = replace(graph, ops=tuple(map(_optimize_subgraphs, graph.ops)))
     graph = Editor(graph).rewrite([*SIMPLIFY, border_after_transposing]).graph()
     graph = propagate_layouts(graph)
-    graph = Editor(graph).rewrite(SIMPLIFY).rewrite(FOLD).rewrite(FUSE).graph()
+    graph = Editor(graph).rewrite([*gelu.RULES, *SIMPLIFY]).rewrite(FOLD).rewrite(FUSE).graph()
     return absorb_reshapes(graph, fixed_shapes)
 
 

@@ -91,9 +91,7 @@ def _normalization(flow: Flow, root: Op) -> Idiom | None:
         x = flow.origin(max(centring.operands, key=lambda tensor: flow.origin(tensor).size))
     inside = flow.above(
         below[-1].operands,
-        lambda op: (
-            op.output is not x and op.steps == root.steps and (is_light(op) or op.kind in AVERAGES)
-        ),
+        lambda op: op.output is not x and (is_light(op) or op.kind in AVERAGES),
     )
     if any(_takes_mean_away(flow, op) for op in inside):
         name = _centred_name(flow, x.size // size, [*inside, below[-1]], x.size)
@@ -120,7 +118,7 @@ def _applications(flow: Flow, root: Op, size: int) -> Iterator[Op]:
     """The arithmetic that follows `root`: until it meets the data, then while it has parameters."""
     op = root
     while (user := next(iter(flow.users(op.output)), None)) and user.kind in (*SCALES, *SHIFTS):
-        if op.output.size >= size and not (flow.parameter(user) and user.steps == root.steps):
+        if op.output.size >= size and not flow.parameter(user):
             return
         yield (op := user)
 

@@ -9,6 +9,7 @@ from tests.support.planar import Planar
 
 def normalized(s, x, centre=True):
     x = s.SUB(x, s.MEAN(x, [1], keep_dims=True)) if centre else x
+    s.step()
     return s.MUL(x, s.RSQRT(s.ADD(s.MEAN(s.MUL(x, x), [1], keep_dims=True), 1e-5)))
 
 

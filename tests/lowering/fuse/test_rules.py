@@ -309,6 +309,21 @@ def a_bias_for_each_part_of_a_row(s):
     return s.ADD(s.RESHAPE(dense(s, s.x(3, 4), 6), [9, 2]), s.normal(2))
 
 
+def gelu_by_parts(s, x, cubic=0.044715):
+    inner = s.MUL(s.ADD(x, s.MUL(s.MUL(s.MUL(x, x), x), cubic)), 0.7978845608)
+    return s.MUL(s.MUL(x, 0.5), s.ADD(s.TANH(inner), 1.0))
+
+
+@becomes("FULLY_CONNECTED GELU")
+def gelu_over_several_steps(s):
+    return gelu_by_parts(s, s.ADD(dense(s, s.x(3, 4)), 0.25))
+
+
+@becomes("MUL MUL MUL ADD MUL MUL TANH ADD MUL")
+def nearly_gelu(s):
+    return gelu_by_parts(s, s.x(9), cubic=0.0447)
+
+
 @becomes("MUL")
 def a_square_needs_no_abs(s):
     size = s.ABS(s.x(5))
