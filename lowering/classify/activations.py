@@ -6,6 +6,7 @@ import functools
 import heapq
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from lowering.formula.evaluate import Evaluator
-from lowering.formula.rewrite import transform
-from lowering.formula.terms import Term, real, walk
+from lowering.formula.terms import Term, walk
 
 TOLERANCE = 1e-6
 _ROUNDING = 2.0**-24  # far out, x * (1 + tanh) is known only to within a rounding of x
@@ -62,7 +62,7 @@ _KNOWN: tuple[_Known, ...] = (
     ("GELU", {"approximate": True}, _gelu_tanh),
     ("GELU", {"approximate": False}, _gelu),
 )
-_SLOPES = (0.25, -0.75, 3.5)
+_SLOPES = np.array([[0.25], [-0.75], [3.5], [0.0], [-40.0]])
 _ROUGH = np.array([2.0, -7.5, -2.5, -0.75, 0.4, 1.25, 4.5, 8.0])
 
 
@@ -72,9 +72,9 @@ def _grid() -> np.ndarray:
     return np.sort(np.concatenate([np.linspace(-12, 12, 1537), far, -far]))
 
 
-def operands_of(term: Term) -> list[Term]:
+def operands_of(term: Term, parameter: Term | None = None) -> list[Term]:
     """The subterms of which alone `term` is a function, innermost first, `term` last."""
-    found, seen = [], {term}
+    found, seen = [], {term, parameter}
     frontier = [(-term.serial, term)]
     while frontier and len(seen) < _MOST_NODES:
         _, newest = heapq.heappop(frontier)
@@ -91,14 +91,11 @@ def operands_of(term: Term) -> list[Term]:
 
 def activation_of(term: Term) -> Activation | None:
     for operand in operands_of(term)[:-1]:
-        nodes = [
-            t
-            for t in walk(term, into=lambda t, end=operand: t is not end)
-            if t is not operand and t.args
-        ]  # type: ignore[misc]
-        if any(node.op in _PIECEWISE or node.op in _SMOOTH for node in nodes):
-            if found := _matched(term, operand, nodes):
-                return found
+        reached = walk(term, into=functools.partial(operator.is_not, operand))
+        nodes = [node for node in reached if node is not operand and node.args]
+        is_curved = any(node.op in _PIECEWISE or node.op in _SMOOTH for node in nodes)
+        if is_curved and (found := _matched(term, operand, nodes)):
+            return found
     return None
 
 
@@ -162,25 +159,18 @@ def _with_break_points(operand: Term, nodes: list[Term]) -> np.ndarray:
 
 
 def parametric_relu(term: Term) -> tuple[Term, Term] | None:
-    """(x, slope), if `term` is x where x > 0 and slope * x elsewhere, for a smaller tensor of slopes."""
+    """(x, slopes), if `term` is x where x > 0 and slopes * x elsewhere."""
     if term.op not in ("select", "add"):
         return None
     reached = itertools.islice(walk(term, into=lambda part: part.op in _SCALAR_OPS), 24)
-    for slope in [part for part in reached if part.op == "load" and part.free < term.free]:
-        cases = [transform(term, {slope: real(alpha)}.get) for alpha in _SLOPES]
-        for operand in operands_of(cases[0])[:-1]:
+    for slopes in [part for part in reached if part.op == "load" and part.free < term.free]:
+        for operand in operands_of(term, slopes)[:-1]:
             x = _grid()
-            got = (
-                Evaluator({operand: x}, real=np.float64)(case)
-                for case in cases
-                if operand in operands_of(case)
-            )
-            agree = [
-                np.allclose(y, np.where(x > 0, x, a * x), TOLERANCE, 0)
-                for y, a in zip(got, _SLOPES, strict=False)
-            ]
-            if agree == [True] * len(_SLOPES):
-                return operand, slope
+            got = Evaluator({operand: x, slopes: _SLOPES}, real=np.float64)(term)
+            if operand is not slopes and np.allclose(
+                got, np.where(x > 0, x, _SLOPES * x), TOLERANCE, 0
+            ):
+                return operand, slopes
     return None
 
 

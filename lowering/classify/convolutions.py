@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -102,7 +102,7 @@ def convolution(
     flips = {w.tap: combine(extent(w.tap) - 1, ((w.tap, -1),)) for w in windows if w.dilation < 0}
     weights = lowerer.simplify(substitute(weights, flips))
     taps = [(window.tap,) if window else () for window in along]
-    options = {}
+    options: dict[str, Any] = {}
     for side, window in zip("hw", along, strict=True):
         options[f"stride_{side}"] = window.stride if window else 1
         options[f"dilation_{side}_factor"] = abs(window.dilation) if window else 1

@@ -126,7 +126,7 @@ def _multiplied(
 
 
 def _activations_among(above: list[Term], below: list[Term]) -> list[Activation]:
-    """Takes out of a product the factors that make up an activation, as in `up * g / (1 + e^-g)`."""
+    """Takes the factors of an activation out of a product such as `up * g / (1 + exp(-g))`."""
     found = []
     for factor in [*below, *above]:
         if factor not in above and factor not in below or factor.op in ("load", "reduce"):

@@ -76,9 +76,9 @@ class Lowerer:
         self._arrays: dict[Array, Tensor] = {}
         self._namer = Namer(shared.simplify)
         self.is_masked = False
-        self.masked = copy.copy(self)
+        self._unmasked: Lowerer = self
+        self.masked: Lowerer = copy.copy(self)
         self.masked.is_masked, self.masked.masked = True, self.masked
-        self._unmasked = self.masked._unmasked = self
 
     def within(self, inside: Inside) -> Lowerer:
         return Lowerer(inside.builder, self._shared, inside)
@@ -167,7 +167,8 @@ class Lowerer:
         if key not in self._values:
             if volume(term.free) > MOST_ELEMENTS:
                 raise Unsupported(
-                    f"this needs a tensor of {volume(term.free):,} elements; the limit is {MOST_ELEMENTS:,}",
+                    f"this needs a tensor of {volume(term.free):,} elements; "
+                    f"the limit is {MOST_ELEMENTS:,}",
                     term.span or self._span,
                 )
             outer = self.builder.spans

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from lowering.formula.algebra import addends, factors, product, total
 from lowering.formula.counting import is_never_empty
-from lowering.formula.linear import volume
+from lowering.formula.index import coordinates
+from lowering.formula.linear import row_major, volume
 from lowering.formula.logic import all_of, in_range, negate, without
 from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import bind, opened, rebuild, reduction, substitute
+from lowering.formula.rewrite import Substitution, bind, opened, rebuild, reduction, substitute
 from lowering.formula.runs import position_of
 from lowering.formula.scalar import apply, select
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import BINDERS, REAL_ZERO, TRUE, Term, extent, located, node
+from lowering.formula.terms import (
+    BINDERS,
+    REAL_ZERO,
+    TRUE,
+    Term,
+    by_age,
+    extent,
+    located,
+    node,
+    variable,
+)
 
 
 class Namer:
@@ -124,13 +136,22 @@ class Namer:
         self, name: str, exponent: Term, mass: Term, facts: Facts
     ) -> tuple[Term, Term] | None:
         """The softmax whose denominator is `mass`, and what `exponent` has beyond its logit."""
-        (axis,), (guard, power) = opened(mass)
+        axes, (guard, power) = opened(mass)
+        axis = axes[0] if len(axes) == 1 else variable(volume(axes))  # such as pages and their rows
+        flatten = Substitution(coordinates(axis, axes))
+        guard, power = flatten(guard), flatten(power)
         offset, weights = addends(power.args[0])
         their_offset, theirs = addends(exponent)
         moving = {part: weight for part, weight in weights.items() if axis in part.free}
         if not moving:
             return None
-        for at in filter(None, (position_of(next(iter(moving)), part, axis) for part in theirs)):
+        guesses = [position_of(next(iter(moving)), part, axis) for part in theirs]
+        orders = (
+            itertools.permutations(by_age(exponent.free - mass.free))
+            if axes[1:] and len(exponent.free - mass.free) == len(axes)
+            else ()
+        )
+        for at in filter(None, (*guesses, *(row_major(axes, order) for order in orders))):
             inside = self._simplify.condition(
                 all_of(substitute(guard, {axis: at}), in_range(at, extent(axis))), facts
             )
@@ -162,12 +183,7 @@ def _without_shift(exponent: Term, axis: Term, otherwise: Term) -> Term:
 
 
 def _is_sum_of_powers(term: Term) -> bool:
-    return (
-        term.op == "reduce"
-        and term.attr[0] == "add"
-        and len(term.attr[1]) == 1
-        and term.args[1].op == "exp"
-    )
+    return term.op == "reduce" and term.attr[0] == "add" and term.args[1].op == "exp"
 
 
 def _as_mean(term: Term) -> Term:

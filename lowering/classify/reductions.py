@@ -111,4 +111,4 @@ def lower_softmax(lowerer: Lowerer, term: Term) -> Labelled:
     if at.op == "var" and at not in rows:  # the output is longer or shorter than the softmax
         shaped = lowerer.builder.reshape(tensor, (volume(rows), extent(axis)))
         return Labelled(fitted_range(lowerer.builder, shaped, 0, extent(at)), (*rows, at))
-    return view(lowerer, tensor, row_major((*rows, axis), (*rows, at)), "the softmax")
+    return view(lowerer, tensor, row_major((*rows, axis), (*rows, at)), "softmax")

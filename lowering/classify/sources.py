@@ -43,8 +43,8 @@ def retyped(builder: Builder, tensor: Tensor, dtype: str) -> Tensor:
 
 def as_cells(builder: Builder, tensor: Tensor, cell: Cell) -> Tensor:
     flat = retyped(builder, tensor, dtype_of(cell.kind, cell.width, cell.signed))
-    if cell.width >= 8:
-        return flat
+    if cell.width >= 8:  # almost no operation takes uint16
+        return builder.op("CAST", flat, dtype="int32") if flat.dtype == "uint16" else flat
     op, size = builder.op, 1 << cell.width
     column = builder.reshape(op("CAST", flat, dtype="int32"), (flat.size, 1))
     lanes = op("FLOOR_DIV", column, [1 << at for at in range(0, 8, cell.width)])
@@ -86,7 +86,14 @@ class Sources:
         end, row = self._formulas.touched.get(array, (0, 0))[1], array.row
         for load, facts in self._loads.get(array, []) if end else []:
             found = dimensions(linear(load.args[0])[1], facts.about(load))
-            if found and found[0].unit % (8 * array.row) == 0 and found[0].unit <= 8 * end:
+            corner = linear(load.args[0])[0] + sum(d.unit * d.high for d in found)
+            is_cut_short = corner >= 8 * end and not load.args[0].is_data  # by a guard
+            if (
+                found
+                and found[0].unit % (8 * array.row) == 0
+                and found[0].unit <= 8 * end
+                and not is_cut_short
+            ):
                 row = max(row, found[0].unit // 8)
         written = (o.byte_range[1] for o in self._formulas.outputs if o.buffer is array)
         last_written = next(written, 0)
@@ -112,7 +119,7 @@ class Sources:
     def _constant(self, array: Input, cell: Cell, dtype: str) -> np.ndarray:
         raw, needed = self._constants[array.name], self._formulas.touched.get(array, (0, 0))[1]
         if raw.size < needed:
-            message = f"the weights of `{array.name}` have {raw.size:,} bytes, but the kernel reads {needed:,}"
+            message = f"`{array.name}` has {raw.size:,} bytes, but the kernel reads {needed:,}"
             raise BadInput(
                 message, array.span, help="check the file, and the sizes that the kernel is given"
             )

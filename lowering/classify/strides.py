@@ -63,7 +63,8 @@ def _cuts(
     length: int, start: int, steps: Sequence[tuple[int, int]], unit: int
 ) -> list[_Cut] | None:
     """The window as one slice of some shape whose rows are `unit` long, if there is one."""
-    cuts, outer = [], 0
+    cuts: list[_Cut] = []
+    outer = 0
     for stride, count in [*steps, (1, 1)]:
         unit = math.gcd(outer, stride) if cuts else unit
         cut = _Cut(outer // unit if cuts else length // unit, start // unit, stride // unit, count)

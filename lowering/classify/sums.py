@@ -133,7 +133,7 @@ def _two_sides(lowerer: Lowerer, whole: Side, reduced: frozenset[Term]) -> tuple
         groups[key] = groups.get(key, Side()) | part
     if not 1 < len(groups) <= _MOST_DISTINCT_FACTORS:
         return None
-    options = []
+    options: list[tuple[int, int, list[Side]]] = []
     for choice in itertools.product((0, 1), repeat=len(groups) - 1):
         members = [
             [key for key, side in zip(groups, (0, *choice), strict=True) if side == n]
@@ -172,10 +172,10 @@ def _contraction(lowerer: Lowerer, axes: list[Term], first: Side, second: Side) 
         for side, only in zip((first, second), own, strict=True)
     ]
     for data, weights in (terms, terms[::-1]):
-        if not lowerer.is_constant(data) or lowerer.is_constant(weights):
-            if found := transposed_convolution(lowerer, shared, data, weights) or convolution(
-                lowerer, shared, data, weights
-            ):
+        if lowerer.is_constant(data) and not lowerer.is_constant(weights):
+            continue
+        for match in (transposed_convolution, convolution):
+            if (found := match(lowerer, shared, data, weights)) is not None:
                 return found
     value = matmul(lowerer, shared, *terms)
     absent = volume(axis for axis in axes if axis not in first.free | second.free)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -71,12 +71,10 @@ def transposed_convolution(
             or any(s.output is output for s in spreads)
         ):
             continue
-        if abs(coefficients[output]) == abs(coefficients[tap]) == 1:
-            if found := _spread(
-                lowerer, guard, output, tap, division.attr, coefficients[output] * coefficients[tap]
-            ):
-                spreads.append(found[0])
-                guard = found[1]
+        sign = coefficients[output] * coefficients[tap]
+        if abs(sign) == 1 and (found := _spread(lowerer, guard, output, tap, division.attr, sign)):
+            spreads.append(found[0])
+            guard = found[1]
     if not 0 < len(spreads) <= 2 or (data.free & weights.free).difference(summed):
         return None
     term = select(guard, value, REAL_ZERO)
@@ -138,7 +136,7 @@ def _emit(
         for n, s in enumerate(along, 1)
         if s
     )
-    strides = {
+    strides: dict[str, Any] = {
         f"stride_{side}": spread.stride if spread else 1
         for side, spread in zip("hw", along, strict=True)
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _MOST_STACKED_SLICES = 16
 _MOST_SEGMENTS = 4
+_MIRRORS: tuple[Literal["reflect"], Literal["symmetric"]] = ("reflect", "symmetric")
 
 
 def view(lowerer: Lowerer, flat: Tensor, index: Term, name: str) -> Labelled:
@@ -72,7 +73,7 @@ def _untangled(found: list[Dimension]) -> list[Dimension]:
 
 
 def _mirror_padded(lowerer: Lowerer, value: Labelled, odd: dict[Term, Term]) -> Labelled:
-    for mode in ("reflect", "symmetric"):
+    for mode in _MIRRORS:
         pads = {
             a: found for a, p in odd.items() if a in value.axes and (found := _mirror(a, p, mode))
         }
@@ -88,7 +89,7 @@ def _mirror_padded(lowerer: Lowerer, value: Labelled, odd: dict[Term, Term]) -> 
     return value
 
 
-def _mirror(axis: Term, position: Term, mode: str) -> list[int] | None:
+def _mirror(axis: Term, position: Term, mode: Literal["reflect", "symmetric"]) -> list[int] | None:
     if position.is_data or len(position.free) != 1:
         return None
     table, size = table_of(position, list(position.free)), extent(axis)
@@ -98,7 +99,7 @@ def _mirror(axis: Term, position: Term, mode: str) -> list[int] | None:
         return None
     return (
         [before, after] if (np.pad(np.arange(size), (before, after), mode) == table).all() else None
-    )  # type: ignore[call-overload]
+    )
 
 
 def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name: str) -> Labelled:
@@ -135,7 +136,7 @@ def _as_slices(position: Term) -> tuple[Sequence[Term], list[tuple[int, int, int
     axes = sorted(position.free, key=lambda axis: (extent(axis), axis.serial))
     if volume(axes) > 1 << 20:
         return None
-    values, runs, start = table_of(position, axes).reshape(-1), [], 0
+    values, runs, start = table_of(position, axes).reshape(-1), list[tuple[int, int, int]](), 0
     steps = np.diff(values)
     most = _MOST_SEGMENTS if len(axes) == 1 else _MOST_STACKED_SLICES
     if len(axes) > 1 and any(atom.op != "var" for atom in linear(position)[1]):

@@ -1,4 +1,4 @@
-"""Sliding windows: an output axis and a summed one that only occur as `stride * o + dilation * k`."""
+"""Windows: an output axis and a summed one that only occur as `stride * o + dilation * k`."""
 
 from __future__ import annotations
 

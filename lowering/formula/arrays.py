@@ -116,7 +116,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Formulas:
-    """What one dispatch computes. `touched` is the range of bytes that it may read of each input."""
+    """What one dispatch computes. `touched` has the range of bytes read of each input."""
 
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from lowering.formula.index import WORD, floor_divide, in_ring, modulo, wrap
 from lowering.formula.linear import (
@@ -27,8 +28,8 @@ def load(cell: Cell, address: Term) -> Term:
     return node("load", cell, (address,), cell.kind)
 
 
-def _reloaded(word: Term, offset: Term, **changes: object) -> Term:
-    cell = replace(word.attr, **changes)  # type: ignore[arg-type]
+def _reloaded(word: Term, offset: Term, **changes: Any) -> Term:
+    cell = replace(word.attr, **changes)
     return located(load(cell, plus(word.args[0], offset)), word.span)
 
 

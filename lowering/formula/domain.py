@@ -204,7 +204,7 @@ def split_guard(guard: Term, axes: Iterable[Term]) -> tuple[Term, Term]:
 
 @dataclass(frozen=True)
 class Split:
-    """axis + offset == outer * (extent of inner) + inner. There may be spare points at both ends."""
+    """axis + offset == outer * (extent of inner) + inner. Both ends may have spare points."""
 
     axis: Term
     outer: Term

@@ -7,12 +7,13 @@ tables (`tabulate.py`).
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from lowering.formula.linear import affine, combine, linear, minus, plus, scaled, shifted
 from lowering.formula.ranges import Facts, bounds, range_of_bits, within
-from lowering.formula.terms import ZERO, Kind, Table, Term, constant, integer, node
+from lowering.formula.terms import ZERO, Kind, Table, Term, constant, extent, integer, node
 
 WORD = 2**32
 
@@ -104,3 +105,11 @@ def lookup(values: np.ndarray, index: Term) -> Term:
         return combine(int(values[0]), ((index, int(values[1] - values[0])),))
     stored = values.astype(np.float32 if kind == "float" else np.int64)
     return node("table", Table(stored), (index,), kind)
+
+
+def coordinates(position: Term, axes: Sequence[Term]) -> dict[Term, Term]:
+    """The point of `axes` at a row-major position."""
+    point = {}
+    for axis in reversed(axes[1:]):
+        point[axis], position = modulo(position, extent(axis)), floor_divide(position, extent(axis))
+    return point | dict.fromkeys(axes[:1], position)

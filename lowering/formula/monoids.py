@@ -41,7 +41,8 @@ def over_states(combined: Term, op: str, kind: Kind, value: Callable[..., Term])
         case "select":
             then, otherwise = (over_states(arg, op, kind, value) for arg in combined.args[1:])
             return select(combined.args[0], then, otherwise)
-    return join(op, *(over_states(arg, op, kind, value) for arg in combined.args))
+    left, right = (over_states(arg, op, kind, value) for arg in combined.args)
+    return join(op, left, right)
 
 
 def greatest(combined: Term) -> Term:

@@ -174,21 +174,18 @@ class Splitter:
         """A state made of the parts of an inner reduction is that reduction."""
         first, second = piece.body.args[:2]
         facts = self._facts.given(piece.guard)
-        if self.op == "best" and first.op == "select" and is_sentinel(first.args[2]):
-            test = first.args[0]
-            index = self._simplify(second, facts.given(test))
-            yield replace(
-                piece,
-                guard=all_of(piece.guard, negate(test)),
-                body=monoids.state(
-                    "best", first.args[2], self._simplify(second, facts.given(negate(test)))
-                ),
-            )
-            inner = monoids.state("best", first.args[1], index)
-            yield from self.split(replace(piece, guard=all_of(piece.guard, test), body=inner))
-            return
-        if second.op == "part" and self._restates(piece.body, second.args[0], facts):
+        if self.op == "best" and first.op == "select" and any(map(is_sentinel, first.args)):
+            for test, value in zip(
+                (first.args[0], negate(first.args[0])), first.args[1:], strict=True
+            ):
+                case = monoids.state("best", value, self._simplify(second, facts.given(test)))
+                yield from self.split(replace(piece, guard=all_of(piece.guard, test), body=case))
+        elif second.op == "part" and self._restates(piece.body, second.args[0], facts):
             yield from self.split(replace(piece, body=second.args[0]))
+        elif self.op == "best" and (value := _unseeded(first)) is not first:
+            yield replace(
+                piece, body=monoids.state("best", value, transform(second, _beats_sentinel))
+            )
         else:
             yield piece
 
@@ -233,3 +230,7 @@ def _with_cancelled_exponents(above: list[Term]) -> list[Term]:
         return above
     joined = located(apply("exp", total(offset, weights)), powers[0].span)
     return [*([] if joined is REAL_ONE else [joined]), *(f for f in above if f not in powers)]
+
+
+def _beats_sentinel(test: Term) -> Term | None:
+    return TRUE if test.op in ("lt", "le") and is_sentinel(test.args[0]) else None

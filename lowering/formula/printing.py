@@ -65,9 +65,10 @@ class _Printer:
             return f"{self.show(args[0], 5)} // {term.attr}", 4
         if op == "ge0":
             offset, coefficients = linear(args[0])
+            negated = {atom: -k for atom, k in coefficients.items()}
             if max(coefficients.values()) < 0:
                 return (
-                    f"{self.show(affine(0, {a: -k for a, k in coefficients.items()}))} < {offset + 1}",
+                    f"{self.show(affine(0, negated))} < {offset + 1}",
                     3,
                 )
             return f"{self.show(affine(0, coefficients))} >= {-offset}", 3

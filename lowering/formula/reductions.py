@@ -305,7 +305,7 @@ def _ascending(piece: Piece) -> Piece:
 
 
 def _taps_and_body(op: str, piece: Piece) -> tuple[Term, Term]:
-    """The factors that are constants at each point of a sum, like a stencil's taps, and the rest."""
+    """A sum's factors that are a constant at each point, like a stencil's taps, and the rest."""
     if op != "add" or piece.body.kind != "float":
         return REAL_ONE, piece.body
     coefficient, above, below = factors(piece.body)

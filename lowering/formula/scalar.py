@@ -16,6 +16,7 @@ from lowering.formula.terms import (
     TRUE,
     Kind,
     Term,
+    boolean,
     constant,
     node,
     real,
@@ -141,20 +142,23 @@ def _select_as_extreme(condition: Term, then: Term, otherwise: Term) -> Term | N
         return None
     if then.kind != "float" or not condition.is_data:
         return None
-    outcome = [_when_ordered(condition, *pair) for pair in ((otherwise, then), (then, otherwise))]
+    outcome = [when_ordered(condition, *pair) for pair in ((otherwise, then), (then, otherwise))]
     if outcome == [TRUE, FALSE] or outcome == [FALSE, TRUE]:
         return apply("max" if outcome[0] is TRUE else "min", otherwise, then)
     return None
 
 
-def _when_ordered(condition: Term, smaller: Term, larger: Term) -> Term:
+def when_ordered(condition: Term, smaller: Term, larger: Term, is_tie: bool = False) -> Term:
+    """What is left of `condition` once two floats are known to be in this order, or equal."""
     match condition.op:
         case "lt" | "le" | "eq" if set(condition.args) == {smaller, larger}:
-            return TRUE if condition.op != "eq" and condition.args[0] is smaller else FALSE
+            if is_tie:
+                return boolean(condition.op != "lt")
+            return boolean(condition.op != "eq" and condition.args[0] is smaller)
         case "not":
-            return negate(_when_ordered(condition.args[0], smaller, larger))
+            return negate(when_ordered(condition.args[0], smaller, larger, is_tie))
         case "and" | "or":
-            parts = (_when_ordered(part, smaller, larger) for part in condition.args)
+            parts = (when_ordered(part, smaller, larger, is_tie) for part in condition.args)
             return (all_of if condition.op == "and" else any_of)(*parts)
     return condition
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from lowering.formula import monoids
-from lowering.formula.linear import minus, volume
+from lowering.formula.linear import minus
 from lowering.formula.logic import all_of, any_of, choose, negate
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.reductions import Normalizer
@@ -13,7 +13,7 @@ from lowering.formula.rewrite import bind, opened, rebuild
 from lowering.formula.scalar import identity, select
 from lowering.formula.tabulate import decided
 from lowering.formula.templates import skeleton
-from lowering.formula.terms import BINDERS, FALSE, TRUE, Term, integer, located
+from lowering.formula.terms import BINDERS, FALSE, TRUE, Term, located
 
 _MOST_CONTEXTS, _MOST_DATA_CONTEXTS = 32, 4
 _TREES = ("add", "max", "min", *monoids.MONOIDS)
@@ -78,16 +78,13 @@ class Simplifier:
         if result.op == "lazy":
             return self.resolve(result, facts)
         if result.op == "part":
-            return monoids.part(*result.attr, result.args[0])
+            return monoids.part(result.attr[0], result.attr[1], result.args[0])
         if result.kind == "bool":
             return (
                 self._junction(result, facts)
                 if result.op in ("and", "or")
                 else self._test(result, facts)
             )
-        if result.kind == "int" and facts.items and not result.is_data:
-            low, high = facts.bounds(result)
-            return integer(low) if low == high else result
         if is_root and result.is_data and (result.op == "lin" or result.op in _TREES):
             tree_op = "add" if result.op == "lin" else result.op
             return Normalizer(tree_op, result.kind, self, facts).regroup(result)
@@ -126,25 +123,35 @@ class Simplifier:
         condition = self.condition(term.args[0], facts)
         if condition.op == "const":
             return self(term.args[1 if condition is TRUE else 2], facts)
-        holds, fails = facts.given(condition), facts.given(negate(condition))
-        then, otherwise = self(term.args[1], holds), self(term.args[2], fails)
+        then = self(term.args[1], facts.given(condition))
+        otherwise = self(term.args[2], facts.given(negate(condition)))
+        result = None
         if not condition.is_data and then.is_data and otherwise.is_data:
-            # One branch may be a special case of the other: a first turn, or an aligned load.
-            for special, general, written, context in (
-                (then, otherwise, term.args[2], holds),
-                (otherwise, then, term.args[1], fails),
-            ):
-                if not general.is_lazy and _may_agree(special, general, condition, context):
-                    if volume(condition.free) == 2:  # then its own case has made it special too
-                        general = self(written, facts)
-                    if _agree(self(general, context), special, context):
-                        return general
-            if (merged := self._guards_merged(condition, then, otherwise, facts)) is not None:
-                return merged
-        result = select(condition, then, otherwise)
+            result = (
+                self._cases_merged(condition, then, otherwise, facts)
+                or self._cases_merged(negate(condition), otherwise, then, facts)
+                or self._guards_merged(condition, then, otherwise, facts)
+            )
+        result = result or select(condition, then, otherwise)
         if result.op == "select" and result.args[0] not in (condition, negate(condition)):
             return select(self.condition(result.args[0], facts), *result.args[1:])
         return result
+
+    def _cases_merged(self, when: Term, special: Term, general: Term, facts: Facts) -> Term | None:
+        """One branch may be a special case of the other: a first turn, a tail, an aligned load."""
+        if general.is_lazy:
+            return None
+        known = facts.given(when)
+        if _may_agree(special, general, when, known) and _agree(
+            self(general, known), special, known
+        ):
+            return general
+        if special.op == "select" and not special.args[0].is_data:
+            test, tail, rest = special.args
+            known = known.given(test)
+            if skeleton(tail) == skeleton(general) and _agree(self(general, known), tail, known):
+                return select(any_of(negate(when), test), general, rest)
+        return None
 
     def _guards_merged(
         self, condition: Term, then: Term, otherwise: Term, facts: Facts

@@ -224,7 +224,7 @@ class Loops:
             exits.append(Exit(without(state.path, saved.path), is_late))
 
         self._is_probing, machine.ignored_exits, machine.on_ignored_exit = True, [], note_exit
-        places.bounded_reads = reads = []
+        places.bounded_reads = reads = list[tuple[Term, Term, int]]()
         jumps = machine.frame.jumps
         with exits_to(machine, machine.ignored_exits):
             run_turn(machine, loop)

@@ -54,7 +54,7 @@ class Frame:
 
 
 class Machine:
-    """Expressions and statements. `run_loop` is given the loops, which have modules of their own."""
+    """Expressions and statements. Loops have modules of their own: `run_loop` gets them."""
 
     def __init__(
         self, step: Step, state: State, places: Places, run_loop: Callable[[Machine, ir.Loop], None]
@@ -137,7 +137,7 @@ class Machine:
     def _declare(
         self, variable: ir.Variable, initializer: ir.Expression | None, span: Span
     ) -> None:
-        value = initializer and self.value(initializer)
+        value = None if initializer is None else self.value(initializer)
         if self.places.is_register(variable):
             self.state.registers[variable] = value or zero(variable.type)
             return
@@ -200,7 +200,7 @@ class Machine:
             )
             run = functools.partial(
                 self.branch, any_of(*tests), functools.partial(self.block, case.body), run
-            )  # type: ignore[assignment]
+            )
         self.frame.breaks.append([])
         self.landing(self.frame.breaks[-1], run)
         self.frame.breaks.pop()
@@ -212,7 +212,8 @@ class Machine:
         self.landing(frame.returns, functools.partial(self.block, function.body))
         self.frame = caller
         self.state.registers.pop(frame.has_returned, None)
-        return self.state.registers.pop(frame, function.result and zero(function.result))
+        result = self.state.registers.pop(frame, None)
+        return zero(function.result) if result is None and function.result else result
 
     # Expressions
 

@@ -6,6 +6,9 @@ instance of the memory, and the counters of the loops that were open.
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +21,7 @@ from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import Substitution, reduction, substitute
 from lowering.formula.scalar import join, select
 from lowering.formula.tabulate import refitted
-from lowering.formula.templates import pattern_of, roll
+from lowering.formula.templates import Pattern, pattern_of, roll
 from lowering.formula.terms import (
     FALSE,
     TRUE,
@@ -144,12 +147,14 @@ class Store(Version):
         mentioned = write.guard.free | write.address.free | write.value.free
         super().__init__(previous.memory, mentioned.difference(write.axes).union(previous.scope))
         self.previous, self.write = previous, write
-        self._rolled: Version | None = None
+        self.is_rolled = False
+
+    @functools.cached_property
+    def _rolled(self) -> Version:
+        return self if self.is_rolled else _with_lanes_rolled(self)
 
     def rolled(self) -> Version:
         """This version, with neighbouring stores that are lanes of one store made one."""
-        if self._rolled is None:
-            self._rolled = _with_lanes_rolled(self)
         return self._rolled
 
     def place(self, forcer: Forcer) -> tuple[Term, Term]:
@@ -177,10 +182,11 @@ class Store(Version):
     def _forwarded(self, reader: Reader) -> Term:
         forcer, inverse = reader.forcer, self.inverse(reader.forcer)
         if inverse.overlaps and not self.write.op:
-            inverse = forcer.once((self, "irregular"), lambda: self._irregular_inverse(forcer))
-            if inverse is None:
+            irregular = forcer.once((self, "irregular"), lambda: self._irregular_inverse(forcer))
+            if irregular is None:
                 scattered = forcer.once((self, reader.is_result), lambda: self._scattered(reader))
                 return reader.force(reader.place(scattered))
+            inverse = irregular
         hit = forcer.condition(reader.place(inverse.hit), reader.facts)
         if hit is FALSE:
             return reader.force(reader.older(self.previous))
@@ -297,64 +303,71 @@ def history(version: Version) -> Iterator[Store]:
 
 
 def _with_lanes_rolled(top: Store) -> Version:
-    first, offsets = top.write, set[int]()
-    run: list[Store] = []
-    for store in history(top):
+    run = _lanes_of(top)
+    groups: dict[object, list[tuple[Write, Pattern]]] = {}
+    for store in reversed(run if len(run) > 1 else []):
         write = store.write
-        gap = minus(write.address, first.address)
-        is_lane = (write.axes, write.op, write.epoch) == (first.axes, first.op, first.epoch)
+        op, change = write.update or (None, write.value)
+        terms = (write.address, write.value, change)
+        pattern = pattern_of((), write.guard, terms, with_floats=True)
+        assert pattern is not None
+        groups.setdefault((pattern.template, op), []).append((write, pattern))
+    if len(groups) in (0, len(run)):
+        return top
+    version = run[-1].previous
+    for write in itertools.chain.from_iterable(map(_as_one, groups.values())):
+        version = store = Store(version, write)
+        store.is_rolled = True
+    return version
+
+
+def _lanes_of(top: Store) -> list[Store]:
+    """The latest stores, as long as they go to distinct cells next to each other."""
+    first, offsets, run = top.write, set[int](), []
+    is_in_loop = any(axis not in top.memory.sharers for axis in first.axes)
+    for store in history(top):
+        write, gap = store.write, minus(store.write.address, first.address)
+        if (write.axes, write.op, write.epoch) != (first.axes, first.op, first.epoch):
+            break
         if (
-            not is_lane
-            or gap.op != "const"
+            gap.op != "const"
             or gap.attr in offsets
-            or any(a not in top.memory.sharers for a in write.axes)
+            or is_in_loop
             and not _stay_apart(write, gap.attr)
         ):
             break
         offsets.add(gap.attr)
         run.append(store)
-    groups: dict[object, list[Write]] = {}
-    patterns = {}
-    for store in reversed(run if len(run) > 1 else []):
-        write = store.write
-        op, value = write.update or (None, write.value)
-        pattern = patterns[write] = pattern_of(
-            (), write.guard, (write.address, write.value, value), with_floats=True
-        )
-        groups.setdefault((pattern and pattern.template, op), []).append(write)
-    if len(groups) == len(patterns):
-        return top
-    version = run[-1].previous
-    for writes in groups.values():
-        rolled = roll([pattern for write in writes if (pattern := patterns[write])])
-        if len(writes) > 1 and rolled.is_affine:
-            address, value, change = rolled.terms
-            update = writes[0].update and (writes[0].update[0], change)
-            axes = (*first.axes, *rolled.axes)
-            writes = [
-                replace(
-                    writes[0],
-                    axes=axes,
-                    guard=rolled.guard,
-                    address=address,
-                    value=value,
-                    update=update,
-                    old=None,
-                )
+    return run
+
+
+def _as_one(lanes: list[tuple[Write, Pattern]]) -> list[Write]:
+    writes = [write for write, _ in lanes]
+    rolled = roll([pattern for _, pattern in lanes]) if len(lanes) > 1 else None
+    if rolled is None or not rolled.is_affine:
+        return writes
+    if any(term.op == "table" for term in walk(rolled.guard)):
+        guards = dict.fromkeys(write.guard for write in writes)
+        if 1 < len(guards) < len(writes) - 1:  # such as whole vectors, and a tail
+            return [
+                w for g in guards for w in _as_one([lane for lane in lanes if lane[0].guard is g])
             ]
-        for write in writes:
-            version = Store(version, write)
-            version._rolled = version
-    return version
+    first, (address, value, change) = writes[0], rolled.terms
+    update = first.update and (first.update[0], change)
+    axes = (*first.axes, *rolled.axes)
+    return [
+        replace(
+            first,
+            axes=axes,
+            guard=rolled.guard,
+            address=address,
+            value=value,
+            update=update,
+            old=None,
+        )
+    ]
 
 
 def _stay_apart(write: Write, gap: int) -> bool:
     """Whether two stores `gap` cells apart, each in a loop of its own, never meet."""
-    return (
-        write.op is not None
-        or gap == 0
-        or all(
-            abs(k) > abs(gap) and k % min(map(abs, linear(write.address)[1].values())) == 0
-            for k in linear(write.address)[1].values()
-        )
-    )
+    return write.op is not None or abs(gap) < math.gcd(*linear(write.address)[1].values())

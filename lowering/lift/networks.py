@@ -7,14 +7,13 @@ it once is a reduction; a run that grows with the reader is a prefix.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lowering.formula.evaluate import Evaluator
-from lowering.formula.index import floor_divide, modulo
+from lowering.formula.index import coordinates
 from lowering.formula.linear import combine, minus, plus, row_major, volume
 from lowering.formula.logic import all_of, at_least_zero, without
 from lowering.formula.ranges import Facts, conjuncts
@@ -113,6 +112,16 @@ def shared_read(term: Term) -> Version | None:
     ):
         return term.attr.version
     return None
+
+
+def is_arithmetic(term: Term) -> bool:
+    return term.is_lazy and term.op not in ("lazy", "reduce")
+
+
+def _reads_by_lane(term: Term, level: Level) -> bool:
+    source = shared_read(term)
+    is_own = source is not None and source.memory is level.store.memory
+    return is_own and not term.args[0].free.isdisjoint(level.axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,9 +262,7 @@ class _Walk:
             self._registers.update(term.args)
             for operand in term.args:
                 self.visit_later(operand, level, pairs)
-        elif self._passes_on(term) and any(
-            shared_read(t) and shared_read(t).memory is level.store.memory for t in term.args
-        ):  # type: ignore[union-attr]
+        elif any(_reads_by_lane(part, level) for part in walk(term, into=is_arithmetic)):
             raise NoNetwork
         else:
             self.leaves.setdefault((term, level.axes), []).append(pairs)
@@ -280,16 +287,6 @@ def past_head(version: Version, term: Term, level: Level, reader: Reader) -> Ver
     if not version.is_untouched(own):
         raise NoNetwork
     return version.previous
-
-
-def coordinates(position: Term, axes: Sequence[Term]) -> dict[Term, Term]:
-    """The point of `axes` at a row-major position."""
-    return {
-        axis: modulo(floor_divide(position, volume(axes[n + 1 :])), extent(axis))
-        if n
-        else floor_divide(position, volume(axes[1:]))
-        for n, axis in enumerate(axes)
-    }
 
 
 def network_value(store: Store, reader: Reader) -> Term | None:

@@ -178,7 +178,7 @@ def _check(
         starts = np.cumsum([0, *(len(write.cells) for write in writes)])
         for touch in touches:
             for side in ("left", "right"):  # the least and the greatest writer of each cell
-                found = np.searchsorted(cells[order], touch.cells, side) - (side == "right")  # type: ignore[call-overload]
+                found = np.searchsorted(cells[order], touch.cells, side) - (side == "right")
                 rivals = order[np.clip(found, 0, len(order) - 1)]
                 clashes = np.flatnonzero(
                     (cells[rivals] == touch.cells) & (who[rivals] != touch.owners)
@@ -219,7 +219,8 @@ def _judge(
     who = [_invocation(point, grid) for point in points]
     verb = "reads" if first.value is None else "stores another value to"
     raise UndefinedResult(
-        f"data race on `{first.memory.name}`: {who[0]} {verb} element {mine.cells[number]}, which {who[1]} writes; {cause}",
+        f"data race on `{first.memory.name}`: {who[0]} {verb} element {mine.cells[number]}, "
+        f"which {who[1]} writes; {cause}",
         first.span,
         labels=[(second.span, "the other invocation writes it here")] * (second.span != first.span),
         help="give each element one writer, or put a barrier between the two accesses",

@@ -56,7 +56,8 @@ def _refuse_if(outside: Term, load: Term, facts: Facts, what: str) -> None:
         address = load.args[0]
         index = int(Evaluator(dict.fromkeys(address.free, 0) | point)(address)) // load.attr.width
         raise UndefinedResult(
-            f"out of bounds: a value read from `{load.attr.array.name}` at {what} reaches an output (for example at index {index})",
+            f"out of bounds: a value read from `{load.attr.array.name}` at {what} "
+            f"reaches an output (for example at index {index})",
             load.span,
             help="guard the read, or check the sizes and the dispatch",
         )

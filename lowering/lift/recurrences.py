@@ -13,10 +13,10 @@ from lowering.formula.algebra import addends, is_sentinel, total
 from lowering.formula.counting import interval
 from lowering.formula.index import in_ring, lookup, modulo
 from lowering.formula.linear import coefficient_of, linear, minus, plus, scaled, shifted
-from lowering.formula.logic import all_of, any_of, at_least_zero, less, negate, without
+from lowering.formula.logic import all_of, any_of, at_least_zero, less, without
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, reduction, substitute, transform
-from lowering.formula.scalar import apply, identity, join, select, update_of
+from lowering.formula.scalar import apply, identity, join, select, update_of, when_ordered
 from lowering.formula.terms import (
     FALSE,
     REAL_ZERO,
@@ -246,28 +246,19 @@ def _solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
 
 def _tie_rule(contest: Term, leader: Slot, value: Term, slot: Slot, payload: Term) -> int:
     """1 if the first of equal values wins, -1 if the last does, 0 for any other contest."""
-    pair = (leader.term, value) if leader.op == "max" else (value, leader.term)
-    strictly, or_equal = apply("lt", *pair), apply("le", *pair)
-    if contest in (strictly, negate(apply("le", *pair[::-1]))):
-        return 1
-    if contest in (or_equal, negate(apply("lt", *pair[::-1]))):
-        return -1
-    if contest.op == "or" and strictly in contest.args and payload.kind == "int":
-        # value == best and index < best index: no later index is, if they rise from the seed's.
-        ties = any_of(*(part for part in contest.args if part is not strictly))
-        is_tie = any(part.op == "eq" and set(part.args) == set(pair) for part in conjuncts(ties))
-        if (
-            is_tie
-            and is_sentinel(leader.initial, leader.op)
-            and coefficient_of(payload, slot.turn.counter) > 0
-        ):
-            lower = less(payload, slot.term)
-            wrapped = [
-                part for part in conjuncts(ties) if part.op == "ge0" and mentions(part, slot.term)
-            ]
-            if len(conjuncts(ties)) == 2 and wrapped and _without_wraps(wrapped[0]) is lower:
-                return 1
-    return 0
+    beaten, beating = (leader.term, value) if leader.op == "max" else (value, leader.term)
+    if (when_ordered(contest, beaten, beating), when_ordered(contest, beating, beaten)) != (
+        TRUE,
+        FALSE,
+    ):
+        return 0
+    on_tie = when_ordered(contest, beaten, beating, is_tie=True)
+    if on_tie.op == "const":
+        return -1 if on_tie is TRUE else 1
+    # `index < best index` never holds for a later index, if they rise.
+    rises = payload.kind == "int" and coefficient_of(payload, slot.turn.counter) > 0
+    is_lower = rises and _without_wraps(on_tie) is less(payload, slot.term)
+    return int(is_lower and is_sentinel(leader.initial, leader.op))
 
 
 def _without_wraps(test: Term) -> Term:
@@ -339,21 +330,15 @@ def _solve_periodic(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
 
 def _implied_leader(slot: Slot, when: Term, payload: Term) -> Slot | None:
     """`if (x[i] > x[best]) { best = i; }` keeps the running maximum without a variable for it."""
-    for op, (held, rival) in (
-        zip(("max", "min"), (when.args, when.args[::-1]), strict=True)
-        if when.op in ("lt", "le")
-        else ()
-    ):
-
-        def at(index: Term, term: Term = held) -> Term:
-            return transform(term, {slot.term: index}.get)
-
-        if slots_in(when, slot.turn) == [slot] and at(payload) is rival:
-            if not any(
-                part is slot.turn.counter
-                for part in walk(held, into=lambda part: part is not slot.term)
-            ):
-                leader = Slot(slot.turn, slot.scope, at(slot.initial), op=op)
-                leader.following = apply(op, leader.term, rival)
-                return leader
+    if when.op not in ("lt", "le") or slots_in(when, slot.turn) != [slot]:
+        return None
+    for op, (held, rival) in (("max", when.args), ("min", when.args[::-1])):
+        seed = transform(held, {slot.term: slot.initial}.get)
+        if (
+            transform(held, {slot.term: payload}.get) is rival
+            and slot.turn.counter not in seed.free
+        ):
+            leader = Slot(slot.turn, slot.scope, seed, op=op)
+            leader.following = apply(op, leader.term, rival)
+            return leader
     return None

@@ -18,7 +18,7 @@ from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel, product
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.logic import all_of, negate
-from lowering.formula.ranges import Facts
+from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import reduction, substitute, transform
 from lowering.formula.scalar import apply, select, subtract
 from lowering.formula.terms import (
@@ -152,11 +152,10 @@ def rescaled_sum(
     turn: Turn, old: Term, following: Term, initial: Term, forcer: Forcer, facts: Facts
 ) -> Term | None:
     """A sum that is kept relative to a running maximum m: each turn scales it by exp(m - m')."""
-    if following.op == "select" and old in following.args[1:]:
-        test, kept = following.args[0], following.args[1 + (following.args[1] is old)]
-        test = negate(test) if following.args[1] is old else test
-        if turn.counter not in test.free and not slots_in(test, turn):
-            inner = rescaled_sum(turn, old, kept, initial, forcer, facts.given(test))
+    for test in _ownership_tests(turn, following):
+        if forcer(following, facts.given(negate(test))) is old:
+            owned = facts.given(test)
+            inner = rescaled_sum(turn, old, forcer(following, owned), initial, forcer, owned)
             return inner and select(test, inner, initial)
     peaks = [
         t
@@ -268,3 +267,11 @@ def _rescaling_rate(
         got = value(step, olds) * np.exp(rate * (new_peaks - tops))
         expected = olds * np.exp(rate * (peaks - tops)) + value(contribution, olds, tops)
     return float(np.float32(rate)) if rate > 0 and np.allclose(got, expected, 1e-7, 1e-9) else None
+
+
+def _ownership_tests(turn: Turn, following: Term) -> list[Term]:
+    """Tests that are the same in every turn, and may say whether this sum is kept at all."""
+    reached = walk(following, into=lambda part: part.op in ("select", "add", "mul"))
+    conditions = [part.args[0] for part in reached if part.op == "select"]
+    tests = (test for c in conditions for test in (*conjuncts(c), *conjuncts(negate(c))))
+    return [t for t in dict.fromkeys(tests) if turn.counter not in t.free and not t.is_lazy]

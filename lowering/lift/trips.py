@@ -133,7 +133,7 @@ def turns_within(size: int, offset: Term, guard: Term, counter: Term, facts: Fac
     ]
     others = guard.free - {counter}
     if any(length.free for length in lengths) or not others.isdisjoint(rest.free):
-        fixed = {axis: ZERO for axis in rest.free & others}
+        fixed = dict.fromkeys(rest.free & others, ZERO)
         reach = extremes(substitute(rest, fixed), facts) or reach
         if any(length.free for length in lengths):
             reach = (reach[0], reach[0])

@@ -196,17 +196,14 @@ class _Tree:
 
 
 def _later(first: Version, second: Version) -> Version:
-    """Of two versions of the leaves, the one that adds other cells to the other."""
+    """Of two versions of the leaves, the one that only adds other cells to the other."""
     for later, earlier in ((first, second), (second, first)):
-        stores = list(
-            itertools.takewhile(lambda store, end=earlier: store is not end, history(later))
-        )  # type: ignore[misc]
-        if stores and open_version(stores[-1].previous) is earlier and isinstance(earlier, Store):
-            gaps = [minus(store.write.address, earlier.write.address) for store in stores]
-            if all(
-                gap.op == "const" and gap.attr and s.write.epoch == earlier.write.epoch
-                for gap, s in zip(gaps, stores, strict=True)
-            ):
+        for store in history(later) if isinstance(earlier, Store) else ():
+            assert isinstance(earlier, Store)
+            gap = minus(store.write.address, earlier.write.address)
+            if gap.op != "const" or not gap.attr or store.write.epoch != earlier.write.epoch:
+                break
+            if open_version(store.previous) is earlier:
                 return later
     raise NoNetwork
 
