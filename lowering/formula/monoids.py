@@ -55,6 +55,8 @@ def count(combined: Term) -> Term:
 
 def is_seed(combined: Term) -> bool:
     """Is this a `best` state that any real value beats?"""
+    if combined.op == "best":
+        return all(map(is_seed, combined.args))
     if combined.op in ("reduce", "select"):
         return is_seed(combined.args[1])
     return combined.op == "tuple" and combined.attr == "best" and is_sentinel(combined.args[0])
