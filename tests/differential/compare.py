@@ -1,0 +1,146 @@
+"""Runs a case as a model, in the executor and on wgpu, and says how they differ."""
+
+import contextlib
+import random
+import signal
+import traceback
+from dataclasses import dataclass
+
+import ai_edge_litert.interpreter  # noqa: F401  (so that each forked session finds it loaded)
+import numpy as np
+
+import nxpu
+from grammar.diagnostics import CompileError
+from lowering.emit import read
+from lowering.verify import gpu
+from lowering.verify.executor.run import Kernel
+from lowering.verify.interpreter import InterpreterError, Session
+from lowering.verify.ports import fitted, raw
+from tests.differential import kernels, spellings
+from tests.support.steps import data_of, step_of
+
+GENERATORS = [
+    *[kernels.expression_kernel] * 2,
+    *[kernels.statement_kernel] * 4,
+    *[kernels.workgroup_kernel] * 2,
+    kernels.window_kernel,
+    spellings.respelled_kernel,
+]
+CPU_SECONDS = 10
+TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`kind` is wrong, crash, hang, refused or ops for the compiler, else executor or generator."""
+
+    kind: str
+    detail: str
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that nothing in the compiler takes it for its own."""
+
+
+def generate(number):
+    return GENERATORS[number % len(GENERATORS)](random.Random(number))
+
+
+def find_fault(case, *, on_gpu=True):
+    """None if all agree."""
+    try:
+        step = step_of(case.text, case.dispatch, params=case.params)
+    except CompileError as error:
+        return Fault("generator", error.diagnostic.message)
+    data = data_of(case.arrays)
+    outcome = Kernel(step).run(data)
+    if outcome.faults or outcome.stalled or outcome.dropped:
+        return Fault("generator", "the kernel has no defined result")
+    expected = {name: outcome.contents(name, before) for name, before in data.buffers.items()}
+    if on_gpu:
+        try:
+            real = gpu.run_on_gpu(gpu.Shader(case.text), step, data)
+        except CompileError as error:
+            return Fault("generator", error.diagnostic.message)
+        if difference := _difference(case, expected, real):
+            return Fault("executor", difference)
+    try:
+        with _time_limit():
+            return _model_fault(case, expected)
+    except OutOfTime:
+        return Fault("hang", f"over {CPU_SECONDS} s")
+    except InterpreterError as error:
+        return Fault("wrong", error.diagnostic.message)
+    except CompileError as error:
+        return Fault("refused", error.diagnostic.message)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return Fault("crash", f"{type(error).__name__} in {place.name}: {str(error)[:200]}")
+
+
+def _model_fault(case, expected):
+    model = compiled(case)
+    if difference := _difference(case, expected, model_results(case, model)):
+        return Fault("wrong", difference)
+    if case.plain and (ops := ops_of(model)) != (plain := ops_of(compiled(case.plain))):
+        return Fault("ops", f"{' '.join(ops)}, but plainly {' '.join(plain)}")
+    return None
+
+
+def compiled(case):
+    """Unverified, because the check would turn a wrong model into a refusal."""
+    return nxpu.compile(
+        nxpu.Source(case.text),
+        params=case.fixed_params(),
+        dynamic=case.dynamic,
+        dispatch=case.dispatch,
+        shapes=case.shapes,
+        inout=case.inout,
+        weights={name: case.arrays[name] for name in case.constants} or None,
+        verify="none",
+    ).model
+
+
+def ops_of(model):
+    return sorted(op.kind for op in read(model).graph.ops if op.kind != "RESHAPE")
+
+
+def model_results(case, model):
+    """The bytes of every buffer after the model has run."""
+    before = {name: raw(values) for name, values in case.arrays.items()}
+    given = before | {name: raw(np.uint32([case.params[name]])) for name in case.dynamic}
+    with Session(model, timeout=6 * CPU_SECONDS) as session:
+        feeds = {}
+        for name, port in session.signature().inputs.items():
+            size = int(np.prod(port.shape)) * np.dtype(port.dtype).itemsize
+            feeds[name] = fitted(given[name], size).view(port.dtype).reshape(port.shape)
+        after = {name: raw(values) for name, values in session.run(feeds).items()}
+    return before | {name: np.append(new, before[name][len(new) :]) for name, new in after.items()}
+
+
+def _difference(case, expected, actual):
+    for name, contents in actual.items():
+        like = case.arrays[name]
+        want, got = (each[: like.nbytes].view(like.dtype) for each in (expected[name], contents))
+        if like.dtype.kind == "f":
+            agree = np.abs(got - want) <= TOLERANCE * max(1.0, np.abs(want).max())
+        else:
+            agree = got == want
+        if not agree.all():
+            at = int(agree.argmin())
+            return f"{name}[{at}] is {got[at]}, not {want[at]} ({(~agree).sum()} of {agree.size})"
+    return None
+
+
+@contextlib.contextmanager
+def _time_limit():
+    def give_up(*_):
+        raise OutOfTime
+
+    previous = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
