@@ -35,8 +35,8 @@ def report(
     }
 
 
-def report_bytes(contents: Mapping[str, Any]) -> bytes:
-    return (json.dumps(_finite(contents), indent=2) + "\n").encode()
+def as_strict_json(contents: Mapping[str, Any], indent: int | None = None) -> str:
+    return json.dumps(_finite(contents), indent=indent) + "\n"
 
 
 def _finite(item: Any) -> Any:

@@ -43,7 +43,7 @@ def _lines(graph: Graph) -> Iterator[str]:
     for key, tensor in graph.inputs.items():
         yield f"input {key}: {format_type(tensor)}"
     for op in graph.ops:
-        arguments = [_operand(tensor, names) for tensor in op.inputs] + _options(op)
+        arguments = [_operand(tensor, names) for tensor in op.inputs] + format_options(op)
         for tensor in op.outputs:
             names[tensor] = f"%{len(names) - len(graph.inputs)}"
         results = ", ".join(f"{names[tensor]}: {format_type(tensor)}" for tensor in op.outputs)
@@ -65,7 +65,8 @@ def _operand(tensor: Tensor | None, names: dict[Tensor, str]) -> str:
     return _value(tensor.data.tolist())
 
 
-def _options(op: Op) -> list[str]:
+def format_options(op: Op) -> list[str]:
+    """Those that differ from their defaults."""
     defaults = OPERATIONS[op.kind].defaults if op.kind in OPERATIONS else {}
     return [
         f"{key}={_value(value)}"

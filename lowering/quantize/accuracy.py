@@ -35,6 +35,11 @@ class OpAccuracy:
     kind: str
     span: Span | None
     decibels: float
+    result: Tensor
+
+    def __str__(self) -> str:
+        place = f" ({self.span.file}:{self.span.line})" if self.span else ""
+        return f"{self.decibels:6.1f} dB after {self.kind}{place}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +128,7 @@ def measure(
     if settings.min_snr is not None:
         _require(outputs, settings.min_snr, quantized, drawn, ops)
     basis = f"{count} {data} sample{'s' * (count != 1)}"
-    diagnostics = (*_output_notes(quantized, outputs, basis), *map(_op_note, ops))
+    diagnostics = tuple(_output_notes(quantized, outputs, basis))
     return Accuracy(settings.precision, data, count, outputs, ops, diagnostics)
 
 
@@ -172,7 +177,7 @@ def _op_accuracies(quantized: Quantized, drawn: Sequence[Feeds]) -> tuple[OpAccu
                 wanted = np.clip(wanted, span.low, span.high)
             noises[op].add(wanted, _decoded(actual[twin], op.output, twin))
     found = [
-        OpAccuracy(op.kind, span_of(op), decibels)
+        OpAccuracy(op.kind, span_of(op), decibels, twins[op])
         for op, noise in noises.items()
         if (decibels := noise.decibels) is not None
     ]
@@ -235,8 +240,3 @@ def _output_notes(
             yield Diagnostic("warning", f"large loss in {message}", span, help=_advice(quantized))
         else:
             yield Diagnostic("info", message)
-
-
-def _op_note(op: OpAccuracy) -> Diagnostic:
-    place = f" ({op.span.file}:{op.span.line})" if op.span else ""
-    return Diagnostic("info", f"{op.decibels:6.1f} dB after {op.kind}{place}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from grammar.diagnostics import BadInput, CompileError
+from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.options import Options, Verify
 from nxpu_cli.console import Console
 from nxpu_cli.device_options import device_options
@@ -22,7 +22,7 @@ from nxpu_cli.options import (
     runtime_option,
 )
 from nxpu_cli.precision import precision_options
-from nxpu_cli.report import report, report_bytes
+from nxpu_cli.report import as_strict_json, report
 
 if TYPE_CHECKING:
     from lowering.launch.pipeline import Pipeline
@@ -54,8 +54,8 @@ class Destination:
 
 
 def _report_path(_: object, __: object, path: Path | None) -> Path | None:
-    if path is not None and path.suffix.lower() != ".json":
-        raise click.BadParameter("its name must end in .json")
+    if path is not None and path.suffix.lower() not in (".json", ".html"):
+        raise click.BadParameter("its name must end in .json or .html")
     return path
 
 
@@ -95,7 +95,7 @@ def _report_path(_: object, __: object, path: Path | None) -> Path | None:
     type=PATH,
     metavar="FILE",
     callback=_report_path,
-    help="Write everything learnt to this .json file.",
+    help="Write everything learnt to this .json or .html file.",
 )
 @click.option("--depfile", type=PATH, metavar="FILE", help="Write a rule for make or ninja.")
 @click.option(
@@ -131,7 +131,8 @@ def command(
     from nxpu_cli.inputs import launch_from, named_input
 
     other_sources = [*flags["params_files"], *_profile_paths(flags["devices"])]
-    options = _options(flags, split, per_op_error=console.verbosity > 0)
+    as_page = report_path is not None and report_path.suffix.lower() == ".html"
+    options = _options(flags, split, per_op_error=as_page or console.verbosity > 0)
     launch, destination = launch_from(**flags), Destination.of(output)
     inputs = [named_input(path) for path in paths]
     stops = output is None and report_path is None and not check
@@ -160,7 +161,7 @@ def command(
         targets = [destination.folder / built.file_name for built in models]
         extra_files[depfile] = rule(targets, [*read, *other_sources, *filter(None, [calibration])])
     if report_path:
-        extra_files[report_path] = report_bytes(report(models, console.seen, options.verify))
+        extra_files[report_path] = _report(models, console.seen, options.verify, as_page)
     if check:
         _check_up_to_date(files)
     writes_models = not (check or dry_run or (emit and stops))
@@ -188,6 +189,16 @@ def _options(flags: dict[str, Any], split: bool, per_op_error: bool) -> Options:
         per_op_error=per_op_error,
         **{name: flags.pop(name) for name in same},
     )
+
+
+def _report(
+    models: Sequence[Built], diagnostics: Sequence[Diagnostic], verify: Verify, as_page: bool
+) -> bytes:
+    if as_page:
+        from nxpu_cli.html_report import page
+
+        return page(models, diagnostics, verify)
+    return as_strict_json(report(models, diagnostics, verify), indent=2).encode()
 
 
 def _deny_warnings(console: Console) -> None:
@@ -222,6 +233,7 @@ def _summary(
         names = "".join(f", {name}" for name in built.companions)
         yield f"{outcome} {folder / built.file_name} ({', '.join(facts)}){names}"
         for signature in signatures if verbosity > 0 else ():
+            yield from map(str, signature.accuracy.ops if signature.accuracy else ())
             for side, ports in (
                 ("input", signature.graph.inputs),
                 ("output", signature.graph.outputs),

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from grammar.diagnostics import BadInput
 from lowering.verify.interpreter import run
-from nxpu_cli.capture.browser import FLAGS, find_browser, page_route
+from nxpu_cli.capture.browser import FLAGS, page_route
 from nxpu_cli.capture.recorders import recorder_script
 from tests.support.capture_cli import nxpu
 
@@ -27,14 +26,6 @@ PAGES = {
         <script>const parts = [], recording = nxpuRecord((bytes) => parts.push(...bytes))</script>
         <script src="network.js"></script>""",
 }
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    try:
-        return find_browser(None)
-    except BadInput:
-        pytest.skip("there is no Chromium on PATH")
 
 
 @pytest.fixture
