@@ -59,7 +59,7 @@ def _sum(lowerer: Lowerer, left: Term, right: Term) -> Labelled:
 
 
 def _product(lowerer: Lowerer, term: Term) -> Labelled:
-    coefficient, above, below = factors(term)
+    coefficient, above, below = factors(term, functools.partial(_is_scaled_sum, lowerer))
     if len(above) + len(below) > 32:
         kind = {"mul": "MUL", "divide": "DIV", "neg": "NEG"}[term.op]
         return lowerer.layout.apply(kind, *map(lowerer.value, term.args))
@@ -149,3 +149,11 @@ def _activations_among(above: list[Term], below: list[Term]) -> list[Activation]
                         side.remove(term)
                 break
     return found
+
+
+def _is_scaled_sum(lowerer: Lowerer, term: Term) -> bool:
+    """A matmul times its weights' scales stays together, so that the scales can fold into it."""
+    if term.op != "mul":
+        return False
+    sums, scales = sorted(term.args, key=lowerer.is_constant)
+    return sums.op == "reduce" and scales.is_data and lowerer.is_constant(scales)

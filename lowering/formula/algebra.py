@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -21,8 +21,13 @@ def is_sentinel(term: Term, op: str = "max") -> bool:
     return term.attr <= -SENTINEL if op == "max" else term.attr >= SENTINEL
 
 
-def factors(term: Term) -> tuple[float, list[Term], list[Term]]:
-    """(coefficient, numerators, denominators) of `term` as one flat product."""
+def factors(
+    term: Term, is_whole: Callable[[Term], bool] | None = None
+) -> tuple[float, list[Term], list[Term]]:
+    """(coefficient, numerators, denominators) of `term` as one flat product.
+
+    An operand for which `is_whole` holds is not taken apart.
+    """
     coefficient = 1.0
     found: dict[int, list[Term]] = {1: [], -1: []}
     stack = [(term, 1)]
@@ -30,6 +35,8 @@ def factors(term: Term) -> tuple[float, list[Term], list[Term]]:
         part, power = stack.pop()
         if part.op == "const" and part.attr and math.isfinite(part.attr):
             coefficient *= part.attr**power
+        elif is_whole and part is not term and is_whole(part):
+            found[power].append(part)
         elif part.op == "neg":
             coefficient = -coefficient
             stack.append((part.args[0], power))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lowering.formula import monoids
 from lowering.formula.algebra import addends, factors, is_sentinel, product, total
 from lowering.formula.linear import linear, scaled
-from lowering.formula.logic import all_of, negate
+from lowering.formula.logic import all_of, negate, without
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import opened, reduction, transform
 from lowering.formula.scalar import apply, identity
@@ -103,6 +103,7 @@ class Splitter:
         coefficient, above, below = factors(piece.body)
         piece = replace(piece, weight=piece.weight * coefficient)
         above = _with_cancelled_exponents(above)
+        piece = replace(piece, guard=without(piece.guard, all_of(*map(_is_nonzero, above))))
         for position, factor in enumerate(above):
             others = above[:position] + above[position + 1 :]
             if found := self._guarded(factor):
@@ -234,3 +235,10 @@ def _with_cancelled_exponents(above: list[Term]) -> list[Term]:
 
 def _beats_sentinel(test: Term) -> Term | None:
     return TRUE if test.op in ("lt", "le") and is_sentinel(test.args[0]) else None
+
+
+def _is_nonzero(factor: Term) -> Term:
+    """Tests that only skip the terms of a sum that this factor makes zero anyway."""
+    tests = [apply("eq", factor, REAL_ZERO), apply("eq", REAL_ZERO, factor)]
+    positive = apply("lt", REAL_ZERO, factor) if factor.op == "exp" else TRUE
+    return all_of(positive, *map(negate, tests)) if factor.is_data else TRUE

@@ -85,6 +85,8 @@ class Facts:
             offset, coefficients = linear(term)
             negated = {atom: -k for atom, k in coefficients.items()}
             low, high = -self._upper(-offset, negated), self._upper(offset, coefficients)
+            step = math.gcd(*coefficients.values())  # no value lies between two steps
+            low, high = low + (offset - low) % step, high - (high - offset) % step
             alone = bounds(term)
             found = self._ranges[term] = (max(low, alone[0]), min(high, alone[1]))
         return found

@@ -19,6 +19,7 @@ from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, substitute
 from lowering.formula.runs import with_runs_joined
 from lowering.formula.scalar import apply, identity, join, select
+from lowering.formula.stencils import completed
 from lowering.formula.tabulate import MOST_POINTS
 from lowering.formula.templates import Pattern, pattern_of, roll, skeleton
 from lowering.formula.terms import (
@@ -189,6 +190,9 @@ class Normalizer:
         ):
             return None
         rolled = roll(patterns, distinct=self._op in _IDEMPOTENT)
+        is_stencil = spelled_out and self._op == "add" and self._kind == "float"
+        if is_stencil and not rolled.is_affine and (whole := completed(patterns)):
+            rolled = roll([whole])
         if not (rolled.is_affine if spelled_out else rolled.is_regular):
             return None
         body, weight = rolled.terms[0], pieces[0].weight

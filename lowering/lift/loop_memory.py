@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from lowering.formula.linear import shifted
-from lowering.formula.logic import all_of, at_least_zero, less
+from lowering.formula.counting import interval
+from lowering.formula.linear import coefficient_of, combine, minus, shifted
+from lowering.formula.logic import all_of, at_least_zero, less, without
 from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import Substitution, substitute, transform
-from lowering.formula.scalar import select
+from lowering.formula.rewrite import Substitution, reduction, substitute, transform
+from lowering.formula.scalar import join, select
 from lowering.formula.tabulate import witness
-from lowering.formula.terms import FALSE, Term, extent, unknown, variable, walk
+from lowering.formula.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn
 from lowering.lift.memory import Contents, Read, Reader, Store, Version, Write
+from lowering.lift.recurrences import as_reduction
 
 SolveCell = Callable[[Term, Term, Term, Forcer, Facts], Term | None]
 """(the cell at the top of a turn, at its end, before the loop) to the cell after the loop."""
@@ -42,8 +44,29 @@ class Head(Version):
                     return None
                 found.append(version.write)
                 version = version.previous
-            self._writes = found[::-1]
+            self._writes = [self._as_scan(found[0])] if len(found) == 1 else found[::-1]
         return self._writes
+
+    def _as_scan(self, write: Write) -> Write:
+        """`y[i] = y[i - 1] + x[i]` carries its sum in memory: it stores a prefix of the changes."""
+        counter, guard = self.turn.counter, self.turn.guard
+        turns = interval(counter, guard)
+        is_every_turn = (
+            turns and turns.first is ZERO and counter not in without(write.guard, guard).free
+        )
+        if write.op or write.axes != self.memory.sharers or not is_every_turn:
+            return write
+        slope = coefficient_of(write.address, counter)
+        if not slope or counter in combine(0, ((write.address, 1), (counter, -slope))).free:
+            return write
+        before = shifted(write.address, -slope)
+        if (found := as_reduction(write.value, self.at(before))) is None:
+            return write
+        (op, change), earlier = found, variable(extent(counter))
+        rename = Substitution({counter: earlier})
+        prefix = reduction(op, (earlier,), at_least_zero(minus(counter, earlier)), rename(change))
+        first = self.previous.at(substitute(before, {counter: ZERO}))
+        return replace(write, value=join(op, first, prefix), update=None)
 
     def written_earlier(self, write: Write, address: Term, forcer: Forcer) -> Term:
         """A test that holds if `write` stored to `address` in an earlier turn than this."""
