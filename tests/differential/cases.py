@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-DTYPES = {"f32": np.float32, "u32": np.uint32, "i32": np.int32}
+DTYPES = {"f32": np.float32, "f16": np.float16, "u32": np.uint32, "i32": np.int32}
 EDGE_WORDS = [0, 1, 2, 31, 32, 255, 256, 2**16, 2**31 - 1, 2**31, 2**31 + 1, 2**32 - 2, 2**32 - 1]
 IDS = """@builtin(global_invocation_id) global: vec3u, @builtin(local_invocation_index) t: u32,
         @builtin(workgroup_id) group: vec3u"""
@@ -56,7 +56,7 @@ class Draft:
         self.rng = rng
         self.buffers, self.params, self.dynamic, self.declarations = {}, {}, {}, {}
         self.uses_uniform = rng.random() < 0.5
-        self._names = 0
+        self.kept, self._names = [], 0
 
     def name(self, stem):
         self._names += 1
@@ -76,7 +76,7 @@ class Draft:
         return f"p.n{value}"
 
     def text(self, lines, workgroup):
-        head = []
+        head = ["enable f16;"]
         for slot, (name, buffer) in enumerate(self.buffers.items()):
             access = "read_write" if buffer.writable else "read"
             place = f"@group(0) @binding({slot}) var<storage, {access}>"
@@ -95,7 +95,8 @@ class Draft:
         def some(names, chance):
             return tuple(name for name in names if varies_launch and rng.random() < chance)
 
-        inout = some((name for name in buffers if buffers[name].writable), 0.3)
+        outputs = [name for name in buffers if buffers[name].writable and name not in self.kept]
+        inout = (*self.kept, *some(outputs, 0.3))
         constants = some((name for name in buffers if not buffers[name].writable), 0.15)
         arrays = {
             name: _contents(numbers, buffer, buffer.is_read or name in inout)
@@ -113,7 +114,7 @@ def _contents(numbers, buffer, is_drawn):
     count, dtype = buffer.length, DTYPES[buffer.scalar]
     if not is_drawn:
         return np.zeros(count, dtype)
-    if buffer.scalar == "f32":
+    if buffer.scalar.startswith("f"):
         return (numbers.integers(-12, 13, count) / 4).astype(dtype)
     small = numbers.integers(-9 if buffer.scalar == "i32" else 0, 10, count)
     kinds = [small, small, numbers.choice(EDGE_WORDS, count), numbers.integers(2**32, size=count)]

@@ -16,14 +16,19 @@ from lowering.verify import gpu
 from lowering.verify.executor.run import Kernel
 from lowering.verify.interpreter import InterpreterError, Session
 from lowering.verify.ports import fitted, raw
-from tests.differential import kernels, spellings
+from tests.differential import idioms, kernels, spellings
 from tests.support.steps import data_of, step_of
 
 GENERATORS = [
-    *[kernels.expression_kernel] * 2,
-    *[kernels.statement_kernel] * 4,
-    *[kernels.workgroup_kernel] * 2,
+    kernels.expression_kernel,
+    kernels.statement_kernel,
+    kernels.memory_kernel,
+    kernels.workgroup_kernel,
+    idioms.row_kernel,
+    kernels.statement_kernel,
+    kernels.memory_kernel,
     kernels.window_kernel,
+    lambda rng: rng.choice([idioms.row_kernel, idioms.tiled_kernel, kernels.workgroup_kernel])(rng),
     spellings.respelled_kernel,
 ]
 CPU_SECONDS = 10
@@ -72,7 +77,9 @@ def find_fault(case, *, on_gpu=True):
     except InterpreterError as error:
         return Fault("wrong", error.diagnostic.message)
     except CompileError as error:
-        return Fault("refused", error.diagnostic.message)
+        is_idle = not any(written.cells.size for written in outcome.written)
+        is_right = is_idle and "stores nothing" in error.diagnostic.message
+        return None if is_right else Fault("refused", error.diagnostic.message)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return Fault("crash", f"{type(error).__name__} in {place.name}: {str(error)[:200]}")

@@ -34,7 +34,8 @@ _INTEGER_FORMS = """(<T> <ring> <T>); (<T> + <T>); (<T> <ring> <K>); (<T> <bit> 
     (<T> <bit> <K>); (<T> <divide> <K>); (<T> <divide> <T>); <extreme>(<T>, <T>)
     select(<T>, <T>, <bool>); select(<K>, <T>, <bool>); <bitcount>(<T>); T(<bool>); T(<f32>)
     extractBits(<T>, <small>, <small>); extractBits(<T>, <u32> % 40u, <u32> % 40u)
-    <extreme>(<T>, <K>); insertBits(<T>, <T>, <small>, <small>); dot(vec2(<T>, <T>), vec2(<T>, <K>))"""
+    <extreme>(<T>, <K>); insertBits(<T>, <T>, <small>, <small>)
+    dot(vec2(<T>, <T>), vec2(<T>, <K>))"""
 FORMS = {
     "u32": _INTEGER_FORMS.replace("<K>", "<word>").replace("<T>", "<u32>").replace("T(", "u32(")
     + """; u32(<i32>); bitcast<u32>(<i32>); (<u32> <divide> <small>); (<u32> <ring> <small>)
@@ -80,8 +81,22 @@ class Index:
 
 
 @dataclass(frozen=True)
+class Row:
+    """`length` cells of an array, from `start` on. Only this invocation touches its own."""
+
+    kind: str
+    name: str
+    length: int
+    is_own: bool = True
+    start: str = ""
+
+    def at(self, index):
+        return f"{self.name}[{self.start}{index}]"
+
+
+@dataclass(frozen=True)
 class Scope:
-    """`values` are (kind, text). `arrays` are (kind, name, length), local or of the workgroup."""
+    """`values` are the (kind, name) of the invocation's variables, and `arrays` are Rows."""
 
     draft: object
     indices: tuple
@@ -97,7 +112,7 @@ class Scope:
         )
 
     def without_variables(self):
-        return replace(self, values=(), arrays=())
+        return replace(self, values=(), arrays=[row for row in self.arrays if not row.is_own])
 
     def expression(self, kind, depth=2):
         rng = self.draft.rng
@@ -124,10 +139,9 @@ class Scope:
         if kind == "bool":
             return self.filled(rng.choice(_SIMPLE_CONDITIONS))
         names = [text for each, text in self.values if each == kind]
-        arrays = [array for array in self.arrays if array[0] == kind]
+        arrays = [array for array in self.arrays if array.kind == kind]
         if arrays and rng.random() < 0.5:
-            _, name, length = rng.choice(arrays)
-            return f"{name}[{self.index_below(length)}]"
+            return self.cell(rng.choice(arrays))
         if names and rng.random() < 0.6:
             return rng.choice(names)
         if kind == "real":
@@ -146,6 +160,8 @@ class Scope:
     def load(self, kind, at=None):
         rng, draft = self.draft.rng, self.draft
         at, name = at or self.index(), rng.choice(BUFFERS[kind])
+        if kind == "f32" and rng.random() < 0.04:
+            return f"f32({draft.buffer('h', 'f16', at.extent + at.extent % 2)}[{at.text}])"
         if rng.random() > 0.12:
             return f"{draft.buffer(name, kind, at.extent)}[{at.text}]"
         length = max(1, at.extent - rng.randrange(4))
@@ -171,11 +187,13 @@ class Scope:
                 at = Index(f"({outer.text} * {self.draft.size(stride)} + {at.text})", extent)
         return self._bent(at)
 
-    def index_below(self, length):
-        at = self.index()
-        if at.extent <= length:
-            return at.text
-        return self.draft.rng.choice([f"({at.text} % {length}u)", f"min({at.text}, {length - 1}u)"])
+    def cell(self, row):
+        rng, last = self.draft.rng, row.length - 1
+        at = rng.choice(
+            [self.index(), self._bent(self.indices[-1]), Index(f"{rng.randint(0, last)}u", 1)]
+        )
+        wrapped = [f"({at.text} % {row.length}u)", f"min({at.text}, {last}u)"]
+        return row.at(at.text if at.extent <= row.length else rng.choice(wrapped))
 
     def _bent(self, at):
         rng = self.draft.rng

@@ -3,7 +3,7 @@
 import math
 
 from tests.differential.cases import Draft, block, ceil_div, counted
-from tests.differential.expressions import WGSL_TYPES, Index, Scope
+from tests.differential.expressions import WGSL_TYPES, Index, Row, Scope
 from tests.differential.statements import KINDS, declaration, statements
 
 EXTENTS = [1, 2, 3, 4, 5, 7, 8, 13]
@@ -30,6 +30,22 @@ def statement_kernel(rng):
         lines += [line, *counted("j", "p.live", statements(scope.having([Index("j", 6)]), 0))]
     lines, scope = _computation(scope, lines, exits=["return"])
     return scope.draft.case(lines + _results(scope, ids), *launch)
+
+
+def memory_kernel(rng):
+    """Loops and branches that read and write each invocation's own row of a buffer."""
+    scope, lines, *launch = _grid(Draft(rng), rank=rng.choice([1, 1, 2]))
+    draft, kind, length = scope.draft, rng.choice(KINDS), rng.choice([1, 2, 3, 4, 5, 8, 12])
+    owner = _flat(draft, scope.indices)
+    draft.buffer("rows", WGSL_TYPES[kind], owner.extent * length, writable=True, is_read=True)
+    # The model starts from zeros in the cells that the kernel only writes, unless told otherwise.
+    draft.kept.append("rows")
+    scope = scope.having(arrays=[Row(kind, "rows", length, start=f"{owner.text} * {length}u + ")])
+    if rng.random() < 0.4:
+        lines.append(f"var carried = {WGSL_TYPES[kind]}(1);")
+        scope = scope.having(values=[(kind, "carried")])
+    lines += statements(scope, rng.choice([0, 1, 1, 2]), ["return"])
+    return draft.case(lines + _results(scope, scope.indices), *launch)
 
 
 def window_kernel(rng):
@@ -94,9 +110,9 @@ def workgroup_kernel(rng):
     lines = [f"var own = {kind}({rng.choice([0, 0, 1])});"]
     lines += rng.choice([strided, [f"own = {scope.expression(kind, 1)};"]])
     lines += ["tile[t] = own;", "workgroupBarrier();"]
+    scope = scope.having(arrays=[Row(kind, "tile", width, is_own=False)])
     for _ in range(rng.choice([1, 1, 1, 2])):
-        lines += _exchange(scope.having(arrays=[(kind, "tile", width)]), width, kind, combined)
-    scope = scope.having(values=[(kind, "tile[0]"), (kind, "own")], arrays=[(kind, "tile", width)])
+        lines += _exchange(scope, width, kind, combined)
     if rng.random() < 0.4:
         lines += block(
             "if (t == 0u)", _store(scope, ids[:1], kind, f"tile[{rng.choice([0, 0, width - 1])}]")
@@ -169,14 +185,11 @@ def _computation(scope, lines, exits=()):
 def _results(scope, ids):
     lines = []
     for kind, name in scope.values:
-        if name.startswith("x"):
-            lines += _store(scope, ids, kind, name)
-    for kind, name, length in scope.arrays:
-        if name.startswith("x"):
-            lane = Index("lane", length)
-            lines += counted(
-                "lane", f"{length}u", _store(scope, (*ids, lane), kind, f"{name}[lane]")
-            )
+        lines += _store(scope, ids, kind, name)
+    for row in scope.arrays:
+        if row.is_own and not row.start:
+            store = _store(scope, (*ids, Index("lane", row.length)), row.kind, row.at("lane"))
+            lines += counted("lane", f"{row.length}u", store)
     return lines
 
 

@@ -1,7 +1,7 @@
 """Random statements that change only an invocation's own variables."""
 
 from tests.differential.cases import block, counted
-from tests.differential.expressions import WGSL_TYPES, Index
+from tests.differential.expressions import WGSL_TYPES, Index, Row
 
 KINDS = ["f32", "f32", "f32", "real", "real", "u32", "i32"]
 _INTEGER_UPDATES = ["@ += #", "@ += #", "@ -= #", "@ *= #", "@ <bit>= #", "@ = <extreme>(@, #)"]
@@ -21,7 +21,7 @@ def declaration(scope):
     if rng.random() < 0.15:
         length = rng.choice([1, 2, 3, 4])
         line = f"var {name} = array<{element}, {length}>();"
-        return line, scope.having(arrays=[(kind, name, length)])
+        return line, scope.having(arrays=[Row(kind, name, length)])
     start = rng.choice([f"{element}(0)", f"{element}(1)", scope.expression(kind, 1)])
     return f"var {name} = {start};", scope.having(values=[(kind, name)])
 
@@ -29,7 +29,7 @@ def declaration(scope):
 def statements(scope, depth, exits=()):
     """`exits` are the statements that may leave this place early."""
     rng, lines = scope.draft.rng, []
-    for _ in range(rng.choice([1, 1, 2])):
+    for _ in range(rng.choice([1, 1, 2, 2, 3] if not depth else [1, 1, 2])):
         if exits and rng.random() < 0.15:
             lines.append(f"if {scope.expression('bool', 1)} {{ {rng.choice(exits)}; }}")
         makers = [_loop] * 6 + [_branch] * 2 + [_switch, _best_so_far, _update] if depth else []
@@ -38,22 +38,19 @@ def statements(scope, depth, exits=()):
 
 
 def _targets(scope):
-    own = [(kind, name, length) for kind, name, length in scope.arrays if name.startswith("x")]
-    cells = [(kind, f"{name}[{scope.index_below(length)}]") for kind, name, length in own]
-    return [value for value in scope.values if value[1].startswith("x")] + cells
+    return [*scope.values, *((row.kind, scope.cell(row)) for row in scope.arrays if row.is_own)]
 
 
 def _update(scope, *_):
     rng = scope.draft.rng
     kind, target = rng.choice(_targets(scope))
     form = scope.filled(rng.choice(UPDATES[kind]))
-    if rng.random() < 0.3:
+    if rng.random() < 0.4:
         value = scope.expression(kind, rng.choice([0, 1]))
         # A float that feeds on itself would outgrow what is exact.
         value = f"clamp({value}, -4.0, 4.0)" if WGSL_TYPES[kind] == "f32" else value
     else:
-        shared = [array for array in scope.arrays if not array[1].startswith("x")]
-        value = scope.without_variables().having(arrays=shared).expression(kind, rng.randrange(3))
+        value = scope.without_variables().expression(kind, rng.randrange(3))
     return [form.replace("@", target).replace("#", value) + ";"]
 
 
