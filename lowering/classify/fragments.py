@@ -12,8 +12,9 @@ from lowering.classify.labelled import Labelled
 from lowering.classify.lowerer import Lowerer, Shared
 from lowering.classify.sources import Sources, declared_dtype, dtype_of, retyped
 from lowering.classify.strides import fitted_range
-from lowering.formula.arrays import Final, Formulas, Output
+from lowering.formula.arrays import Final, Output
 from lowering.formula.contexts import loads_in
+from lowering.formula.formulas import Formulas
 from lowering.formula.ranges import Facts, bounds
 from lowering.formula.terms import Cell, extent
 from lowering.graph.builder import Builder

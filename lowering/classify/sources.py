@@ -8,8 +8,9 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from grammar.types import round_up
-from lowering.formula.arrays import Formulas, Input
+from lowering.formula.arrays import Input
 from lowering.formula.dimensions import dimensions
+from lowering.formula.formulas import Formulas
 from lowering.formula.linear import linear
 from lowering.formula.ranges import Facts
 from lowering.formula.terms import Cell, Term

@@ -1,11 +1,11 @@
-"""The arrays that formulas read, and the formulas of one dispatch."""
+"""The arrays that formulas read and write."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from grammar.diagnostics import Diagnostic, Span
+from grammar.diagnostics import Span
 from grammar.types import Scalar
 from lowering.formula.linear import volume
 from lowering.formula.terms import Kind, Term
@@ -112,34 +112,3 @@ class Output:
     @property
     def byte_range(self) -> tuple[int, int]:
         return self.start * self.width // 8, (self.start + volume(self.axes)) * self.width // 8
-
-
-@dataclass(frozen=True)
-class Formulas:
-    """What one dispatch computes. `touched` has the range of bytes read of each input."""
-
-    inputs: tuple[Input, ...]
-    outputs: tuple[Output, ...]
-    touched: dict[Input, tuple[int, int]]
-    warnings: tuple[Diagnostic, ...] = ()
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return tuple(array.name for array in self.inputs if array in self.touched)
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return tuple(output.buffer.name for output in self.outputs)
-
-    @property
-    def read_ranges(self) -> dict[str, tuple[int, int]]:
-        return {array.name: read for array, read in self.touched.items()}
-
-    @property
-    def write_ranges(self) -> dict[str, tuple[int, int]]:
-        return {output.buffer.name: output.byte_range for output in self.outputs}
-
-    def __str__(self) -> str:
-        from lowering.formula.printing import show_formulas
-
-        return show_formulas(self)

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from lowering.formula.arrays import Array, Computed, Final, Formulas, Mapped, Scattered, State
+from lowering.formula.arrays import Array, Computed, Final, Mapped, Output, Scattered, State
 from lowering.formula.linear import affine, exact_quotient, linear, row_major, shifted
 from lowering.formula.terms import BINDERS, TRUE, Term, by_age, extent, walk
 
@@ -130,15 +130,9 @@ class _Printer:
         self.lines.append(f"{name}[{box}] = {self.show(array.value, define=False)}")
 
 
-def show(term: Term) -> str:
-    printer = _Printer((term,))
-    text = printer.show(term, define=False)
-    return "\n".join([*printer.lines, text])
-
-
-def show_formulas(formulas: Formulas) -> str:
-    printer = _Printer([output.value for output in formulas.outputs])
-    for output in formulas.outputs:
+def show_outputs(outputs: Sequence[Output]) -> str:
+    printer = _Printer([output.value for output in outputs])
+    for output in outputs:
         target = printer.box(output.axes)
         if output.start:
             target += f" at {printer.show(shifted(row_major(output.axes), output.start))}"

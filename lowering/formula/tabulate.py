@@ -10,7 +10,7 @@ import numpy as np
 from lowering.formula.evaluate import Evaluator, grid
 from lowering.formula.index import floor_divide, lookup, modulo
 from lowering.formula.linear import affine, combine, linear, row_major, shifted, volume
-from lowering.formula.logic import all_of, negate
+from lowering.formula.logic import all_of
 from lowering.formula.ranges import Facts, Range, conjuncts
 from lowering.formula.rewrite import transform
 from lowering.formula.terms import FALSE, TRUE, Term, by_age, extent, variable, walk
@@ -121,14 +121,6 @@ def decided(condition: Term, facts: Facts, most_points: int = MOST_POINTS) -> Te
     axes = by_age(variables)
     values = table_of(condition, axes)[table_of(all_of(*usable), axes)]
     return FALSE if not values.any() else TRUE if values.all() else condition
-
-
-def implies(premise: Term, conclusion: Term, facts: Facts) -> bool:
-    given = facts.given(premise)
-    return all(
-        part in given.items or negate(decided(part, given)) is FALSE
-        for part in conjuncts(conclusion)
-    )
 
 
 def fitted(values: np.ndarray, axes: Sequence[Term]) -> Term:

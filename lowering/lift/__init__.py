@@ -1,6 +1,6 @@
 """Lifting: runs a kernel on symbols, and derives a formula for each buffer that it writes."""
 
-from lowering.formula.arrays import Formulas
+from lowering.formula.formulas import Formulas
 from lowering.lift.lifting import lift, smallest_dispatch
 from lowering.lift.places import MissingSize
 

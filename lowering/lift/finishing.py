@@ -10,10 +10,10 @@ from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import opened, rebuild, reduction
 from lowering.formula.tabulate import MOST_POINTS, refitted
 from lowering.formula.terms import FALSE, REAL_ZERO, TRUE, Term, walk
-from lowering.lift.forcing import Forcer
+from lowering.lift.network_forcing import NetworkForcer
 
 
-class Finisher(Forcer):
+class Finisher(NetworkForcer):
     """Expands tuples, drops seeds, decides what tables can, and refits odd addresses."""
 
     def __init__(self) -> None:

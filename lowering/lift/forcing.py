@@ -33,7 +33,12 @@ class Turn:
     guard: Term
     path: Term
     enclosing: tuple[Turn, ...]
+    new_forcer: Callable[[Sequence[Turn]], Forcer]
     is_open: bool = True
+
+    def frozen(self) -> Forcer:
+        """A forcer that leaves what this loop carries, and the loops around it, lazy."""
+        return self.new_forcer((*self.enclosing, self))
 
 
 class NoClosedForm(Exception):
@@ -57,11 +62,9 @@ class Forcer(Simplifier):
     def resolve(self, term: Term, facts: Facts) -> Term:
         return term.attr.resolve(term.args, self, facts) or term
 
-    def resolve_tree(self, term: Term, facts: Facts) -> Term | None:
-        from lowering.lift.networks import register_network_value
-
-        found = register_network_value(term, self, facts)
-        return found and self(found, facts)
+    def shortcut(self, store: Any, reader: Any) -> Term | None:
+        """What a read of a store gives, if there is a better way to find it than forwarding."""
+        return None
 
     def is_frozen(self, turn: Turn) -> bool:
         return turn.is_open or turn in self.frozen

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from grammar.diagnostics import Diagnostic, Unsupported
-from lowering.formula.arrays import Array, Final, Formulas, Input, Mapped, Output, Scattered, State
+from lowering.formula.arrays import Array, Final, Input, Mapped, Output, Scattered, State
 from lowering.formula.domain import normalize
+from lowering.formula.formulas import Formulas
 from lowering.formula.frames import framed
 from lowering.formula.rewrite import Substitution
 from lowering.formula.tabulate import extremes
@@ -16,11 +17,12 @@ from lowering.lift import state as states
 from lowering.lift.accesses import Access, accesses_to, flattened
 from lowering.lift.fallback import Recurrences
 from lowering.lift.finishing import Finisher
-from lowering.lift.forcing import Forcer, NoClosedForm
+from lowering.lift.forcing import NoClosedForm
 from lowering.lift.initial_reads import reads_initial
 from lowering.lift.loops import Loops, Plan
 from lowering.lift.machine import Machine
 from lowering.lift.memory import Memory
+from lowering.lift.network_forcing import NetworkForcer
 from lowering.lift.outputs import cells_of, output_of, reach_of, unpacked
 from lowering.lift.places import Places
 from lowering.lift.races import check_races
@@ -36,7 +38,7 @@ class _Run:
         self.state = states.State(states.Grid(step.dispatch, step.entry.local_size))
         self.places = Places(step, self.state, self._measure)
         self.recurrences = Recurrences(lambda memory: reads_initial(memory, self.state.events))
-        self.forcer, self._last_pass, self._finisher = Forcer(), Forcer(), Finisher()
+        self.forcer, self._last_pass, self._finisher = NetworkForcer(), NetworkForcer(), Finisher()
         self._last_pass.is_last_pass = True
         self._finished: set[Array] = set()
         Machine(step, self.state, self.places, Loops(plan, self.recurrences)).run()
@@ -44,7 +46,7 @@ class _Run:
     def _measure(self, memory: Memory, buffer: Input) -> int:
         if (size := cells_of(buffer)) is not None:
             return size
-        reach = reach_of(accesses_to(memory, self.state.events), buffer, Forcer())
+        reach = reach_of(accesses_to(memory, self.state.events), buffer, NetworkForcer())
         return max(reach[1] + 1, 1) if reach else 1
 
     def formulas(self) -> Formulas:
@@ -148,8 +150,11 @@ def _workgroups_that_store(step: Step, position: int) -> int | None:
             group, count, is_used = run.state.grid.groups[position], 1, False
             for event in flattened(run.state.events):
                 if isinstance(event, Access) and event.value and event.memory.space == "storage":
-                    is_used |= group in event.address.free | event.path.free | event.value.free
-                    reach = extremes(group, run.forcer.no_facts.given(run.forcer(event.path)))
+                    facts = run.forcer.no_facts.given(run.forcer(event.path))
+                    telling = [event.address, *([event.value] if event.is_atomic else [])]
+                    tests = [test for test in facts.ordered if event.is_atomic or not test.is_data]
+                    is_used |= any(group in run.forcer(term).free for term in (*telling, *tests))
+                    reach = extremes(group, facts)
                     count = max(count, reach[1] + 1 if reach else 1)
             return 1 if not is_used else count if count < MOST_WORKGROUPS else None
         except NoClosedForm as failure:

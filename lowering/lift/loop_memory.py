@@ -151,7 +151,7 @@ class Closed(Version):
         if writes is None:
             return None
         writes = [_accumulating(write) for write in writes]
-        forcer = Forcer(turn.enclosing)
+        forcer = turn.new_forcer(turn.enclosing)
         for position, write in enumerate(writes):
             if not write.op and turn.counter not in write.address.free and self._rereads(write):
                 return None
@@ -180,7 +180,7 @@ class Closed(Version):
     def _cell_by_cell(self) -> Version:
         """Each cell as a recurrence of its own, if a turn mixes no two of them."""
         head, turn = self.head, self.head.turn
-        forcer, cell = Forcer((*turn.enclosing, turn)), variable(self.memory.measure())
+        forcer, cell = turn.frozen(), variable(self.memory.measure())
         shared = frozenset(head.scope)
         path = all_of(*(test for test in conjuncts(turn.path) if test.free <= shared))
         inside = all_of(*(test for test in conjuncts(turn.guard) if test.free <= shared))

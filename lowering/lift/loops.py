@@ -23,7 +23,9 @@ from lowering.lift.forcing import Forcer, NoClosedForm, Turn, lazy
 from lowering.lift.loop_memory import Closed, Head
 from lowering.lift.machine import Machine
 from lowering.lift.memory import Contents, Memory
-from lowering.lift.recurrences import Slot, reduced, solve
+from lowering.lift.network_forcing import NetworkForcer
+from lowering.lift.recurrences import Slot, reduced
+from lowering.lift.solving import solve
 from lowering.lift.state import Arrival
 from lowering.lift.statistics import solve_cell
 from lowering.lift.trips import Exit, most_turns, running, turns_within
@@ -235,7 +237,7 @@ class Loops:
         machine.frame.jumps = jumps
         vars(state).update(vars(saved))
 
-        forcer = Forcer()
+        forcer = NetworkForcer()
         facts = forcer.no_facts.given(state.path)
         initial = [
             forcer(x, facts) if step is not None and (x.is_lazy or x.height) else x
@@ -344,7 +346,7 @@ def _summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
     assert shape.turns is not None
     counter, start, facts, events = variable(shape.turns), state.path, state.facts, state.events
     guard = state.decide(substitute(shape.guard, {shape.counter: counter}))
-    turn = Turn(loop, counter, guard, start, state.turns)
+    turn = Turn(loop, counter, guard, start, state.turns, NetworkForcer)
     state.turns, state.path = (*state.turns, turn), all_of(start, guard)
     slots = [Slot(turn, state.context, initial) for initial in shape.initial]
     current = [shape.induction(n, counter) or slot.term for n, slot in enumerate(slots)]

@@ -171,11 +171,8 @@ class Store(Version):
     def read(self, reader: Reader) -> Term:
         if self.rolled() is not self:
             return reader.force(reader.older(self.rolled()))
-        if self.memory.space == "workgroup":
-            from lowering.lift.networks import network_value
-
-            if (found := network_value(self, reader)) is not None:
-                return reader.force(found)
+        if (found := reader.forcer.shortcut(self, reader)) is not None:
+            return reader.force(found)
         named = reader.forcer.once((self, "named", reader.is_result), lambda: self._named(reader))
         return self._forwarded(reader) if named is None else reader.force(reader.place(named))
 

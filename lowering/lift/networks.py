@@ -291,14 +291,12 @@ def past_head(version: Version, term: Term, level: Level, reader: Reader) -> Ver
 
 def network_value(store: Store, reader: Reader) -> Term | None:
     """What `reader` reads as a reduction over lanes, if `store` is the last level of a network."""
-    if not store.write.value.is_lazy:
-        return None
     try:
-        return _single_operation(store, reader)
+        readers, found = Readers(reader), _Walk(reader)
+        found.read(store, readers.pairs)
+        return _reduction_of(found, readers, reader, store.memory.kind)
     except NoNetwork:
-        from lowering.lift.tuple_networks import tuple_network_value
-
-        return tuple_network_value(store, reader)
+        return None
 
 
 def register_network_value(term: Term, forcer: Forcer, facts: Facts) -> Term | None:
@@ -326,12 +324,6 @@ def register_network_value(term: Term, forcer: Forcer, facts: Facts) -> Term | N
         return _reduction_of(found, readers, reader, term.kind)
     except NoNetwork:
         return None
-
-
-def _single_operation(store: Store, reader: Reader) -> Term:
-    readers, found = Readers(reader), _Walk(reader)
-    found.read(store, readers.pairs)
-    return _reduction_of(found, readers, reader, store.memory.kind)
 
 
 def _reduction_of(found: _Walk, readers: Readers, reader: Reader, kind: Kind) -> Term:

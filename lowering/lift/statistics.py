@@ -120,7 +120,7 @@ def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     turn = slot.turn
     if slot.initial.kind != "float":
         return False
-    forcer = Forcer((*turn.enclosing, turn))
+    forcer = turn.frozen()
     inside = forcer.no_facts.given(*facts.ordered, turn.guard)
     following = forcer(slot.following, inside)
     own = forcer(slot.term, inside)

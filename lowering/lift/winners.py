@@ -1,0 +1,119 @@
+"""Values that a loop keeps whenever a running maximum or minimum is beaten: argmax and its kin."""
+
+from __future__ import annotations
+
+import functools
+
+from lowering.formula import monoids
+from lowering.formula.algebra import is_sentinel
+from lowering.formula.linear import coefficient_of, linear, minus, scaled
+from lowering.formula.logic import all_of, less, without
+from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.rewrite import reduction, substitute, transform
+from lowering.formula.scalar import apply, identity, join, select, when_ordered
+from lowering.formula.terms import (
+    FALSE,
+    TRUE,
+    Term,
+    located,
+)
+from lowering.lift.recurrences import Slot, assignment, change_of, mentions, slots_in
+
+
+def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
+    turn = slot.turn
+    assigned = assignment(slot.following, slot.term)
+    if assigned is None or slots_in(assigned[1], turn):
+        return False
+    when, payload = assigned
+    if (leader := _implied_leader(slot, when, payload)) is not None:
+        slots = [leader]
+        when = apply(
+            when.op, *(leader.term if mentions(arg, slot.term) else arg for arg in when.args)
+        )
+    for leader in (o for o in slots if o.op in ("max", "min") and o.initial.kind == "float"):
+        contest = all_of(*(test for test in conjuncts(when) if slots_in(test, turn)))
+        entered = without(when, contest)
+        change = change_of(leader.following, leader.term, leader.op)
+        assert change is not None
+        value = change.args[1] if change.op == "select" and change.args[0] is entered else change
+        if select(entered, value, identity(leader.op, value.kind)) is not change:
+            continue
+        direction = _tie_rule(contest, leader, value, slot, payload)
+        if direction:
+            slot.settle(
+                functools.partial(_winner, slot, leader, entered, value, payload, direction, facts)
+            )
+            return True
+    return False
+
+
+def _implied_leader(slot: Slot, when: Term, payload: Term) -> Slot | None:
+    """`if (x[i] > x[best]) { best = i; }` keeps the running maximum without a variable for it."""
+    if when.op not in ("lt", "le") or slots_in(when, slot.turn) != [slot]:
+        return None
+    for op, (held, rival) in (("max", when.args), ("min", when.args[::-1])):
+        seed = transform(held, {slot.term: slot.initial}.get)
+        if (
+            transform(held, {slot.term: payload}.get) is rival
+            and slot.turn.counter not in seed.free
+        ):
+            leader = Slot(slot.turn, slot.scope, seed, op=op)
+            leader.following = apply(op, leader.term, rival)
+            return leader
+    return None
+
+
+def _tie_rule(contest: Term, leader: Slot, value: Term, slot: Slot, payload: Term) -> int:
+    """1 if the first of equal values wins, -1 if the last does, 0 for any other contest."""
+    beaten, beating = (leader.term, value) if leader.op == "max" else (value, leader.term)
+    if (when_ordered(contest, beaten, beating), when_ordered(contest, beating, beaten)) != (
+        TRUE,
+        FALSE,
+    ):
+        return 0
+    on_tie = when_ordered(contest, beaten, beating, is_tie=True)
+    if on_tie.op == "const":
+        return -1 if on_tie is TRUE else 1
+    # `index < best index` never holds for a later index, if they rise.
+    rises = payload.kind == "int" and coefficient_of(payload, slot.turn.counter) > 0
+    is_lower = rises and _without_wraps(on_tie) is less(payload, slot.term)
+    return int(is_lower and is_sentinel(leader.initial, leader.op))
+
+
+def _without_wraps(test: Term) -> Term:
+    return transform(test, lambda term: term.args[0] if term.op == "wrap" else None)
+
+
+def _winner(
+    slot: Slot,
+    leader: Slot,
+    entered: Term,
+    value: Term,
+    payload: Term,
+    direction: int,
+    facts: Facts,
+    guard: Term,
+) -> Term:
+    counter, guard = slot.turn.counter, all_of(guard, entered)
+    seed = leader.initial
+    if leader.op == "min":
+        seed, value = apply("neg", seed), apply("neg", value)
+    slope = coefficient_of(payload, counter) if payload.kind == "int" else 0
+    is_index = slope != 0 and not any(
+        counter in a.free for a in linear(payload)[1] if a is not counter
+    )
+    sign = direction * (1 if slope > 0 else -1) if is_index else direction
+    rank = scaled(payload if is_index else counter, sign)
+    best = reduction("best", (counter,), guard, monoids.state("best", value, rank))
+    if is_index:
+        seed_rank = scaled(slot.initial, sign)
+        low, high = facts.bounds(minus(rank, seed_rank))
+        if is_sentinel(seed) or (low >= 0 if direction > 0 else high <= 0):
+            seeded = join("best", monoids.state("best", seed, seed_rank), best)
+            return scaled(located(monoids.part("best", 1, seeded), slot.turn.loop.span), sign)
+    winner = scaled(monoids.part("best", 1, best), sign)
+    kept = winner if is_index else substitute(payload, {counter: winner})
+    return select(
+        apply("lt" if direction > 0 else "le", seed, monoids.greatest(best)), kept, slot.initial
+    )
