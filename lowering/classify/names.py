@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from lowering.formula.algebra import addends, factors, product, total
+from lowering.formula.algebra import addends, factors, is_finite, product, total
 from lowering.formula.counting import is_never_empty
 from lowering.formula.index import coordinates
 from lowering.formula.linear import row_major, volume
@@ -194,18 +194,3 @@ def _as_mean(term: Term) -> Term:
             if args[0] is TRUE and math.isclose(coefficient * volume(axes), 1, rel_tol=2e-7):
                 return located(node("reduce", ("mean", axes), args, "float"), above[0].span)
     return term
-
-
-def is_finite(term: Term) -> bool:
-    """Is the term finite at every index, also where the kernel would not have computed it?"""
-    if term.op in ("load", "const", "to_float", "tanh", "sin", "cos", "sign", "table", "softmax"):
-        return term.op in ("load", "to_float", "table") or all(
-            map(is_finite, term.args[1:2] if term.op == "softmax" else term.args)
-        )
-    if term.op in ("select", "reduce"):
-        return all(map(is_finite, term.args[1:]))
-    if term.op == "divide":
-        return term.args[1].op == "const" and is_finite(term.args[0])
-    return term.op in ("add", "mul", "neg", "abs", "min", "max", "floor", "round") and all(
-        map(is_finite, term.args)
-    )

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 from lowering.classify.convolutions import convolution
 from lowering.classify.labelled import Labelled
 from lowering.classify.matmuls import matmul
-from lowering.classify.names import is_finite
 from lowering.classify.pools import average_pool
 from lowering.classify.scans import prefix_sum
 from lowering.classify.scatters import scatter_sum
 from lowering.classify.transposed import transposed_convolution
-from lowering.formula.algebra import factors, product
+from lowering.formula.algebra import factors, is_finite, product
 from lowering.formula.counting import is_never_empty
 from lowering.formula.linear import volume
 from lowering.formula.logic import all_of

@@ -9,9 +9,14 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from lowering.formula.scalar import apply
-from lowering.formula.terms import REAL_ONE, REAL_ZERO, Term, located, real
+from lowering.formula.terms import REAL_ONE, REAL_ZERO, Term, located, real, walk
 
 SENTINEL = float(np.float32(1e30))
+_BOUNDED = ("load", "const", "to_float", "table")
+_FINITE_OPS = (
+    "add", "mul", "neg", "abs", "min", "max", "floor", "round", "sign", "tanh", "sin", "cos",
+    "select", "reduce", "softmax",
+)  # fmt: skip
 
 
 def is_sentinel(term: Term, op: str = "max") -> bool:
@@ -96,3 +101,16 @@ def total(offset: float, weights: dict[Term, float]) -> Term:
     for atom, weight in weights.items():
         result = _joined("add", result, product(weight, (atom,)))
     return _joined("add", result, real(offset))
+
+
+def is_finite(term: Term) -> bool:
+    """Is the term finite at every index, also where the kernel would not have computed it?"""
+
+    def leads_on(part: Term) -> bool:
+        return part.kind == "float" and part.op not in _BOUNDED
+
+    for part in walk(term, into=leads_on):
+        is_scaling = part.op == "divide" and part.args[1].op == "const" and part.args[1].attr != 0
+        if leads_on(part) and part.op not in _FINITE_OPS and not is_scaling:
+            return False
+    return True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from lowering.formula import monoids
-from lowering.formula.algebra import addends, factors, is_sentinel, product, total
+from lowering.formula.algebra import addends, factors, is_finite, is_sentinel, product, total
 from lowering.formula.linear import linear, scaled
 from lowering.formula.logic import all_of, negate, without
 from lowering.formula.ranges import Facts, conjuncts
@@ -103,7 +103,11 @@ class Splitter:
         coefficient, above, below = factors(piece.body)
         piece = replace(piece, weight=piece.weight * coefficient)
         above = _with_cancelled_exponents(above)
-        piece = replace(piece, guard=without(piece.guard, all_of(*map(_is_nonzero, above))))
+        if piece.guard.is_data and not below:
+            skips = (
+                _is_nonzero(f) for f in above if all(is_finite(o) for o in above if o is not f)
+            )
+            piece = replace(piece, guard=without(piece.guard, all_of(*skips)))
         for position, factor in enumerate(above):
             others = above[:position] + above[position + 1 :]
             if found := self._guarded(factor):

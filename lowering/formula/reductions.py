@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from lowering.formula.algebra import factors, product
+from lowering.formula.algebra import factors, is_finite, product
 from lowering.formula.counting import interval
 from lowering.formula.domain import index_forms, normalize, split_guard
 from lowering.formula.evaluate import fold
@@ -137,7 +137,8 @@ class Normalizer:
                 piece = replace(piece, guard=span.rest, body=multiply(body, span.size))
             else:
                 times = apply("to_float", span.size)
-                piece = replace(piece, guard=span.rest, body=apply("mul", body, times))
+                guard = span.rest if is_finite(body) else all_of(span.rest, span.is_occupied)
+                piece = replace(piece, guard=guard, body=apply("mul", body, times))
         return piece
 
     def _merged(self, pieces: list[Piece]) -> list[Piece]:
