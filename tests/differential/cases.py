@@ -56,7 +56,7 @@ class Draft:
         self.rng = rng
         self.buffers, self.params, self.dynamic, self.declarations = {}, {}, {}, {}
         self.uses_uniform = rng.random() < 0.5
-        self.kept, self._names = [], 0
+        self._names = 0
 
     def name(self, stem):
         self._names += 1
@@ -95,8 +95,7 @@ class Draft:
         def some(names, chance):
             return tuple(name for name in names if varies_launch and rng.random() < chance)
 
-        outputs = [name for name in buffers if buffers[name].writable and name not in self.kept]
-        inout = (*self.kept, *some(outputs, 0.3))
+        inout = some((name for name in buffers if buffers[name].writable), 0.3)
         constants = some((name for name in buffers if not buffers[name].writable), 0.15)
         arrays = {
             name: _contents(numbers, buffer, buffer.is_read or name in inout)

@@ -71,7 +71,7 @@ def find_fault(case, *, on_gpu=True):
             return Fault("executor", difference)
     try:
         with _time_limit():
-            return _model_fault(case, expected)
+            return _model_fault(case, outcome)
     except OutOfTime:
         return Fault("hang", f"over {CPU_SECONDS} s")
     except InterpreterError as error:
@@ -85,9 +85,13 @@ def find_fault(case, *, on_gpu=True):
         return Fault("crash", f"{type(error).__name__} in {place.name}: {str(error)[:200]}")
 
 
-def _model_fault(case, expected):
+def _model_fault(case, outcome):
     model = compiled(case)
-    if difference := _difference(case, expected, model_results(case, model)):
+    # Unwritten cells are zero in a buffer that the model neither takes nor was told to keep.
+    kept = {*read(model).graph.inputs, *case.inout}
+    before = {name: raw(values) * (name in kept) for name, values in case.arrays.items()}
+    expected = {name: outcome.contents(name, contents) for name, contents in before.items()}
+    if difference := _difference(case, expected, _results(case, model, before)):
         return Fault("wrong", difference)
     if case.plain and (ops := ops_of(model)) != (plain := ops_of(compiled(case.plain))):
         return Fault("ops", f"{' '.join(ops)}, but plainly {' '.join(plain)}")
@@ -112,9 +116,8 @@ def ops_of(model):
     return sorted(op.kind for op in read(model).graph.ops if op.kind != "RESHAPE")
 
 
-def model_results(case, model):
+def _results(case, model, before):
     """The bytes of every buffer after the model has run."""
-    before = {name: raw(values) for name, values in case.arrays.items()}
     given = before | {name: raw(np.uint32([case.params[name]])) for name in case.dynamic}
     with Session(model, timeout=6 * CPU_SECONDS) as session:
         feeds = {}

@@ -38,8 +38,6 @@ def memory_kernel(rng):
     draft, kind, length = scope.draft, rng.choice(KINDS), rng.choice([1, 2, 3, 4, 5, 8, 12])
     owner = _flat(draft, scope.indices)
     draft.buffer("rows", WGSL_TYPES[kind], owner.extent * length, writable=True, is_read=True)
-    # The model starts from zeros in the cells that the kernel only writes, unless told otherwise.
-    draft.kept.append("rows")
     scope = scope.having(arrays=[Row(kind, "rows", length, start=f"{owner.text} * {length}u + ")])
     if rng.random() < 0.4:
         lines.append(f"var carried = {WGSL_TYPES[kind]}(1);")
