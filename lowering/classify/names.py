@@ -27,6 +27,8 @@ from lowering.formula.terms import (
     variable,
 )
 
+_MOST_DATA_FACTS = 3
+
 
 class Namer:
     def __init__(self, simplify: Simplifier) -> None:
@@ -37,6 +39,8 @@ class Namer:
         if not term.is_data or term.op == "load" and not term.args[0].height:
             return term
         facts = facts.about(term)
+        if len(facts.items) > _MOST_DATA_FACTS:  # or a chain of selects would explode
+            facts = facts.none().given(*(fact for fact in facts.ordered if fact.op == "ge0"))
         if (term, facts) not in self._done:
             found = self._softmax(term, facts) or self._log_softmax(term, facts)
             self._done[term, facts] = located(

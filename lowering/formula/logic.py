@@ -88,6 +88,12 @@ def in_range(term: Term, size: int, facts: Facts | None = None) -> Term:
 
 
 def negate(condition: Term) -> Term:
+    if condition.negation is None:
+        condition.negation = _negated(condition)
+    return condition.negation
+
+
+def _negated(condition: Term) -> Term:
     match condition.op:
         case "const":
             return boolean(not condition.attr)

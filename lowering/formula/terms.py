@@ -48,15 +48,17 @@ class Term:
 
     __slots__ = (
         "op", "attr", "args", "kind", "serial", "free", "is_data", "is_lazy", "height",
-        "span", "range", "skeleton", "opened", "__weakref__",
+        "span", "range", "skeleton", "opened", "negation", "__weakref__",
     )  # fmt: skip
 
     def __init__(self, op: str, attr: Any, args: tuple[Term, ...], kind: Kind) -> None:
         self.op, self.attr, self.args, self.kind = op, attr, args, kind
         self.serial: int = next(_serials)
         self.span: Span | None = None
+        # Caches, which the modules that know how fill in.
         self.range: tuple[int, int] | None = None
         self.skeleton: int | None = None
+        self.negation: Term | None = None
         self.opened: tuple[tuple[Term, ...], tuple[Term, ...]] | None = None
         free, is_data, is_lazy, height = _NO_VARIABLES, op in _DATA_SOURCES, op == "lazy", 0
         for arg in args:
