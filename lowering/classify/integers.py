@@ -229,15 +229,28 @@ def _floor_divide(lowerer: Lowerer, dividend: Term, divisor: int) -> Labelled:
     whole = bounds(dividend)[0] // divisor
     natural = shifted(dividend, -whole * divisor)
     if not within(bounds(natural), UINT32):
-        raise Unsupported(
-            "unrecognized pattern: a division that may need more than 32 bits", dividend.span
-        )
+        return lowerer.value(_divided_in_parts(dividend, divisor))
     if divisor & divisor - 1:
         return lowerer.value(shifted(_unsigned_quotient(natural, integer(divisor)), whole))
     shift = divisor.bit_length() - 1
     return lowerer.value(
         shifted(node("field", (32 - shift, False), (natural, integer(shift)), "int"), whole)
     )
+
+
+def _divided_in_parts(dividend: Term, divisor: int) -> Term:
+    """A sum that outgrows 32 bits: each atom is divided alone, and then their remainders."""
+    offset, coefficients = linear(dividend)
+    whole, rest = integer(offset // divisor), integer(offset % divisor)
+    for atom, k in coefficients.items():
+        quotient = node("div", divisor, (atom,), "int")
+        whole = combine(0, ((whole, 1), (atom, k // divisor), (quotient, k % divisor)))
+        rest = combine(0, ((rest, 1), (atom, k % divisor), (quotient, -divisor * (k % divisor))))
+    if dividend.op != "lin" or not within(bounds(rest), UINT32):
+        raise Unsupported(
+            "unrecognized pattern: a division that may need more than 32 bits", dividend.span
+        )
+    return plus(whole, node("div", divisor, (rest,), "int"))
 
 
 def _unsigned_quotient(dividend: Term, divisor: Term) -> Term:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from grammar import ir
 from lowering.formula.arrays import Final, Recurrence, State
+from lowering.formula.contexts import definition, loads_in
 from lowering.formula.linear import plus, row_major, scaled, shifted, volume
 from lowering.formula.logic import all_of, less
+from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import reduction, substitute
 from lowering.formula.scalar import select
 from lowering.formula.terms import TRUE, ZERO, Kind, Term, constant, integer, variable
@@ -29,10 +31,19 @@ class Recurrences:
     def __init__(self, reads_initial: Callable[[Memory], bool]) -> None:
         self._reads_initial = reads_initial
         self._unfinished: list[Callable[[], None]] = []
+        self._enclosed: dict[Recurrence, NoClosedForm] = {}
 
     def finish(self) -> None:
         for complete in self._unfinished:
             complete()
+
+    def require_independent_turns(self, roots: Iterable[tuple[Term, Facts]]) -> None:
+        """A recurrence runs for all turns of a closed loop at once, so none may feed the next."""
+        for final in _finals(roots) if self._enclosed else ():
+            loop = final.state.loop
+            own = ((term, Facts()) for term, _ in definition(final))
+            if loop in self._enclosed and any(other.state.loop is loop for other in _finals(own)):
+                raise self._enclosed[loop]
 
     def __call__(self, machine: Machine, loop: ir.Loop, shape: Shape, why: NoClosedForm) -> None:
         state = machine.state
@@ -43,6 +54,8 @@ class Recurrences:
             state.path,
             state.context,
         )
+        if state.turns:
+            self._enclosed[recurrence] = NoClosedForm(state.turns[-1].loop, why.key, why.reason)
         most = shape.turns or _UNBOUNDED_TURNS
         counter = _Carried(recurrence, "turn", "int", (), (0, most))
         counter.define(ZERO, shifted(counter.current, 1))
@@ -95,6 +108,11 @@ class Recurrences:
         cell = variable(before.memory.measure())
         array.axes = (*array.axes, cell)
         array.define(before.at(cell, not self._reads_initial(before.memory)), after.at(cell))
+
+
+def _finals(roots: Iterable[tuple[Term, Facts]]) -> list[Final]:
+    arrays = dict.fromkeys(load.attr.array for load, _ in loads_in(roots))
+    return [array for array in arrays if isinstance(array, Final)]
 
 
 class _Carried:

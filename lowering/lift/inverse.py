@@ -10,12 +10,21 @@ import numpy as np
 from lowering.formula.dimensions import Dimension, dimensions
 from lowering.formula.domain import normalize
 from lowering.formula.index import floor_divide, lookup, modulo
-from lowering.formula.linear import affine, combine, linear, minus, scaled, shifted, volume
-from lowering.formula.logic import all_of, at_least_zero, equal, in_range, is_zero, without
+from lowering.formula.linear import (
+    affine,
+    combine,
+    linear,
+    minus,
+    row_major,
+    scaled,
+    shifted,
+    volume,
+)
+from lowering.formula.logic import all_of, at_least_zero, equal, in_range, is_zero, less, without
 from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import Substitution, substitute
+from lowering.formula.rewrite import Substitution, reduction, substitute
 from lowering.formula.tabulate import table_of
-from lowering.formula.terms import FALSE, Term, extent, variable
+from lowering.formula.terms import FALSE, TRUE, Term, extent, variable
 
 _MOST_TABLE_CELLS = 1 << 23
 
@@ -42,11 +51,16 @@ def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: 
         return Inverse(FALSE, {})
     own = frozenset(domain.axes)
     offset, coefficients = linear(Substitution(domain.mapping)(address))
-    moving = {a: k for a, k in coefficients.items() if not own.isdisjoint(a.free) or _is_limited(a)}
+    inside = facts.given(domain.guard)
+    moving = {
+        a: k
+        for a, k in coefficients.items()
+        if not own.isdisjoint(a.free) or _is_position(a, inside)
+    }
     rest = minus(cell, affine(0, {a: k for a, k in coefficients.items() if a not in moving}))
-    found = dimensions(moving, facts.given(domain.guard))
+    found = dimensions(moving, inside)
     solved: dict[Term, Term] = {}
-    tests, overlaps = [], False
+    tests = []
     for position, dimension in enumerate(found):
         # The constant is split apart from the cell, or `out[2p + 1]` would fill up with divisions.
         inner = found[position + 1 :]
@@ -58,7 +72,6 @@ def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: 
         own_offset = (offset + low - start) // dimension.unit
         rest, offset = modulo(rest, dimension.unit), start - low
         tests.append(_solve(dimension, shifted(digit, -own_offset), own, solved))
-        overlaps |= dimension.index not in solved and scaled(dimension.index, -1) not in solved
     tests.append(is_zero(shifted(rest, -offset)))
     # A reader may have the same ids as the writer, so the axes that stay get new names.
     loose = {axis: variable(extent(axis)) for axis in domain.axes if axis not in solved}
@@ -68,16 +81,14 @@ def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: 
         writer={axis: apply(value) for axis, value in domain.mapping.items()},
         loose=tuple(loose.values()),
         units=tuple(dimension.unit for dimension in found),
-        overlaps=overlaps and not _only_limited_besides(moving, solved),
+        overlaps=any(atom not in solved and not own.isdisjoint(atom.free) for atom in moving),
     )
 
 
-def _is_limited(atom: Term) -> bool:
-    return atom.op == "load" and atom.attr.array.limits is not None
-
-
-def _only_limited_besides(moving: dict[Term, int], solved: dict[Term, Term]) -> bool:
-    return all(atom in solved or _is_limited(atom) and not atom.free for atom in moving)
+def _is_position(atom: Term, facts: Facts) -> bool:
+    """A run-time scalar with a short range, which can be a digit of its own."""
+    low, high = facts.bounds(atom)
+    return atom.is_data and not atom.free and high - low < _MOST_TABLE_CELLS
 
 
 def _solve(
@@ -123,3 +134,20 @@ def invert_on_table(axes: Sequence[Term], guard: Term, address: Term, cell: Term
     writer = {axis: lookup(column, index) for axis, column in zip(axes, columns, strict=True)}
     written = at_least_zero(lookup(np.minimum(last, 0), index))
     return Inverse(all_of(in_range(index, size), written, Substitution(writer)(dynamic)), writer)
+
+
+def overwritten(turns: Sequence[Term], guard: Term, address: Term, stores: int) -> Term:
+    """Does the same invocation store to the same cell again, at a later point of `turns`?
+
+    Where there are too many pairs of stores to compare, indices from data are promised to differ.
+    """
+    digits = {dimension.index for dimension in dimensions(linear(address)[1], Facts())}
+    free = [axis for axis in turns if axis not in digits]
+    if not free or address.is_data and stores * volume(free) > _MOST_TABLE_CELLS:
+        return FALSE
+    others = [variable(extent(axis)) for axis in free]
+    later = Substitution(dict(zip(free, others, strict=True)))
+    is_later = less(row_major(free), row_major(others))
+    return reduction(
+        "or", others, all_of(is_later, later(guard), equal(later(address), address)), TRUE
+    )

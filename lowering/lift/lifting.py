@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from grammar.diagnostics import Diagnostic, Unsupported
 from lowering.formula.arrays import Array, Final, Input, Mapped, Output, Scattered, State
@@ -10,6 +13,7 @@ from lowering.formula.domain import normalize
 from lowering.formula.formulas import Formulas
 from lowering.formula.frames import framed
 from lowering.formula.rewrite import Substitution
+from lowering.formula.simplify import TooMuchWork
 from lowering.formula.tabulate import extremes
 from lowering.formula.terms import Term, walk
 from lowering.launch.step import Step
@@ -29,6 +33,8 @@ from lowering.lift.races import check_races
 from lowering.lift.reach import touched
 
 MOST_WORKGROUPS = 65_535
+_MOST_STEPS_WHEN_UNROLLED = 12_000  # past it, a WHILE is the smaller model too
+Result = TypeVar("Result")
 
 
 class _Run:
@@ -40,6 +46,9 @@ class _Run:
         self.recurrences = Recurrences(lambda memory: reads_initial(memory, self.state.events))
         self.forcer, self._last_pass, self._finisher = NetworkForcer(), NetworkForcer(), Finisher()
         self._last_pass.is_last_pass = True
+        if plan.recurrent:
+            for forcer in (self.forcer, self._last_pass, self._finisher):
+                forcer.most_steps = _MOST_STEPS_WHEN_UNROLLED
         self._finished: set[Array] = set()
         Machine(step, self.state, self.places, Loops(plan, self.recurrences)).run()
 
@@ -62,7 +71,8 @@ class _Run:
                 axes, value = self._settled(found[0].axes, found[0].value)
                 outputs.append(unpacked(replace(found[0], axes=axes, value=value), self._finisher))
                 warnings += found[1]
-        roots = ((output.value, self._finisher.no_facts) for output in outputs)
+        roots = [(output.value, self._finisher.no_facts) for output in outputs]
+        self.recurrences.require_independent_turns(roots)
         return Formulas(tuple(self.places.inputs), tuple(outputs), touched(roots), tuple(warnings))
 
     def _settled(self, axes: tuple[Term, ...], value: Term) -> tuple[tuple[Term, ...], Term]:
@@ -108,14 +118,7 @@ class _Run:
 
 
 def lift(step: Step) -> Formulas:
-    """A loop that turns out to have no closed form is noted, and the lift starts again."""
-    plan = Plan()
-    while True:
-        try:
-            formulas = _Run(step, plan).formulas()
-            break
-        except NoClosedForm as failure:
-            _demote(plan, failure)
+    formulas = _attempted(step, _Run.formulas)
     if not formulas.outputs:
         message = "unrecognized pattern: the kernel stores nothing to a storage buffer"
         raise Unsupported(
@@ -124,38 +127,43 @@ def lift(step: Step) -> Formulas:
     return formulas
 
 
-def _demote(plan: Plan, failure: NoClosedForm) -> None:
-    if failure.loop in plan.generic:
-        raise Unsupported(f"unrecognized pattern: {failure.reason}", failure.loop.span)
-    plan.demote(failure)
+def _attempted(step: Step, finish: Callable[[_Run], Result]) -> Result:
+    """A loop that turns out to have no closed form is noted, and the lift starts again."""
+    plan = Plan()
+    while True:
+        try:
+            return finish(_Run(step, plan))
+        except NoClosedForm as failure:
+            if failure.loop in plan.generic:
+                message = f"unrecognized pattern: {failure.reason}"
+                raise Unsupported(message, failure.loop.span) from None
+            plan.demote(failure)
+        except TooMuchWork:
+            if not plan.recurrent:
+                raise
+            plan.generic.update(plan.recurrent)
+            plan.recurrent.clear()
 
 
 def smallest_dispatch(step: Step) -> tuple[int | None, int | None, int | None]:
     """The workgroups along each axis that its guards let store: None if any number would."""
-    counts: list[int | None] = []
+    counts: list[int | None] = [1, 1, 1]
     for position in range(3):
         # One axis at a time, so that ids folded from two axes do not overflow.
-        dispatch = tuple(
-            MOST_WORKGROUPS if n == position else (counts[n:] or [1])[0] or 1 for n in range(3)
-        )
-        counts.append(_workgroups_that_store(replace(step, dispatch=dispatch), position))  # type: ignore[arg-type]
+        x, y, z = (MOST_WORKGROUPS if n == position else counts[n] or 1 for n in range(3))
+        count = functools.partial(_workgroups_that_store, position)
+        counts[position] = _attempted(replace(step, dispatch=(x, y, z)), count)
     return counts[0], counts[1], counts[2]
 
 
-def _workgroups_that_store(step: Step, position: int) -> int | None:
-    plan = Plan()
-    while True:
-        try:
-            run = _Run(step, plan)
-            group, count, is_used = run.state.grid.groups[position], 1, False
-            for event in flattened(run.state.events):
-                if isinstance(event, Access) and event.value and event.memory.space == "storage":
-                    facts = run.forcer.no_facts.given(run.forcer(event.path))
-                    telling = [event.address, *([event.value] if event.is_atomic else [])]
-                    tests = [test for test in facts.ordered if event.is_atomic or not test.is_data]
-                    is_used |= any(group in run.forcer(term).free for term in (*telling, *tests))
-                    reach = extremes(group, facts)
-                    count = max(count, reach[1] + 1 if reach else 1)
-            return 1 if not is_used else count if count < MOST_WORKGROUPS else None
-        except NoClosedForm as failure:
-            _demote(plan, failure)
+def _workgroups_that_store(position: int, run: _Run) -> int | None:
+    group, count, is_used = run.state.grid.groups[position], 1, False
+    for event in flattened(run.state.events):
+        if isinstance(event, Access) and event.value and event.memory.space == "storage":
+            facts = run.forcer.no_facts.given(run.forcer(event.path))
+            telling = [event.address, *([event.value] if event.is_atomic else [])]
+            tests = [test for test in facts.ordered if event.is_atomic or not test.is_data]
+            is_used |= any(group in run.forcer(term).free for term in (*telling, *tests))
+            reach = extremes(group, facts)
+            count = max(count, reach[1] + 1 if reach else 1)
+    return 1 if not is_used else count if count < MOST_WORKGROUPS else None

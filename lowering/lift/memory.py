@@ -16,11 +16,11 @@ from grammar.diagnostics import Span
 from lowering.formula import bits
 from lowering.formula.arrays import Array, Mapped, Scattered
 from lowering.formula.linear import combine, linear, minus, row_major, scaled, volume
-from lowering.formula.logic import less
+from lowering.formula.logic import all_of, in_range, less, negate
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import Substitution, reduction, substitute
 from lowering.formula.scalar import join, select
-from lowering.formula.tabulate import refitted
+from lowering.formula.tabulate import extremes, refitted
 from lowering.formula.templates import Pattern, pattern_of, roll
 from lowering.formula.terms import (
     FALSE,
@@ -36,7 +36,7 @@ from lowering.formula.terms import (
     walk,
 )
 from lowering.lift.forcing import Forcer, lazy
-from lowering.lift.inverse import Inverse, invert, invert_on_table
+from lowering.lift.inverse import Inverse, invert, invert_on_table, overwritten
 
 _MOST_INLINED_LOADS = 12
 
@@ -160,7 +160,21 @@ class Store(Version):
     def place(self, forcer: Forcer) -> tuple[Term, Term]:
         """The guard and the address, forced."""
         guard = forcer(self.write.guard)
-        return guard, forcer(self.write.address, forcer.no_facts.given(guard))
+        address = forcer(self.write.address, forcer.no_facts.given(guard))
+        return all_of(guard, self._promised(guard, address, forcer)), address
+
+    def _promised(self, guard: Term, address: Term, forcer: Forcer) -> Term:
+        """A position read from a buffer is promised to keep all of the stores inside this one."""
+        positions = [(atom, k) for atom, k in linear(address)[1].items() if atom.is_data]
+        if self.memory.space != "storage" or guard.is_data or len(positions) != 1:
+            return TRUE
+        ((position, k),) = positions
+        if position.op != "load" or position.free or position.attr.array.limits or k < 0:
+            return TRUE
+        reach = extremes(combine(0, ((address, 1), (position, -k))), forcer.no_facts.given(guard))
+        return (
+            in_range(position, (self.memory.measure() - 1 - reach[1]) // k + 1) if reach else TRUE
+        )
 
     def inverse(self, forcer: Forcer) -> Inverse:
         def solve() -> Inverse:
@@ -245,6 +259,8 @@ class Store(Version):
         instance = scaled(row_major(self.scope), length)
         used = guard.free | address.free | value.free
         axes = (*self.scope, *(axis for axis in write.axes if axis in used))
+        turns = [axis for axis in write.axes if axis in used and axis not in memory.sharers]
+        guard = all_of(guard, negate(overwritten(turns, guard, address, volume(axes))))
         target = combine(0, ((instance, 1), (address, 1)))
         array = Scattered(
             memory.name,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from grammar.diagnostics import UndefinedResult
 from lowering.formula.arrays import Input
@@ -18,7 +18,7 @@ from lowering.lift.places import MissingSize
 _LARGEST_INFERRED_BYTES = 1 << 30
 
 
-def touched(roots: Iterator[tuple[Term, Facts]]) -> dict[Input, Range]:
+def touched(roots: Iterable[tuple[Term, Facts]]) -> dict[Input, Range]:
     """The bytes of each input, from the first to the last that may be read."""
     found: dict[Input, Range] = {}
     for load, facts in loads_in(roots):
