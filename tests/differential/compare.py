@@ -31,7 +31,7 @@ GENERATORS = [
     lambda rng: rng.choice([idioms.row_kernel, idioms.tiled_kernel, kernels.workgroup_kernel])(rng),
     spellings.respelled_kernel,
 ]
-CPU_SECONDS = 10
+CPU_SECONDS = 5
 TOLERANCE = 1e-4
 
 
@@ -119,7 +119,7 @@ def ops_of(model):
 def _results(case, model, before):
     """The bytes of every buffer after the model has run."""
     given = before | {name: raw(np.uint32([case.params[name]])) for name in case.dynamic}
-    with Session(model, timeout=6 * CPU_SECONDS) as session:
+    with Session(model, timeout=12 * CPU_SECONDS) as session:
         feeds = {}
         for name, port in session.signature().inputs.items():
             size = int(np.prod(port.shape)) * np.dtype(port.dtype).itemsize
