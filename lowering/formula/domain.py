@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -159,14 +160,22 @@ def _fuse(domain: Domain, forms: list[Term], keep_order: bool, fuse_all: bool) -
         itertools.pairwise(domain.axes) if keep_order else itertools.permutations(domain.axes, 2)
     )
     for outer, inner in pairs:
-        size = extent(inner)
-        if strides[outer] != [size * k for k in strides[inner]]:
+        size, is_tied = extent(inner), any(outer in tie and inner in tie for tie in ties)
+        if not (fuse_all or is_tied) or not keep_order and not any(strides[inner]):
             continue
-        if not keep_order and not any(strides[inner]):
-            continue
-        if fuse_all or any(outer in tie and inner in tie for tie in ties):
+        agree = [
+            mine == size * theirs
+            for mine, theirs in zip(strides[outer], strides[inner], strict=True)
+        ]
+        if all(agree) or is_tied and any(map(operator.and_, agree, map(bool, strides[inner]))):
             both = variable(extent(outer) * size)
-            return _Change({outer: floor_divide(both, size), inner: modulo(both, size)}, (both,))
+            change = _Change({outer: floor_divide(both, size), inner: modulo(both, size)}, (both,))
+            # `id / 128` forgets the lane if there are 64, and gets it back here.
+            after = map(Substitution(change.values), forms)
+            if all(agree) or len(_divisions(after, (both,))) <= len(
+                _divisions(forms, (outer, inner))
+            ):
+                return change
     return None
 
 

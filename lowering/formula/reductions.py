@@ -12,8 +12,8 @@ from lowering.formula.counting import interval
 from lowering.formula.domain import index_forms, normalize, split_guard
 from lowering.formula.evaluate import fold
 from lowering.formula.index import multiply
-from lowering.formula.linear import coefficient_of, combine, linear, volume
-from lowering.formula.logic import all_of
+from lowering.formula.linear import coefficient_of, combine, linear, minus, volume
+from lowering.formula.logic import all_of, in_range
 from lowering.formula.pieces import Piece, Simplify, Splitter
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, substitute
@@ -31,11 +31,13 @@ from lowering.formula.terms import (
     constant,
     extent,
     located,
+    variable,
     walk,
 )
 
 _IDEMPOTENT = ("min", "max", "and", "or", "bit_and", "bit_or", "best")
 _FEWEST_TERMS_TO_ROLL = 3
+_LONGEST_BAND = 2048  # past it, the whole square of scores costs too much
 
 
 class Normalizer:
@@ -82,7 +84,7 @@ class Normalizer:
     def _tidied(self, pieces: Iterable[Piece]) -> list[Piece]:
         tidy = []
         for piece in pieces:
-            piece = _ascending(piece)
+            piece = _anchored(_ascending(piece), self._facts)
             domain = normalize(piece.axes, piece.guard, (piece.body,), self._facts)
             changed = domain.axes != piece.axes
             piece = self._simplified(
@@ -320,3 +322,28 @@ def _taps_and_body(op: str, piece: Piece) -> tuple[Term, Term]:
     return product(1, taps), located(
         product(coefficient, [f for f in above if f not in taps], below), piece.body.span
     )
+
+
+def _anchored(piece: Piece, facts: Facts) -> Piece:
+    """A run from i to a fixed end, or a band of attention, is counted from the array's start."""
+    if len(piece.axes) != 1:
+        return piece
+    (axis,) = piece.axes
+    addresses = [t.args[0] for t in walk(piece.body) if t.op == "load" and axis in t.free]
+    for test in (test for test in conjuncts(piece.guard) if test.op == "ge0"):
+        coefficients = linear(test.args[0])[1]
+        k = coefficients.pop(axis, 0)
+        if list(coefficients.values()) != [k] or (start := next(iter(coefficients))).op != "var":
+            continue
+        if not addresses or any(
+            coefficient_of(a, axis) != coefficient_of(a, start) for a in addresses
+        ):
+            continue
+        position = variable(extent(axis) + extent(start) - 1)
+        move = Substitution({axis: minus(position, start)})
+        overrun = facts.given(move(test)).bounds(move(axis))[1] >= extent(axis)
+        is_band = any(part.op == "reduce" and axis in part.free for part in walk(piece.body))
+        if not overrun or is_band and extent(position) <= _LONGEST_BAND:
+            guard = all_of(move(piece.guard), in_range(move(axis), extent(axis)))
+            return replace(piece, axes=(position,), guard=guard, body=move(piece.body))
+    return piece

@@ -20,6 +20,7 @@ class Access:
     span: Span
     value: Term | None = None
     is_atomic: bool = False
+    op: str | None = None
 
 
 @dataclass(frozen=True)

@@ -38,16 +38,22 @@ _HORIZONS = (1 << 10, 1 << 16, 1 << 24)  # tried in turn: under a near one, noth
 
 @dataclass
 class Plan:
-    """What the attempts so far have shown: the loops to unroll, and those with no closed form."""
+    """What the attempts so far have shown of loops with no closed form.
 
-    unrolled: set[ir.Loop] = field(default_factory=set)
+    A short one is `recurrent`, and unrolled. If that fails or grows too large, it is `generic`.
+    """
+
+    recurrent: dict[ir.Loop, NoClosedForm] = field(default_factory=dict)
     generic: dict[ir.Loop, NoClosedForm] = field(default_factory=dict)
     turns: dict[ir.Loop, int] = field(default_factory=dict)
 
     def demote(self, failure: NoClosedForm) -> None:
         loop = failure.loop
-        if loop not in self.unrolled and self.turns.get(loop, 0) <= MOST_UNROLLED_TURNS:
-            self.unrolled.add(loop)
+        if (
+            self.recurrent.pop(loop, None) is None
+            and 1 < self.turns.get(loop, 0) <= MOST_UNROLLED_TURNS
+        ):
+            self.recurrent[loop] = failure
         else:
             self.generic[loop] = failure
 
@@ -191,11 +197,12 @@ class Loops:
             shape.turns is not None
             and shape.turns > 1
             and shape.is_complete
-            and loop not in plan.unrolled
+            and loop not in plan.recurrent
         ):
             _summarize(machine, loop, shape)
         elif is_short or shape.turns is None and shape.is_concrete:
-            plan.unrolled.update([loop] if shape.turns != 1 else [])
+            if not shape.is_complete and not shape.is_concrete:
+                plan.recurrent.setdefault(loop, _unbounded(loop))
             _unroll(
                 machine,
                 loop,

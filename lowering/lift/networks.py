@@ -202,11 +202,7 @@ class _Walk:
         if self._passes_on(version.write.value) or version.write.value in self._registers:
             return True
         below = open_version(version.previous)  # a cell that is reset between two sweeps
-        return (
-            version.write.value.op == "const"
-            and version.write.address.op == "const"
-            and self._is_level(below)
-        )
+        return version.write.value.op == "const" and self._is_level(below)
 
     def read(self, version: Version, pairs: np.ndarray) -> None:
         """`pairs` has the readers in its first row, and the cells in its second."""

@@ -350,7 +350,7 @@ class Places:
         write = Write(axes, guard, address, value, span, op, update, old, state.epoch)
         state.versions[memory] = Store(version, write)
         if memory.space in ("storage", "workgroup"):
-            state.events.append(Access(memory, state.path, address, span, value, is_atomic))
+            state.events.append(Access(memory, state.path, address, span, value, is_atomic, op))
 
 
 def _steps(type_: Struct | Vector | Matrix) -> list[int | Term]:

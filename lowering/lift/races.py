@@ -110,7 +110,8 @@ def _may_race(memory: Memory, everything: list[Access], forcer: Forcer) -> bool:
     """False where every access is to one address that no two invocations share."""
     accesses = [access for access in everything if access.memory is memory]
     if all(access.value is None or access.is_atomic for access in accesses):
-        return any(a.value is not None for a in accesses) and any(not a.is_atomic for a in accesses)
+        ops = {access.op for access in accesses if access.value is not None}
+        return bool(ops) and (len(ops) > 1 or None in ops or not all(a.is_atomic for a in accesses))
     if len({(access.address, access.path) for access in accesses}) > 1 or not _is_static(
         accesses[0]
     ):
@@ -163,7 +164,7 @@ def _check(
         access.memory for access, _ in accesses if access.value is not None
     ):
         distinct = {
-            (a.path, a.address, a.value is None, a.is_atomic, *turns.items()): (a, turns)
+            (a.path, a.address, a.value is None, a.is_atomic, a.op, *turns.items()): (a, turns)
             for a, turns in reversed(accesses)
             if a.memory is memory
         }
@@ -206,7 +207,11 @@ def _judge(
     cause: str,
 ) -> None:
     first, second = mine.access, theirs.access
-    if first.is_atomic and second.is_atomic:
+    if (
+        first.is_atomic
+        and second.is_atomic
+        and (first.value is None or first.op and first.op == second.op)
+    ):
         return
     points = mine.example(number), theirs.example(their_number)
     if first.value is not None and second.value is not None:
@@ -214,7 +219,7 @@ def _judge(
             forcer(substitute(value, {axis: integer(point.get(axis, 0)) for axis in value.free}))
             for value, point in zip((first.value, second.value), points, strict=True)
         ]
-        if values[0] is values[1]:
+        if values[0] is values[1] and first.op == second.op:
             return
     who = [_invocation(point, grid) for point in points]
     verb = "reads" if first.value is None else "stores another value to"
