@@ -32,11 +32,11 @@ def main() -> None:
     for index in np.argsort(-likeness):
         print(f"{likeness[index]:6.3f}  {options.sentences[index]}")
     if options.check:
-        on_gpu = WebGpuRunner(program)
-        require_agreement(embeddings, np.stack([on_gpu(**feeds) for feeds in inputs]), "WebGPU")
         unpadded = [feeds["tokens"][feeds["mask"] > 0] for feeds in inputs]
         expected = [reference.embedding(weights, tokens, HEADS) for tokens in unpadded]
         require_agreement(embeddings, np.stack(expected), "NumPy")
+        # One sentence only: without a GPU, these kernels take most of a minute for each.
+        require_agreement(embeddings[0], WebGpuRunner(program)(**inputs[0]), "WebGPU")
 
 
 if __name__ == "__main__":
