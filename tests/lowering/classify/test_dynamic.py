@@ -59,18 +59,13 @@ def test_a_softmax_over_the_rows_so_far(with_n):
         model.check((softmax(CACHE[:n], 0) * CACHE[:n]).sum(0), x=CACHE, given=n)
 
 
-def test_a_store_at_it_changes_one_row(with_n):
+def test_a_store_at_it_updates_a_slice(with_n):
     model = with_n(5, 11, "y[n * 5 + i] = x[i];", shapes={"y": CACHE.shape}, inout=["y"])
+    assert model.arithmetic[-1] == "DYNAMIC_UPDATE_SLICE"
     for n in (0, 4, 11):
         expected = CACHE.copy()
         expected[n] = floats(5)
         model.check(expected, x=floats(5), y=CACHE, given=n)
-
-
-def test_a_store_at_a_uniform_position_updates_a_slice():
-    options = {"dynamic": {"n": 11}, "shapes": {"y": CACHE.shape}, "inout": ["y"]}
-    model = each(5, "y[n * 5 + i] = x[i];", more=uniform("n"), **options)
-    assert model.arithmetic[-1] == "DYNAMIC_UPDATE_SLICE"
 
 
 def test_a_load_at_it_is_a_slice_or_a_gather(with_n):

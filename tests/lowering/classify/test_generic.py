@@ -78,6 +78,14 @@ def test_a_store_to_distinct_places_is_inverted_into_a_gather():
     model.check(x[np.argsort(SHUFFLE)], x=x)
 
 
+def test_a_store_too_sparse_to_invert_is_a_scatter():
+    model, x = each(101, "y[i * i * 850] = x[i];"), floats(101)
+    assert model.misses == [("store/static-index", "SCATTER_ND")]
+    y, places = model(x=x)["y"], np.arange(101) ** 2 * 850
+    np.testing.assert_array_equal(np.flatnonzero(y), places)
+    np.testing.assert_array_equal(y[places], x)
+
+
 def test_a_sum_at_computed_places():
     x, y = integers(-9, 9, 104), integers(-9, 9, 11)
     model = each(

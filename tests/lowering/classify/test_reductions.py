@@ -122,7 +122,7 @@ def test_a_tie_goes_where_the_comparison_sends_it(test, op, expected):
 def test_sums_of_a_prefix_or_a_suffix(start, end, expected):
     loop = along_row("sum += v;", start, end)
     model = per_element(f"var sum = 0.0; {loop} y[i] = sum;", shapes={"x": X.shape})
-    assert model.is_native and (start != 0 or model.arithmetic == ["CUMSUM"])
+    assert model.arithmetic == ["CUMSUM"]
     model.check(expected, x=X)
 
 

@@ -83,6 +83,7 @@ def test_a_read_out_of_bounds_that_is_thrown_away_is_not():
         "y[atomicAdd(&counter[0], 1u)] = x[i];",
         "y[i] = atomicAdd(&counter[0], x[i]);",
         "y[i] = atomicExchange(&counter[0], x[i]);",
+        "atomicAdd(&counter[0], x[i]); atomicMax(&counter[0], x[i]); y[i] = 0;",
     ],
 )
 def test_atomics_whose_order_shows_are_refused(body):

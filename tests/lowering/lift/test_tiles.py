@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.support.command import floats
-from tests.support.compiled import Compiled
+from tests.support.compiled import Compiled, each
+from tests.support.references import softmax
 
 TILES = """var<workgroup> left: array<array<f32, 16>, 2>;
     var<workgroup> right: array<array<f32, 16>, 2>;
@@ -143,3 +144,34 @@ def test_a_transpose_through_a_padded_tile(rows, columns):
     model = Compiled(body, "x y!", "4, 4", more, dispatch=[-(-columns // 4), -(-rows // 4)])
     assert model.ops == ["TRANSPOSE"]
     model.check(floats(rows, columns).T, x=floats(rows, columns))
+
+
+def test_matrix_and_vector_lanes_are_one_product():
+    body = """var sum = vec4f();
+        for (var k = 0u; k < 3; k++) { sum += b[i % 5 * 3 + k] * a[i / 5 * 3 + k]; }
+        y[i] = sum;"""
+    model, a, b = each(30, body, "a:vec4f b:mat4x4f y:vec4f!"), floats(6, 12), floats(5, 12, 4)
+    assert model.arithmetic == ["BATCH_MATMUL"]
+    model.check(np.einsum("mk,nkl->mnl", a, b), a=a, b=b)
+
+
+@pytest.mark.parametrize("tokens", [21, 2100])
+def test_attention_over_tiles_with_a_running_softmax(tokens):
+    body = f"""const TOKENS = {tokens}u; var peak = -3e38f; var sum = 0.0; var mixed = vec4f();
+        for (var start = 0u; start < TOKENS; start += 8) {{
+            if (start + t < TOKENS) {{ keys[t] = k[start + t]; values[t] = v[start + t]; }}
+            workgroupBarrier();
+            for (var n = 0u; n < min(8u, TOKENS - start); n++) {{
+                let score = dot(q[i], keys[n]); let top = max(peak, score);
+                sum = sum * exp(peak - top) + exp(score - top);
+                mixed = mixed * exp(peak - top) + exp(score - top) * values[n];
+                peak = top;
+            }}
+            workgroupBarrier();
+        }}
+        y[i] = mixed / sum;"""
+    more = "var<workgroup> keys: array<vec4f, 8>; var<workgroup> values: array<vec4f, 8>;"
+    model = Compiled(body, "q:vec4f k:vec4f v:vec4f y:vec4f!", 8, more, dispatch=[2])
+    assert model.arithmetic == ["BATCH_MATMUL", "SOFTMAX", "BATCH_MATMUL"]
+    q, k, v = floats(16, 4), floats(tokens, 4), floats(tokens, 4, seed=1)
+    model.check(softmax(q @ k.T) @ v, q=q, k=k, v=v)

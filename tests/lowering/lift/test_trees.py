@@ -224,22 +224,17 @@ SWEEPS = """s[t] = x[i];
     ("body", "exclusive"),
     [
         (doubling(16), False),
+        (SWEEPS, True),
         ("y[i] = subgroupInclusiveAdd(x[i]);", False),
         ("y[i] = subgroupExclusiveAdd(x[i]);", True),
     ],
-    ids=["doubling", "subgroup inclusive", "subgroup exclusive"],
+    ids=["doubling", "up and down", "subgroup inclusive", "subgroup exclusive"],
 )
 def test_a_scan_is_a_cumulative_sum(body, exclusive):
     options = {"subgroup_size": 16} if "subgroup" in body else {}
     model, x = by_row(body, 16, **options), floats(ROWS, 16)
     assert model.arithmetic == ["CUMSUM"]
     model.check(x.cumsum(1) - exclusive * x, x=x)
-
-
-def test_a_scan_by_sweeps_up_and_down():
-    model, x = by_row(SWEEPS, 16), floats(ROWS, 16)
-    assert "WHILE" not in model.ops
-    model.check(x.cumsum(1) - x, x=x)
 
 
 def test_a_scan_that_stops_early_is_a_window():
