@@ -21,7 +21,8 @@ def example(work):
         comment, program, *words = shlex.split(path.read_text().splitlines()[0])
         assert (comment, program) == ("//", "nxpu")
         work.write(path.relative_to(ROOT), path.read_text())
-        assert "verified" in work.nxpu([*words, *flags]).output
+        output = work.nxpu([*words, *flags]).output
+        assert "verified" in output and "assumed" not in output
         return work.model()
 
     return compiled

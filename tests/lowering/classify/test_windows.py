@@ -23,6 +23,7 @@ class Window:
     outputs: int = 6
     groups: int = 1
     channels_last: bool = True
+    planar_ids: bool = False  # invocations count in NCHW order, whatever the layout
 
     @property
     def x(self):
@@ -59,7 +60,7 @@ class Window:
         """`tap` updates `acc` from the pixel at `row`, `column`, which is inside the image."""
         digits = "".join(
             f"let {('n', 'o', 'oy', 'ox')[axis]} = rest % {shape[axis]}; rest /= {shape[axis]};"
-            for axis in reversed(self.order)
+            for axis in reversed(range(4) if self.planar_ids else self.order)
         )
         body = f"""var rest = i32(i); {digits}
             var acc = {start}; var count = 0.0;
@@ -71,7 +72,7 @@ class Window:
                     if (column >= 0 && column < {self.image[1]}) {{ {tap} count += 1.0; }}
                 }}
             }}
-            y[i] = {result};"""
+            y[{self.address(shape, "n", "o", "oy", "ox")}] = {result};"""
         shapes = {"x": self.stored(self.x).shape}
         return each(np.prod(shape), body, buffers, shapes=shapes, **options)
 
@@ -115,6 +116,14 @@ def test_convolution(op, settings, channels_last):
     window = Window(**settings, channels_last=channels_last)
     model = window.convolution()
     assert unpadded(model) == [op]
+    window.check(model, window.convolved(window.w))
+
+
+@pytest.mark.parametrize("settings", [{"stride": 2, "taps": (3, 3)}, {"groups": 2}], ids=str)
+def test_invocations_need_not_count_in_the_order_of_the_output(settings):
+    window = Window(**settings, image=(8, 10), pad=1, planar_ids=True)
+    model = window.convolution()
+    assert unpadded(model) == ["CONV_2D"]
     window.check(model, window.convolved(window.w))
 
 
