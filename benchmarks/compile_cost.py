@@ -16,7 +16,7 @@ from examples.common.program import Program
 from examples.minilm import network as text
 from examples.resnet18 import network as vision
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def conv(scratch: Path) -> None:
@@ -61,15 +61,15 @@ def scaling(title: str, scratch: Path, large: Program, small: Program) -> None:
         with_nxpu(save(large, scratch / "large")),
         with_nxpu(save(small, scratch / "small")),
     )
-    compare_processes(title, ours, theirs, 3)
+    compare_processes(title, ours, theirs, ROUNDS)
 
 
 def steps(scratch: Path) -> None:
-    scaling("2,000 steps / 200", scratch, residual_blocks(400, 8), residual_blocks(40, 8))
+    scaling("1,000 steps / 100", scratch, residual_blocks(200, 8), residual_blocks(20, 8))
 
 
 def weights(scratch: Path) -> None:
-    scaling("470 MB of weights / 47", scratch, residual_blocks(40, 405), residual_blocks(40, 128))
+    scaling("470 MB of weights / 47", scratch, residual_blocks(10, 810), residual_blocks(10, 256))
 
 
 def main() -> None:

@@ -76,10 +76,12 @@ def peak_bytes(command: Command) -> int:
 
     def watch(process: subprocess.Popen) -> None:
         while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
+            main_thread = Path(f"/proc/{process.pid}/task/{process.pid}")
+            status = (main_thread / "status").read_text()
             samples.extend(1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status))
-            samples.append(tree_bytes(process.pid))
-            time.sleep(0.01)
+            if (main_thread / "children").read_text():
+                samples.append(tree_bytes(process.pid))
+            time.sleep(0.02)
 
     run(command, watch)
     return max(samples)

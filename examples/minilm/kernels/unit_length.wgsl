@@ -11,9 +11,11 @@ var<workgroup> squares: array<f32, 128>;
 
 @compute @workgroup_size(128)
 fn main(@builtin(local_invocation_index) thread: u32) {
+    var share = 0.0;
     for (var i = thread; i < p.width; i += 128u) {
-        squares[thread] += x[i] * x[i];
+        share += x[i] * x[i];
     }
+    squares[thread] = share;
     for (var gap = 1u; gap < 128u; gap *= 2u) {
         workgroupBarrier();
         if (thread % (2u * gap) == 0u) {
