@@ -58,12 +58,9 @@ def packed_weights(
     lowerer: Lowerer, term: Term, rows: Axes, columns: Axes, shape: Shape
 ) -> Tensor | None:
     """The matrix, if it can be kept at the size that it has in the kernel's buffer."""
-    layout, builder = lowerer.layout, lowerer.builder
-    if term.op == "load" and term.attr.width == 16 and term.free == {*rows, *columns}:
-        return builder.op(
-            "DEQUANTIZE",
-            builder.reshape(layout.grouped(lowerer.cells(term), (rows, columns)), shape),
-        )
+    builder = lowerer.builder
+    if (halves := _half_precision(lowerer, term, rows, columns, shape)) is not None:
+        return halves
     form = packed_form(term)
     if form is None:
         return None
@@ -98,6 +95,26 @@ def packed_weights(
     for kind, operand in corrections:
         weights = builder.op(kind, weights, operand)
     return builder.reshape(weights, shape)
+
+
+def _half_precision(
+    lowerer: Lowerer, term: Term, rows: Axes, columns: Axes, shape: Shape
+) -> Tensor | None:
+    """Weights stored as f16, times any scale that varies less."""
+    layout, builder, axes = lowerer.layout, lowerer.builder, (*rows, *columns)
+    coefficient, above, below = factors(term)
+    main = next((factor for factor in above if factor.free == set(axes)), None)
+    if main is None or main.op != "load" or main.attr.width != 16:
+        return None
+    above.remove(main)
+    scale = product(coefficient, above, below)
+    if not scale.free < main.free:
+        return None
+    stored = builder.reshape(layout.grouped(lowerer.cells(main), (rows, columns)), shape)
+    weights = Labelled(builder.op("DEQUANTIZE", stored), axes)
+    if scale is not REAL_ONE:
+        weights = layout.apply("MUL", weights, lowerer.reframed(scale))
+    return builder.reshape(layout.permuted(weights, axes), shape)
 
 
 def _values(lowerer: Lowerer, value: Labelled, runs: Axes, block: Axes) -> np.ndarray:

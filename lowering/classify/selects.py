@@ -184,7 +184,7 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
         fits = in_range(start, last_start + 1)
         if fits is not TRUE and count > 1:
             continue
-        # The operation clamps its start, so a row outside must be written back as it was.
+        # A row outside lands on the nearest one, which must be written back as it was.
         clamped = extreme("min", extreme("max", start, ZERO), integer(last_start))
         keeps = all_of(rest, fits if count == 1 else TRUE)
         rows = [
@@ -194,7 +194,7 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
         base, value = lowerer.value(old), lowerer.reframed(update)
         order = _order_for(lowerer, base, {a: a for a in (axis, *value.axes) if a is not short})
         groups = _groups(order, (axis,))
-        index = lowerer.builder.reshape(lowerer.value(start).tensor, (1,))
+        index = lowerer.builder.reshape(lowerer.value(clamped).tensor, (1,))
         if len(groups) > 1:
             at = groups.index((axis,))
             index = lowerer.builder.op("PAD", index, [[at, len(groups) - 1 - at]])

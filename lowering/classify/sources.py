@@ -11,7 +11,7 @@ from grammar.types import round_up
 from lowering.formula.arrays import Input
 from lowering.formula.dimensions import dimensions
 from lowering.formula.formulas import Formulas
-from lowering.formula.linear import linear
+from lowering.formula.linear import common_divisor, linear
 from lowering.formula.ranges import Facts
 from lowering.formula.terms import Cell, Term
 from lowering.graph.builder import Builder
@@ -54,6 +54,11 @@ def as_cells(builder: Builder, tensor: Tensor, cell: Cell) -> Tensor:
     else:
         lanes = op("FLOOR_MOD", lanes, size)
     return builder.reshape(lanes, (lanes.size,))
+
+
+def _is_low_end_of_word(load: Term) -> bool:
+    """A mask or a shift count takes the low bits of a number. Packed data has other fields too."""
+    return load.attr.width < 32 and common_divisor(load.args[0]) % 32 == 0
 
 
 class Sources:
@@ -135,15 +140,14 @@ class Sources:
     def _input(self, array: Input) -> Tensor:
         if array not in self.inputs:
             dtype, shape = declared_dtype(array), self._shapes.get(array.name)
-            read_as = {
-                dtype_of(c.kind, c.width, c.signed)
-                for c in (x.attr for x, _ in self._loads.get(array, []))
-            }
+            loads = [load for load, _ in self._loads.get(array, [])]
+            read_as = {dtype_of(x.attr.kind, x.attr.width, x.attr.signed) for x in loads}
             if (
                 shape is None
                 and dtype == "int32"
                 and len(read_as) == 1
                 and not read_as & {"int16", "uint16"}
+                and not all(map(_is_low_end_of_word, loads))
             ):
                 dtype = read_as.pop()
             shape = shape or (self.size(array) // np.dtype(dtype).itemsize,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
@@ -13,8 +14,8 @@ from lowering.classify.strides import strided
 from lowering.formula.dimensions import Dimension, dimensions
 from lowering.formula.index import extreme
 from lowering.formula.linear import combine, linear, shifted, volume
-from lowering.formula.ranges import bounds
-from lowering.formula.tabulate import table_of
+from lowering.formula.ranges import Facts, bounds
+from lowering.formula.tabulate import extremes, table_of
 from lowering.formula.terms import ZERO, Term, extent, integer, variable
 from lowering.graph.ir import Tensor
 
@@ -53,7 +54,7 @@ def view(lowerer: Lowerer, flat: Tensor, index: Term, name: str) -> Labelled:
 
 
 def _untangled(found: list[Dimension]) -> list[Dimension]:
-    """Dimensions that share a variable are indexed as one."""
+    """Dimensions that share a variable are indexed as one, with any that they then overlap."""
     shared = [
         n
         for n, d in enumerate(found)
@@ -62,14 +63,21 @@ def _untangled(found: list[Dimension]) -> list[Dimension]:
     ]
     if not shared:
         return found
-    run = found[min(shared) : max(shared) + 1]
-    unit = int(np.gcd.reduce([d.unit for d in run]))
-    inner = found[max(shared) + 1 :]
-    if sum(d.unit * (d.high - d.low) for d in inner) >= unit:
-        run, inner = [*run, *inner], []
-        unit = int(np.gcd.reduce([d.unit for d in run]))
-    index = combine(0, ((d.index, d.unit // unit) for d in run))
-    return [*found[: min(shared)], Dimension(unit, index, *bounds(index)), *inner]
+    first, end = min(shared), max(shared) + 1
+    while True:
+        unit = math.gcd(*(d.unit for d in found[first:end]))
+        index = combine(0, ((d.index, d.unit // unit) for d in found[first:end]))
+        joined = Dimension(unit, index, *(extremes(index, Facts()) or bounds(index)))
+        if _width(found[end:]) >= unit:
+            end = len(found)
+        elif first and _width([joined, *found[end:]]) >= found[first - 1].unit:
+            first -= 1
+        else:
+            return [*found[:first], joined, *found[end:]]
+
+
+def _width(found: Sequence[Dimension]) -> int:
+    return sum(d.unit * (d.high - d.low) for d in found)
 
 
 def _mirror_padded(lowerer: Lowerer, value: Labelled, odd: dict[Term, Term]) -> Labelled:

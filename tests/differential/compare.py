@@ -148,7 +148,7 @@ def _time_limit():
         raise OutOfTime
 
     previous = signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS, 0.1)  # a finalizer may swallow one
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """One small kernel for each kind of fault that the differential tester has found."""
 
 import numpy as np
+import pytest
 
 from tests.support.command import floats
 from tests.support.compiled import each, integers
@@ -31,3 +32,35 @@ def test_a_recurrence_carries_its_value_through_an_enclosing_loop():
 def test_nested_remainders_of_a_full_word():
     model = each(8, "y[i] = (x[i] % 3u + 2u) % 3u;", "x:u32 y:u32!")
     model.check((WORDS % 3 + 2) % 3, x=WORDS.view(np.int32))
+
+
+def test_an_index_that_uses_one_id_twice():
+    body = "let row = i / 5u; y[i * 5u + row % 5u] += 1.0;"
+    y = floats(65, 5)
+    expected = y + (np.arange(5) == np.arange(65)[:, None] // 5 % 5)
+    each(65, body, "y!", shapes={"y": [325]}).check(expected, y=y)
+
+
+@pytest.mark.parametrize("row", [0, 2, 3, -1])
+def test_a_guarded_store_at_a_row_from_data(row):
+    body = "if (at[0] < 3u) { y[at[0] * 4u + i] = x[i]; }"
+    model = each(4, body, "x at:u32 y!", shapes={"y": [3, 4]}, inout="y")
+    x, y = floats(4), floats(3, 4)
+    model.check(np.where(np.arange(3)[:, None] == row, x, y), x=x, y=y, at=[row])
+
+
+def test_a_buffer_of_shift_counts_stays_a_tensor_of_words():
+    model = each(8, "y[i] = x[i] >> by[i];", "x:u32 by:u32 y:u32!")
+    assert model.inputs["by"]["dtype"] == np.int32
+    counts = np.arange(8, dtype=np.uint32) * 9
+    model.check(WORDS >> counts % 32, x=WORDS.view(np.int32), by=counts)
+
+
+def test_scaled_half_precision_weights_stay_half_precision():
+    body = """var sum = 0.0;
+        for (var k = 0u; k < 256u; k++) { sum += f32(w[i * 256u + k]) * scales[i] * x[k]; }
+        y[i] = sum;"""
+    w, scales, x = floats(64, 256).astype(np.float16), floats(64), floats(256)
+    model = each(64, body, "x w:f16 scales y!", weights={"w": w, "scales": scales})
+    assert len(model.result.model) < 1.2 * w.nbytes
+    model.check(w.astype(np.float32) @ x * scales, x=x)
