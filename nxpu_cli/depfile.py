@@ -19,9 +19,10 @@ def files_read(pipeline: Pipeline) -> Iterator[Path]:
 
 def depfile(targets: Iterable[Path], sources: Iterable[Path]) -> bytes:
     """Only what exists is listed: standard input and a built-in profile are no files."""
-    found = dict.fromkeys(source for source in sources if os.path.exists(source))
-    lines = [" ".join(map(_escaped, targets)) + ":", *map(_escaped, found)]
-    return os.fsencode(" \\\n  ".join(lines) + "\n")
+    found = dict.fromkeys(_escaped(source) for source in sources if os.path.exists(source))
+    rule = " \\\n  ".join([" ".join(map(_escaped, targets)) + ":", *found])
+    # Without a rule of its own, a source that has since been deleted would stop make.
+    return os.fsencode("\n".join([rule, *(f"{source}:" for source in found), ""]))
 
 
 def _escaped(path: Path) -> str:

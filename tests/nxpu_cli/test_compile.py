@@ -186,8 +186,9 @@ def test_the_depfile_lists_what_was_read(work):
     work.write("k.wgsl", '#include "body.wgsl"')
     flags = ["--param", "n=15", "--weights", "w", "--depfile", "out/k.d", "-o", "out"]
     work.nxpu(["compile", "k.wgsl", "-I", "my lib", *flags])
-    rule = work.read("out/k.d").decode().replace(" \\\n ", "")
-    assert rule == "out/output.tflite: k.wgsl my\\ lib/body.wgsl w/b.bin\n"
+    rule, *empty_rules = work.read("out/k.d").decode().replace(" \\\n ", "").splitlines()
+    assert rule == "out/output.tflite: k.wgsl my\\ lib/body.wgsl w/b.bin"
+    assert empty_rules == ["k.wgsl:", "my\\ lib/body.wgsl:", "w/b.bin:"]
 
 
 def test_the_report(work):
