@@ -21,14 +21,16 @@ ROUNDS = 3
 
 def conv(scratch: Path) -> None:
     folder = save(programs.conv(), scratch / "conv")
-    compare_processes("conv / TensorFlow", with_nxpu(folder), with_tensorflow(folder), ROUNDS)
+    compare_processes({"conv / TensorFlow": with_nxpu(folder)}, with_tensorflow(folder), ROUNDS)
 
 
 def resnet18(scratch: Path) -> None:
     folder = save(programs.resnet18(), scratch / "resnet18")
-    for level in ("load", "run"):
-        ours, theirs = with_nxpu(folder, "--verify", level), with_tensorflow(folder)
-        compare_processes(f"ResNet-18, --verify {level} / TensorFlow", ours, theirs, ROUNDS)
+    commands = {
+        f"ResNet-18, --verify {level} / TensorFlow": with_nxpu(folder, "--verify", level)
+        for level in ("load", "run")
+    }
+    compare_processes(commands, with_tensorflow(folder), ROUNDS)
 
 
 def matmul(scratch: Path) -> None:
@@ -37,7 +39,7 @@ def matmul(scratch: Path) -> None:
         kernel = text.KERNELS / "linear.wgsl"
         return [NXPU, "compile", kernel, "--entry=main", *sizes, "--verify=load", "-o", scratch]
 
-    compare_processes("matmul, --verify load: 4096 / 64", command(4096), command(64), ROUNDS)
+    compare_processes({"matmul, --verify load: 4096 / 64": command(4096)}, command(64), ROUNDS)
 
 
 def residual_blocks(count: int, channels: int) -> Program:
@@ -61,7 +63,7 @@ def scaling(title: str, scratch: Path, large: Program, small: Program) -> None:
         with_nxpu(save(large, scratch / "large")),
         with_nxpu(save(small, scratch / "small")),
     )
-    compare_processes(title, ours, theirs, ROUNDS)
+    compare_processes({title: ours}, theirs, ROUNDS)
 
 
 def steps(scratch: Path) -> None:

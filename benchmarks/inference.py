@@ -34,15 +34,14 @@ class Loaded:
 
 def race(folder: Path, feeds: dict[str, Arrays], threads: int = 1) -> Comparison:
     """`feeds` is by model. Where its memory lands changes a model's speed, so each is reloaded."""
-    ours, theirs = [], []
+    best = []
     for load in range(LOADS):
         order = sorted(feeds, reverse=bool(load % 2))
         models = {name: Loaded(folder / f"{name}.tflite", feeds[name], threads) for name in order}
         rounds = max(8, int(SECONDS_EACH / models["tensorflow"].seconds()))
-        result = in_turns(models["nxpu"].seconds, models["tensorflow"].seconds, rounds)
-        ours.append(min(result.ours))
-        theirs.append(min(result.theirs))
-    return Comparison(ours, theirs)
+        results = in_turns([models["nxpu"].seconds, models["tensorflow"].seconds], rounds)
+        best.append([min(seconds) for seconds in results])
+    return Comparison(*zip(*best, strict=True))
 
 
 def against_tensorflow(folder: Path, feeds: Arrays, threads: int) -> str:

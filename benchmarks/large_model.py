@@ -6,14 +6,13 @@ It needs 5 GB of temporary disk.
 """
 
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.commands import save, with_nxpu
 from benchmarks.inference import Loaded
-from benchmarks.measuring import peak_bytes
+from benchmarks.measuring import cost
 from benchmarks.programs import random_weights
 from examples.common.program import Program
 from examples.common.runners import require_agreement
@@ -35,10 +34,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         command, model = with_nxpu(save(net, Path(scratch))), Path(scratch, "nxpu.tflite")
-        start = time.monotonic()
-        peak, seconds = peak_bytes(command), time.monotonic() - start
+        seconds, peak = cost(command)
         size = model.stat().st_size
-        print(f"{size / 1e9:.2f} GB in {seconds:.0f} s by the clock, with {peak / 1e9:.1f} GB")
+        print(f"{size / 1e9:.2f} GB in {seconds:.0f} s, with {peak / 1e9:.1f} GB of memory")
         require_agreement(Loaded(model, feeds, 1).output, expected, "NumPy")
 
 

@@ -7,13 +7,16 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.recording_memory import tree_bytes
 
 Command = Sequence[str | Path]
+Figure = TypeVar("Figure")
 BYTECODE = Path(__file__).parents[1] / "build" / "bytecode"
 
 
@@ -34,13 +37,13 @@ class Comparison:
         return f"{text} at best; by round {middle:.3f} (quartiles {low:.3f} and {high:.3f})"
 
 
-def in_turns(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> Comparison:
-    """Each goes first in every other round."""
-    sides: list[tuple[Callable[[], float], list[float]]] = [(ours, []), (theirs, [])]
+def in_turns(measures: Sequence[Callable[[], Figure]], rounds: int) -> list[list[Figure]]:
+    """The results of each measure. Every other round takes them in reverse."""
+    sides: list[tuple[Callable[[], Figure], list[Figure]]] = [(each, []) for each in measures]
     for number in range(rounds):
         for measure, results in reversed(sides) if number % 2 else sides:
             results.append(measure())
-    return Comparison(sides[0][1], sides[1][1])
+    return [results for _, results in sides]
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -62,35 +65,32 @@ def run(command: Command, watch: Callable[[subprocess.Popen], None] | None = Non
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{log.read()}")
 
 
-def process_seconds(command: Command) -> float:
-    """User and system time, of the process and of its children."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    run(command)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def cost(command: Command) -> tuple[float, int]:
+    """The CPU seconds and the peak bytes of a process and its children.
 
-
-def peak_bytes(command: Command) -> int:
-    """The process's peak resident size, or its whole tree's proportional size if that is more."""
+    The peak is the process's own resident size, or its tree's proportional size if that is more.
+    """
     samples = [0]
 
     def watch(process: subprocess.Popen) -> None:
+        main_thread = Path(f"/proc/{process.pid}/task/{process.pid}")
         while process.poll() is None:
-            main_thread = Path(f"/proc/{process.pid}/task/{process.pid}")
             status = (main_thread / "status").read_text()
             samples.extend(1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", status))
             if (main_thread / "children").read_text():
                 samples.append(tree_bytes(process.pid))
             time.sleep(0.02)
 
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     run(command, watch)
-    return max(samples)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, max(samples)
 
 
-def compare_processes(title: str, ours: Command, theirs: Command, rounds: int) -> None:
-    """Memory is measured first and apart: sampling it costs time, and that run fills the caches."""
-    run(ours)
-    memory = Comparison([peak_bytes(ours)], [peak_bytes(theirs)])
-    seconds = in_turns(lambda: process_seconds(ours), lambda: process_seconds(theirs), rounds)
-    print(f"{title}\n  time    {seconds.describe('s')}")
-    print(f"  memory  {memory.describe('MB', 1e-6)}", flush=True)
+def compare_processes(commands: Mapping[str, Command], peer: Command, rounds: int) -> None:
+    """Prints the cost of each command, under its title, as a ratio to the peer's."""
+    measures = [partial(cost, command) for command in (*commands.values(), peer)]
+    *ours, theirs = (list(zip(*costs, strict=True)) for costs in in_turns(measures, rounds))
+    for title, (seconds, peaks) in zip(commands, ours, strict=True):
+        print(f"{title}\n  time    {Comparison(seconds, theirs[0]).describe('s')}")
+        print(f"  memory  {Comparison(peaks, theirs[1]).describe('MB', 1e-6)}", flush=True)
