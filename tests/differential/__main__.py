@@ -4,6 +4,7 @@ Kernel n is the same in every run, so `--seed n --count 1 --shrink` repeats and 
 """
 
 import argparse
+import gc
 import sys
 from collections import Counter
 from pathlib import Path
@@ -29,6 +30,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/differential"))
     parser.add_argument("--shrink", action="store_true", help="reduce each failing kernel")
     arguments = parser.parse_args()
+    gc.set_threshold(100_000, 20, 20)  # as the command line does
     tally = Counter()
     for number in range(arguments.seed, arguments.seed + arguments.count):
         case = generate(number)
