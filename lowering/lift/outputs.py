@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from grammar.diagnostics import Diagnostic
 from grammar.types import size_of
 from lowering.formula import bits
-from lowering.formula.arrays import Input, Output
+from lowering.formula.arrays import Computed, Input, Output
 from lowering.formula.frames import framed
-from lowering.formula.linear import combine, volume
+from lowering.formula.linear import combine, shifted, volume
 from lowering.formula.logic import less
 from lowering.formula.ranges import Range
 from lowering.formula.simplify import Simplifier
 from lowering.formula.tabulate import extremes
 from lowering.formula.templates import as_function
-from lowering.formula.terms import ZERO, Term, integer, variable
+from lowering.formula.terms import ZERO, Term, integer, variable, walk
 from lowering.lift.accesses import Access
 from lowering.lift.forcing import Forcer
 from lowering.lift.loop_memory import Closed
@@ -95,6 +95,9 @@ def output_of(
         axes, trimmed = framed(frame, forcer(value, written), forcer, count)
         frame, value = (list(axes), trimmed) if volume(axes) == count else (frame, value)
     axes, value = framed(frame, value, forcer)
+    if size is None and count < volume(axes) and _reads_computed(value):
+        cell = variable(count)  # a computed copy of the buffer ends with the last cell touched
+        axes, value = framed((cell,), version.at(shifted(cell, start), is_result=True), forcer)
     kind = "float" if buffer.scalar.is_float else "int"
     return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings  # type: ignore[arg-type]
 
@@ -137,3 +140,7 @@ def _low_bits(part: Term, width: int) -> Term:
         if part.op == "field" and (part.attr[0], part.args[1]) == (width, ZERO)
         else part
     )
+
+
+def _reads_computed(value: Term) -> bool:
+    return any(term.op == "load" and isinstance(term.attr.array, Computed) for term in walk(value))

@@ -64,3 +64,13 @@ def test_scaled_half_precision_weights_stay_half_precision():
     model = each(64, body, "x w:f16 scales y!", weights={"w": w, "scales": scales})
     assert len(model.result.model) < 1.2 * w.nbytes
     model.check(w.astype(np.float32) @ x * scales, x=x)
+
+
+def test_a_scatter_in_place_keeps_the_end_of_its_last_row():
+    body = "y[i * 8u + at[i] % 3u] = 9.0; y[i * 8u + 5u] += y[i * 9u];"
+    model, at, y = each(7, body, "at:u32 y!"), integers(0, 3, 7), floats(7, 8)
+    expected, rows = y.copy(), np.arange(7)
+    expected[rows, at] = 9
+    expected[:, 5] += expected[rows, rows]
+    size = model.inputs["y"]["shape"].prod()
+    model.check(expected.ravel()[:size], at=at, y=y.ravel()[:size])
