@@ -65,7 +65,7 @@ def normalize(
     only where a guard or a division ties them together.
     """
     axes = tuple(axis for axis in axes if axis.op == "var")
-    forms = tuple(_index_part(form) for form in index_forms(terms, axes))
+    forms = tuple(_outermost_indices(terms, frozenset(axes)))
     domain = Domain(axes, guard, {axis: axis for axis in axes}, forms)
     while domain.guard is not FALSE:
         change = _clip(domain, facts) or _pin(domain)
@@ -82,9 +82,20 @@ def normalize(
     return domain
 
 
-def _index_part(form: Term) -> Term:
-    offset, coefficients = linear(form)
-    return affine(offset, {a: k for a, k in coefficients.items() if not a.is_data or a.op == "div"})
+def _outermost_indices(terms: Iterable[Term], axes: frozenset[Term]) -> Iterator[Term]:
+    """Whole indices, less their data. A form inside a division must go when the division does."""
+    stack, seen = list(terms), set[Term]()
+    while stack:
+        term = stack.pop()
+        if term in seen or axes.isdisjoint(term.free):
+            continue
+        seen.add(term)
+        if term.kind == "int" and (term.op == "lin" or not term.is_data):
+            offset, coefficients = linear(term)
+            yield affine(offset, {atom: k for atom, k in coefficients.items() if not atom.is_data})
+            stack += [atom for atom in coefficients if atom.is_data]
+        else:
+            stack += term.args
 
 
 def _changed(domain: Domain, change: _Change) -> Domain:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -38,7 +39,7 @@ from lowering.formula.terms import (
 from lowering.lift.forcing import Forcer, lazy
 from lowering.lift.inverse import Inverse, invert, invert_on_table, overwritten
 
-_MOST_INLINED_LOADS = 12
+_MOST_INLINED_LOADS = 6
 
 
 @dataclass(eq=False)
@@ -240,8 +241,8 @@ class Store(Version):
             facts=reader.forcer.no_facts,
         )
         value = self._forwarded(everywhere)
-        loads = sum(term.op == "load" for term in walk(value))
-        if value.is_lazy or loads <= _MOST_INLINED_LOADS:
+        loads = Counter(term.attr.array for term in walk(value) if term.op == "load")
+        if value.is_lazy or max(loads.values(), default=0) <= _MOST_INLINED_LOADS:
             return None
         array = as_array(memory.name, write.span, (*by_age(value.free - {cell}), cell), value)
         index = row_major(
