@@ -17,6 +17,7 @@ MACRO_EXPANSIONS = 200_000
 NESTING = 1_000  # blocks, expressions and types inside one another, counted through calls
 OPERATORS_PER_LEVEL = 10  # so many operators of a chain such as `a + b + c` count as one level
 CALL_DEPTH = 128
+INLINED_CALLS = 100_000  # of one function, with those that its callees make
 TYPE_NESTING = 64
 TYPE_BYTES = 1 << 32
 VALUE_BYTES = 1 << 20  # of a constant, or a variable that is no buffer

@@ -34,13 +34,27 @@ _KNOWN = {
 _OTHER_STAGES = ("vertex", "fragment", "task", "mesh")
 
 
+@dataclass(slots=True)
+class _Calls:
+    """The calls that a function makes, with those that its callees make."""
+
+    depth: int = 0
+    count: int = 0
+
+    def add(self, callee: _Calls, span: Span) -> None:
+        self.depth = max(self.depth, callee.depth + 1)
+        self.count += callee.count + 1
+        limits.enforce(self.depth, limits.CALL_DEPTH, "calls inside one another", span)
+        limits.enforce(self.count, limits.INLINED_CALLS, "calls once inlined", span)
+
+
 @dataclass(frozen=True, slots=True)
 class _Checked:
     """`depth` and `calls` say how much nesting and how many calls a use of it brings along."""
 
     meaning: Meaning
     depth: int
-    calls: int
+    calls: _Calls | None
 
 
 def check_module(nodes: Sequence[syntax.Node], span: Span, *, is_template: bool) -> ir.Module:
@@ -85,7 +99,7 @@ class _ModuleChecker:
             self._declarations, self._resolve, self._depth, extensions, is_template
         )
         self._checked: dict[str, _Checked | Unsupported] = {}
-        self._in_progress: dict[str, int] = {}  # with the most calls seen below each
+        self._in_progress: dict[str, _Calls] = {}
         self._slots: dict[str, tuple[int, int]] = {}
 
     def check(self, span: Span) -> ir.Module:
@@ -154,16 +168,14 @@ class _ModuleChecker:
         checked = self._check_once(node)
         self._depth.reach(checked.depth, use.span)
         if checked.calls and self._in_progress:
-            limits.enforce(checked.calls, limits.CALL_DEPTH, "calls inside one another", use.span)
-            user = next(reversed(self._in_progress))
-            self._in_progress[user] = max(self._in_progress[user], checked.calls)
+            next(reversed(self._in_progress.values())).add(checked.calls, use.span)
         return checked.meaning
 
     def _check_once(self, node: syntax.Declaration) -> _Checked:
         if node.name not in self._checked:
             depth = self._depth
             outer, depth.deepest = depth.deepest, depth.current
-            self._in_progress[node.name] = 0
+            self._in_progress[node.name] = _Calls()
             try:
                 meaning = self._check(node)
                 # A constant or a type is finished, while the rest is entered again at each use.
@@ -171,7 +183,7 @@ class _ModuleChecker:
                 self._checked[node.name] = _Checked(
                     meaning,
                     depth.deepest - depth.current if is_entered else 0,
-                    self._in_progress[node.name] + 1 if isinstance(meaning, ir.Function) else 0,
+                    self._in_progress[node.name] if isinstance(meaning, ir.Function) else None,
                 )
             except Unsupported as refusal:
                 self._checked[node.name] = refusal

@@ -25,6 +25,9 @@ TOO_MUCH = {
     "calls inside": lambda: kernel(
         "f0();", chain("fn f{n}() {{ f{next}(); }}", 200) + "fn f200() {}"
     ),
+    "calls once inlined": lambda: kernel(
+        "f0();", chain("fn f{n}() {{ f{next}(); f{next}(); }}", 40) + "fn f40() {}"
+    ),
     "types inside": lambda: kernel(f"var a: {'array<' * 70}f32{', 1>' * 70};"),
     "bytes in one type": lambda: kernel("_ = &a;", "var<storage> a: array<vec4f, 1 << 30>;"),
     "bytes in a value": lambda: kernel("let a = array<f32, 100000000>();"),
@@ -43,6 +46,12 @@ TOO_DEEP = {
         "f3();", "fn f0() {}" + chain("fn f{next}() " + "{{" * 400 + "f{n}();" + "}}" * 400, 3)
     ),
 }
+
+
+def test_a_call_in_an_expression_counts_once():
+    links = chain("fn g{n}(v: f32) -> f32 {{ return max(1, g{next}(v) * 2); }}", 40)
+    source = kernel("_ = g0(1);", links + "fn g40(v: f32) -> f32 { return v; }")
+    assert len(load(source, "k.wgsl").entry_points) == 1
 
 
 @pytest.mark.parametrize("what", TOO_MUCH)
