@@ -80,6 +80,9 @@ def main() -> None:
         ours, theirs = (run_vela(file, npu) for file in files.values())
         cycles = Comparison([ours.cycles], [theirs.cycles]).describe("million cycles", 1e-6)
         print(f"{npu}: {cycles}; CPU operators {ours.cpu_operators} / {theirs.cpu_operators}")
+        for name, result in zip(MODELS, (ours, theirs), strict=True):
+            if result.retry_flags:
+                print(f"  for {name}'s model, Vela needed", *result.retry_flags)
 
 
 if __name__ == "__main__":

@@ -19,11 +19,16 @@ from grammar.diagnostics import BadInput, CompileError, Diagnostic
 TIMEOUT_SECONDS = 1800
 CONFIGURATION = re.compile(r"ethos-u\d+-\d+")
 REFUSAL = re.compile(r"^Warning \(supported operators\) operator: ?(\w+).*\nReason: (.*)", re.M)
+OVERSHOOT = re.compile(r"Failed to allocate tensors\. Memory used (\d+), limit (\d+)")
+RETRIES = 3
 
 
 @dataclass(frozen=True, slots=True)
 class VelaResult:
-    """`refusals` are (op, reason). The cycles are Vela's estimate for the NPU's part alone."""
+    """`refusals` are (op, reason). The cycles are Vela's estimate for the NPU's part alone.
+
+    `retry_flags` are what Vela needed to succeed, if it failed without them.
+    """
 
     config: str
     model: bytes
@@ -32,6 +37,7 @@ class VelaResult:
     cycles: int
     milliseconds: float
     refusals: tuple[tuple[str, str], ...]
+    retry_flags: tuple[str, ...] = ()
 
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
@@ -40,6 +46,8 @@ class VelaResult:
             f"CPU operators {self.cpu_operators}, "
             f"an estimated {self.cycles} cycles ({self.milliseconds:.3g} ms)"
         )
+        if self.retry_flags:
+            summary += f"; it needed {' '.join(self.retry_flags)}"
         if not self.cpu_operators:
             return (Diagnostic("info", summary),)
         advice = "" if self.npu_operators else "Ethos-U runs only integers: see --precision int8"
@@ -77,7 +85,7 @@ def run_vela(model: bytes, config: str, flags: Sequence[str] = ()) -> VelaResult
     with tempfile.TemporaryDirectory(prefix="nxpu-vela-") as name:
         folder = Path(name)
         (folder / "model.tflite").write_bytes(model)
-        printed = _run(folder, config, flags)
+        printed, retry_flags = _run_until_it_fits(folder, config, flags)
         try:
             (summary,) = folder.glob("model_summary_*.csv")
             (figures,) = csv.DictReader(summary.read_text().splitlines())
@@ -90,9 +98,28 @@ def run_vela(model: bytes, config: str, flags: Sequence[str] = ()) -> VelaResult
                 int(float(figures["cycles_total"])),
                 float(figures["inference_time"]) * 1000,
                 tuple(REFUSAL.findall(printed)),
+                retry_flags,
             )
         except (OSError, KeyError, ValueError):
             raise CompileError(f"Vela gave no result: {_last_line(printed)}") from None
+
+
+def _run_until_it_fits(
+    folder: Path, config: str, flags: Sequence[str]
+) -> tuple[str, tuple[str, ...]]:
+    """Vela's schedule can overshoot the SRAM cache that it aimed at. It then has to aim lower."""
+    retry_flags: tuple[str, ...] = ()
+    for _ in range(RETRIES):
+        try:
+            return _run(folder, config, [*flags, *retry_flags]), retry_flags
+        except CompileError as error:
+            sizes = OVERSHOOT.search(str(error))
+            used, limit = map(int, sizes.groups()) if sizes else (0, 0)
+            target = limit - 2 * (used - limit)
+            if not 0 < target < limit:
+                raise
+            retry_flags = ("--arena-cache-size", str(target))
+    return _run(folder, config, [*flags, *retry_flags]), retry_flags
 
 
 def _run(folder: Path, config: str, flags: Sequence[str]) -> str:

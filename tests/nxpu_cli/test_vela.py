@@ -3,6 +3,7 @@ import pytest
 from grammar.diagnostics import BadInput, CompileError
 from lowering.emit import read, serialize
 from lowering.graph.builder import Builder
+from nxpu_cli import vela
 from nxpu_cli.vela import run_vela
 from tests.support.networks import ON_EVERY_ETHOS, one
 from tests.support.quantized import Network, kinds
@@ -52,3 +53,30 @@ def test_a_wrong_configuration_or_a_failure_is_a_message():
         run_vela(b"", "--help")
     with pytest.raises(CompileError, match="Vela failed for ethos-u55-7.*invalid choice"):
         run_vela(b"", "ethos-u55-7")
+
+
+def overshooting(monkeypatch, uses):
+    """Makes Vela fail as it does on large networks, once with each of `uses` bytes."""
+    real, left = vela._run, list(uses)
+
+    def run(folder, config, flags):
+        if not left:
+            return real(folder, config, flags)
+        limit = flags[-1] if flags else 393216
+        raise CompileError(f"Failed to allocate tensors. Memory used {left.pop(0)}, limit {limit})")
+
+    monkeypatch.setattr(vela, "_run", run)
+
+
+def test_a_schedule_that_overshoots_the_cache_is_tried_with_a_lower_target(monkeypatch):
+    overshooting(monkeypatch, [393216 + 4000, 385216 + 100])
+    result = run_vela(side_by_side(["residual block"]), "ethos-u85-256")
+    assert result.cpu_operators == 0
+    assert result.diagnostics[0].message.endswith("it needed --arena-cache-size 385016")
+
+
+@pytest.mark.parametrize("uses", [[900_000], [393_300] * 4])
+def test_a_model_that_never_fits_is_vela_s_error(monkeypatch, uses):
+    overshooting(monkeypatch, uses)
+    with pytest.raises(CompileError, match="Failed to allocate"):
+        run_vela(b"", "ethos-u85-256")
