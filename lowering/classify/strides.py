@@ -89,7 +89,7 @@ def _sliced(builder: Builder, rows: Tensor, cuts: list[_Cut], unit: int) -> Tens
         elif (size := math.prod(cut.size for cut in run)) > 1:
             merged.append(_Cut(size, 0, 1, size))
     if all(cut.is_whole for cut in merged):
-        return rows
+        return builder.reshape(rows, (rows.size,))
     shaped, begins = (
         builder.reshape(rows, tuple(cut.size for cut in merged)),
         [cut.begin for cut in merged],

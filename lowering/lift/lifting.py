@@ -15,7 +15,7 @@ from lowering.formula.frames import framed
 from lowering.formula.rewrite import Substitution
 from lowering.formula.simplify import TooMuchWork
 from lowering.formula.tabulate import extremes
-from lowering.formula.terms import Term, walk
+from lowering.formula.terms import Term, extent, walk
 from lowering.launch.step import Step
 from lowering.lift import state as states
 from lowering.lift.accesses import Access, accesses_to, flattened
@@ -32,7 +32,7 @@ from lowering.lift.places import Places
 from lowering.lift.races import check_races
 from lowering.lift.reach import touched
 
-MOST_WORKGROUPS = 65_535
+_NEAR_WORKGROUPS, _MOST_INVOCATIONS = 65_535, 1 << 28
 _MOST_STEPS_WHEN_UNROLLED = 12_000  # past it, a WHILE is the smaller model too
 Result = TypeVar("Result")
 
@@ -147,12 +147,15 @@ def _attempted(step: Step, finish: Callable[[_Run], Result]) -> Result:
 
 def smallest_dispatch(step: Step) -> tuple[int | None, int | None, int | None]:
     """The workgroups along each axis that its guards let store: None if any number would."""
-    counts: list[int | None] = [1, 1, 1]
-    for position in range(3):
-        # One axis at a time, so that ids folded from two axes do not overflow.
-        x, y, z = (MOST_WORKGROUPS if n == position else counts[n] or 1 for n in range(3))
-        count = functools.partial(_workgroups_that_store, position)
-        counts[position] = _attempted(replace(step, dispatch=(x, y, z)), count)
+    counts: list[int | None] = [None, None, None]
+    for position, lanes in enumerate(step.entry.local_size):
+        # One axis at a time, and a near horizon first, so that ids do not overflow.
+        for horizon in (_NEAR_WORKGROUPS, _MOST_INVOCATIONS // lanes):
+            x, y, z = (horizon if n == position else counts[n] or 1 for n in range(3))
+            count = functools.partial(_workgroups_that_store, position)
+            counts[position] = _attempted(replace(step, dispatch=(x, y, z)), count)
+            if counts[position]:
+                break
     return counts[0], counts[1], counts[2]
 
 
@@ -166,4 +169,4 @@ def _workgroups_that_store(position: int, run: _Run) -> int | None:
             is_used |= any(group in run.forcer(term).free for term in (*telling, *tests))
             reach = extremes(group, facts)
             count = max(count, reach[1] + 1 if reach else 1)
-    return 1 if not is_used else count if count < MOST_WORKGROUPS else None
+    return 1 if not is_used else count if count < extent(group) else None

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from grammar import ir
+from grammar.diagnostics import Unsupported
 from lowering.formula.counting import interval
 from lowering.formula.index import in_ring
 from lowering.formula.linear import combine, linear, minus, plus, scaled, shifted
@@ -15,8 +16,8 @@ from lowering.formula.logic import all_of, at_least_zero, negate, without
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import substitute, transform
 from lowering.formula.scalar import select
-from lowering.formula.tabulate import extremes
-from lowering.formula.terms import FALSE, TRUE, ZERO, Term, extent, unknown, variable
+from lowering.formula.tabulate import extremes, witness
+from lowering.formula.terms import FALSE, TRUE, ZERO, Term, extent, integer, unknown, variable
 from lowering.lift.accesses import Repeat
 from lowering.lift.effects import EffectFinder
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn, lazy
@@ -191,6 +192,7 @@ class Loops:
         is_short = shape.turns is not None and shape.turns <= MOST_UNROLLED_TURNS
         if shape.turns == 0:
             return
+        _refuse_if_endless(loop, shape, machine.state.path)
         if loop in plan.generic:
             self._as_recurrence(machine, loop, shape, plan.generic[loop])
         elif (
@@ -324,6 +326,15 @@ def _skips(shape: Shape, facts: Facts) -> Iterator[Term]:
                 reach = extremes(start, facts)
                 if reach and reach[1] - reach[0] < MOST_UNROLLED_TURNS:
                     yield shifted(start, -reach[0])
+
+
+def _refuse_if_endless(loop: ir.Loop, shape: Shape, path: Term) -> None:
+    if shape.turns is None and shape.is_complete:
+        last = integer(extent(shape.counter) - 1)
+        still_running = all_of(path, substitute(shape.guard, {shape.counter: last}))
+        if not still_running.is_data and witness(still_running) is not None:
+            message = f"this loop never ends, or runs for more than {last.attr:,} turns"
+            raise Unsupported(message, loop.span, help="check its condition and its step")
 
 
 def _unbounded(loop: ir.Loop) -> NoClosedForm:

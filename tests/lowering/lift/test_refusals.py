@@ -96,3 +96,15 @@ def test_the_command_names_the_line_and_writes_nothing(work):
     output = work.compile(source, "--dispatch 2 --verify load", status=1).output
     assert "race on `s`" in output and "y[i] = s[7 - t];" in output
     assert work.files() == ["k.wgsl"]
+
+
+@pytest.mark.parametrize("header", ["var k = 0u; k < 8u; k += 0u", "var k = 7u; k >= 0u; k--"])
+def test_a_loop_that_never_ends_is_refused(header):
+    with pytest.raises(CompileError, match="never ends"):
+        each(8, f"for ({header}) {{ y[i] += x[i]; }}", "x y!", verify="load")
+
+
+def test_the_dispatch_covers_a_guard_past_65535_workgroups(work):
+    source = wgsl("if (i < 5000000u) { y[i] = 2.0 * x[i]; }")
+    output = work.compile(source, "--verify load -v").output
+    assert "output `y` is f32[5000000]" in output and "assumed" not in output
