@@ -20,7 +20,10 @@ playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is no
 HEAD = '<!doctype html><link rel="icon" href="data:,">'
 PAGES = {
     "page.html": '<script src="network.js"></script>',
-    "worker.html": '<script>new Worker("network.js")</script>',
+    "worker.html": '<script>new Worker("worker.js")</script>',
+    # The recorder enters a worker that already runs, so on a busy machine it could come too late.
+    "worker.js": """const start = () =>
+        self.nxpuTake ? importScripts("network.js") : setTimeout(start, 10); start()""",
     "idle.html": "<script>missing()</script>",
     "own.html": """<script src="recorder.js"></script>
         <script>const parts = [], recording = nxpuRecord((bytes) => parts.push(...bytes))</script>
@@ -35,7 +38,7 @@ def site(chromium, tmp_path_factory):
     shutil.copy(Path(__file__).parent / "site/network.js", folder)
     (folder / "recorder.js").write_text(recorder_script())
     for name, body in PAGES.items():
-        (folder / name).write_text(HEAD + body)
+        (folder / name).write_text(HEAD * name.endswith(".html") + body)
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_message(self, *_):
