@@ -37,6 +37,7 @@ from lowering.formula.terms import (
 
 _IDEMPOTENT = ("min", "max", "and", "or", "bit_and", "bit_or", "best")
 _FEWEST_TERMS_TO_ROLL = 3
+_MOST_USES_OF_A_PARTIAL = 4
 _LONGEST_BAND = 2048  # past it, the whole square of scores costs too much
 
 
@@ -61,10 +62,14 @@ class Normalizer:
 
     def _may_merge(self, tree: Term) -> bool:
         votes: Counter[int] = Counter()
+        visits: Counter[Term] = Counter()
         stack = [(tree, 1)]
         while stack and len(votes) + len(stack) < 1 << 14:
             term, weight = stack.pop()
             if term.op == self._op or term.op == "lin" and self._op == "add":
+                visits[term] += term.is_data
+                if visits[term] > _MOST_USES_OF_A_PARTIAL:  # a recurrence: flat, it is exponential
+                    return False
                 stack += [(arg, weight) for arg in term.args]
             elif term.op == "reduce" and term.attr[0] == self._op:
                 stack.append((term.args[1], _FEWEST_TERMS_TO_ROLL - 1))

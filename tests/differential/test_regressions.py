@@ -74,3 +74,15 @@ def test_a_scatter_in_place_keeps_the_end_of_its_last_row():
     expected[:, 5] += expected[rows, rows]
     size = model.inputs["y"]["shape"].prod()
     model.check(expected.ravel()[:size], at=at, y=y.ravel()[:size])
+
+
+def test_two_sums_that_feed_each_other_are_not_multiplied_out():
+    body = """var near = 1.0; var far = 0.25;
+        for (var k = 0u; k < 24u; k++) {
+            let next = (near + far) * 0.5 + x[i * 24u + k]; far = near - far * 0.25; near = next;
+        }
+        y[i] = near;"""
+    x, near, far = floats(3, 24), 1.0, 0.25
+    for column in x.T:
+        near, far = (near + far) * 0.5 + column, near - far * 0.25
+    each(3, body).check(near, x=x)
