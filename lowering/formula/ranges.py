@@ -200,8 +200,7 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
         case "to_int":
             return range_of_bits(32, term.attr)
         case "field":
-            is_magnitude = term.attr == (31, False) and args[1].attr == 0 and _is_a_float(args[0])
-            return (0, _INFINITY_BITS) if is_magnitude else range_of_bits(*term.attr)
+            return _field(term, of)
         case "load":
             return term.attr.array.limits or range_of_bits(term.attr.width, term.attr.signed)
         case "table":
@@ -223,6 +222,16 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
         case "argmax":
             return 0, term.attr[1][0].attr.extent - 1
     return _ANY_WORD
+
+
+def _field(term: Term, of: Callable[[Term], Range]) -> Range:
+    (word, offset), whole = term.args, range_of_bits(*term.attr)
+    if offset.op != "const":
+        return whole
+    if term.attr == (31, False) and offset.attr == 0 and _is_a_float(word):
+        return 0, _INFINITY_BITS
+    low, high = (end >> offset.attr for end in of(word))
+    return (low, high) if within((low, high), whole) else whole
 
 
 def _bitwise(op: str, left: Range, right: Range) -> Range:

@@ -86,3 +86,8 @@ def test_two_sums_that_feed_each_other_are_not_multiplied_out():
     for column in x.T:
         near, far = (near + far) * 0.5 + column, near - far * 0.25
     each(3, body).check(near, x=x)
+
+
+def test_a_shifted_index_from_data_keeps_its_bound():
+    model, x = each(8, "y[i] = x[min(at[i], 5u) >> 1u];", "x at:u32 y!"), floats(3)
+    model.check(x[np.minimum(WORDS, 5) >> 1], x=x, at=WORDS.view(np.int32))
