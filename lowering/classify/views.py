@@ -81,7 +81,7 @@ def _width(found: Sequence[Dimension]) -> int:
 
 
 def _mirror_padded(lowerer: Lowerer, value: Labelled, odd: dict[Term, Term]) -> Labelled:
-    for mode in _MIRRORS:
+    for mode in _MIRRORS if value.tensor.dtype != "float16" else ():  # which the op lacks
         pads = {
             a: found for a, p in odd.items() if a in value.axes and (found := _mirror(a, p, mode))
         }

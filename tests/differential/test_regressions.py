@@ -91,3 +91,9 @@ def test_two_sums_that_feed_each_other_are_not_multiplied_out():
 def test_a_shifted_index_from_data_keeps_its_bound():
     model, x = each(8, "y[i] = x[min(at[i], 5u) >> 1u];", "x at:u32 y!"), floats(3)
     model.check(x[np.minimum(WORDS, 5) >> 1], x=x, at=WORDS.view(np.int32))
+
+
+def test_a_mirrored_read_of_half_precision():
+    x = floats(6).astype(np.float16)
+    model = each(8, "y[i] = f32(x[abs(i32(i) - 2)]);", "x:f16 y!")
+    model.check(np.pad(x, (2, 0), "reflect").astype(np.float32), x=x)
