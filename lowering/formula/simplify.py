@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from grammar.diagnostics import Unsupported
+from grammar.diagnostics import Span, Unsupported
 from lowering.formula import monoids
 from lowering.formula.linear import minus
 from lowering.formula.logic import all_of, any_of, choose, negate
@@ -22,9 +22,9 @@ _TREES = ("add", "max", "min", *monoids.MONOIDS)
 
 
 class TooMuchWork(Unsupported):
-    def __init__(self) -> None:
+    def __init__(self, span: Span | None) -> None:
         message = "unrecognized pattern: the kernel's formula grows past the limit on its size"
-        super().__init__(message, help="use loops with plain counters, or split the kernel")
+        super().__init__(message, span, help="use loops with plain counters, or split the kernel")
 
 
 class Simplifier:
@@ -59,7 +59,7 @@ class Simplifier:
         found = self._done.get((term, facts, is_root))
         if found is None:
             if len(self._done) > self.most_steps:
-                raise TooMuchWork
+                raise TooMuchWork(term.span)
             if facts.items and term.is_data:
                 self._contexts[term] += 1
                 if (fewer := _affordable(term, facts, self._contexts[term])) is not facts:

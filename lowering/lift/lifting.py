@@ -46,11 +46,13 @@ class _Run:
         self.recurrences = Recurrences(lambda memory: reads_initial(memory, self.state.events))
         self.forcer, self._last_pass, self._finisher = NetworkForcer(), NetworkForcer(), Finisher()
         self._last_pass.is_last_pass = True
+        machine = Machine(step, self.state, self.places, Loops(plan, self.recurrences))
         if plan.recurrent:
+            machine.most_statements = _MOST_STEPS_WHEN_UNROLLED
             for forcer in (self.forcer, self._last_pass, self._finisher):
                 forcer.most_steps = _MOST_STEPS_WHEN_UNROLLED
         self._finished: set[Array] = set()
-        Machine(step, self.state, self.places, Loops(plan, self.recurrences)).run()
+        machine.run()
 
     def _measure(self, memory: Memory, buffer: Input) -> int:
         if (size := cells_of(buffer)) is not None:
@@ -141,8 +143,7 @@ def _attempted(step: Step, finish: Callable[[_Run], Result]) -> Result:
         except TooMuchWork:
             if not plan.recurrent:
                 raise
-            plan.generic.update(plan.recurrent)
-            plan.recurrent.clear()
+            plan.stop_unrolling()
 
 
 def smallest_dispatch(step: Step) -> tuple[int | None, int | None, int | None]:

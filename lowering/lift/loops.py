@@ -47,12 +47,18 @@ class Plan:
     recurrent: dict[ir.Loop, NoClosedForm] = field(default_factory=dict)
     generic: dict[ir.Loop, NoClosedForm] = field(default_factory=dict)
     turns: dict[ir.Loop, int] = field(default_factory=dict)
+    most_unrolled: int = MOST_UNROLLED_TURNS
+
+    def stop_unrolling(self) -> None:
+        self.generic.update(self.recurrent)
+        self.recurrent.clear()
+        self.most_unrolled = 0
 
     def demote(self, failure: NoClosedForm) -> None:
         loop = failure.loop
         if (
             self.recurrent.pop(loop, None) is None
-            and 1 < self.turns.get(loop, 0) <= MOST_UNROLLED_TURNS
+            and 1 < self.turns.get(loop, 0) <= self.most_unrolled
         ):
             self.recurrent[loop] = failure
         else:

@@ -12,6 +12,7 @@ from grammar.types import Array, Matrix, Vector
 from grammar.walk import walk
 from lowering.formula.logic import all_of, any_of, negate
 from lowering.formula.scalar import select
+from lowering.formula.simplify import TooMuchWork
 from lowering.formula.terms import FALSE, TRUE, Term, extent, integer, located
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Step
 from lowering.lift import maths, operators
@@ -67,7 +68,7 @@ class Machine:
         self.ignored_exits: list[Arrival] | None = None
         self.on_ignored_exit: Callable[[], None] = lambda: None
         self.is_retrying = False
-        self._statements = 0
+        self._statements, self.most_statements = 0, MOST_STATEMENTS
 
     def run(self) -> None:
         entry = self._step.entry
@@ -100,9 +101,8 @@ class Machine:
             if self.state.path is FALSE:
                 return
             self._statements += 1
-            if self._statements > MOST_STATEMENTS:
-                message = f"the kernel unrolls to more than {MOST_STATEMENTS:,} statements"
-                raise Unsupported(message, statement.span, help="use loops with plain counters")
+            if self._statements > self.most_statements:
+                raise TooMuchWork(statement.span)
             self._execute(statement)
 
     def _execute(self, statement: ir.Statement) -> None:
