@@ -108,3 +108,10 @@ def test_the_dispatch_covers_a_guard_past_65535_workgroups(work):
     source = wgsl("if (i < 5000000u) { y[i] = 2.0 * x[i]; }")
     output = work.compile(source, "--verify load -v").output
     assert "output `y` is f32[5000000]" in output and "assumed" not in output
+
+
+def test_nested_short_recurrences_become_loops_instead_of_unrolling_without_end():
+    loops = "".join(f"for (var k{n} = 0; k{n} < 8; k{n}++) {{" for n in range(5))
+    compiled = each(3, f"var v = x[i]; {loops} v = -v; v = abs(v) + 1.0; {'}' * 5} y[i] = v;")
+    assert "WHILE" in compiled.ops
+    compiled.check(np.array([1, 2, 3]) + 8.0**5, x=np.array([1, -2, 3], np.float32))
