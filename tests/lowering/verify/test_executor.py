@@ -157,9 +157,9 @@ def test_a_short_last_subgroup():
 
 
 @pytest.mark.parametrize(
-    "body", ["\nloop { y[i] += 1.0; if (y[i] < 0.0) { break; } }", "y[i] = f20(x[i]);"]
+    "body", ["\nloop { y[i] += 1.0; if (y[i] < 0.0) { break; } }", "y[i] = f15(x[i]);"]
 )
 def test_the_budget_ends_any_run(body):
-    calls = "".join(f"fn f{n + 1}(v: f32) -> f32 {{ return f{n}(f{n}(v)); }}" for n in range(20))
+    calls = "".join(f"fn f{n + 1}(v: f32) -> f32 {{ return f{n}(f{n}(v)); }}" for n in range(15))
     text = wgsl(body, more="fn f0(v: f32) -> f32 { return v; }" + calls)
     assert Kernel(step_of(text)).run(Data(), budget=1e4).stalled.line in (2, 3)
