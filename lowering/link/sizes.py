@@ -26,6 +26,8 @@ Graphs = tuple[Graph, Graph]
 FAR = 4099
 NEAR, THIRD = 4, 3
 MOST_EXTENTS = 8
+# A larger graph is an unrolled loop: it changes with its sizes, and is slow to make again.
+MOST_OPS_PER_DISPATCH = 128
 MOST_EVALUATED_ELEMENTS = 1 << 16
 
 
@@ -84,6 +86,8 @@ class OtherSizes:
         if len(self.extents) > MOST_EXTENTS or any(each.workgroups for each in dispatches):
             return None
         template, extents = self.probe, dict(self.extents)
+        if template and len(template.graph.ops) > MOST_OPS_PER_DISPATCH * len(dispatches):
+            return None
         while template and not any(s.fragment.misses for s in template.program.steps.values()):
             near = self._agreeing(template.graph, extents, extents, NEAR)
             is_whole = len(near) == len(extents)
