@@ -194,7 +194,7 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
         base, value = lowerer.value(old), lowerer.reframed(update)
         order = _order_for(lowerer, base, {a: a for a in (axis, *value.axes) if a is not short})
         groups = _groups(order, (axis,))
-        index = lowerer.builder.reshape(lowerer.value(clamped).tensor, (1,))
+        index = lowerer.builder.reshape(lowerer.masked.value(clamped).tensor, (1,))
         if len(groups) > 1:
             at = groups.index((axis,))
             index = lowerer.builder.op("PAD", index, [[at, len(groups) - 1 - at]])

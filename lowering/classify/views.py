@@ -61,6 +61,9 @@ def _untangled(found: list[Dimension]) -> list[Dimension]:
         for other in found
         if other is not d and not d.index.free.isdisjoint(other.index.free)
     ]
+    for n in range(1, len(found)):  # digits of one value can span more than the value does
+        if _width(found[n:]) >= found[n - 1].unit:
+            shared += [n, len(found) - 1]
     if not shared:
         return found
     first, end = min(shared), max(shared) + 1

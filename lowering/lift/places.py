@@ -253,9 +253,13 @@ class Places:
             )
         return address
 
-    def cell(self, version: Version, address: Term) -> tuple[Term, bool]:
-        """A cell's value, and whether this invocation has just stored it there itself."""
+    def cell(self, version: Version, address: Term, untested: Term = TRUE) -> tuple[Term, bool]:
+        """A cell's value, and whether this invocation has just stored it there itself.
+
+        The value holds on the current path, even where its `untested` conditions fail.
+        """
         state, space = self._state, version.memory.space
+        path = without(state.path, untested)
         for _ in range(_MOST_SKIPPED_STORES):
             if not isinstance(version, Store) or version.write.axes != version.memory.sharers:
                 break
@@ -269,7 +273,7 @@ class Places:
             ):
                 break
             if gap is ZERO:
-                if space == "workgroup" or write.op or without(write.guard, state.path) is not TRUE:
+                if space == "workgroup" or write.op or without(write.guard, path) is not TRUE:
                     break
                 return write.value, True
             version = version.previous
@@ -341,10 +345,11 @@ class Places:
         if op is None:
             value = bits.as_kind(value, memory.kind)
         version, guard, update = state.versions[memory], state.path, None
-        old = self.cell(version, address)[0]
+        contest = all_of(*(test for test in conjuncts(guard) if test.is_lazy))
+        old = self.cell(version, address, contest)[0]
         if old.is_lazy and not op:
-            contest = all_of(*(test for test in conjuncts(guard) if test.is_lazy))
-            if (update := as_reduction(select(contest, value, old), old)) and contest is not TRUE:
+            update = as_reduction(select(contest, value, old), old)
+            if update and contest is not TRUE:
                 guard, value = without(guard, contest), select(contest, value, old)
         axes = (*memory.sharers, *(axis for axis in axes if axis.op == "var"))
         write = Write(axes, guard, address, value, span, op, update, old, state.epoch)

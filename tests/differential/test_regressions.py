@@ -97,3 +97,20 @@ def test_a_mirrored_read_of_half_precision():
     x = floats(6).astype(np.float16)
     model = each(8, "y[i] = f32(x[abs(i32(i) - 2)]);", "x:f16 y!")
     model.check(np.pad(x, (2, 0), "reflect").astype(np.float32), x=x)
+
+
+def test_two_stores_to_a_cell_under_one_test_of_memory():
+    body = """var seen = array<u32, 2>();
+        for (var k = 0u; k < 2u; k++) { seen[k] = x[i] & k; }
+        if (seen[1] != 0u) { seen[0] = max(seen[0], x[i]); seen[0]++; }
+        y[i] = seen[0];"""
+    x = np.arange(8)
+    each(8, body, "x:u32 y:u32!", shapes={"x": [8]}).check((x + 1) * (x % 2), x=x)
+
+
+@pytest.mark.parametrize("at", range(3))
+def test_a_row_is_read_back_after_a_store_at_a_column_from_data(at):
+    body = "rows[i * 4u + at[0] % 3u] += rows[i * 4u + 2u]; y[i] = rows[i * 4u + 1u];"
+    model = each(4, body, "at:u32 rows! y!", shapes={"rows": [16]})
+    rows = floats(4, 4)
+    model.check(rows[:, 1] + rows[:, 2] * (at == 1), rows=rows, at=[at])
