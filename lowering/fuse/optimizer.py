@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from lowering.fuse.aliasing import protect_reshaped
 from lowering.fuse.boundary import absorb_reshapes, separate_outputs
 from lowering.fuse.editor import Editor
 from lowering.fuse.layout.images import border_after_transposing
@@ -60,7 +61,7 @@ def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
     graph = Editor(graph).rewrite([*SIMPLIFY, border_after_transposing]).graph()
     graph = propagate_layouts(graph)
     graph = Editor(graph).rewrite([*gelu.RULES, *SIMPLIFY]).rewrite(FOLD).rewrite(FUSE).graph()
-    return absorb_reshapes(graph, fixed_shapes)
+    return protect_reshaped(absorb_reshapes(graph, fixed_shapes))
 
 
 def _optimize_subgraphs(op: Op) -> Op:

@@ -114,3 +114,9 @@ def test_a_row_is_read_back_after_a_store_at_a_column_from_data(at):
     model = each(4, body, "at:u32 rows! y!", shapes={"rows": [16]})
     rows = floats(4, 4)
     model.check(rows[:, 1] + rows[:, 2] * (at == 1), rows=rows, at=[at])
+
+
+def test_a_value_survives_arithmetic_on_its_reshaped_view():
+    body = "y[i] = insertBits(min(x[i], 1u), x[i], 1u, 5u);"
+    x = np.arange(13) * 7
+    each(13, body, "x:u32 y:u32!").check(np.minimum(x, 1) | (x % 32) << 1, x=x)
