@@ -48,6 +48,10 @@ class CompileError(Exception):
         super().__init__(message)
         self.diagnostic = Diagnostic("error", message, span, tuple(labels), help)
 
+    def __str__(self) -> str:
+        """A caller that adds context replaces `diagnostic`, and this follows."""
+        return self.diagnostic.message
+
 
 class InvalidSource(CompileError):
     """The text is not valid WGSL."""

@@ -267,6 +267,11 @@ class EntryPoint:
         return self.function.name
 
     @property
+    def resources(self) -> list[Variable]:
+        """The variables that a host program binds."""
+        return [variable for variable in self.variables if variable.slot is not None]
+
+    @property
     def local_size(self) -> tuple[int, int, int]:
         """The workgroup size of a specialized entry point."""
         x, y, z = (

@@ -151,3 +151,31 @@ def scalars_of(type_: Type, offset: int = 0) -> Iterator[tuple[int, Scalar]]:
         case Struct():
             for member in type_.members:
                 yield from scalars_of(member.type, offset + member.offset)
+
+
+def scalar_types(type_: Type | None) -> tuple[Scalar, ...]:
+    """The different scalar types that `type_` is made of, in order."""
+    match type_:
+        case Scalar():
+            return (type_,)
+        case Vector() | Matrix() | Array() | Atomic():
+            return scalar_types(type_.element)
+        case Struct():
+            found = (scalar for member in type_.members for scalar in scalar_types(member.type))
+            return tuple(dict.fromkeys(found))
+    return ()
+
+
+def is_runtime_sized(type_: Type) -> bool:
+    """Also true of an array whose size an override has yet to give."""
+    if isinstance(type_, Struct):
+        return is_runtime_sized(type_.members[-1].type)
+    return isinstance(type_, Array) and type_.count is None
+
+
+def runtime_array(type_: Type) -> tuple[int, int]:
+    """The offset and the stride in bytes of the run-time array that ends a buffer."""
+    offset = 0
+    if isinstance(type_, Struct):
+        offset, type_ = type_.members[-1].offset, type_.members[-1].type
+    return offset, stride_of(type_) if isinstance(type_, Array) else size_of(type_)

@@ -8,7 +8,7 @@ from typing import Any
 from grammar.ir import Literal, Variable
 from grammar.printer import format_expression
 from lowering.launch.assume.guess import Analysis, Guess
-from lowering.launch.drafts import Drafts, resources
+from lowering.launch.drafts import Drafts
 from lowering.launch.pipeline import Dispatch, Pipeline, within
 from lowering.launch.values import spell
 
@@ -35,7 +35,7 @@ def _entry(dispatch: Dispatch, analysis: Analysis) -> dict[str, Any]:
             str(size.value) if isinstance(size, Literal) else format_expression(size)
             for size in dispatch.entry.workgroup_size
         ],
-        "bindings": [_binding(variable, analysis) for variable in resources(dispatch)],
+        "bindings": [_binding(variable, analysis) for variable in dispatch.entry.resources],
         "values": list(_values(dispatch, analysis)),
     }
 
@@ -74,7 +74,7 @@ def _values(dispatch: Dispatch, analysis: Analysis) -> Iterator[dict[str, Any]]:
             value = spell((guess.override(override),))
             role = guess.assumptions["--override", override.name].role
             yield wanted("--override", override.name, override.type, role, value)
-    for variable in resources(dispatch):
+    for variable in dispatch.entry.resources:
         if analysis.needs_size(variable) and not dispatch.label:
             guess.size(variable)
             scalars = spell(guess.assumptions["--shape", variable.name].values)

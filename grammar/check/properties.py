@@ -15,6 +15,7 @@ from grammar.types import (
     Type,
     Vector,
     align_of,
+    is_runtime_sized,
     round_up,
     size_of,
 )
@@ -51,9 +52,7 @@ def _parts(type_: Type) -> Iterator[Type]:
 
 def has_fixed_size(type_: Type) -> bool:
     """Whether the size is known before overrides and buffers are."""
-    while isinstance(type_, Struct):
-        type_ = type_.members[-1].type
-    return not isinstance(type_, Array) or type_.count is not None
+    return not is_runtime_sized(type_)
 
 
 def is_override_sized(type_: Type) -> bool:

@@ -11,8 +11,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput, Unsupported
 from grammar.ir import Variable
-from grammar.types import Scalar, size_of
-from lowering.launch.assume.trace import Draft
+from grammar.types import Scalar, scalar_types, size_of
 from lowering.launch.parameters import (
     decoded,
     holds_parameters,
@@ -22,8 +21,8 @@ from lowering.launch.parameters import (
     with_value,
 )
 from lowering.launch.pipeline import MAX_BUFFER_BYTES, Dispatch, Kernel, Pipeline
-from lowering.launch.step import Parameter
-from lowering.launch.weights import buffer_bytes, scalars_in
+from lowering.launch.step import Draft, Parameter
+from lowering.launch.weights import buffer_bytes
 
 
 class Drafts:
@@ -40,9 +39,9 @@ class Drafts:
         """The types that kernels read and write in each buffer."""
         scalars: dict[str, list[Scalar]] = {}
         for dispatch in self.pipeline.dispatches:
-            for variable in resources(dispatch):
+            for variable in dispatch.entry.resources:
                 known = scalars.setdefault(dispatch.binding(variable.name).buffer, [])
-                known += [scalar for scalar in scalars_in(variable.type) if scalar not in known]
+                known += [scalar for scalar in scalar_types(variable.type) if scalar not in known]
         return scalars
 
     @cached_property
@@ -51,7 +50,9 @@ class Drafts:
         names = set()
         for command in self.pipeline.commands:
             if isinstance(command, Dispatch):
-                writable = (v for v in resources(command) if v.space == "storage" and v.writable)
+                writable = (
+                    v for v in command.entry.resources if v.space == "storage" and v.writable
+                )
                 names |= {command.binding(variable.name).buffer for variable in writable}
             else:
                 names.add(command.bindings()[-1].buffer)
@@ -80,7 +81,7 @@ class Drafts:
         overrides = override_values(dispatch.overrides, dispatch.kernel.module.overrides)
         sizes = {
             variable.name: size
-            for variable in resources(dispatch)
+            for variable in dispatch.entry.resources
             if (size := self._size(dispatch, variable)) is not None
         }
         # Values are spelled out because 0.0 == -0.0.
@@ -110,7 +111,7 @@ class Drafts:
         kernel = dispatch.kernel
         if kernel not in self._fields:
             self._fields[kernel] = named_fields(kernel.module.variables)
-        for variable in resources(dispatch):
+        for variable in dispatch.entry.resources:
             fields = [field for field in self._fields[kernel] if field.variable is variable]
             if self._is_read_by_fields(dispatch, variable, fields):
                 for field in fields:
@@ -147,7 +148,3 @@ class Drafts:
             return [decoded(field, data.tobytes())]
         is_taken = field.name in self.scalars and field.name != field.variable.name
         return [replace(field, name=field.path) if is_taken else field]
-
-
-def resources(dispatch: Dispatch) -> list[Variable]:
-    return [variable for variable in dispatch.entry.variables if variable.slot is not None]

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from grammar.diagnostics import BadInput
 from grammar.ir import Override, Variable
-from grammar.types import Array, Struct, Type, scalars_of, size_of, stride_of
+from grammar.types import Array, Struct, Type, is_runtime_sized, scalars_of, size_of, stride_of
 from lowering.launch.names import suggest
 from lowering.launch.step import Parameter
 from lowering.launch.values import FORMATS, Number, Value, fit
@@ -46,12 +46,6 @@ def _fields(variable: Variable, type_: Type, path: str, offset: int) -> Iterator
 
 def _innermost(type_: Type) -> Type:
     return _innermost(type_.element) if isinstance(type_, Array) else type_
-
-
-def is_runtime_sized(type_: Type) -> bool:
-    if isinstance(type_, Struct):
-        return is_runtime_sized(type_.members[-1].type)
-    return isinstance(type_, Array) and type_.count is None
 
 
 def holds_parameters(variable: Variable) -> bool:

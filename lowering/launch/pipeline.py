@@ -66,7 +66,7 @@ class Dispatch(Command):
         return self.bind.get(variable) or Binding(variable)
 
     def bindings(self) -> list[Binding]:
-        return [self.binding(v.name) for v in self.entry.variables if v.slot is not None]
+        return [self.binding(variable.name) for variable in self.entry.resources]
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,5 +134,4 @@ def within(command: Command) -> Iterator[None]:
         yield
     except CompileError as error:
         error.diagnostic = placed(error.diagnostic, command)
-        error.args = (error.diagnostic.message,)
         raise

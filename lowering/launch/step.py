@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from grammar.ir import EntryPoint, Variable
+from grammar.ir import EntryPoint, Override, Variable
 from grammar.types import Scalar
 
 DEFAULT_SUBGROUP_SIZE = 32
@@ -26,6 +26,18 @@ class Parameter:
     offsets: tuple[int, ...]
     values: tuple[int | float, ...] | None = None
     maximum: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Draft:
+    """A dispatch with the values that were given. `sizes` are in bytes, by variable name."""
+
+    entry: EntryPoint
+    parameters: tuple[Parameter, ...]
+    overrides: Mapping[Override, bool | int | float]
+    workgroups: tuple[int, int, int] | None
+    sizes: Mapping[str, int]
+    subgroup_size: int | None
 
 
 @dataclass(frozen=True, slots=True)

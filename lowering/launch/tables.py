@@ -55,7 +55,6 @@ class Table:
             told = error.diagnostic
             message = self._subject(key) + told.message
             error.diagnostic = replace(told, message=message, span=told.span or self.span(key))
-            error.args = (message,)
             raise
 
     def allow(self, keys: Collection[str]) -> None:

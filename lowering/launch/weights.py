@@ -5,22 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from grammar.diagnostics import BadInput
-from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector
+from grammar.types import Scalar
 from lowering.launch.arrays import Stored
 
 DTYPES = {"f32": "<f4", "f16": "<f2", "i32": "<i4", "u32": "<u4"}
-
-
-def scalars_in(type_: Type) -> list[Scalar]:
-    """The different scalar types that `type_` is made of."""
-    match type_:
-        case Scalar():
-            return [type_]
-        case Struct():
-            return list(dict.fromkeys(s for m in type_.members for s in scalars_in(m.type)))
-        case Vector() | Matrix() | Array() | Atomic():
-            return scalars_in(type_.element)
-    return []
 
 
 def buffer_bytes(name: str, stored: Stored, scalars: list[Scalar]) -> np.ndarray:

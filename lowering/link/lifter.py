@@ -9,8 +9,7 @@ from grammar.diagnostics import BadInput, Unsupported
 from grammar.ir import Override, Variable
 from grammar.specialize import specialize
 from lowering.launch.assume.guess import Analysis, Guess, unset_overrides
-from lowering.launch.assume.trace import Draft
-from lowering.launch.step import Step
+from lowering.launch.step import Draft, Step
 from lowering.launch.values import Number
 from lowering.lift import Formulas, MissingSize, lift, smallest_dispatch
 

@@ -10,7 +10,6 @@ import numpy as np
 from grammar.diagnostics import BadInput, Unsupported
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Shape, Tensor
-from lowering.launch.drafts import resources
 from lowering.launch.pipeline import Dispatch, within
 from lowering.link.memory import Buffer, Input, Piece, Result, Source, Weight
 from lowering.link.program import Lowered, Program, byte_size
@@ -55,7 +54,7 @@ def _port_order(program: Program) -> list[str]:
             slots |= {binding.buffer: (0, 0) for binding in command.bindings()}
             continue
         parameters = program.steps[position].lifted.step.parameters
-        for variable in resources(command):
+        for variable in command.entry.resources:
             fields = [field.name for field in parameters if field.variable is variable]
             for name in fields or [command.binding(variable.name).buffer]:
                 slots.setdefault(name, variable.slot or (0, 0))

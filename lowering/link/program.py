@@ -13,7 +13,7 @@ from grammar.diagnostics import BadInput, Diagnostic
 from lowering.classify import Fragment, classify
 from lowering.graph.ir import Shape, Tensor
 from lowering.launch.assume.guess import Guess
-from lowering.launch.drafts import Drafts, resources
+from lowering.launch.drafts import Drafts
 from lowering.launch.pipeline import (
     MAX_BUFFER_BYTES,
     Binding,
@@ -176,7 +176,7 @@ class _Follower:
             except MissingSize as missing:
                 if missing.buffer in sizes:
                     raise
-                variable = next(v for v in resources(dispatch) if v.name == missing.buffer)
+                variable = next(v for v in dispatch.entry.resources if v.name == missing.buffer)
                 known = self._remaining(dispatch.binding(variable.name))
                 sizes[variable.name] = known or self.lifter.assumed_size(variable)
 
@@ -199,7 +199,7 @@ class _Follower:
     ) -> Fragment:
         keep = tuple(name for name in lifted.formulas.writes if self._holds(dispatch.binding(name)))
         shapes: dict[str, Shape] = {}
-        for variable in resources(dispatch):
+        for variable in dispatch.entry.resources:
             binding = dispatch.binding(variable.name)
             is_whole = binding == Binding(binding.buffer) and self.bindings_of[binding.buffer] == 1
             if is_whole and binding.buffer in self.pipeline.shapes:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from grammar.diagnostics import BadInput, Diagnostic, Span, Unsupported
 from lowering.graph.ir import Graph, Tensor
-from lowering.launch.drafts import resources
 from lowering.launch.names import quoted, suggest
 from lowering.launch.pipeline import Dispatch, Pipeline, placed, within
 from lowering.link.program import Program
@@ -59,7 +58,7 @@ def runtime_filters(program: Program, graph: Graph) -> Iterator[Diagnostic]:
         elif len(sources) == 1 and sources[0] in origin:
             origin |= dict.fromkeys(op.outputs, origin[sources[0]])
     for dispatch in program.pipeline.dispatches if filters else ():
-        for variable in resources(dispatch):
+        for variable in dispatch.entry.resources:
             name = dispatch.binding(variable.name).buffer
             if filters.pop(name, True) is None:
                 message = (
@@ -109,7 +108,7 @@ def check_weight_sizes(program: Program) -> None:
                 raise BadInput(
                     f"wrong size: `{name}` has {data.size} bytes in "
                     f"{program.pipeline.weights[name].origin}, but the kernel reads {needed}",
-                    next(v.span for v in resources(users[0].dispatch) if v.name == name),
+                    next(v.span for v in users[0].dispatch.entry.resources if v.name == name),
                     help="check the sizes given with --param; "
                     f"if the buffer really is longer, say so with --shape {name}=...",
                 )

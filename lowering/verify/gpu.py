@@ -82,9 +82,8 @@ def run_on_gpu(shader: Shader, step: Step, data: Data) -> dict[str, np.ndarray]:
     gpu = device()
     import wgpu
 
-    resources = [variable for variable in step.entry.variables if variable.slot is not None]
     try:
-        buffers = {variable: _upload(gpu, variable, step, data) for variable in resources}
+        buffers = {each: _upload(gpu, each, step, data) for each in step.entry.resources}
         _dispatch(gpu, shader, step, buffers)
         return {
             variable.name: np.frombuffer(gpu.queue.read_buffer(buffer), np.uint8)

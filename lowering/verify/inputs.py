@@ -9,11 +9,20 @@ from enum import Enum
 import numpy as np
 
 from grammar.ir import Variable
-from grammar.types import I32, Array, Scalar, Struct, Type, scalars_of, size_of, stride_of
+from grammar.types import (
+    I32,
+    Array,
+    Scalar,
+    Struct,
+    Type,
+    scalar_types,
+    scalars_of,
+    size_of,
+    stride_of,
+)
 from lowering.launch.step import Parameter
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.flow import Flow, Role, Source
-from lowering.verify.executor.values import scalar_types
 
 PERIOD = 131_071
 """A long buffer repeats after this many scalars. It is prime, so no wrong stride can hide in it."""

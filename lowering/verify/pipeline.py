@@ -74,7 +74,6 @@ def _naming(ledger: Ledger) -> Iterator[None]:
         yield
     except (UndefinedResult, BadInput) as error:
         error.diagnostic = replace(error.diagnostic, message=ledger.named(str(error)))
-        error.args = (error.diagnostic.message,)
         raise
 
 

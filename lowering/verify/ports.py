@@ -10,10 +10,9 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from grammar.ir import Variable
-from grammar.types import Scalar, round_up, size_of
+from grammar.types import Scalar, round_up, scalar_types, size_of
 from lowering.launch.step import Parameter
 from lowering.verify.executor.arithmetic import STORED
-from lowering.verify.executor.values import scalar_types
 from lowering.verify.interpreter import Session
 from lowering.verify.results import Options
 

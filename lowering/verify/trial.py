@@ -9,13 +9,12 @@ from functools import partial
 import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
-from grammar.types import round_up, size_of
+from grammar.types import round_up, scalar_types, size_of
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE
 from lowering.verify.executor.arithmetic import AS_WRITTEN, SINGLE, STORED, disturbed
 from lowering.verify.executor.flow import Role
 from lowering.verify.executor.numeric import APPROXIMATE
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome, Written
-from lowering.verify.executor.values import scalar_types
 from lowering.verify.gpu import Shader
 from lowering.verify.gpu_parts import gpu_parts
 from lowering.verify.ports import NO_BYTES, fitted, scalars_at

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from grammar.diagnostics import BadInput, Unsupported
 from grammar.limits import recursion_room
+from grammar.types import scalar_types
 from lowering.launch.names import quoted, suggest
-from lowering.launch.weights import scalars_in
 from nxpu_cli.capture.choices import Choices, Names
 from nxpu_cli.capture.effects import covers
 from nxpu_cli.capture.events import Buffer, Event
@@ -246,7 +246,7 @@ class Inference:
 
 def has_changing_integers(site: Site) -> bool:
     versions = [use.before for use in site.uses]
-    if all(scalar.is_float for scalar in scalars_in(site.uses[0].variable.type)):
+    if all(scalar.is_float for scalar in scalar_types(site.uses[0].variable.type)):
         return False
     return not (all(map(from_host, versions)) and same_bytes(versions))
 

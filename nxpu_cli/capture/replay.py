@@ -9,10 +9,9 @@ from typing import assert_never
 
 from grammar.diagnostics import BadInput, CompileError
 from grammar.ir import Variable
-from grammar.types import BOOL, Scalar
+from grammar.types import BOOL, Scalar, scalar_types
 from grammar.types import size_of as bytes_per
 from lowering.launch.parameters import find_override
-from lowering.launch.weights import scalars_in
 from nxpu_cli.capture import events
 from nxpu_cli.capture.events import Buffer, Content, Counts, Range, Shader, Slot
 from nxpu_cli.capture.kernels import Kernel, Kernels, may_write
@@ -199,7 +198,7 @@ class Player:
         return target.buffer in self.moving and target.size < target.buffer.size
 
     def scalar_of(self, value: Written) -> Scalar:
-        return scalars_in(self.timeline.writer_of(value).variable.type)[0]
+        return scalar_types(self.timeline.writer_of(value).variable.type)[0]
 
     def scratch(self, size: int, label: str) -> Range:
         self.scratch_count += 1

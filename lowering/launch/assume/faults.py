@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from grammar.ir import Variable
-from grammar.types import U32
+from grammar.types import U32, runtime_array
 from lowering.launch.assume.linear import Forms, Linear, linear
 from lowering.launch.assume.ranges import Region, Regions, atoms_in
 from lowering.launch.assume.terms import Access, Trace, Unknown
-from lowering.launch.assume.trace import runtime_array
 from lowering.launch.values import Number
 
 
@@ -44,7 +43,7 @@ class Trial:
         ]
         for unknown, length in self.values.items():
             if unknown.is_length and isinstance(unknown.owner, Variable):
-                offset, stride = runtime_array(unknown.owner)
+                offset, stride = runtime_array(unknown.owner.type)
                 if self.reach(unknown.owner.name) > offset + length * stride:
                     faults.append(self.trace.bits[unknown])
         return faults

@@ -10,17 +10,15 @@ from itertools import count
 
 from grammar.diagnostics import BadInput, Diagnostic, Span
 from grammar.ir import Override, Variable
-from grammar.types import BOOL, U32, size_of
+from grammar.types import BOOL, U32, is_runtime_sized, runtime_array, scalar_types, size_of
 from lowering.launch.assume.faults import Trial
 from lowering.launch.assume.roles import Role, Roles, roles_in
 from lowering.launch.assume.search import Choice, Search, Values
 from lowering.launch.assume.terms import LOADED, Trace, Unknown
-from lowering.launch.assume.trace import Draft, runtime_array, trace_kernels
+from lowering.launch.assume.trace import trace_kernels
 from lowering.launch.names import quoted
-from lowering.launch.parameters import is_runtime_sized
-from lowering.launch.step import Parameter
+from lowering.launch.step import Draft, Parameter
 from lowering.launch.values import Number, fit, spell
-from lowering.launch.weights import scalars_in
 
 # Probe sizes differ from each other, and divide by 4 for the sake of vectorised kernels.
 FIRST_PROBE, PROBE_SPACING = 8, 4
@@ -189,13 +187,13 @@ class Guess:
 
     def size(self, variable: Variable) -> int:
         """The bytes of a buffer whose size the kernel needs."""
-        offset, stride = runtime_array(variable)
+        offset, stride = runtime_array(variable.type)
         length = next((n for u, n in self.values.items() if u.is_length and u.owner is variable), 0)
         if not length and is_runtime_sized(variable.type):
             rows = self.analysis.size if self.least is None else FIRST_PROBE - 1
             reach = Trial(self.analysis.trace, self.values, rows).reach(variable.name)
             length = -(-(reach - offset) // stride) if reach > offset else rows
         size = offset + (length or 1) * stride
-        scalars = size // size_of(scalars_in(variable.type)[0])
+        scalars = size // size_of(scalar_types(variable.type)[0])
         self.note("--shape", variable.name, [scalars], "size", variable.span)
         return size

@@ -18,29 +18,17 @@ from grammar.types import (
     Struct,
     Type,
     Vector,
+    runtime_array,
     scalars_of,
     size_of,
     stride_of,
 )
 from lowering.launch.assume.operators import Operators, Value, filled, lanewise, leaves
 from lowering.launch.assume.terms import Access, Id, Path, Term, Trace, Unknown, plain
-from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Parameter
-from lowering.launch.values import Number
+from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Draft
 
 MAX_TERMS = 400_000
 AXIS_PACE = 1e6
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Draft:
-    """A dispatch with the values that were given. `sizes` are in bytes, by variable name."""
-
-    entry: ir.EntryPoint
-    parameters: tuple[Parameter, ...]
-    overrides: Mapping[ir.Override, Number]
-    workgroups: tuple[int, int, int] | None
-    sizes: Mapping[str, int]
-    subgroup_size: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +54,6 @@ def trace_kernels(drafts: Sequence[Draft]) -> Trace:
         _Tracer(trace, draft).run()
     trace.settle()
     return trace
-
-
-def runtime_array(variable: ir.Variable) -> tuple[int, int]:
-    """The offset and the stride in bytes of the run-time array that ends a buffer."""
-    offset, type_ = 0, variable.type
-    if isinstance(type_, Struct):
-        offset, type_ = type_.members[-1].offset, type_.members[-1].type
-    return offset, stride_of(type_) if isinstance(type_, Array) else size_of(type_)
 
 
 class _Tracer(Operators):
@@ -404,7 +384,7 @@ class _Tracer(Operators):
     def _length(self, variable: ir.Variable) -> Term:
         if variable.name not in self.draft.sizes:
             return self.trace.term("unknown", U32, value=Unknown(variable, U32))
-        offset, stride = runtime_array(variable)
+        offset, stride = runtime_array(variable.type)
         return self.const((self.draft.sizes[variable.name] - offset) // stride)
 
     def _call(self, call: ir.Call) -> Value:

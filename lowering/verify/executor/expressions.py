@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from grammar import ir
+from grammar.constants.numbers import flatten
 from grammar.diagnostics import BadInput, Span, Unsupported
 from grammar.types import U32, Array, Matrix, Pointer, Type, Vector, scalars_of, stride_of
 from grammar.walk import walk
@@ -139,7 +140,7 @@ class Expressions(ABC):
 
     def _constant(self, node: ir.Literal) -> Value:
         assert node.type is not None
-        pairs = zip(_flattened(node.value), scalars_of(node.type), strict=True)
+        pairs = zip(flatten(node.value), scalars_of(node.type), strict=True)
         leaves = [self.precision.constant(number, scalar) for number, (_, scalar) in pairs]
         return leaves[0] if is_leaf(node.type) else leaves
 
@@ -335,14 +336,6 @@ class Expressions(ABC):
             return result if order is None else taint(result, causes_of(order))
 
         return update
-
-
-def _flattened(constant: ir.Constant) -> Iterator[Any]:
-    if isinstance(constant, tuple):
-        for part in constant:
-            yield from _flattened(part)
-    else:
-        yield constant
 
 
 def _repeated(code: Code) -> Code:

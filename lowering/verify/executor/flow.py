@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from grammar import ir
-from grammar.types import BOOL, F16, F32, I32, U32, Pointer, Scalar
+from grammar.types import BOOL, F16, F32, I32, U32, Pointer, Scalar, scalar_types
 from grammar.walk import children, reachable, walk
 from lowering.launch.step import Step
 from lowering.verify.executor.subgroups import is_collective
-from lowering.verify.executor.values import scalar_type, scalar_types
+from lowering.verify.executor.values import scalar_type
 
 Source = tuple[str, Scalar]
 """The scalars of one type in one buffer."""

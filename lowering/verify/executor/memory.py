@@ -8,20 +8,11 @@ from typing import Any
 import numpy as np
 
 from grammar.ir import Variable
-from grammar.types import Array, Scalar, size_of
+from grammar.types import Array, Scalar, scalar_types, size_of
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.machine import Machine
 from lowering.verify.executor.races import Entry, Hazards, Site, find_hazards, shared_cells
-from lowering.verify.executor.values import (
-    Leaf,
-    Mask,
-    Tainted,
-    causes_of,
-    is_leaf,
-    plain,
-    scalar_types,
-    taint,
-)
+from lowering.verify.executor.values import Leaf, Mask, Tainted, causes_of, is_leaf, plain, taint
 
 LARGEST_BUFFER = 1 << 32
 """In bytes. A buffer of unknown size grows to hold whatever is touched, up to this."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from grammar.check.properties import has_atomic
 from grammar.diagnostics import Span
 from grammar.ir import Variable
 from grammar.limits import recursion_room
-from grammar.types import Array, Atomic, Scalar, Struct, Type, size_of
+from grammar.types import Scalar, size_of
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Parameter, Step
 from lowering.verify.executor.arithmetic import AS_WRITTEN, STORED, Precision
 from lowering.verify.executor.atomics import EXCHANGE
@@ -143,7 +144,7 @@ class Kernel:
 
     def _may_race(self, variable: Variable) -> bool:
         """A compare-exchange loop is correct although its first load races."""
-        retried = EXCHANGE in self.flow.builtins and _has_atomics(variable.type)
+        retried = EXCHANGE in self.flow.builtins and has_atomic(variable.type)
         return variable in self.flow.written and not retried
 
     def _batch_size(self, shared: list[Memory]) -> int:
@@ -175,12 +176,6 @@ def parameter_bytes(
         cells = np.array(parameter.offsets) // size_of(parameter.scalar)
         contents.view(STORED[parameter.scalar])[cells] = np.ravel(values)
     return contents
-
-
-def _has_atomics(type_: Type) -> bool:
-    if isinstance(type_, Struct):
-        return any(_has_atomics(member.type) for member in type_.members)
-    return isinstance(type_, Atomic) or (isinstance(type_, Array) and _has_atomics(type_.element))
 
 
 def _written(name: str, scalar: Scalar, plane: Plane, marks: np.ndarray) -> Written:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector
+from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector, scalar_types
 
 Leaf = Any
 Value = Any
@@ -177,19 +177,6 @@ def leaf_count(type_: Type) -> int:
         case Struct():
             return sum(leaf_count(member.type) for member in type_.members)
     return 1
-
-
-def scalar_types(type_: Type | None) -> tuple[Scalar, ...]:
-    """The distinct types among the leaves."""
-    match type_:
-        case Scalar():
-            return (type_,)
-        case Vector() | Matrix() | Array() | Atomic():
-            return scalar_types(type_.element)
-        case Struct():
-            found = (scalar for member in type_.members for scalar in scalar_types(member.type))
-            return tuple(dict.fromkeys(found))
-    return ()
 
 
 def scalar_type(type_: Type | None) -> Scalar:

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from lowering.launch.assume.guess import Analysis, Guess, unset_overrides
-from lowering.launch.drafts import Drafts, resources
+from lowering.launch.drafts import Drafts
 from lowering.launch.given import Launch, entry_pipeline, load_kernel
 from lowering.launch.values import spell
 from tests.support.kernels import CONV, LOOKUP, MATMUL, SCALE, kernel
@@ -19,7 +19,7 @@ def assumed(source, size, **launch):
         guess.parameter(field)
     for override in unset_overrides(draft):
         guess.override(override)
-    for variable in filter(guess.analysis.needs_size, resources(dispatch)):
+    for variable in filter(guess.analysis.needs_size, dispatch.entry.resources):
         guess.size(variable)
     return " ".join(
         f"{each.name}={spell(each.values)}:{each.role}".removesuffix(":extent")
