@@ -16,7 +16,7 @@ from grammar.diagnostics import CompileError
 from lowering.devices.placement import place
 from lowering.devices.targets import Targets, resolve_targets
 from lowering.emit import read
-from nxpu_cli.judges import vela_takes
+from nxpu_cli.running.judges import vela_takes
 
 DEVICES = ("ethos-u55", "ethos-u85")
 

@@ -16,10 +16,10 @@ from lowering.link.listener import Collector
 from lowering.options import Options, Reference, Runtime, Verify
 from lowering.quantize.settings import Method, Precision, SampleArray, Settings
 from nxpu.pipeline import Param, Pipeline
-from nxpu_cli.build import Extras, build, plan, targets_from
+from nxpu_cli.compiling.build import Extras, build, plan, targets_from
+from nxpu_cli.compiling.inputs import FilePath, Input, launch_from
 from nxpu_cli.files import write_all
-from nxpu_cli.inputs import FilePath, Input, launch_from
-from nxpu_cli.report import report
+from nxpu_cli.reports.json_report import report
 
 Compilable = FilePath | Source | Pipeline
 
@@ -91,7 +91,7 @@ def compile(
         reference=(reference, Reference),
     )
     if isinstance(calibration, str | os.PathLike):
-        from nxpu_cli.precision_samples import open_samples
+        from nxpu_cli.compiling.calibration import open_samples
 
         calibration = open_samples(Path(calibration))
     if dispatch is not None and not isinstance(dispatch, Mapping):

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lowering.launch.manifest import Source
-from nxpu_cli.inputs import FilePath, Manifest
+from nxpu_cli.compiling.inputs import FilePath, Manifest
 
 Param = float | str | Sequence[float | str]
 """A number, the scalars of a vector or array, or the name of a dynamic value or model input."""

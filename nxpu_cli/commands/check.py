@@ -9,7 +9,7 @@ import click
 
 from grammar.diagnostics import CompileError
 from nxpu_cli.console import Console
-from nxpu_cli.options import PATH, console_options, template_options
+from nxpu_cli.options.common import PATH, console_options, template_options
 
 
 @click.command("check", short_help="Check kernels, and list what a compile wants.")
@@ -24,8 +24,8 @@ def command(
     Lists each entry point with its bindings, and the values that a compile wants.
     """
     from lowering.launch.given import Launch
-    from nxpu_cli.inputs import named_input, read_pipeline
-    from nxpu_cli.outline import outline, outline_text
+    from nxpu_cli.compiling.inputs import named_input, read_pipeline
+    from nxpu_cli.reports.outline import outline, outline_text
 
     outlines, has_failed = [], False
     for path in paths:

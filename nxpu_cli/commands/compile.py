@@ -12,21 +12,21 @@ import click
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.options import Options, Verify
 from nxpu_cli.console import Console
-from nxpu_cli.device_options import device_options
 from nxpu_cli.files import read_bytes, write_all
-from nxpu_cli.options import (
+from nxpu_cli.options.common import (
     PATH,
     console_options,
     launch_options,
     reference_option,
     runtime_option,
 )
-from nxpu_cli.precision import precision_options
-from nxpu_cli.report import as_strict_json, report
+from nxpu_cli.options.devices import device_options
+from nxpu_cli.options.precision import precision_options
+from nxpu_cli.reports.json_report import as_strict_json, report
 
 if TYPE_CHECKING:
     from lowering.launch.pipeline import Pipeline
-    from nxpu_cli.build import Built
+    from nxpu_cli.compiling.build import Built
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,9 +126,9 @@ def command(
     INPUT is a .wgsl file, - for standard input, or a .toml manifest. Several kernel files give a
     model each. Several manifests give one model, with a signature each.
     """
-    from nxpu_cli import stages
-    from nxpu_cli.build import Extras, build, plan
-    from nxpu_cli.inputs import launch_from, named_input
+    from nxpu_cli.compiling.build import Extras, build, plan
+    from nxpu_cli.compiling.inputs import launch_from, named_input
+    from nxpu_cli.reports import stages
 
     other_sources = [*flags["params_files"], *_profile_paths(flags["devices"])]
     as_page = report_path is not None and report_path.suffix.lower() == ".html"
@@ -153,8 +153,8 @@ def command(
     files = {p: data for built in models for p, data in built.files(destination.folder).items()}
     extra_files = {}
     if depfile:
-        from nxpu_cli.depfile import depfile as rule
-        from nxpu_cli.depfile import files_read
+        from nxpu_cli.compiling.depfile import depfile as rule
+        from nxpu_cli.compiling.depfile import files_read
 
         read = [path for each in planned.values() for p in each for path in files_read(p)]
         calibration = click.get_current_context().params["calibration"]
@@ -177,7 +177,7 @@ def _profile_paths(devices: Sequence[str]) -> list[Path]:
 
 def _options(flags: dict[str, Any], split: bool, per_op_error: bool) -> Options:
     """Takes its own out of `flags`, which leaves those of the launch."""
-    from nxpu_cli.build import targets_from
+    from nxpu_cli.compiling.build import targets_from
 
     devices, unavailable, require_npu = map(flags.pop, ("devices", "unavailable", "require_npu"))
     targets = targets_from(devices, unavailable, require_npu, split)
@@ -195,7 +195,7 @@ def _report(
     models: Sequence[Built], diagnostics: Sequence[Diagnostic], verify: Verify, as_page: bool
 ) -> bytes:
     if as_page:
-        from nxpu_cli.html_report import page
+        from nxpu_cli.reports.html_report import page
 
         return page(models, diagnostics, verify)
     return as_strict_json(report(models, diagnostics, verify), indent=2).encode()

@@ -89,7 +89,7 @@ def _details(profile: Profile) -> str:
 def _check(profiles: list[Profile], named: bool) -> None:
     from lowering.devices.drift import check_profile
     from lowering.devices.profile_file import load_profile
-    from nxpu_cli.judges import judge_for
+    from nxpu_cli.running.judges import judge_for
 
     host, drifted = load_profile("cpu"), []
     for profile in profiles:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from nxpu_cli.console import Console
-from nxpu_cli.device_options import target_options
+from nxpu_cli.options.devices import target_options
 
 
 @click.command("inspect")
@@ -31,8 +31,8 @@ def command(
     from lowering.devices import advice
     from lowering.devices.placement import place
     from lowering.devices.targets import resolve_targets
-    from nxpu_cli import inspection
     from nxpu_cli.files import read_bytes
+    from nxpu_cli.reports import inspection
 
     console.format = format_
     planned = devices or unavailable or require_npu

@@ -10,7 +10,13 @@ import click
 
 from nxpu_cli.console import Console
 from nxpu_cli.files import read_bytes, write_all
-from nxpu_cli.options import PATH, console_options, inputs_option, runtime_option, signature_option
+from nxpu_cli.options.common import (
+    PATH,
+    console_options,
+    inputs_option,
+    runtime_option,
+    signature_option,
+)
 
 
 @click.command("run", short_help="Run a model, or a plan of several, on given inputs.")
@@ -48,7 +54,7 @@ def command(
     """
     from statistics import median
 
-    from nxpu_cli.feeds import feeds_for, open_feeds, output_files
+    from nxpu_cli.running.feeds import feeds_for, open_feeds, output_files
 
     with _open(path, xnnpack=not no_xnnpack, **settings) as session:
         for diagnostic in getattr(session, "diagnostics", ()):
@@ -72,6 +78,6 @@ def _open(path: Path, **settings: Any) -> AbstractContextManager[Any]:
         from lowering.verify.interpreter import Session
 
         return Session(read_bytes(path), **settings)
-    from nxpu_cli.plans import open_plan
+    from nxpu_cli.running.plans import open_plan
 
     return open_plan(path, **settings)

@@ -12,7 +12,7 @@ from grammar.diagnostics import BadInput, CompileError
 from lowering.options import Options, Reference, Runtime
 from nxpu_cli.console import Console
 from nxpu_cli.files import read_bytes
-from nxpu_cli.options import (
+from nxpu_cli.options.common import (
     PATH,
     console_options,
     inputs_option,
@@ -55,8 +55,8 @@ def command(
     from lowering.launch.names import quoted
     from lowering.link.checking import verify_program
     from lowering.verify.check import Mismatch
-    from nxpu_cli.feeds import open_feeds, typed
-    from nxpu_cli.inputs import launch_from, named_input, read_pipeline, stem_of
+    from nxpu_cli.compiling.inputs import launch_from, named_input, read_pipeline, stem_of
+    from nxpu_cli.running.feeds import open_feeds, typed
 
     options = Options(
         symbolic_dim, channels_last=tuple(layout), runtime=runtime, reference=reference

@@ -23,7 +23,7 @@ from lowering.devices.probes import probe_graph, probes
 from lowering.devices.profile_file import builtin_names
 from lowering.devices.targets import resolve_targets
 from lowering.emit import serialize
-from nxpu_cli import inspection
+from nxpu_cli.reports import inspection
 from tests.support.graphs import Sketch
 
 HANG_SECONDS = 10

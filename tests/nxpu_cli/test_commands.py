@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from nxpu_cli.feeds import output_files
+from nxpu_cli.running.feeds import output_files
 from tests.support.command import assert_close, floats
 from tests.support.kernels import ADD, LOOKUP, SCALE
 

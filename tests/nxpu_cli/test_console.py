@@ -5,7 +5,7 @@ from click import unstyle
 from click.testing import CliRunner
 
 from grammar.diagnostics import Diagnostic, Span
-from nxpu_cli import build
+from nxpu_cli.compiling import build
 from nxpu_cli.console import as_github, as_json, as_text
 from nxpu_cli.main import cli
 

@@ -8,7 +8,7 @@ from lowering.devices.placement import place
 from lowering.emit import serialize
 from lowering.graph.ir import Graph
 from lowering.verify import interpreter
-from nxpu_cli.plans import open_plan, plan_files
+from nxpu_cli.running.plans import open_plan, plan_files
 from tests.support.devices import grid, targets, zigzag
 from tests.support.graphs import Sketch
 

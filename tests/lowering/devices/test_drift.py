@@ -7,7 +7,7 @@ from lowering.devices.probes import probes
 from lowering.devices.profile_file import load_profile
 from lowering.devices.site import Survey
 from lowering.graph.table import OPERATIONS
-from nxpu_cli.judges import judge_for
+from nxpu_cli.running.judges import judge_for
 
 HOST = load_profile("cpu")
 PROBES = {probe.label: probe for probe in probes()}

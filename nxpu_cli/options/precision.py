@@ -79,11 +79,11 @@ def precision_options(command: Callable[..., Any]) -> Callable[..., Any]:
         _check_usage(precision, calibration, min_snr, keep_float)
         samples = None
         if calibration is not None:
-            from nxpu_cli.precision_samples import open_samples
+            from nxpu_cli.compiling.calibration import open_samples
 
             samples = open_samples(calibration)
         if others["vela"] is not None:
-            from nxpu_cli.vela import require_vela
+            from nxpu_cli.running.vela import require_vela
 
             require_vela(others["vela"])
         settings = Settings(

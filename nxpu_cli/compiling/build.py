@@ -17,7 +17,13 @@ from lowering.link.remarks import unused_weights
 from lowering.model import Model, Signature
 from lowering.options import Options
 from lowering.quantize.settings import Settings
-from nxpu_cli.inputs import Input, as_signatures, distinct_stems, is_manifest, read_pipelines
+from nxpu_cli.compiling.inputs import (
+    Input,
+    as_signatures,
+    distinct_stems,
+    is_manifest,
+    read_pipelines,
+)
 
 if TYPE_CHECKING:
     from lowering.devices.targets import Targets
@@ -98,7 +104,7 @@ def build(
         prefix = f"{stem}." if len(planned) > 1 else ""
         companions = dict(_companions(model, stem, prefix, extras))
         if extras.vela:
-            from nxpu_cli.vela import run_vela
+            from nxpu_cli.running.vela import run_vela
 
             listener.progress("running Vela", 0, 1)
             result = run_vela(model.data, extras.vela)
@@ -152,7 +158,7 @@ def _companions(
         if text := quant_params_json(*graphs):
             yield f"{prefix}quant_params.json", text.encode()
     for signature in model.signatures if extras.split else ():
-        from nxpu_cli.plans import plan_files
+        from nxpu_cli.running.plans import plan_files
 
         assert signature.placement is not None
         own = f"{signature.name}." if len(graphs) > 1 else ""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.precision_samples import open_samples
+from nxpu_cli.compiling.calibration import open_samples
 from tests.support.networks import one
 from tests.support.quantized import normal
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lowering.misses import Miss
     from lowering.model import Signature
     from lowering.options import Verify
-    from nxpu_cli.build import Built
+    from nxpu_cli.compiling.build import Built
 
 SCHEMA_VERSION = 1
 

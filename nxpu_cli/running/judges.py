@@ -13,7 +13,7 @@ from lowering.devices.profile import Profile
 from lowering.emit import read, serialize
 from lowering.graph.ir import Graph
 from lowering.verify import interpreter
-from nxpu_cli.vela import run_vela
+from nxpu_cli.running.vela import run_vela
 
 PROBE_SECONDS = 60
 # The default allocator searches for minutes on many small tensors, and moves no op.

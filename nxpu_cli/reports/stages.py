@@ -13,8 +13,8 @@ from lowering.launch.given import Launch
 from lowering.launch.pipeline import Kernel, Pipeline, subject_of
 from lowering.link.listener import Collector, Listener
 from lowering.options import Options
-from nxpu_cli.build import Built
-from nxpu_cli.inputs import Input, Manifest, is_manifest, read_kernel, read_pipeline
+from nxpu_cli.compiling.build import Built
+from nxpu_cli.compiling.inputs import Input, Manifest, is_manifest, read_kernel, read_pipeline
 
 
 def print_ast(inputs: Sequence[Input], launch: Launch) -> None:

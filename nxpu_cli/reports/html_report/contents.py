@@ -13,8 +13,8 @@ from lowering.launch.pipeline import subject_of
 from lowering.link.program import Lowered
 from lowering.model import Signature
 from lowering.options import Verify
-from nxpu_cli.build import Built
-from nxpu_cli.report import report
+from nxpu_cli.compiling.build import Built
+from nxpu_cli.reports.json_report import report
 
 
 def contents(

@@ -1,0 +1,1 @@
+"""Click options that commands share. Importable without NumPy, for `--help`."""
