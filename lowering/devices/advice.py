@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from grammar.diagnostics import Diagnostic, Span, Unsupported
+from grammar.diagnostics import Diagnostic, Unsupported
 from lowering.devices.costs import operations
 from lowering.devices.facts import fact
 from lowering.devices.placement import Assignment, Placement
 from lowering.devices.profile import Profile
-from lowering.graph.ir import Op
 from lowering.misses import Miss
 
 # Edits to a kernel that make an op unnecessary, for a device that lacks the op altogether.
@@ -25,10 +24,6 @@ _EDITS = {
     "POW": "write a small whole power as a product",
     "DYNAMIC_UPDATE_SLICE": "give the position with `--param` and not `--dynamic`",
 }
-
-
-def first_span(op: Op) -> Span | None:
-    return op.spans[0] if op.spans else None
 
 
 def counted(count: int, noun: str) -> str:
@@ -54,16 +49,16 @@ def refusal(placement: Placement) -> Unsupported:
     else:
         lines = [f"no device takes {ops}"]
     for group in _alike(failed):
-        span = first_span(group[0].site.op)
+        span = group[0].site.op.span
         lines.append(f"  {f'{span}: ' if span else ''}{_verdict(group)}")
-    span = next(filter(None, (first_span(a.site.op) for a in failed)), None)
+    span = next(filter(None, (a.site.op.span for a in failed)), None)
     return Unsupported("\n".join(lines), span, help=_fixes(failed))
 
 
 def _declines(placement: Placement) -> Iterator[Diagnostic]:
     """One warning for each source line, op and set of reasons."""
     for group in _alike(a for a in placement.assignments if a.declined):
-        span = first_span(group[0].site.op)
+        span = group[0].site.op.span
         yield Diagnostic("warning", _verdict(group), span, help=_fixes(group))
 
 
@@ -71,7 +66,7 @@ def _alike(assignments: Iterable[Assignment]) -> Iterable[list[Assignment]]:
     groups: dict[object, list[Assignment]] = {}
     for assignment in assignments:
         op = assignment.site.op
-        key = (first_span(op), op.kind, tuple(assignment.declined.items()))
+        key = (op.span, op.kind, tuple(assignment.declined.items()))
         groups.setdefault(key, []).append(assignment)
     return groups.values()
 
@@ -115,7 +110,7 @@ def _surplus_partitions(placement: Placement) -> Iterator[Diagnostic]:
                 "warning",
                 f"{profile.name} gets {len(parts)} partitions, but by default it keeps only "
                 f"{profile.max_partitions} of a model's, and leaves the others to the CPU",
-                first_span(placement.graph.ops[parts[profile.max_partitions].ops[0]]),
+                placement.graph.ops[parts[profile.max_partitions].ops[0]].span,
                 help="; or ".join(filter(None, (profile.max_partitions_fix, "use `--split`"))),
             )
 
@@ -138,7 +133,7 @@ def _islands(placement: Placement) -> Iterator[Diagnostic]:
                 "warning",
                 f"the island of {kinds} on {device.name} costs an estimated {cost:.0f} µs to "
                 f"reach and leave, and saves {max(saved, 0):.0f} µs",
-                first_span(ops[0]),
+                ops[0].span,
                 help="mend the declined ops beside it, or run this part on the CPU",
             )
 
@@ -175,4 +170,4 @@ def _miss(assignment: Assignment, wanted: list[Profile]) -> Miss | None:
         return None
     decline = assignment.declined[device]
     key = f"{site.op.kind}({fact('type', site)}):{decline.rule}"
-    return Miss(key, used.name, decline.reason, first_span(site.op), device)
+    return Miss(key, used.name, decline.reason, site.op.span, device)

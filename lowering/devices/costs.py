@@ -4,20 +4,9 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from lowering.devices.profile import Profile
-from lowering.devices.site import WEIGHTED, Site
-from lowering.graph.ir import Tensor
-
-_BITS = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}
-
-
-def byte_size(tensor: Tensor) -> int:
-    """Types with no fixed size, such as strings, count one byte for each element."""
-    if tensor.dtype in _BITS:
-        return (tensor.size * _BITS[tensor.dtype] + 7) // 8
-    return tensor.size * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
+from lowering.devices.site import Site
+from lowering.graph.kinds import WEIGHTED
 
 
 def route(size: int, source: Profile, target: Profile, host: Profile) -> tuple[str, float]:

@@ -10,9 +10,10 @@ from typing import get_args
 
 import numpy as np
 
-from lowering.devices.site import ARG_REDUCTIONS, CONVOLUTIONS, REDUCTIONS, Origin, Site
+from lowering.devices.site import Origin, Site
 from lowering.graph.arrays import is_per_channel, quantization_key
 from lowering.graph.ir import Shape, Tensor
+from lowering.graph.kinds import ARG_REDUCTIONS, CONVOLUTIONS, REDUCTIONS
 from lowering.graph.operation import QUANTIZED
 from lowering.graph.table import version
 

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lowering.devices.costs import byte_size, route
+from lowering.devices.costs import route
 from lowering.devices.partition import Partition, partition
 from lowering.devices.profile import Decline, Profile
 from lowering.devices.site import Site, Survey
 from lowering.devices.targets import Targets
+from lowering.graph.arrays import byte_size
 from lowering.graph.ir import Graph, Tensor
 
 UNAVAILABLE = Decline("unavailable", "it is unavailable", fix="leave out `--unavailable`")

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from lowering.graph.ir import Graph, Op, Quantization, Shape, Tensor
+from lowering.graph.kinds import COMPARISONS
+from lowering.graph.operation import QUANTIZED
 from lowering.graph.table import with_defaults
 
 PROBED_TYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "int64", "uint32", "bool")
 
-_QUANTIZED = ("int8", "uint8", "int16")
 _IMAGE = (1, 6, 8, 4)
 _SQUARE = (1, 12, 12, 4)
 _UNARY = (
@@ -33,7 +34,6 @@ _OTHER_OPS = {
     "UNPACK": "UnpackOptions",
     "L2_NORMALIZATION": "L2NormOptions",
 }
-_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -87,7 +87,7 @@ class _Maker:
         self.zero = 128 if dtype == "uint8" else 0
 
     def data(self, shape: Shape, scale: float = 1 / 16, offset: int = 0) -> Tensor:
-        quantization = _scaled(scale, self.zero + offset) if self.dtype in _QUANTIZED else None
+        quantization = _scaled(scale, self.zero + offset) if self.dtype in QUANTIZED else None
         return Tensor(shape, self.dtype, quantization=quantization)
 
     def constant(self, shape: Shape) -> Tensor:
@@ -97,7 +97,7 @@ class _Maker:
         return (_Maker("int8") if self.dtype == "int16" else self).constant(shape)
 
     def bias(self, size: int) -> Tensor:
-        if self.dtype not in _QUANTIZED:
+        if self.dtype not in QUANTIZED:
             return self.constant((size,))
         dtype = "int64" if self.dtype == "int16" else "int32"
         return Tensor((size,), dtype, np.ones(size, dtype), _scaled(1 / 256, 0))
@@ -124,7 +124,7 @@ class _Maker:
         lowest = 0 if self.dtype == "int16" else -128
         yield from (op(kind, [x], x) for kind in _UNARY)
         yield from (op(kind, [x, x], x) for kind in _BINARY)
-        yield from (op(kind, [x, x], Tensor(x, "bool")) for kind in _COMPARISONS)
+        yield from (op(kind, [x, x], Tensor(x, "bool")) for kind in COMPARISONS)
         yield from (op(kind, [Tensor(x, "bool"), x, x], x) for kind in ("SELECT", "SELECT_V2"))
         yield op("LEAKY_RELU", [x], x, alpha=0.25)
         yield op("PRELU", [x, self.constant((1, 1, 4))], x)

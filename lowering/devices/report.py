@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lowering.devices.advice import first_span
 from lowering.devices.placement import Assignment, Placement, Transfer
 from lowering.devices.profile import Profile
 from lowering.emit import tensor_names
@@ -57,7 +56,7 @@ def _counts(placement: Placement, profile: Profile) -> dict[str, int]:
 
 
 def _op_record(assignment: Assignment) -> dict[str, Any]:
-    span = first_span(assignment.site.op)
+    span = assignment.site.op.span
     declined = assignment.declined.items()
     return {
         "op": assignment.site.op.kind,

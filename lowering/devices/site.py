@@ -7,13 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import ARG_REDUCTIONS, REDUCTIONS, WEIGHTED, bias_position
 
 Origin = Literal["constant", "dequantized", "shape", "runtime"]
 
-CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
-WEIGHTED = (*CONVOLUTIONS, "FULLY_CONNECTED")
-REDUCTIONS = ("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL")
-ARG_REDUCTIONS = ("ARG_MAX", "ARG_MIN")
 CONTROL_FLOW = ("WHILE", "IF", "CALL", "STABLEHLO_WHILE", "STABLEHLO_CASE")
 
 # The operand whose elements the op works on, where it is not the first.
@@ -78,9 +75,7 @@ class Site:
 
     @property
     def bias_index(self) -> int | None:
-        if self.op.kind not in WEIGHTED:
-            return None
-        return 3 if self.op.kind == "TRANSPOSE_CONV" else 2
+        return bias_position(self.op) if self.op.kind in WEIGHTED else None
 
     @property
     def parameter_indices(self) -> tuple[int, ...]:

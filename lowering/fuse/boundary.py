@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from grammar.diagnostics import BadInput
-from lowering.fuse.facts import IMAGE_OPS, PREFERRED_RANK, has_as_many_axes
+from lowering.fuse.facts import PREFERRED_RANK, has_as_many_axes
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Shape, Tensor
+from lowering.graph.kinds import IMAGE_OPS
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 

@@ -43,7 +43,7 @@ class Editor(Builder):
         values: dict[Tensor, Tensor] = {}
         for op in graph.ops:
             self._position += 1
-            operands = [tensor and values.get(tensor, tensor) for tensor in op.inputs]
+            operands = op.inputs_through(values)
             values.update(zip(op.outputs, self.adopt(op, operands), strict=True))
         self.outputs = {key: values.get(tensor, tensor) for key, tensor in graph.outputs.items()}
         self._exposed = Counter(self.outputs.values())

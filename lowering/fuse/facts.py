@@ -5,28 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.fuse.editor import Editor
-from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.operation import ACTIVATION
-from lowering.graph.table import ELEMENTWISE, OPERATIONS
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import ELEMENTWISE
+from lowering.graph.shapes import without_units
+from lowering.graph.table import OPERATIONS
 
 # Accelerators, and older runtimes, stop here.
 PREFERRED_RANK = 4
 # A fill or a seed this low stands for minus infinity.
 LOWEST = -1e30
-VIEWS = ("RESHAPE", "TRANSPOSE")
-CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
-SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
-POOLS = ("MAX_POOL_2D", "AVERAGE_POOL_2D")
-IMAGE_OPS = (*CONVOLUTIONS, *POOLS, "RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR")
 JUMPS = frozenset({"FLOOR", "CEIL", "ROUND", "SIGN", "FLOOR_DIV", "FLOOR_MOD"})
 SEARCHED_OPS = 24
-
-
-def integers(op: Op, position: int) -> list[int]:
-    """The elements of a constant operand."""
-    data = op.operands[position].data
-    assert data is not None
-    return data.ravel().tolist()
 
 
 def scalar(tensor: Tensor) -> float | None:
@@ -35,25 +24,8 @@ def scalar(tensor: Tensor) -> float | None:
     return tensor.data.item() if plain and tensor.data is not None else None
 
 
-def activation(op: Op) -> str:
-    return op.options.get(ACTIVATION, "NONE")
-
-
-def with_rank(shape: Shape, rank: int) -> Shape:
-    """`shape` as broadcasting sees it."""
-    return (1,) * (rank - len(shape)) + shape
-
-
-def without_units(shape: Shape) -> Shape:
-    return tuple(extent for extent in shape if extent != 1)
-
-
 def has_as_many_axes(tensor: Tensor, other: Tensor) -> bool:
     return len(without_units(tensor.shape)) >= len(without_units(other.shape))
-
-
-def last_two_swapped(matrix: Tensor) -> list[int]:
-    return [*range(matrix.rank - 2), matrix.rank - 1, matrix.rank - 2]
 
 
 def split_constant(op: Op) -> tuple[Tensor, np.ndarray] | None:

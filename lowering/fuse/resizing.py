@@ -46,7 +46,7 @@ def resized(graph: Graph, shapes: Mapping[str, Shape]) -> Graph | None:
     """`graph` as the interpreter has it once these inputs are resized, or None if it cannot be."""
     new = {t: _with_shape(t, shapes[key]) for key, t in graph.inputs.items() if key in shapes}
     for op in map(with_defaults, graph.ops):
-        inputs = tuple(tensor and new.get(tensor, tensor) for tensor in op.inputs)
+        inputs = op.inputs_through(new)
         try:
             results = infer(op.kind, Call(inputs, op.options, op.output.dtype))
         except InvalidGraph:
@@ -72,7 +72,7 @@ def _with_tensors(graph: Graph, new: Mapping[Tensor, Tensor]) -> Graph:
     ops = (
         replace(
             op,
-            inputs=tuple(tensor and new.get(tensor, tensor) for tensor in op.inputs),
+            inputs=op.inputs_through(new),
             outputs=tuple(new.get(tensor, tensor) for tensor in op.outputs),
         )
         for op in graph.ops

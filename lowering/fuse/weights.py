@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowering.fuse.editor import Editor
-from lowering.fuse.facts import CONVOLUTIONS, activation
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
+from lowering.graph.kinds import WEIGHTED, bias_position, channel_axis
 
-WEIGHTED = (*CONVOLUTIONS, "FULLY_CONNECTED")
 # Weights that another op reads too are copied only up to this many elements.
 LARGEST_DUPLICATE = 1 << 16
 
@@ -35,13 +34,13 @@ class Layer:
     @property
     def bias(self) -> np.ndarray | None:
         """None if it is known only at run time."""
-        given = self.op.operands[self._bias_position :]
+        given = self.op.operands[bias_position(self.op) :]
         return given[0].data if given else np.zeros(self.channels, np.float32)
 
     def with_parameters(self, graph: Editor, weights: Tensor, bias: Tensor | np.ndarray) -> Tensor:
         if isinstance(bias, np.ndarray):
             bias = graph.constant(bias.astype(np.float32))
-        first, _, *rest = self.op.inputs[: self._bias_position]
+        first, _, *rest = self.op.inputs[: bias_position(self.op)]
         return graph.remake(self.op, [first, weights, *rest, bias])
 
     def may_copy_weights(self, graph: Editor) -> bool:
@@ -49,7 +48,7 @@ class Layer:
 
     def scaled_weights(self, graph: Editor, scale: np.ndarray) -> Tensor | None:
         """The weights with each channel scaled, or None if they cannot be. Packed ones stay so."""
-        weights, axis = self.weights, 3 if self.op.kind == "DEPTHWISE_CONV_2D" else 0
+        weights, axis = self.weights, channel_axis(self.op)
         if not self.may_copy_weights(graph):
             return None
         if weights.data is not None and weights.dtype == "float32":
@@ -61,10 +60,6 @@ class Layer:
             return None
         return graph.reshape(graph.remake(unpack, [packed]), weights.shape)
 
-    @property
-    def _bias_position(self) -> int:
-        return 3 if self.op.kind == "TRANSPOSE_CONV" else 2
-
 
 def layer_of(op: Op | None) -> Layer | None:
     return Layer(op) if op and op.kind in WEIGHTED and op.output.dtype == "float32" else None
@@ -72,7 +67,7 @@ def layer_of(op: Op | None) -> Layer | None:
 
 def linear_layer(op: Op | None) -> Layer | None:
     """`op` as a layer, if nothing follows its bias."""
-    return layer_of(op) if op and activation(op) == "NONE" else None
+    return layer_of(op) if op and op.activation == "NONE" else None
 
 
 def as_weights(graph: Builder, matrix: Tensor, *, transposed: bool) -> Tensor | None:

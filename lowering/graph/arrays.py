@@ -9,11 +9,20 @@ import numpy as np
 from lowering.graph.ir import Quantization, Tensor
 
 SAMPLED_ELEMENTS = 64
+# The types that NumPy lacks.
+_BITS = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}
 
 
 def storage(dtype: str) -> np.dtype:
     """The NumPy type that holds one element."""
     return np.dtype("int8" if dtype == "int4" else dtype)
+
+
+def byte_size(tensor: Tensor) -> int:
+    """Types with no fixed size, such as strings, count one byte for each element."""
+    if tensor.dtype in _BITS:
+        return (tensor.size * _BITS[tensor.dtype] + 7) // 8
+    return tensor.size * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
 
 
 def integer_range(dtype: str) -> tuple[int, int]:

@@ -127,7 +127,7 @@ class Builder:
         spans, steps = self.spans, self.steps
         for op in graph.ops:
             self.spans, self.steps = op.spans or spans, op.steps or steps
-            operands = [tensor and values.get(tensor, tensor) for tensor in op.inputs]
+            operands = op.inputs_through(values)
             values.update(zip(op.outputs, self.copy(op, operands), strict=True))
         self.spans, self.steps = spans, steps
         return {key: values.get(tensor, tensor) for key, tensor in graph.outputs.items()}

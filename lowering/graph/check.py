@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.graph.arrays import integer_range, quantization_key, storage
-from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.operation import ACTIVATION, FUSIBLE, Call, InvalidGraph, require
+from lowering.graph.ir import ACTIVATION, Graph, Op, Tensor
+from lowering.graph.operation import FUSIBLE, Call, InvalidGraph, require
 from lowering.graph.table import infer, operation_of, with_defaults
 
 MAX_ELEMENTS = 2**31 - 1
@@ -23,7 +23,7 @@ def check(graph: Graph) -> None:
             _check_op(with_defaults(op))
         except InvalidGraph as error:
             message = f"invalid graph: op {position} ({op.kind}): {error}"
-            raise InvalidGraph(message, op.spans[0] if op.spans else None) from None
+            raise InvalidGraph(message, op.span) from None
     for key, tensor in graph.outputs.items():
         require(tensor in defined or tensor.data is not None, f"nothing computes output '{key}'")
     for tensor in graph.tensors():
@@ -47,9 +47,8 @@ def _check_op(op: Op) -> None:
     require(source.dtype in operation.dtypes, f"the interpreter does not take {source.dtype}")
     rank = max(tensor.rank for tensor in (*op.operands, *op.outputs))
     require(rank <= operation.max_rank, f"the interpreter does not take rank {rank}")
-    activation = op.options.get(ACTIVATION, "NONE")
     fusible = FUSIBLE if ACTIVATION in operation.defaults else ("NONE",)
-    require(activation in fusible, f"the interpreter ignores a fused {activation}")
+    require(op.activation in fusible, f"the interpreter ignores a fused {op.activation}")
     if operation.moves and not op.subgraphs:
         moved = [t for t in (*op.operands, *op.outputs) if t.quantization or t in op.outputs]
         kinds = {quantization_key(tensor.quantization) for tensor in (source, *moved)}

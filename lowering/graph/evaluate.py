@@ -8,7 +8,7 @@ import numpy as np
 
 from lowering.graph.arrays import dequantize, quantize, storage
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.operation import ACTIVATION, CLAMPS, require
+from lowering.graph.operation import CLAMPS, require
 from lowering.graph.table import operation_of, with_defaults
 
 
@@ -52,8 +52,8 @@ def run(op: Op, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
     with np.errstate(all="ignore"):
         results = operation.reference(op, *operands)
         results = results if isinstance(results, list) else [results]
-        if (activation := op.options.get(ACTIVATION, "NONE")) != "NONE":
-            results = [np.clip(results[0], *CLAMPS[activation])]
+        if op.activation != "NONE":
+            results = [np.clip(results[0], *CLAMPS[op.activation])]
         arrays = []
         for tensor, result in zip(op.outputs, map(np.asarray, results), strict=True):
             require(result.shape == tensor.shape, f"{op.kind} gave the shape {result.shape}")

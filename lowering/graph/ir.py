@@ -13,6 +13,8 @@ from grammar.diagnostics import Span
 
 Shape = tuple[int, ...]
 
+ACTIVATION = "fused_activation_function"
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantization:
@@ -80,8 +82,26 @@ class Op:
         return tuple(filter(None, self.inputs))
 
     @property
+    def span(self) -> Span | None:
+        return self.spans[0] if self.spans else None
+
+    @property
+    def activation(self) -> str:
+        return self.options.get(ACTIVATION, "NONE")
+
+    @property
     def subgraphs(self) -> dict[str, Graph]:
         return {key: value for key, value in self.options.items() if isinstance(value, Graph)}
+
+    def integers(self, position: int) -> list[int]:
+        """The elements of an operand that is always constant, such as a list of axes."""
+        data = self.operands[position].data
+        assert data is not None
+        return data.ravel().tolist()
+
+    def inputs_through(self, new: Mapping[Tensor, Tensor]) -> tuple[Tensor | None, ...]:
+        """The inputs, with each one that `new` has replaced."""
+        return tuple(tensor and new.get(tensor, tensor) for tensor in self.inputs)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

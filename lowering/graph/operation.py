@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from grammar.diagnostics import CompilerBug
-from lowering.graph.ir import Op, Shape, Tensor
+from lowering.graph.ir import ACTIVATION, Op, Shape, Tensor
 
 Result = tuple[Shape, str]
 Condition = Callable[[Op], bool]
@@ -23,10 +23,16 @@ UINT32 = frozenset({"uint32"})
 INT8 = frozenset({"int8", "uint8"})
 INT16 = frozenset({"int16"})
 QUANTIZED = INT8 | INT16
+REAL = FLOAT | QUANTIZED
 NUMBERS = FLOAT | INTEGERS | QUANTIZED
 ANY = NUMBERS | BOOL | HALF | UINT32
 
-ACTIVATION = "fused_activation_function"
+# The version from which an op takes a type, for the patterns that many ops share.
+Versions = Mapping[str | Condition, int]
+INT8_2: Versions = {"int8": 2}
+INT8_2_INT16_3: Versions = {"int8": 2, "int16": 3}
+QUANTIZED_2: Versions = {"int8": 2, "int16": 2}
+
 NO_ACTIVATION = {ACTIVATION: "NONE"}
 # The interval that each activation clamps to. All but the last can be fused.
 CLAMPS = {
@@ -92,7 +98,7 @@ class Operation:
     dtypes: frozenset[str]
     table: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    versions: Mapping[str | Condition, int] = field(default_factory=dict)
+    versions: Versions = field(default_factory=dict)
     max_rank: int = 8
     data: int = 0
     moves: bool = False

@@ -23,9 +23,6 @@ _FAMILIES = (elementwise, conversions, reductions, products, windows, movement, 
 OPERATIONS: Mapping[str, Operation] = MappingProxyType(
     {operation.kind: operation for family in _FAMILIES for operation in family.OPERATIONS}
 )
-ELEMENTWISE = frozenset({"CAST", *(operation.kind for operation in elementwise.OPERATIONS)})
-
-REDUCTIONS = frozenset(kind for kind, row in OPERATIONS.items() if "keep_dims" in row.defaults)
 
 
 def operation_of(kind: str) -> Operation:

@@ -15,7 +15,6 @@ from lowering.emit import serialize
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.grid import HUGE, Grid, is_real
 from lowering.quantize.observe import trace
-from lowering.quantize.operators import span_of
 from lowering.quantize.samples import Feeds, random_samples
 from lowering.quantize.stage import Quantized
 from lowering.verify.interpreter import Model, Session
@@ -177,7 +176,7 @@ def _op_accuracies(quantized: Quantized, drawn: Sequence[Feeds]) -> tuple[OpAccu
                 wanted = np.clip(wanted, span.low, span.high)
             noises[op].add(wanted, _decoded(actual[twin], op.output, twin))
     found = [
-        OpAccuracy(op.kind, span_of(op), decibels, twins[op])
+        OpAccuracy(op.kind, op.span, decibels, twins[op])
         for op, noise in noises.items()
         if (decibels := noise.decibels) is not None
     ]
@@ -224,7 +223,7 @@ def _output_notes(
     producers = quantized.reference.producers()
     for key, decibels in outputs.items():
         tensor = quantized.reference.outputs[key]
-        span = span_of(producers[tensor]) if tensor in producers else None
+        span = producers[tensor].span if tensor in producers else None
         subject = f"{quantized.settings.precision} output `{key}`"
         if decibels is None:
             message = f"{subject} was never finite on {basis}, so its accuracy is unknown"

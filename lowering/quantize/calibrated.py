@@ -11,21 +11,13 @@ import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import WEIGHTED, data_position
 from lowering.quantize.clipping import clipped_range
 from lowering.quantize.edit import substitute, unpacked_constants
 from lowering.quantize.grid import Range, hull, is_real
 from lowering.quantize.integer import Plan, to_integers
 from lowering.quantize.observe import Statistics, histograms, observe
-from lowering.quantize.operators import (
-    CHANNEL_AXIS,
-    SELECTING,
-    bias_of,
-    data_position,
-    operand,
-    span_of,
-    touches_reals,
-    why_float,
-)
+from lowering.quantize.operators import SELECTING, bias_of, touches_reals, why_float
 from lowering.quantize.ranges import Ranges, choose_ranges
 from lowering.quantize.rewrites import rewrite_for_integers
 from lowering.quantize.samples import Feeds
@@ -54,9 +46,9 @@ def calibrate_and_convert(
         if op not in kept and touches_reals(op) and (reason := why_float(op))
     }
     floating = {*kept, *islands}
-    linear = [op for op in graph.ops if op.kind in CHANNEL_AXIS and op not in floating]
+    linear = [op for op in graph.ops if op.kind in WEIGHTED and op not in floating]
     _require_finite_weights(linear)
-    averaged = [operand(op, data_position(op)) for op in linear]
+    averaged = [op.operands[data_position(op)] for op in linear]
     statistics = observe(graph, filter(is_real, graph.tensors()), samples, averaged)
     states = _states(graph, floating)
     for after, before in states.items():
@@ -112,12 +104,10 @@ def _clipped(
 
 def _require_finite_weights(linear: Iterable[Op]) -> None:
     for op in linear:
-        for tensor in (operand(op, 1), bias_of(op)):
+        for tensor in (op.operands[1], bias_of(op)):
             if tensor and tensor.data is not None and not np.isfinite(tensor.data).all():
                 name = f" `{tensor.name}`" if tensor.name else ""
-                raise BadInput(
-                    f"the weights{name} of this {op.kind} hold NaN or infinity", span_of(op)
-                )
+                raise BadInput(f"the weights{name} of this {op.kind} hold NaN or infinity", op.span)
 
 
 def _doubts(
@@ -138,7 +128,7 @@ def _doubts(
         if is_real(tensor) and statistics[tensor].seen.width < 0:
             raise BadInput(
                 f"the output `{key}` is NaN on every calibration sample",
-                span_of(producers[tensor]) if tensor in producers else None,
+                producers[tensor].span if tensor in producers else None,
                 help="give samples inside the kernel's domain",
             )
     first = next((producers[t] for t in reversed(ranges.saturated) if t in producers), None)
@@ -147,12 +137,12 @@ def _doubts(
             "warning",
             f"the result of this {first.kind} has infinite or huge values, which integers cannot "
             "hold: they saturate just past its other values",
-            span_of(first),
+            first.span,
         )
 
 
 def _island_warnings(islands: Mapping[Op, str]) -> Iterator[Diagnostic]:
-    places = Counter((op.kind, span_of(op), reason) for op, reason in islands.items())
+    places = Counter((op.kind, op.span, reason) for op, reason in islands.items())
     for (kind, span, reason), count in places.items():
         times = f" ({count} times)" if count > 1 else ""
         yield Diagnostic(

@@ -39,9 +39,7 @@ def substitute(graph: Graph, tensors: Mapping[Tensor, Tensor], kept: Collection[
     ops = tuple(
         op
         if op in kept or not any(tensor in tensors for tensor in op.operands)
-        else replace(
-            op, inputs=tuple(tensor and tensors.get(tensor, tensor) for tensor in op.inputs)
-        )
+        else replace(op, inputs=op.inputs_through(tensors))
         for op in graph.ops
     )
     return prune(replace(graph, ops=ops))

@@ -7,20 +7,15 @@ from dataclasses import dataclass, replace
 
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS, WEIGHTED, bias_position, data_position
 from lowering.quantize.grid import Grid, Range, hull, is_real
 from lowering.quantize.linear import integer_bias, integer_weights
 from lowering.quantize.observe import Statistics
 from lowering.quantize.operators import (
-    ARG_EXTREMES,
-    CHANNEL_AXIS,
-    COMPARISONS,
     CONVERSIONS,
     FIXED_GRIDS,
     SHARING,
     bias_of,
-    bias_position,
-    data_position,
-    operand,
     real_operands,
     touches_reals,
 )
@@ -57,7 +52,7 @@ def to_integers(graph: Graph, plan: Plan) -> tuple[Graph, dict[Tensor, Tensor]]:
 def _cast_bytes(graph: Graph, floating: Collection[Op]) -> set[str]:
     """The 8-bit types that are cast to float. With a scale of one they need no cast at all."""
     casts = (op for op in graph.ops if op.kind == "CAST" and op not in floating)
-    return {operand(op, 0).dtype for op in casts if is_real(op.output)} & {"int8", "uint8"}
+    return {op.operands[0].dtype for op in casts if is_real(op.output)} & {"int8", "uint8"}
 
 
 class _Converter:
@@ -85,7 +80,7 @@ class _Converter:
             self.emit([None if t is None else self.as_before(t) for t in op.inputs])
         elif op.kind in CONVERSIONS:
             self.conversion(op)
-        elif op.kind in CHANNEL_AXIS:
+        elif op.kind in WEIGHTED:
             self.linear(op)
         elif op.kind in SHARING or op.kind in COMPARISONS:
             self.sharing(op)
@@ -93,7 +88,7 @@ class _Converter:
             self.rescaling(op)
 
     def conversion(self, op: Op) -> None:
-        source, result = operand(op, 0), op.output
+        source, result = op.operands[0], op.output
         if not is_real(result):
             stored = self.on(source, self.grid(source))
             if stored.dtype == "int16" and result.dtype == "uint8":
@@ -126,7 +121,7 @@ class _Converter:
         self.emit([clamped], Grid("int16", 2.0**shift))
 
     def linear(self, op: Op) -> None:
-        source, float_weights = operand(op, data_position(op)), operand(op, 1)
+        source, float_weights = op.operands[data_position(op)], op.operands[1]
         data, result = self.grid(source), self.natural_grid(op.output)
         if float_weights.data is not None:
             weights = integer_weights(op, data, result)
@@ -162,13 +157,13 @@ class _Converter:
 
     def rescaling(self, op: Op) -> None:
         grids = {tensor: self.grid(tensor) for tensor in real_operands(op)}
-        first = operand(op, 0)
-        if op.kind in ARG_EXTREMES and self.plan.dtype != "int8":
+        first = op.operands[0]
+        if op.kind in ARG_REDUCTIONS and self.plan.dtype != "int8":
             grids[first] = Grid.covering(self.plan.ranges[first], "int8")
         elif op.kind == "RSQRT" and grids[first].dtype == "int8" and grids[first].zero_point > -128:
             # The int8 kernel stops with an error at a value below zero.
             grids[first] = Grid.covering(Range(0.0, self.plan.ranges[first].high or 1.0), "int8")
-        elif op.kind == "BATCH_MATMUL" and (right := operand(op, 1)).data is not None:
+        elif op.kind == "BATCH_MATMUL" and (right := op.operands[1]).data is not None:
             grids[right] = self.symmetric_grid(right, self.plan.dtype)
         self.emit(self.operands(op, grids), self.result_grid(op, grids))
 

@@ -9,15 +9,10 @@ import numpy as np
 from lowering.graph.arrays import dequantize
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import bias_position, channel_axis, data_position
 from lowering.graph.operation import NO_ACTIVATION
 from lowering.quantize.grid import Grid, channel_scales, int8_weights, symmetric
-from lowering.quantize.operators import (
-    CHANNEL_AXIS,
-    bias_of,
-    bias_position,
-    data_position,
-    operand,
-)
+from lowering.quantize.operators import bias_of
 
 # Room is left for the products that are added to a bias. Ethos-U55 keeps 40 bits of an int64 one.
 BIAS_TYPES = {"int8": ("int32", 2**30), "int16": ("int64", 2**38)}
@@ -27,7 +22,7 @@ SMALLEST_MULTIPLIER = 2.0**-30
 
 def integer_weights(op: Op, data: Grid, result: Grid) -> Tensor:
     """Constant weights per channel, coarser only where the bias or multiplier would not fit."""
-    weights, bias, axis = operand(op, 1), bias_of(op), CHANNEL_AXIS[op.kind]
+    weights, bias, axis = op.operands[1], bias_of(op), channel_axis(op)
     assert weights.data is not None
     least = np.full(weights.shape[axis], SMALLEST_MULTIPLIER * result.scale / data.scale)
     if bias is not None and bias.data is not None:
@@ -55,9 +50,9 @@ def _drift(op: Op, rounded: Tensor, mean: np.ndarray) -> np.ndarray:
     """The mean error of each output channel. The op is linear, so one run on the mean gives it."""
     assert rounded.data is not None and rounded.quantization is not None
     arrays = [tensor.data if tensor else None for tensor in op.inputs]
-    arrays[data_position(op)] = mean.reshape(operand(op, data_position(op)).shape)
+    arrays[data_position(op)] = mean.reshape(op.operands[data_position(op)].shape)
     arrays[1] = dequantize(rounded.data, rounded.quantization) - arrays[1]
-    channels = rounded.shape[CHANNEL_AXIS[op.kind]]
+    channels = rounded.shape[channel_axis(op)]
     arrays[bias_position(op)] = np.zeros(channels, np.float32)
     (error,) = run(replace(op, options={**op.options, **NO_ACTIVATION}), arrays)
     return error.reshape(-1, channels).mean(axis=0, dtype=np.float64)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from grammar.diagnostics import Span
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.operation import ACTIVATION
+from lowering.graph.kinds import (
+    ARG_REDUCTIONS,
+    COMPARISONS,
+    NAMED_CLAMPS,
+    WEIGHTED,
+    bias_position,
+)
 from lowering.graph.table import OPERATIONS
 from lowering.quantize.grid import Grid, is_real
 
@@ -16,13 +21,10 @@ SELECTING = frozenset(
     | {"SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN"}
 )
 SHARING = SELECTING | {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
-CLAMPS = frozenset({"RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"})
-COMPARISONS = frozenset({"EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"})
-ARG_EXTREMES = frozenset({"ARG_MAX", "ARG_MIN"})
 CONVERSIONS = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})
 # The result may be on any grid.
 RESCALING = (
-    CLAMPS
+    frozenset(NAMED_CLAMPS)
     | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "MEAN", "SUM", "BATCH_MATMUL"}
     | {"ABS", "EXP", "LOG", "RSQRT", "GELU", "ELU", "HARD_SWISH", "LEAKY_RELU", "PRELU"}
 )
@@ -31,27 +33,10 @@ FIXED_GRIDS = {
     "LOGISTIC": {"int8": Grid("int8", 1 / 256, -128), "int16": Grid("int16", 1 / 32768)},
     "TANH": {"int8": Grid("int8", 1 / 128), "int16": Grid("int16", 1 / 32768)},
 }
-# The weights' axis of output channels. Weights are operand 1 of each.
-CHANNEL_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0}
 
 INTEGER_KINDS = frozenset(
-    [*SHARING, *RESCALING, *COMPARISONS, *ARG_EXTREMES, *CONVERSIONS, *FIXED_GRIDS, *CHANNEL_AXIS]
+    [*SHARING, *RESCALING, *COMPARISONS, *ARG_REDUCTIONS, *CONVERSIONS, *FIXED_GRIDS, *WEIGHTED]
 )
-
-
-def data_position(op: Op) -> int:
-    """Where an op with weights has its activations."""
-    return 2 if op.kind == "TRANSPOSE_CONV" else 0
-
-
-def bias_position(op: Op) -> int:
-    return 3 if op.kind == "TRANSPOSE_CONV" else 2
-
-
-def operand(op: Op, position: int) -> Tensor:
-    tensor = op.inputs[position]
-    assert tensor is not None
-    return tensor
 
 
 def bias_of(op: Op) -> Tensor | None:
@@ -75,14 +60,6 @@ def why_float(op: Op) -> str | None:
         return "TFLite has no integer kernel for it"
     if op.kind == "CAST" and not is_real(op.output):
         return "its exact integer result needs the exact value"
-    if op.kind in CONVERSIONS and any(map(is_per_channel, (operand(op, 0), op.output))):
+    if op.kind in CONVERSIONS and any(map(is_per_channel, (op.operands[0], op.output))):
         return "it has a scale for each channel, which only weights may have"
     return None
-
-
-def activation_of(op: Op) -> str:
-    return op.options.get(ACTIVATION, "NONE")
-
-
-def span_of(op: Op) -> Span | None:
-    return op.spans[0] if op.spans else None

@@ -12,7 +12,6 @@ from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
 from lowering.graph.operation import NO_ACTIVATION
 from lowering.quantize.grid import WEIGHT_LIMIT, symmetric
-from lowering.quantize.operators import activation_of, operand
 
 # XNNPACK takes blocks of a multiple of this.
 BLOCK_MULTIPLE = 32
@@ -34,17 +33,17 @@ def find_packed(weights: Tensor, producers: Mapping[Tensor, Op]) -> Packed | Non
     """Matches DEQUANTIZE of a constant, then factors and terms that are the same along each run."""
     op, adjustments = producers.get(weights), []
     while op is not None and op.kind in ("RESHAPE", "MUL", "ADD"):
-        source = operand(op, 0)
+        source = op.operands[0]
         if op.kind != "RESHAPE":
             constant, source = sorted(op.operands, key=lambda tensor: tensor.data is None)
             is_per_run = constant.size == 1 or constant.shape == (*source.shape[:-1], 1)
-            if constant.data is None or not is_per_run or activation_of(op) != "NONE":
+            if constant.data is None or not is_per_run or op.activation != "NONE":
                 return None
             adjustments.append((op.kind, constant.data))
         op = producers.get(source)
     if op is None or op.kind != "DEQUANTIZE":
         return None
-    stored = operand(op, 0)
+    stored = op.operands[0]
     quantization = stored.quantization
     if stored.data is None or quantization is None or quantization.block:
         return None
@@ -106,7 +105,7 @@ def fast_weights(packed: Packed) -> Tensor | None:
 
 def fast_product(b: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> Tensor:
     """Each run's offset multiplies the sum of that run of the input: a second, small product."""
-    source, inputs = operand(op, 0), (op.inputs[0], weights, *op.inputs[2:])
+    source, inputs = op.operands[0], (op.inputs[0], weights, *op.inputs[2:])
     if not offsets.any():
         return b.copy(op, inputs, asymmetric_quantize_inputs=True)[0]
     (product,) = b.copy(op, inputs, asymmetric_quantize_inputs=True, **NO_ACTIVATION)
@@ -121,4 +120,4 @@ def fast_product(b: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> Te
     correction = b.op("FULLY_CONNECTED", b.op("SUM", runs, [2]), table)
     if correction.shape != product.shape:
         correction = b.op("RESHAPE", correction, product.shape)
-    return b.op("ADD", product, correction, fused_activation_function=activation_of(op))
+    return b.op("ADD", product, correction, fused_activation_function=op.activation)

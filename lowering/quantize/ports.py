@@ -28,7 +28,7 @@ def with_float32_ports(graph: Graph) -> Graph:
     narrowed = {value for tensor, value in values.items() if tensor.dtype == "float16"}
     for op in graph.ops:
         builder.spans, builder.steps = op.spans, op.steps
-        operands = [tensor and values.get(tensor, tensor) for tensor in op.inputs]
+        operands = op.inputs_through(values)
         if op.kind == "CAST" and (source := operands[0]) is not None and source in narrowed:
             values[op.output] = cast(source, op.output.dtype)
         else:

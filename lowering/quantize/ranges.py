@@ -15,9 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import NAMED_CLAMPS
 from lowering.quantize.grid import EVERYTHING, HUGE, Range, hull, is_real
 from lowering.quantize.observe import Statistics
-from lowering.quantize.operators import CLAMPS, SELECTING, SHARING, operand, real_operands
+from lowering.quantize.operators import SELECTING, SHARING, real_operands
 
 # A tensor with several consumers takes one's wider grid, to save a QUANTIZE, at up to this cost.
 SHARING_COST = 2.0
@@ -70,9 +71,9 @@ class _Chooser:
             self.needs[tensor].append(EVERYTHING)
         for op in reversed(graph.ops):
             if op.kind in ("LOG", "RSQRT"):
-                seen = self.statistics[operand(op, 0)].seen
+                seen = self.statistics[op.operands[0]].seen
                 if seen.low < NEAR_ZERO * seen.high:
-                    self.tight.add(operand(op, 0))
+                    self.tight.add(op.operands[0])
             results = [self.settle(tensor, op) for tensor in op.outputs if is_real(tensor)]
             result = hull(results) if results and op not in floating else None
             for position, source in enumerate(op.inputs):
@@ -102,7 +103,7 @@ class _Chooser:
         needed = own.clipped_to(hull(self.needs[tensor] or [EVERYTHING])).with_zero()
         if producer is not None and producer.kind == "RSQRT":
             # An operand below its own first step is zero, so no larger result can be computed.
-            first_step = 2 * self.own(operand(producer, 0)).high / self.half_steps
+            first_step = 2 * self.own(producer.operands[0]).high / self.half_steps
             if 0 < first_step < HUGE:
                 needed = needed.clipped_to(Range(0.0, first_step**-0.5))
         if needed.reach >= HUGE:
@@ -122,20 +123,20 @@ class _Chooser:
         """Saturating the operand at these bounds leaves the op's result as it was."""
         if op.kind in ("GATHER", "GATHER_ND"):
             return EVERYTHING  # rows that no sample chose
-        if op.kind in SELECTING or op.kind in CLAMPS or op.kind == "CAST":
+        if op.kind in SELECTING or op.kind in NAMED_CLAMPS or op.kind == "CAST":
             return result
         match op.kind:
             case "ADD":
-                other = self.own(operand(op, 1 - position))
+                other = self.own(op.operands[1 - position])
                 return Range(result.low - other.high, result.high - other.low)
             case "SUB" if position == 0:
-                other = self.own(operand(op, 1))
+                other = self.own(op.operands[1])
                 return Range(result.low + other.low, result.high + other.high)
             case "SUB":
-                other = self.own(operand(op, 0))
+                other = self.own(op.operands[0])
                 return Range(other.low - result.high, other.high - result.low)
             case "MUL":
-                return _before_scaling(result, operand(op, 1 - position))
+                return _before_scaling(result, op.operands[1 - position])
             case "SOFTMAX":
                 return self.logits_that_count(op)
             case "EXP" if result.high > 0:

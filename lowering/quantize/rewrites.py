@@ -10,20 +10,12 @@ import numpy as np
 
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS, WEIGHTED, bias_position
 from lowering.graph.operation import CLAMPS, NO_ACTIVATION
 from lowering.quantize.edit import replace_ops
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.observe import Statistics, observe
-from lowering.quantize.operators import (
-    ARG_EXTREMES,
-    CHANNEL_AXIS,
-    COMPARISONS,
-    activation_of,
-    bias_of,
-    bias_position,
-    operand,
-    real_operands,
-)
+from lowering.quantize.operators import bias_of, real_operands
 from lowering.quantize.samples import Feeds
 
 LARGEST_MULTIPLIED_POWER = 8
@@ -86,7 +78,7 @@ def divide(b: Builder, op: Op, context: Context) -> Tensor | None:
         inverse = b.op("MUL", _reciprocal(b, b.op("MUL", divisor, -1.0)), -1.0)
     else:
         return None
-    return b.op("MUL", dividend, inverse, fused_activation_function=activation_of(op))
+    return b.op("MUL", dividend, inverse, fused_activation_function=op.activation)
 
 
 def _by_logarithm(b: Builder, base: Tensor, exponent: Tensor | float) -> Tensor:
@@ -111,19 +103,19 @@ def power(b: Builder, op: Op, context: Context) -> Tensor | None:
 
 def square_root(b: Builder, op: Op, _: Context) -> Tensor:
     """Through the logarithm, which stays accurate near zero where x * rsqrt(x) does not."""
-    return _by_logarithm(b, operand(op, 0), 0.5)
+    return _by_logarithm(b, op.operands[0], 0.5)
 
 
 def softplus(b: Builder, op: Op, context: Context) -> Tensor | None:
     """log(1 + e^x) == relu(x) + log(1 + e^-|x|), whose power no longer outgrows every grid."""
-    total = context.producers.get(operand(op, 0))
-    if total is None or total.kind != "ADD" or activation_of(total) != "NONE":
+    total = context.producers.get(op.operands[0])
+    if total is None or total.kind != "ADD" or total.activation != "NONE":
         return None
     one, term = sorted(total.operands, key=lambda tensor: tensor.data is None)
     growth = context.producers.get(term)
     if growth is None or growth.kind != "EXP" or one.data is None or (one.data != 1).any():
         return None
-    x = operand(growth, 0)
+    x = growth.operands[0]
     decay = b.op("EXP", b.op("MUL", b.op("ABS", x), -1.0))
     return b.op("ADD", b.op("RELU", x), b.op("LOG", b.op("ADD", decay, one)))
 
@@ -132,13 +124,13 @@ def flat_softmax(b: Builder, op: Op, context: Context) -> Tensor | None:
     """Written out, so that its small results get a grid of their own."""
     if context.dtype != "int8" or context.seen[op.output].seen.high >= FLAT_SOFTMAX:
         return None
-    logits, beta = operand(op, 0), op.options.get("beta", 1.0)
+    logits, beta = op.operands[0], op.options.get("beta", 1.0)
     powers = b.op("EXP", _below_peak(b, logits if beta == 1 else b.op("MUL", logits, float(beta))))
     return b.op("MUL", powers, _reciprocal(b, _row_sum(b, powers)))
 
 
 def log_softmax(b: Builder, op: Op, _: Context) -> Tensor:
-    shifted = _below_peak(b, operand(op, 0))
+    shifted = _below_peak(b, op.operands[0])
     return b.op("SUB", shifted, b.op("LOG", _row_sum(b, b.op("EXP", shifted))))
 
 
@@ -193,7 +185,7 @@ def select_constant(b: Builder, op: Op, _: Context) -> Tensor | None:
 
 
 def broadcast(b: Builder, op: Op, _: Context) -> Tensor:
-    source, shape = operand(op, 0), op.output.shape
+    source, shape = op.operands[0], op.output.shape
     aligned = (1,) * (len(shape) - source.rank) + source.shape
     if aligned != source.shape:
         source = b.op("RESHAPE", source, aligned)
@@ -233,7 +225,7 @@ def awkward_mean(b: Builder, op: Op, _: Context) -> Tensor | None:
 
 def rearrange_blocks(b: Builder, op: Op, _: Context) -> Tensor:
     """DEPTH_TO_SPACE and its inverse swap two axes of a 4-D view."""
-    source, block = operand(op, 0), op.options["block_size"]
+    source, block = op.operands[0], op.options["block_size"]
     deep = source if op.kind == "DEPTH_TO_SPACE" else op.output
     batch, height, width, depth = deep.shape
     middle = (width, block) if deep is source else (block, width)
@@ -248,37 +240,37 @@ def separate_bias(b: Builder, op: Op, _: Context) -> Tensor | None:
         return None
     inputs = [*op.inputs[: bias_position(op)], np.zeros(bias.shape, np.float32)]
     (product,) = b.copy(op, inputs, **NO_ACTIVATION)
-    return b.op("ADD", product, bias, fused_activation_function=activation_of(op))
+    return b.op("ADD", product, bias, fused_activation_function=op.activation)
 
 
 def negate(b: Builder, op: Op, _: Context) -> Tensor:
     """The int8 NEG ignores zero points."""
-    return b.op("MUL", operand(op, 0), -1.0)
+    return b.op("MUL", op.operands[0], -1.0)
 
 
 def square(b: Builder, op: Op, _: Context) -> Tensor:
-    base = operand(op, 0) if op.kind == "SQUARE" else b.op("SUB", *op.operands)
+    base = op.operands[0] if op.kind == "SQUARE" else b.op("SUB", *op.operands)
     return b.op("MUL", base, base)
 
 
 def clamp(b: Builder, op: Op, _: Context) -> Tensor:
     low, high = CLAMPS[op.kind]
-    return b.op("MINIMUM", b.op("MAXIMUM", operand(op, 0), low), high)
+    return b.op("MINIMUM", b.op("MAXIMUM", op.operands[0], low), high)
 
 
 def hard_swish(b: Builder, op: Op, _: Context) -> Tensor:
-    x = operand(op, 0)
+    x = op.operands[0]
     gate = b.op("ADD", x, 3.0, fused_activation_function="RELU6")
     return b.op("MUL", x, b.op("MUL", gate, 1 / 6))
 
 
 def two_sided(b: Builder, op: Op, _: Context) -> Tensor:
     """ELU and PRELU are a RELU, plus a function of the negative part."""
-    x = operand(op, 0)
+    x = op.operands[0]
     negative = b.op("MINIMUM", x, 0.0)
     if op.kind == "ELU":
         return b.op("ADD", b.op("RELU", x), b.op("SUB", b.op("EXP", negative), 1.0))
-    return b.op("ADD", b.op("RELU", x), b.op("MUL", negative, operand(op, 1)))
+    return b.op("ADD", b.op("RELU", x), b.op("MUL", negative, op.operands[1]))
 
 
 BY_RANGE: Mapping[str, Rule] = {
@@ -286,7 +278,7 @@ BY_RANGE: Mapping[str, Rule] = {
     "POW": power,
     "SOFTMAX": flat_softmax,
     **dict.fromkeys(COMPARISONS, compare),
-    **dict.fromkeys(ARG_EXTREMES, near_extreme),
+    **dict.fromkeys(ARG_REDUCTIONS, near_extreme),
 }
 BY_KIND: Mapping[str, Rule] = {
     "NEG": negate,
@@ -301,7 +293,7 @@ BY_KIND: Mapping[str, Rule] = {
     "MEAN": awkward_mean,
     "DEPTH_TO_SPACE": rearrange_blocks,
     "SPACE_TO_DEPTH": rearrange_blocks,
-    **dict.fromkeys(CHANNEL_AXIS, separate_bias),
+    **dict.fromkeys(WEIGHTED, separate_bias),
 }
 FOR_INT16: Mapping[str, Rule] = {
     "SQUARED_DIFFERENCE": square,

@@ -9,6 +9,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
 from lowering.graph.ir import Shape, Tensor
+from lowering.graph.shapes import without_units
 from lowering.quantize.grid import is_real
 from lowering.quantize.settings import SampleArray
 
@@ -107,10 +108,10 @@ def _check(name: str, array: SampleArray, tensor: Tensor) -> str | None:
             help=f"its first axis counts them: give it the shape {_with_count(tensor.shape)}",
         )
     given = array.shape[1:]
-    size, extents = math.prod(given), _squeezed(tensor.shape)
+    size, extents = math.prod(given), without_units(tensor.shape)
     described = f"the calibration samples of `{name}` have the shape {list(given)}"
     if size == tensor.size:
-        if _squeezed(given) != extents and sorted(_squeezed(given)) == sorted(extents):
+        if without_units(given) != extents and sorted(without_units(given)) == sorted(extents):
             return (
                 f"{described}, and the input {list(tensor.shape)}: "
                 "their elements are taken in order, not transposed"
@@ -145,10 +146,6 @@ def _is_channels_first(given: Shape, channels_last: Shape) -> bool:
     batch, height, width, channels = channels_last
     first = (batch, channels, height, width)
     return first != channels_last and first in (given, (1, *given))
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(extent for extent in shape if extent != 1)
 
 
 def _with_count(shape: Shape) -> str:

@@ -10,9 +10,10 @@ import numpy as np
 from grammar.diagnostics import Diagnostic
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import channel_axis
 from lowering.quantize.edit import replace_ops, substitute, unpacked_constants
 from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, is_real, symmetric
-from lowering.quantize.operators import CHANNEL_AXIS, CONVERSIONS, operand, span_of
+from lowering.quantize.operators import CONVERSIONS
 from lowering.quantize.packed import fast_product, fast_weights, find_packed
 
 # A smaller constant saves less than its DEQUANTIZE costs.
@@ -37,7 +38,7 @@ def to_half(graph: Graph, kept: Collection[Op]) -> tuple[Graph, list[Diagnostic]
         first = readers[0]
         if (halves := _halved(tensor.data)) is None:
             message = f"a constant of {first.kind} stays float32: it is outside float16's range"
-            notes.append(Diagnostic("info", message, span_of(first)))
+            notes.append(Diagnostic("info", message, first.span))
             continue
         stored = Tensor(tensor.shape, "float16", halves, name=tensor.name)
         widened[tensor] = Tensor(tensor.shape, "float32")
@@ -70,29 +71,29 @@ class _Shrinker:
         match op.kind:
             case "FULLY_CONNECTED":
                 return self.fully_connected(b, op)
-            case "CONV_2D" if operand(op, 0).shape[-1] == operand(op, 1).shape[-1]:
-                weights = self.rounded(operand(op, 1), 0)
+            case "CONV_2D" if op.operands[0].shape[-1] == op.operands[1].shape[-1]:
+                weights = self.rounded(op.operands[1], 0)
                 return weights and b.copy(op, _with_weights(op, weights))[0]
             case "CONV_2D" | "DEPTHWISE_CONV_2D" | "TRANSPOSE_CONV":
-                return self.widened_on_load(b, op, CHANNEL_AXIS[op.kind])
+                return self.widened_on_load(b, op, channel_axis(op))
             case "BATCH_MATMUL":
-                columns = operand(op, 1).rank - (2 if op.options.get("adj_y") else 1)
+                columns = op.operands[1].rank - (2 if op.options.get("adj_y") else 1)
                 return self.widened_on_load(b, op, columns)
-            case "GATHER" if operand(op, 0).size >= SMALLEST_TABLE:
+            case "GATHER" if op.operands[0].size >= SMALLEST_TABLE:
                 return self.table(b, op)
         return None
 
     def rounded(self, weights: Tensor, axis: int) -> Tensor | None:
         """Float weights, perhaps stored as f16, as int8. Packed ones are left as they are."""
         producer = self.producers.get(weights)
-        if producer and producer.kind in CONVERSIONS and is_real(stored := operand(producer, 0)):
+        if producer and producer.kind in CONVERSIONS and is_real(stored := producer.operands[0]):
             weights = stored
         if weights.data is None or not np.isfinite(weights.data).all():
             return None
         return int8_weights(weights, axis)
 
     def fully_connected(self, b: Builder, op: Op) -> Tensor | None:
-        weights = operand(op, 1)
+        weights = op.operands[1]
         packed = find_packed(weights, self.producers)
         if packed is not None and (fast := fast_weights(packed)) is not None:
             if np.abs(packed.codes).max() > WEIGHT_LIMIT:
@@ -114,7 +115,7 @@ class _Shrinker:
 
     def widened_on_load(self, b: Builder, op: Op, axis: int) -> Tensor | None:
         """For ops whose kernel for int8 weights is missing, or slower than the float one."""
-        weights = self.rounded(operand(op, 1), axis)
+        weights = self.rounded(op.operands[1], axis)
         return weights and b.copy(op, _with_weights(op, b.op("DEQUANTIZE", weights)))[0]
 
     def table(self, b: Builder, op: Op) -> Tensor | None:
@@ -129,7 +130,7 @@ class _Shrinker:
         return b.op("MUL", b.op("DEQUANTIZE", codes), b.op("GATHER", scales, indices))
 
     def note(self, op: Op, message: str) -> None:
-        self.notes.append(Diagnostic("info", message, span_of(op)))
+        self.notes.append(Diagnostic("info", message, op.span))
 
 
 def _with_weights(op: Op, weights: Tensor) -> list[Tensor | None]:

@@ -13,10 +13,10 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from lowering.devices import advice
-from lowering.devices.costs import byte_size
 from lowering.devices.placement import Placement
 from lowering.devices.report import placement_report
 from lowering.emit import Model, read, tensor_names
+from lowering.graph.arrays import byte_size
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.printer import format_type
 from lowering.graph.table import OPERATIONS, version

@@ -7,10 +7,9 @@ from collections.abc import Hashable, Sequence
 from itertools import accumulate, groupby
 
 from lowering.devices.facts import integers
-from lowering.devices.site import ARG_REDUCTIONS, REDUCTIONS
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.table import ELEMENTWISE
+from lowering.graph.kinds import ARG_REDUCTIONS, ELEMENTWISE, REDUCTIONS
 
 Groups = list[list[int]]
 

@@ -10,8 +10,7 @@ import numpy as np
 from lowering.devices.rewrites.axes import reshaped, sliced
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
-from lowering.graph.ir import Op, Quantization, Shape, Tensor
-from lowering.graph.operation import ACTIVATION
+from lowering.graph.ir import ACTIVATION, Op, Quantization, Shape, Tensor
 
 # Past this many groups or batches, the copies of an op cost more than the device gains.
 MAX_COPIES = 32

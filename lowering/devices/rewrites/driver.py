@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from grammar.diagnostics import Diagnostic
-from lowering.devices.advice import first_span
 from lowering.devices.facts import fact
 from lowering.devices.profile import Profile
 from lowering.devices.rewrites.agreement import agrees, subgraph
@@ -68,11 +67,11 @@ def _replacement(
         error = sum(rule.error for rule in form.rules)
         if not agrees(op, form.ops, error):
             message = f"{op.kind} is left whole: its rewrite ({names}) gave other values"
-            return [op], Diagnostic("warning", message, first_span(op), help="report this bug")
+            return [op], Diagnostic("warning", message, op.span, help="report this bug")
         kinds = "+".join(dict.fromkeys(part.kind for part in form.ops))
         accuracy = f"approximate, within {error:g}" if error else "exact"
         message = f"{op.kind} rewritten as {kinds} for {profile.name} ({names}; {accuracy})"
-        return form.ops, Diagnostic("info", message, first_span(op))
+        return form.ops, Diagnostic("info", message, op.span)
     return [op], None
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowering.graph.builder import Builder
-from lowering.graph.ir import Op, Quantization, Tensor
-from lowering.graph.operation import ACTIVATION, CLAMPS
+from lowering.graph.ir import ACTIVATION, Op, Quantization, Tensor
+from lowering.graph.operation import CLAMPS
 
 # GELU(x) = x * logistic(x * p(x²)). The tanh form is this exactly, with a linear p.
 _TANH_GELU = tuple(2 * math.sqrt(2 / math.pi) * c for c in (1, 0.044715))

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lowering.fuse.facts import PREFERRED_RANK, integers
+from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.frames import Frame, Labelled
 from lowering.fuse.layout.strides import Digit
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.table import OPERATIONS
+from lowering.graph.kinds import data_position
 
 # Ops that take a list with an entry for each axis: its position, and the entry that does nothing.
 # None stands for the whole extent.
@@ -35,7 +35,7 @@ def carry_reduction(walk: Walk, op: Op) -> list[Value] | None:
     x = op.operands[0]
     if not (frame := walk.frame(x)):
         return None
-    value, axes = walk.value(x), [axis % x.rank for axis in integers(op, 1)]
+    value, axes = walk.value(x), [axis % x.rank for axis in op.integers(1)]
     stored = next(frame.shapes([axis in axes for axis in frame.axes], [value.stored.shape]))
     reduced = [axis for axis, (_, is_reduced) in enumerate(stored) if is_reduced]
     if not reduced or not _is_gain(value, stored, x):
@@ -57,7 +57,7 @@ def carry_softmax(walk: Walk, op: Op) -> list[Value] | None:
 
 
 def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
-    parts = op.operands if op.kind == "CONCATENATION" else [op.operands[OPERATIONS[op.kind].data]]
+    parts = op.operands if op.kind == "CONCATENATION" else [op.operands[data_position(op)]]
     lead = walk.lead(parts)
     frame = walk.frame(lead)
     active = active_axes(op, lead) if frame else None
@@ -104,7 +104,7 @@ def active_axes(op: Op, x: Tensor) -> list[int] | None:
     """The axes that an op works along, or None if it is in a form that cannot be moved."""
     if op.kind in ONE_AXIS:
         position = ONE_AXIS[op.kind]
-        axes = [op.options["axis"]] if position is None else integers(op, position)
+        axes = [op.options["axis"]] if position is None else op.integers(position)
         return [axes[0] % x.rank] if len(axes) == 1 else None
     if op.kind == "STRIDED_SLICE" and (any(op.options.values()) or op.operands[1].size != x.rank):
         return None
@@ -121,7 +121,7 @@ def active_axes(op: Op, x: Tensor) -> list[int] | None:
 def _entries(op: Op, position: int) -> np.ndarray:
     if (op.kind, position) == ("SLICE", 2):
         return np.array(op.output.shape)
-    return np.reshape(integers(op, position), op.operands[position].shape)
+    return np.reshape(op.integers(position), op.operands[position].shape)
 
 
 def _works_in_blocks(op: Op, frame: Frame, active: Sequence[int]) -> bool:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import POOLS, VIEWS, integers
 from lowering.fuse.layout.axes import active_axes, per_axis_operands
 from lowering.fuse.layout.frames import Frame
 from lowering.fuse.layout.strides import Digit, Order, strides_of
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import POOLS, VIEWS
 from lowering.graph.ops.windows import slides
 
 # Ops that change the border of an image, which the window after them may be able to do.
@@ -55,7 +55,7 @@ def _frame_through(views: list[Op], source: Tensor, image: Tensor) -> Frame | No
     order: Order | None = Order.plain(source.size)
     for view in reversed(views):
         if order and view.kind == "TRANSPOSE":
-            order = order.transposed(view.operands[0].shape, integers(view, 1))
+            order = order.transposed(view.operands[0].shape, view.integers(1))
     frame = Frame.of(Value(source, order), image.shape) if order and source.size else None
     return frame if frame and len(frame.axes) <= image.rank else None
 

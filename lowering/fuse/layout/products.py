@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowering.fuse.facts import PREFERRED_RANK, last_two_swapped
+from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.strides import Digit, Order, stored_order
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
 from lowering.fuse.weights import as_weights
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.shapes import last_two_swapped
 
 
 class Rows(NamedTuple):
@@ -68,7 +69,9 @@ def _channel_mix(walk: Walk, op: Op) -> Value | None:
         return None
     units, inner = weights.shape
     value = (
-        walk.value(x) if op.options["adj_y"] else walk.transpose(x, x.shape, last_two_swapped(x))
+        walk.value(x)
+        if op.options["adj_y"]
+        else walk.transpose(x, x.shape, last_two_swapped(x.rank))
     )
     rows = _rows_in_place(walk, value, weights)
     if not rows and walk.policy_at(x) is Policy.ALWAYS:
@@ -84,7 +87,7 @@ def _channel_mix(walk: Walk, op: Op) -> Value | None:
     else:
         product = walk.out.op("FULLY_CONNECTED", rows.source, rows.weights, bias)
     shape = (*op.output.shape[:-2], op.output.shape[-1], units)
-    value = walk.out.transpose(Value(product, rows.order), shape, last_two_swapped(op.output))
+    value = walk.out.transpose(Value(product, rows.order), shape, last_two_swapped(op.output.rank))
     walk.note(value.stored, op.output)
     return value
 
@@ -100,7 +103,7 @@ def _with_adjoints(walk: Walk, op: Op) -> Value:
     """A side is read transposed if that is nearer to how it is stored."""
     operands, flags = [], {}
     for x, flag in zip(op.operands, ("adj_x", "adj_y"), strict=True):
-        value, swap = walk.value(x), last_two_swapped(x)
+        value, swap = walk.value(x), last_two_swapped(x.rank)
         swapped = value.order.transposed(x.shape, swap)
         if swapped and _effort(walk, Value(value.stored, swapped)) < _effort(walk, value):
             flags[flag] = not op.options[flag]

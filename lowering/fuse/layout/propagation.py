@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from lowering.fuse.facts import IMAGE_OPS, POOLS, SOFTMAXES, VIEWS, has_as_many_axes, integers
+from lowering.fuse.facts import has_as_many_axes
 from lowering.fuse.layout.axes import (
     ONE_AXIS,
     PER_AXIS,
@@ -24,7 +24,8 @@ from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.table import ELEMENTWISE, OPERATIONS, REDUCTIONS
+from lowering.graph.kinds import ELEMENTWISE, IMAGE_OPS, POOLS, REDUCTIONS, SOFTMAXES, VIEWS
+from lowering.graph.table import OPERATIONS
 
 # Of equally cheap policies the first wins, since an op that ends beside its convolution can fuse.
 POLICIES = (Policy.IF_FREE, Policy.ALWAYS, Policy.NEVER)
@@ -36,7 +37,7 @@ SHAPELESS = frozenset({*VIEWS, *ELEMENTWISE, *SOFTMAXES})
 
 def _carry_view(walk: Walk, op: Op) -> list[Value]:
     x = op.operands[0]
-    return [walk.value(x) if op.kind == "RESHAPE" else walk.transpose(x, x.shape, integers(op, 1))]
+    return [walk.value(x) if op.kind == "RESHAPE" else walk.transpose(x, x.shape, op.integers(1))]
 
 
 # Each gives an op's results, computed where its operands lie, or None if it needs them in order.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from lowering.fuse.facts import CONVOLUTIONS, VIEWS, without_units
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.table import ELEMENTWISE, OPERATIONS
+from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE, VIEWS
+from lowering.graph.shapes import without_units
+from lowering.graph.table import OPERATIONS
 
 PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
 LINEAR = (*PRODUCTS, *CONVOLUTIONS)

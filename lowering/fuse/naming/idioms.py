@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lowering.fuse.facts import CONVOLUTIONS, with_rank, without_units
 from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow, is_light
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.table import ELEMENTWISE
+from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE
+from lowering.graph.shapes import with_rank, without_units
 
 BATCH_NORM, BIAS = "BatchNormalization", "Bias"
 ROOTS = ("RSQRT", "SQRT", "POW")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from itertools import groupby
 
-from lowering.fuse.facts import CONVOLUTIONS, IMAGE_OPS, activation, without_units
 from lowering.fuse.naming.flow import (
     LINEAR,
     PRODUCTS,
@@ -17,7 +16,9 @@ from lowering.fuse.naming.flow import (
 )
 from lowering.fuse.naming.idioms import BATCH_NORM, BIAS, idioms
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.table import ELEMENTWISE, OPERATIONS
+from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE, IMAGE_OPS
+from lowering.graph.shapes import without_units
+from lowering.graph.table import OPERATIONS
 
 LONGEST_CHAIN = 8
 CAMEL_CASED = (*ELEMENTWISE, "SOFTMAX", "LOG_SOFTMAX")
@@ -86,7 +87,7 @@ def _op_names(op: Op, became: list[str]) -> list[str]:
         b.data is None or b.data.any() for b in op.operands[2:]
     ):
         names.append(BIAS)
-    return names if activation(op) == "NONE" else [*names, _op_name(activation(op))]
+    return names if op.activation == "NONE" else [*names, _op_name(op.activation)]
 
 
 def _op_name(kind: str) -> str:

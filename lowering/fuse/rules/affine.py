@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import activation, feeds_a_jump, split_constant
+from lowering.fuse.facts import feeds_a_jump, split_constant
 from lowering.graph.ir import Op, Tensor
 
 KINDS = ("ADD", "SUB", "MUL", "DIV", "NEG")
@@ -43,7 +43,7 @@ class Affine(NamedTuple):
 
 def affine_of(op: Op) -> Affine | None:
     """What a float op with one run-time operand does to it."""
-    if op.kind not in KINDS or op.output.dtype != "float32" or activation(op) != "NONE":
+    if op.kind not in KINDS or op.output.dtype != "float32" or op.activation != "NONE":
         return None
     if op.kind == "NEG":
         return Affine(op.operands[0], -ONE)
@@ -103,7 +103,7 @@ def apply(graph: Editor, affine: Affine) -> Tensor:
 def drop_neutral_operand(graph: Editor, op: Op) -> Tensor | None:
     """x + 0 == x - 0 == x * 1 == x / 1 == x"""
     split = split_constant(op)
-    if not split or activation(op) != "NONE" or op.output.quantization:
+    if not split or op.activation != "NONE" or op.output.quantization:
         return None
     x, constant = split
     commutes = op.kind in ("ADD", "MUL")

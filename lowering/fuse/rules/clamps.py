@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import VIEWS, activation, split_constant
-from lowering.graph.ir import Op, Tensor
-from lowering.graph.operation import ACTIVATION, CLAMPS, FUSIBLE
+from lowering.fuse.facts import split_constant
+from lowering.graph.ir import ACTIVATION, Op, Tensor
+from lowering.graph.kinds import NAMED_CLAMPS, VIEWS
+from lowering.graph.operation import CLAMPS, FUSIBLE
 
 Interval = tuple[float, float]
-NAMED = tuple(kind for kind in CLAMPS if kind != "NONE")
-KINDS = (*NAMED, "MAXIMUM", "MINIMUM")
+KINDS = (*NAMED_CLAMPS, "MAXIMUM", "MINIMUM")
 EVERYTHING = CLAMPS["NONE"]
 
 
@@ -17,7 +17,7 @@ def clamp_of(op: Op) -> tuple[Tensor, Interval] | None:
     """The operand and the interval of an op that only clamps floats."""
     if op.kind not in KINDS or op.output.dtype != "float32":
         return None
-    if op.kind in NAMED:
+    if op.kind in NAMED_CLAMPS:
         return op.operands[0], CLAMPS[op.kind]
     split = split_constant(op)
     if not split or split[1].size != 1:
@@ -29,19 +29,19 @@ def clamp_of(op: Op) -> tuple[Tensor, Interval] | None:
 def bounds(graph: Editor, tensor: Tensor) -> Interval:
     """An interval that holds every element, as far as the op that made it shows."""
     while (op := graph.producer(tensor)) and op.kind in (*VIEWS, "SLICE", "MAX_POOL_2D"):
-        if activation(op) != "NONE":
+        if op.activation != "NONE":
             break
         tensor = op.operands[0]
     if op is None:
         return EVERYTHING
     clamp = clamp_of(op)
-    return clamp[1] if clamp else CLAMPS[activation(op)]
+    return clamp[1] if clamp else CLAMPS[op.activation]
 
 
 def _name(first: Interval, then: Interval) -> str | None:
     """The activation that clamps to one interval and then to the other."""
     both = max(first[0], then[0]), min(first[1], then[1])
-    return next((name for name in NAMED if CLAMPS[name] == both), None)
+    return next((name for name in NAMED_CLAMPS if CLAMPS[name] == both), None)
 
 
 @rule(*KINDS)
@@ -69,11 +69,11 @@ def fuse_activation(graph: Editor, op: Op) -> Tensor | None:
     if not clamp or not path or ACTIVATION not in path[-1].options:
         return None
     *views, host = path
-    if not (name := _name(CLAMPS[activation(host)], clamp[1])):
+    if not (name := _name(CLAMPS[host.activation], clamp[1])):
         return None
     if name in FUSIBLE:
         return graph.replay(views, graph.remake(host, host.inputs, **{ACTIVATION: name}))
-    if activation(host) == "RELU" and op.kind == "MINIMUM":
+    if host.activation == "RELU" and op.kind == "MINIMUM":
         return None
     # XNNPACK lacks RELU_0_TO_1, and half of it can be fused.
     rectified = graph.remake(host, host.inputs, **{ACTIVATION: "RELU"})

@@ -7,16 +7,13 @@ import math
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import (
-    VIEWS,
-    activation,
-    feeds_a_jump,
-)
+from lowering.fuse.facts import feeds_a_jump
 from lowering.fuse.rules import affine
 from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, can_regroup, is_moderate
 from lowering.fuse.rules.clamps import clamp_of
 from lowering.fuse.weights import Layer, layer_of, linear_layer
 from lowering.graph.ir import Op, Shape, Tensor
+from lowering.graph.kinds import VIEWS
 
 
 def _per_channel(constant: np.ndarray, shape: Shape, channels: int) -> np.ndarray | None:
@@ -133,7 +130,7 @@ def fuse_run_time_bias(graph: Editor, op: Op) -> Tensor | None:
         is_vector = bias.shape[-1:] == (bias.size,) == (layer.channels,)
         if is_vector and bias is not x and x.shape == op.output.shape:
             summed = layer.with_parameters(graph, layer.weights, graph.reshape(bias, [bias.size]))
-            return summed if activation(op) == "NONE" else graph.op(activation(op), summed)
+            return summed if op.activation == "NONE" else graph.op(op.activation, summed)
     return None
 
 

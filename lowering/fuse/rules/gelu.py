@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import activation, scalar
+from lowering.fuse.facts import scalar
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.table import OPERATIONS
 
@@ -56,7 +56,7 @@ def _is_scalar_function(op: Op) -> bool:
     fits = (
         t.shape == op.output.shape if t.data is None else scalar(t) is not None for t in op.operands
     )
-    is_plain = op.kind in ALLOWED and activation(op) == "NONE"
+    is_plain = op.kind in ALLOWED and op.activation == "NONE"
     return is_plain and op.output.dtype == "float32" and all(fits)
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import LOWEST, POOLS
+from lowering.fuse.facts import LOWEST
 from lowering.fuse.rules.clamps import bounds
 from lowering.fuse.rules.slices import fill_of, margins_of, picked_by
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import POOLS
 from lowering.graph.ops.windows import Slide, slides
 
 

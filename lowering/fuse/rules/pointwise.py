@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from itertools import product
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import IMAGE_OPS, activation, with_rank
 from lowering.fuse.layout.strides import Digit, Order, strides_of
 from lowering.fuse.rules.slices import picked_by
 from lowering.graph.ir import Op, Shape, Tensor
+from lowering.graph.kinds import IMAGE_OPS
+from lowering.graph.shapes import with_rank
 
 STRIDES = range(1, 5)
 
@@ -35,7 +36,7 @@ def _convolve(graph: Editor, op: Op, image: Tensor, steps: Sequence[int] = (1, 1
         bias,
         stride_h=steps[0],
         stride_w=steps[1],
-        fused_activation_function=activation(op),
+        fused_activation_function=op.activation,
     )
 
 

@@ -5,15 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import (
-    PREFERRED_RANK,
-    integers,
-    last_two_swapped,
-    with_rank,
-)
+from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.strides import merged_runs
 from lowering.fuse.weights import as_weights
 from lowering.graph.ir import Op, Shape, Tensor
+from lowering.graph.shapes import last_two_swapped, with_rank
 
 
 def _fully_connected(graph: Editor, x: Tensor, weights: Tensor, shape: Shape) -> Tensor:
@@ -54,7 +50,7 @@ def swap_the_factors(graph: Editor, op: Op) -> Tensor | None:
     """(a @ b).T == b.T @ a.T"""
     x = op.operands[0]
     product = graph.made_by(x, "BATCH_MATMUL")
-    if not product or not graph.is_private(x) or integers(op, 1) != last_two_swapped(x):
+    if not product or not graph.is_private(x) or op.integers(1) != last_two_swapped(x.rank):
         return None
     if any(tensor.dtype != "float32" for tensor in product.operands):
         return None

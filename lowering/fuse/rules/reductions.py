@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import integers, without_units
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.table import REDUCTIONS
+from lowering.graph.kinds import REDUCTIONS
+from lowering.graph.shapes import without_units
 
 # The interpreter may add terms one by one, so a longer sum is more exact in two stages.
 LONGEST_SUM = 1 << 16
 
 
 def _axes(op: Op) -> set[int]:
-    return {axis % op.operands[0].rank for axis in integers(op, 1)}
+    return {axis % op.operands[0].rank for axis in op.integers(1)}
 
 
-@rule(*sorted(REDUCTIONS))
+@rule(*REDUCTIONS)
 def merge_reductions(graph: Editor, op: Op) -> Tensor | None:
     """A reduction of partial results is one reduction."""
     path = graph.private_path(op.operands[0], ("RESHAPE",))

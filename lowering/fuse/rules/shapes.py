@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import PREFERRED_RANK, SOFTMAXES, integers
+from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.strides import Order
 from lowering.fuse.layout.values import transposition_to
 from lowering.graph.ir import Op, Shape, Tensor
+from lowering.graph.kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
 from lowering.graph.operation import broadcast
-from lowering.graph.table import ELEMENTWISE, REDUCTIONS, takes
+from lowering.graph.table import takes
 
 BROADCASTING = sorted(ELEMENTWISE - {"ATAN2", "SELECT", "PRELU"})
 
@@ -28,11 +29,11 @@ def merge_reshapes(graph: Editor, op: Op) -> Tensor | None:
 def reshape_instead_of_transpose(graph: Editor, op: Op) -> Tensor | None:
     """Moving axes of extent 1 moves no element."""
     x = op.operands[0]
-    moved = [axis for axis in integers(op, 1) if x.shape[axis] != 1]
+    moved = [axis for axis in op.integers(1) if x.shape[axis] != 1]
     return graph.reshape(x, op.output.shape) if moved == sorted(moved) else None
 
 
-@rule("BROADCAST_TO", "TILE", "PAD", "PADV2", "MIRROR_PAD", "SLICE", *sorted(REDUCTIONS))
+@rule("BROADCAST_TO", "TILE", "PAD", "PADV2", "MIRROR_PAD", "SLICE", *REDUCTIONS)
 def drop_idle_resizing(graph: Editor, op: Op) -> Tensor | None:
     """These change nothing when they keep the number of elements."""
     x = op.operands[0]
@@ -72,7 +73,7 @@ def reshape_before_transposing(graph: Editor, op: Op) -> Tensor | None:
     is_input = not graph.producer(source) and not graph.is_output(op.output)
     if not graph.is_private(source) or not (is_input or graph.made_by(source, "RESHAPE")):
         return None
-    order = Order.plain(x.size).transposed(source.shape, integers(above, 1))
+    order = Order.plain(x.size).transposed(source.shape, above.integers(1))
     form = transposition_to(order, op.output.shape) if order else None
     return graph.remake(above, [graph.reshape(source, form[0]), form[1]]) if form else None
 

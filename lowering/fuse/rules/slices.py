@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import integers, scalar
+from lowering.fuse.facts import scalar
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.operation import Call
 from lowering.graph.ops.movement import strided_index
@@ -31,7 +31,7 @@ def _concatenate(graph: Editor, parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def margins_of(pad: Op) -> np.ndarray:
-    return np.reshape(integers(pad, 1), (-1, 2))
+    return np.reshape(pad.integers(1), (-1, 2))
 
 
 def fill_of(pad: Op) -> float | None:
@@ -44,7 +44,7 @@ def fill_of(pad: Op) -> float | None:
 def picked_by(op: Op) -> list[range] | None:
     """The positions that a slice takes on each axis, if it keeps the axes."""
     if op.kind == "SLICE":
-        return [range(a, a + n) for a, n in zip(integers(op, 1), op.output.shape, strict=True)]
+        return [range(a, a + n) for a, n in zip(op.integers(1), op.output.shape, strict=True)]
     x, index = op.operands[0], strided_index(Call(op.inputs, op.options))
     if len(index) != x.rank or not all(isinstance(part, slice) for part in index):
         return None
@@ -65,7 +65,7 @@ def merge_slices(graph: Editor, op: Op) -> Tensor | None:
     """x[a:][b:] == x[a + b:]"""
     if not (first := graph.made_by(op.operands[0], "SLICE")):
         return None
-    begin = np.add(integers(first, 1), integers(op, 1)).tolist()
+    begin = np.add(first.integers(1), op.integers(1)).tolist()
     return _slice(graph, first.operands[0], begin, op.output.shape)
 
 
@@ -76,7 +76,7 @@ def slice_the_parts(graph: Editor, op: Op) -> Tensor | None:
     if not whole or not op.output.size:
         return None
     axis = whole.options["axis"] % whole.output.rank
-    begin, size = integers(op, 1), op.output.shape
+    begin, size = op.integers(1), op.output.shape
     overlaps, start = [], -begin[axis]
     for part in whole.operands:
         low, high = max(start, 0), min(start + part.shape[axis], size[axis])
@@ -94,7 +94,7 @@ def slice_inside_padding(graph: Editor, op: Op) -> Tensor | None:
     """A slice that misses the padding is a slice of what was padded."""
     if not (pad := graph.made_by(op.operands[0], "PAD", "PADV2")):
         return None
-    begin = integers(op, 1) - margins_of(pad)[:, 0]
+    begin = op.integers(1) - margins_of(pad)[:, 0]
     inside = np.all(begin >= 0) and np.all(begin + op.output.shape <= pad.operands[0].shape)
     return _slice(graph, pad.operands[0], begin.tolist(), op.output.shape) if inside else None
 
@@ -108,7 +108,7 @@ def slice_before_flattening(graph: Editor, op: Op) -> Tensor | None:
     if flat.rank != 1 or source is flat or not joined or source.size < 2:
         return None
     axis = next(axis for axis, extent in enumerate(source.shape) if extent > 1)
-    row, (start,) = math.prod(source.shape[axis + 1 :]), integers(op, 1)
+    row, (start,) = math.prod(source.shape[axis + 1 :]), op.integers(1)
     if start % row or op.output.size % row:
         return None
     begin = _with([0] * source.rank, axis, start // row)
@@ -140,8 +140,8 @@ def _joined_slices(graph: Editor, first: Tensor, second: Tensor, axis: int) -> T
     left, right = graph.made_by(first, "SLICE"), graph.made_by(second, "SLICE")
     if not left or not right or left.operands[0] is not right.operands[0]:
         return None
-    begin = integers(left, 1)
-    if integers(right, 1) != _with(begin, axis, begin[axis] + first.shape[axis]):
+    begin = left.integers(1)
+    if right.integers(1) != _with(begin, axis, begin[axis] + first.shape[axis]):
         return None
     size = _with(first.shape, axis, first.shape[axis] + second.shape[axis])
     return _slice(graph, left.operands[0], begin, size)
@@ -165,10 +165,10 @@ def join_into_split(graph: Editor, op: Op) -> Tensor | None:
     One that XNNPACK would refuse is made only at an end of the model, where it parts nothing.
     """
     x, axis = op.operands[0], _only_cut_axis(op)
-    if axis is None or any(integers(op, 1)) or not takes("SPLIT", x):
+    if axis is None or any(op.integers(1)) or not takes("SPLIT", x):
         return None
     starting_at = {
-        integers(reader, 1)[axis]: reader
+        reader.integers(1)[axis]: reader
         for reader in graph.readers(x)
         if reader.kind == "SLICE" and _only_cut_axis(reader) == axis and reader.output.size
     } | {0: op}

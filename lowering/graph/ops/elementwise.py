@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,28 +16,27 @@ from lowering.graph.operation import (
     FLOAT,
     HALF,
     INT8,
+    INT8_2,
+    INT8_2_INT16_3,
     INT16,
     INT32,
     INTEGERS,
     NO_ACTIVATION,
     NUMBERS,
     QUANTIZED,
+    QUANTIZED_2,
+    REAL,
     UINT32,
     Call,
-    Condition,
     Operation,
     Result,
+    Versions,
     broadcast,
     common_dtype,
     like_input,
     require,
 )
 
-Versions = Mapping[str | Condition, int]
-INT8_2: Versions = {"int8": 2}
-INT8_2_INT16_3: Versions = {"int8": 2, "int16": 3}
-QUANTIZED_2: Versions = {"int8": 2, "int16": 2}
-REAL = FLOAT | QUANTIZED
 SIGNED_REAL = FLOAT | INT16 | {"int8"}
 
 

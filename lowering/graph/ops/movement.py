@@ -15,11 +15,14 @@ from lowering.graph.operation import (
     ANY,
     FLOAT,
     INT8,
+    INT8_2,
+    INT8_2_INT16_3,
     INTEGERS,
     NUMBERS,
     Call,
     Operation,
     Result,
+    Versions,
     always,
     axis_of,
     broadcast,
@@ -29,7 +32,6 @@ from lowering.graph.operation import (
     rank_above,
     require,
 )
-from lowering.graph.ops.elementwise import INT8_2, INT8_2_INT16_3, Versions
 
 MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 PAD_VERSIONS: Versions = {"int8": 2, "int16": 3, rank_above(4): 4, "bool": 5}

@@ -9,7 +9,7 @@ from lowering.graph.ir import Op, Tensor
 from lowering.graph.operation import (
     FLOAT,
     NO_ACTIVATION,
-    QUANTIZED,
+    REAL,
     Call,
     Operation,
     Result,
@@ -92,7 +92,7 @@ OPERATIONS = [
         range(2, 4),
         _infer_fully_connected,
         _fully_connected,
-        FLOAT | QUANTIZED,
+        REAL,
         "FullyConnectedOptions",
         {**NO_ACTIVATION, "keep_num_dims": False, "asymmetric_quantize_inputs": False},
         {

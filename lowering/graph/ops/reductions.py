@@ -12,18 +12,21 @@ from lowering.graph.operation import (
     BOOL,
     FLOAT,
     INT8,
+    INT8_2,
+    INT8_2_INT16_3,
     INT32,
     INTEGERS,
     NUMBERS,
-    QUANTIZED,
+    QUANTIZED_2,
+    REAL,
     Call,
     Operation,
     Result,
+    Versions,
     axis_of,
     like_input,
     require,
 )
-from lowering.graph.ops.elementwise import INT8_2, INT8_2_INT16_3, QUANTIZED_2, Versions
 
 XNNPACK_MAX_RANK = 6
 
@@ -129,7 +132,7 @@ OPERATIONS = [
         1,
         _infer_softmax,
         lambda op, x: np.exp(_log_softmax(_widened(x) * op.options["beta"])),
-        FLOAT | QUANTIZED,
+        REAL,
         "SoftmaxOptions",
         {"beta": 1.0},
         INT8_2_INT16_3,

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from lowering.graph.ir import Op, Shape
+from lowering.graph.ir import ACTIVATION, Op, Shape
 from lowering.graph.operation import (
-    FLOAT,
+    INT8_2_INT16_3,
     NO_ACTIVATION,
-    QUANTIZED,
+    REAL,
     Call,
     Operation,
     Result,
     has_option,
     require,
 )
-from lowering.graph.ops.elementwise import INT8_2_INT16_3
 from lowering.graph.ops.products import (
     check_weights,
     has_int4_weights,
@@ -27,7 +26,6 @@ from lowering.graph.ops.products import (
     is_hybrid_per_channel,
 )
 
-REAL = FLOAT | QUANTIZED
 STRIDED = {**NO_ACTIVATION, "padding": "VALID", "stride_h": 1, "stride_w": 1}
 DILATED = {**STRIDED, "dilation_h_factor": 1, "dilation_w_factor": 1}
 POOLED = {**STRIDED, "filter_height": 1, "filter_width": 1}
@@ -270,7 +268,7 @@ OPERATIONS = [
         {
             lambda op: op.operands[1].dtype == "int8": 2,
             lambda op: len(op.operands) == 4: 3,
-            has_option("fused_activation_function"): 4,
+            has_option(ACTIVATION): 4,
         },
         data=2,
     ),

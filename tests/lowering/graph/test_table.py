@@ -8,8 +8,9 @@ from lowering.graph.arrays import quantize
 from lowering.graph.check import check
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Quantization
+from lowering.graph.kinds import REDUCTIONS
 from lowering.graph.ops import elementwise
-from lowering.graph.table import OPERATIONS, REDUCTIONS
+from lowering.graph.table import OPERATIONS
 from tests.support.graphs import Sketch, assert_close, interpret
 
 NARROW = ("int8", "uint8", "int16")
