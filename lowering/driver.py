@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.emit import serialize
 from lowering.fuse import optimize
-from lowering.fuse.boundary import channels_last
+from lowering.fuse.channels_last import channels_last
 from lowering.fuse.naming import classification
 from lowering.graph.check import check
 from lowering.launch.assume.guess import Analysis, Guess, assumed_warning

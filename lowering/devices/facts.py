@@ -42,17 +42,17 @@ def fact(name: str, site: Site) -> Value | None:
     return value if isinstance(value, Value) else None
 
 
-def integers(tensor: Tensor | None) -> list[int] | None:
-    """The values of a small integer constant, such as a list of axes."""
+def _integers(tensor: Tensor | None) -> list[int] | None:
+    """A list of axes or the like. In a model from elsewhere, it may be missing or computed."""
     if tensor is None or tensor.data is None or tensor.data.dtype.kind != "i" or tensor.size > 64:
         return None
     return tensor.data.reshape(-1).tolist()
 
 
-def working_axes(site: Site) -> list[int] | None:
+def _working_axes(site: Site) -> list[int] | None:
     """The axes of the main operand that the op reduces, pads, reverses, strides or joins."""
     kind, main = site.op.kind, site.main
-    axes = integers(site.operand({"SPLIT": 0, "SPLIT_V": 2, "STRIDED_SLICE": 3}.get(kind, 1)))
+    axes = _integers(site.operand({"SPLIT": 0, "SPLIT_V": 2, "STRIDED_SLICE": 3}.get(kind, 1)))
     if kind in ("CONCATENATION", "PACK", "UNPACK", "GATHER"):
         axes = [site.op.options.get("axis", 0)]
     elif axes is None:
@@ -91,7 +91,7 @@ def _options(site: Site, *names: str) -> list[int]:
 
 def _strides(site: Site) -> list[int]:
     if site.op.kind == "STRIDED_SLICE":
-        return integers(site.operand(3)) or []
+        return _integers(site.operand(3)) or []
     return _options(site, "stride_h", "stride_w")
 
 
@@ -151,12 +151,12 @@ def _resizable(site: Site) -> str:
 
 
 def _axes_extent(site: Site, combine: Callable[[list[int]], int]) -> int | None:
-    axes, shape = working_axes(site), _shape(site)
+    axes, shape = _working_axes(site), _shape(site)
     return combine([shape[axis] for axis in axes if axis < len(shape)] or [1]) if axes else None
 
 
 def _along(site: Site, from_end: int) -> bool | None:
-    axes = working_axes(site)
+    axes = _working_axes(site)
     rank = len(_shape(site)) + (site.op.kind == "PACK")
     return None if axes is None else any(min(rank - axis, 4) == from_end for axis in axes)
 
@@ -205,7 +205,7 @@ def _exact_upscale(site: Site) -> bool | None:
 
 
 def _permutation(site: Site) -> str | None:
-    order = integers(site.operand(1)) if site.op.kind == "TRANSPOSE" else None
+    order = _integers(site.operand(1)) if site.op.kind == "TRANSPOSE" else None
     if order is None:
         return None
     added = 4 - len(order)
@@ -218,7 +218,7 @@ def _indices(site: Site) -> Tensor | None:
 
 
 def _skipped_axes(site: Site) -> int | None:
-    axes = working_axes(site) if site.op.kind == "GATHER" else None
+    axes = _working_axes(site) if site.op.kind == "GATHER" else None
     return axes[0] - site.op.options.get("batch_dims", 0) if axes else None
 
 
@@ -292,7 +292,7 @@ FACTS: dict[str, Fact] = {
     # Axes
     "along_batch": Fact(bool, lambda s: _along(s, 4)),
     "along_depth": Fact(bool, lambda s: _along(s, 1)),
-    "axes": Fact(int, lambda s: None if (axes := working_axes(s)) is None else len(axes)),
+    "axes": Fact(int, lambda s: None if (axes := _working_axes(s)) is None else len(axes)),
     "skipped_axes": Fact(int, _skipped_axes),
     "index_depth": Fact(int, _of(_indices, lambda t: _nhwc(t.shape)[3])),
     "permutation": Fact((*map("".join, permutations("NHWC")), "other"), _permutation),

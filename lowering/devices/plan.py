@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from lowering.devices import records
 from lowering.devices.partition import Partition
 from lowering.devices.placement import Placement
 from lowering.devices.report import device_records, transfer_record
 from lowering.emit import tensor_names
+from lowering.graph.edit import reshape_op
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.launch.tables import Table
 
@@ -100,8 +99,7 @@ def _copying(ops: Sequence[Op], outputs: Sequence[Tensor]) -> tuple[Op, ...]:
     for op in ops:
         if op.kind == "DEQUANTIZE" and op.operands[0].data is not None and op.output in leaving:
             weights = Tensor(op.output.shape, op.output.dtype)
-            shape = Tensor((weights.rank,), "int32", np.array(weights.shape, np.int32))
-            copied += [replace(op, outputs=(weights,)), Op("RESHAPE", (weights, shape), op.outputs)]
+            copied += [replace(op, outputs=(weights,)), reshape_op(weights, op.output)]
         else:
             copied.append(op)
     return tuple(copied)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from lowering.fuse.aliasing import protect_reshaped
-from lowering.fuse.boundary import absorb_reshapes, separate_outputs
+from lowering.fuse.boundary import absorb_reshapes
 from lowering.fuse.editor import Editor
 from lowering.fuse.layout.images import border_after_transposing
 from lowering.fuse.layout.propagation import propagate_layouts
@@ -25,6 +25,7 @@ from lowering.fuse.rules import (
     slices,
 )
 from lowering.graph.builder import prune
+from lowering.graph.edit import separate_outputs
 from lowering.graph.ir import Graph, Op
 
 SIMPLIFY = (

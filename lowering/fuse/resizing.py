@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.graph.arrays import quantization_key, same_bits
+from lowering.graph.edit import with_tensors
 from lowering.graph.ir import Graph, Op, Shape, Tensor
 from lowering.graph.operation import Call, InvalidGraph
 from lowering.graph.table import infer, with_defaults
@@ -39,7 +40,7 @@ def resizable(graph: Graph, others: Sequence[Graph]) -> Graph:
         for tensor, axes in free.items()
         if axes
     }
-    return _with_tensors(graph, signed)
+    return with_tensors(graph, signed)
 
 
 def resized(graph: Graph, shapes: Mapping[str, Shape]) -> Graph | None:
@@ -53,7 +54,7 @@ def resized(graph: Graph, shapes: Mapping[str, Shape]) -> Graph | None:
             return None
         for tensor, (shape, _) in zip(op.outputs, results, strict=True):
             new[tensor] = _with_shape(tensor, shape)
-    return _with_tensors(graph, new)
+    return with_tensors(graph, new)
 
 
 def _with_shape(tensor: Tensor, shape: Shape) -> Tensor:
@@ -66,22 +67,6 @@ def _opened(shape: Sequence[int], axes: set[int]) -> Shape:
 
 def _computed(graph: Graph) -> list[Tensor]:
     return [*graph.inputs.values(), *(tensor for op in graph.ops for tensor in op.outputs)]
-
-
-def _with_tensors(graph: Graph, new: Mapping[Tensor, Tensor]) -> Graph:
-    ops = (
-        replace(
-            op,
-            inputs=op.inputs_through(new),
-            outputs=tuple(new.get(tensor, tensor) for tensor in op.outputs),
-        )
-        for op in graph.ops
-    )
-    inputs, outputs = (
-        {key: new.get(tensor, tensor) for key, tensor in side.items()}
-        for side in (graph.inputs, graph.outputs)
-    )
-    return Graph(inputs, outputs, tuple(ops))
 
 
 def _with_open_extents(graph: Graph, other: Graph) -> Graph | None:

@@ -1,17 +1,18 @@
-"""Weights that the kernel already packs, moved from their exact form to a fast FULLY_CONNECTED."""
+"""Weights that the kernel already packs: as plain floats, or for a fast FULLY_CONNECTED."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lowering.graph.arrays import integer_range, is_per_channel
 from lowering.graph.builder import Builder
-from lowering.graph.ir import Op, Quantization, Tensor
+from lowering.graph.evaluate import run
+from lowering.graph.ir import Graph, Op, Quantization, Tensor
 from lowering.graph.operation import NO_ACTIVATION
-from lowering.quantize.grid import WEIGHT_LIMIT, symmetric
+from lowering.quantize.grid import WEIGHT_LIMIT, is_real, symmetric
 
 # XNNPACK takes blocks of a multiple of this.
 BLOCK_MULTIPLE = 32
@@ -27,6 +28,19 @@ class Packed:
     scales: np.ndarray
     offsets: np.ndarray
     name: str
+
+
+def unpacked_constants(graph: Graph) -> dict[Tensor, Tensor]:
+    """A float constant for each real tensor that depends on no input, such as packed weights."""
+    known: dict[Tensor, np.ndarray] = {}
+    for op in graph.ops:
+        is_constant = all(tensor.data is not None or tensor in known for tensor in op.operands)
+        # What was left unfolded to stay small is left so here.
+        grows = op.output.size > sum(tensor.size for tensor in op.operands)
+        if is_constant and not grows and not op.subgraphs:
+            arrays = [known.get(tensor, tensor.data) if tensor else None for tensor in op.inputs]
+            known.update(zip(op.outputs, run(op, arrays), strict=True))
+    return {tensor: replace(tensor, data=data) for tensor, data in known.items() if is_real(tensor)}
 
 
 def find_packed(weights: Tensor, producers: Mapping[Tensor, Op]) -> Packed | None:
@@ -82,7 +96,7 @@ def _normalized(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray, name
 
 def fast_weights(packed: Packed) -> Tensor | None:
     """The codes as weights of a FULLY_CONNECTED, or None if no fast kernel takes them."""
-    rows, groups, run = packed.codes.shape
+    rows, groups, length = packed.codes.shape
     codes = packed.codes.reshape(rows, -1)
     low, high = integer_range("int4")
     is_int4 = low <= codes.min() and codes.max() <= high
@@ -96,28 +110,27 @@ def fast_weights(packed: Packed) -> Tensor | None:
                 packed.scales.astype(np.float16), np.finfo(np.float16).smallest_subnormal
             )
         moved = np.abs(halves - packed.scales).max() / packed.scales.max()
-        if not is_int4 or run % BLOCK_MULTIPLE or moved > SCALE_TOLERANCE:
+        if not is_int4 or length % BLOCK_MULTIPLE or moved > SCALE_TOLERANCE:
             return None
-        quantization = Quantization(halves.astype(np.float32), np.zeros(1, np.int64), block=run)
+        quantization = Quantization(halves.astype(np.float32), np.zeros(1, np.int64), block=length)
     dtype = "int4" if is_int4 else "int8"
     return Tensor(codes.shape, dtype, codes.astype(np.int8), quantization, packed.name)
 
 
-def fast_product(b: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> Tensor:
+def fast_product(out: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> Tensor:
     """Each run's offset multiplies the sum of that run of the input: a second, small product."""
     source, inputs = op.operands[0], (op.inputs[0], weights, *op.inputs[2:])
     if not offsets.any():
-        return b.copy(op, inputs, asymmetric_quantize_inputs=True)[0]
-    (product,) = b.copy(op, inputs, asymmetric_quantize_inputs=True, **NO_ACTIVATION)
+        return out.copy(op, inputs, asymmetric_quantize_inputs=True)[0]
+    (product,) = out.copy(op, inputs, asymmetric_quantize_inputs=True, **NO_ACTIVATION)
     groups, width = offsets.shape[1], weights.shape[1]
-    runs = b.op("RESHAPE", source, [source.size // width, groups, width // groups])
+    runs = out.op("RESHAPE", source, [source.size // width, groups, width // groups])
     name = weights.name and f"{weights.name}_offsets"
     halves = offsets.astype(np.float16)
     if np.array_equal(halves, offsets):
-        table = b.op("DEQUANTIZE", b.constant(halves, name=name))
+        table = out.op("DEQUANTIZE", out.constant(halves, name=name))
     else:
-        table = b.constant(offsets.astype(np.float32), name=name)
-    correction = b.op("FULLY_CONNECTED", b.op("SUM", runs, [2]), table)
-    if correction.shape != product.shape:
-        correction = b.op("RESHAPE", correction, product.shape)
-    return b.op("ADD", product, correction, fused_activation_function=op.activation)
+        table = out.constant(offsets.astype(np.float32), name=name)
+    correction = out.op("FULLY_CONNECTED", out.op("SUM", runs, [2]), table)
+    correction = out.reshape(correction, product.shape)
+    return out.op("ADD", product, correction, fused_activation_function=op.activation)

@@ -9,12 +9,12 @@ import numpy as np
 
 from grammar.diagnostics import Diagnostic
 from lowering.graph.builder import Builder, prune
+from lowering.graph.edit import expand_ops, substitute
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import channel_axis
-from lowering.quantize.edit import replace_ops, substitute, unpacked_constants
 from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, is_real, symmetric
 from lowering.quantize.operators import CONVERSIONS
-from lowering.quantize.packed import fast_product, fast_weights, find_packed
+from lowering.quantize.packed import fast_product, fast_weights, find_packed, unpacked_constants
 
 # A smaller constant saves less than its DEQUANTIZE costs.
 SMALLEST_HALVED = 64
@@ -56,7 +56,7 @@ def _halved(values: np.ndarray) -> np.ndarray | None:
 
 def to_int8_weights(graph: Graph, kept: Collection[Op]) -> tuple[Graph, list[Diagnostic]]:
     shrinker = _Shrinker(graph)
-    return replace_ops(graph, shrinker.shrink, kept), list(dict.fromkeys(shrinker.notes))
+    return expand_ops(graph, shrinker.shrink, kept), list(dict.fromkeys(shrinker.notes))
 
 
 class _Shrinker:
@@ -65,22 +65,22 @@ class _Shrinker:
         self.producers = graph.producers()
         self.notes: list[Diagnostic] = []
 
-    def shrink(self, b: Builder, op: Op) -> Tensor | None:
+    def shrink(self, out: Builder, op: Op) -> Tensor | None:
         if op.output.dtype != "float32":
             return None
         match op.kind:
             case "FULLY_CONNECTED":
-                return self.fully_connected(b, op)
+                return self.fully_connected(out, op)
             case "CONV_2D" if op.operands[0].shape[-1] == op.operands[1].shape[-1]:
                 weights = self.rounded(op.operands[1], 0)
-                return weights and b.copy(op, _with_weights(op, weights))[0]
+                return weights and out.copy(op, _with_weights(op, weights))[0]
             case "CONV_2D" | "DEPTHWISE_CONV_2D" | "TRANSPOSE_CONV":
-                return self.widened_on_load(b, op, channel_axis(op))
+                return self.widened_on_load(out, op, channel_axis(op))
             case "BATCH_MATMUL":
                 columns = op.operands[1].rank - (2 if op.options.get("adj_y") else 1)
-                return self.widened_on_load(b, op, columns)
+                return self.widened_on_load(out, op, columns)
             case "GATHER" if op.operands[0].size >= SMALLEST_TABLE:
-                return self.table(b, op)
+                return self.table(out, op)
         return None
 
     def rounded(self, weights: Tensor, axis: int) -> Tensor | None:
@@ -92,7 +92,7 @@ class _Shrinker:
             return None
         return int8_weights(weights, axis)
 
-    def fully_connected(self, b: Builder, op: Op) -> Tensor | None:
+    def fully_connected(self, out: Builder, op: Op) -> Tensor | None:
         weights = op.operands[1]
         packed = find_packed(weights, self.producers)
         if packed is not None and (fast := fast_weights(packed)) is not None:
@@ -100,25 +100,25 @@ class _Shrinker:
                 self.note(
                     op, "packed weights of size 128 become 127, the most that int8 kernels take"
                 )
-            return fast_product(b, op, fast, packed.offsets)
+            return fast_product(out, op, fast, packed.offsets)
         rounded = self.rounded(weights, 0)
         if rounded is None and (unpacked := self.unpacked(weights)):
             self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
             rounded = self.rounded(replace(unpacked, name=packed.name if packed else ""), 0)
         if rounded is None:
             return None
-        return b.copy(op, _with_weights(op, rounded), asymmetric_quantize_inputs=True)[0]
+        return out.copy(op, _with_weights(op, rounded), asymmetric_quantize_inputs=True)[0]
 
     def unpacked(self, weights: Tensor) -> Tensor | None:
         """One tensor at a time: all of a large model's weights would not fit as floats."""
         return unpacked_constants(prune(replace(self.graph, outputs={"": weights}))).get(weights)
 
-    def widened_on_load(self, b: Builder, op: Op, axis: int) -> Tensor | None:
+    def widened_on_load(self, out: Builder, op: Op, axis: int) -> Tensor | None:
         """For ops whose kernel for int8 weights is missing, or slower than the float one."""
         weights = self.rounded(op.operands[1], axis)
-        return weights and b.copy(op, _with_weights(op, b.op("DEQUANTIZE", weights)))[0]
+        return weights and out.copy(op, _with_weights(op, out.op("DEQUANTIZE", weights)))[0]
 
-    def table(self, b: Builder, op: Op) -> Tensor | None:
+    def table(self, out: Builder, op: Op) -> Tensor | None:
         """Gathers int8 rows and their scales, so the whole table is never widened."""
         table, indices = op.operands
         is_by_row = not op.options.get("axis") and not op.options.get("batch_dims")
@@ -126,8 +126,8 @@ class _Shrinker:
         if rounded is None or rounded.quantization is None:
             return None
         scales = rounded.quantization.scales.reshape(-1, *[1] * (table.rank - 1))
-        codes = b.op("GATHER", replace(rounded, quantization=symmetric(np.ones(1))), indices)
-        return b.op("MUL", b.op("DEQUANTIZE", codes), b.op("GATHER", scales, indices))
+        codes = out.op("GATHER", replace(rounded, quantization=symmetric(np.ones(1))), indices)
+        return out.op("MUL", out.op("DEQUANTIZE", codes), out.op("GATHER", scales, indices))
 
     def note(self, op: Op, message: str) -> None:
         self.notes.append(Diagnostic("info", message, op.span))

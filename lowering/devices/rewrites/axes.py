@@ -6,18 +6,12 @@ import math
 from collections.abc import Hashable, Sequence
 from itertools import accumulate, groupby
 
-from lowering.devices.facts import integers
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.kinds import ARG_REDUCTIONS, ELEMENTWISE, REDUCTIONS
+from lowering.graph.kinds import ARG_REDUCTIONS, ELEMENTWISE, REDUCTIONS, SOFTMAXES
+from lowering.graph.shapes import with_rank
 
 Groups = list[list[int]]
-
-_ALONG_LAST_AXIS = ("SOFTMAX", "LOG_SOFTMAX")
-
-
-def reshaped(tensor: Tensor, shape: Shape, out: Builder) -> Tensor:
-    return tensor if tensor.shape == shape else out.op("RESHAPE", tensor, shape)
 
 
 def sliced(tensor: Tensor, axis: int, start: int, count: int, out: Builder) -> Tensor:
@@ -28,50 +22,32 @@ def sliced(tensor: Tensor, axis: int, start: int, count: int, out: Builder) -> T
     return out.op("SLICE", tensor, begin, size)
 
 
-def split_as_slices(op: Op, out: Builder) -> list[Tensor] | None:
+def split_as_slices(out: Builder, op: Op) -> list[Tensor]:
     """Each part of a split is a slice."""
-    if op.kind not in ("SPLIT", "SPLIT_V"):
-        return None
     whole, position = (op.operands[1], 0) if op.kind == "SPLIT" else (op.operands[0], 2)
-    (axis,) = _constant(op, position)
+    (axis,) = op.integers(position)
     counts = [part.shape[axis] for part in op.outputs]
     starts = accumulate(counts, initial=0)
     return [sliced(whole, axis, start, n, out) for start, n in zip(starts, counts, strict=False)]
 
 
-def broadcast_as_tile(op: Op, out: Builder) -> Tensor | None:
-    """Broadcasting repeats each axis of extent 1."""
-    if op.kind != "BROADCAST_TO":
-        return None
-    shape = _aligned(op.operands[0], op.output.rank)
-    repeats = [new // old for old, new in zip(shape, op.output.shape, strict=True)]
-    return out.op("TILE", reshaped(op.operands[0], shape, out), repeats)
-
-
-def with_rank(op: Op, out: Builder, rank: int, trailing: int = 0) -> Tensor | None:
+def to_rank(out: Builder, op: Op, rank: int, trailing: int = 0) -> Tensor | None:
     """Neighbouring axes that the op treats alike are one axis, and axes of extent 1 may be added.
 
     `trailing` of those come last, and the rest first.
     """
-    if op.kind in ("TRANSPOSE", "BATCH_MATMUL"):
-        return (_transpose_with_rank if op.kind == "TRANSPOSE" else _one_batch_axis)(op, out, rank)
-    if trailing and op.kind in _ALONG_LAST_AXIS:
+    if op.kind == "TRANSPOSE":
+        return _transpose_to_rank(out, op, rank)
+    if op.kind == "BATCH_MATMUL":
+        return _one_batch_axis(out, op, rank)
+    if trailing and op.kind in SOFTMAXES:
         return None
     if (roles := _roles(op)) is None or len(groups := _groups(roles) + [[]] * trailing) > rank:
         return None
     groups = [[] for _ in range(rank - len(groups))] + groups
     if groups == [[axis] for axis in range(len(roles))] and _has_one_rank(op):
         return None
-    return _regrouped(op, out, groups, len(roles))
-
-
-def _constant(op: Op, position: int) -> list[int]:
-    """A parameter of the op, or nothing if it is not constant."""
-    return integers(op.operands[position]) or []
-
-
-def _aligned(tensor: Tensor, rank: int) -> Shape:
-    return (1,) * (rank - tensor.rank) + tensor.shape
+    return _regrouped(out, op, groups, len(roles))
 
 
 def _is_pointwise(op: Op) -> bool:
@@ -86,10 +62,11 @@ def _roles(op: Op) -> list[Hashable] | None:
     """What the op does along each axis. Equal neighbours can merge, and None can be dropped."""
     shape = op.operands[0].shape
     if _is_pointwise(op):
-        columns = zip(*(_aligned(tensor, op.output.rank) for tensor in op.operands), strict=True)
+        shapes = [with_rank(tensor.shape, op.output.rank) for tensor in op.operands]
+        columns = zip(*shapes, strict=True)
         return [tuple(n == 1 for n in column) if max(column) > 1 else None for column in columns]
     if op.kind in REDUCTIONS:
-        special = {axis % len(shape): "reduced" for axis in _constant(op, 1)}
+        special = {axis % len(shape): "reduced" for axis in op.integers(1)}
     elif (axes := _lone_axes(op)) is not None:
         special = {axis % len(shape): f"axis {axis}" for axis in axes}
     else:
@@ -100,16 +77,16 @@ def _roles(op: Op) -> list[Hashable] | None:
 def _lone_axes(op: Op) -> list[int] | None:
     """The axes that must stay as they are, or None for an op that cannot be regrouped."""
     before, after = op.operands[0].shape, op.output.shape
-    if op.kind in _ALONG_LAST_AXIS:
+    if op.kind in SOFTMAXES:
         return [-1]
     if op.kind == "CONCATENATION":
         return [op.options["axis"]]
     if op.kind in (*ARG_REDUCTIONS, "CUMSUM"):
-        return _constant(op, 1)
-    if op.kind in ("PAD", "PADV2", "TILE") or (op.kind == "SLICE" and _constant(op, 1)):
+        return op.integers(1)
+    if op.kind in ("PAD", "PADV2", "TILE", "SLICE"):
         return [axis for axis in range(len(before)) if before[axis] != after[axis]]
     if op.kind == "STRIDED_SLICE" and not any(op.options.values()):
-        steps = _constant(op, 3)
+        steps = op.integers(3)
         return [a for a in range(len(before)) if before[a] != after[a] or steps[a] != 1]
     return None
 
@@ -123,9 +100,9 @@ def _merged(shape: Shape, groups: Groups) -> Shape:
     return tuple(math.prod(shape[axis] for axis in group) for group in groups)
 
 
-def _regrouped(op: Op, out: Builder, groups: Groups, rank: int) -> Tensor:
+def _regrouped(out: Builder, op: Op, groups: Groups, rank: int) -> Tensor:
     def view(tensor: Tensor) -> Tensor:
-        return reshaped(tensor, _merged(_aligned(tensor, rank), groups), out)
+        return out.reshape(tensor, _merged(with_rank(tensor.shape, rank), groups))
 
     def positions(axes: list[int]) -> list[int]:
         return [i for i, group in enumerate(groups) if any(a % rank in group for a in axes)]
@@ -137,9 +114,9 @@ def _regrouped(op: Op, out: Builder, groups: Groups, rank: int) -> Tensor:
         return out.copy(op, [view(tensor) for tensor in op.operands])[0]
     x = view(op.operands[0])
     if op.kind in REDUCTIONS:
-        return out.copy(op, [x, positions(_constant(op, 1))], keep_dims=True)[0]
+        return out.copy(op, [x, positions(op.integers(1))], keep_dims=True)[0]
     if op.kind in (*ARG_REDUCTIONS, "CUMSUM"):
-        return out.copy(op, [x, *positions(_constant(op, 1))])[0]
+        return out.copy(op, [x, *positions(op.integers(1))])[0]
     return out.copy(op, [x, *_per_axis_operands(op, groups, x.shape)])[0]
 
 
@@ -151,35 +128,35 @@ def _per_axis_operands(op: Op, groups: Groups, shape: Shape) -> list:
         pairs = zip(groups, neutral, strict=True)
         return [values[group[0]] if group and group[0] in lone else idle for group, idle in pairs]
 
-    first, rank = _constant(op, 1), len(groups)
+    first, rank = op.integers(1), len(groups)
     if op.kind == "TILE":
         return [regrouped(first, [1] * rank)]
     if op.kind == "SLICE":
         return [regrouped(first, [0] * rank), regrouped(op.output.shape, shape)]
     if op.kind == "STRIDED_SLICE":
-        ends, steps = regrouped(_constant(op, 2), shape), regrouped(_constant(op, 3), [1] * rank)
+        ends, steps = regrouped(op.integers(2), shape), regrouped(op.integers(3), [1] * rank)
         return [regrouped(first, [0] * rank), ends, steps]
     margins = list(zip(first[0::2], first[1::2], strict=True))
     return [regrouped(margins, [(0, 0)] * rank), *op.operands[2:]]
 
 
-def _one_batch_axis(op: Op, out: Builder, rank: int) -> Tensor | None:
+def _one_batch_axis(out: Builder, op: Op, rank: int) -> Tensor | None:
     """The batch axes of a product are one, if neither operand broadcasts along only some."""
     batches = {math.prod(tensor.shape[:-2]) for tensor in (*op.operands, op.output)}
     if rank != 3 or op.output.rank <= 3 or len(batches - {1}) > 1:
         return None
-    stacks = [reshaped(t, (math.prod(t.shape[:-2]), *t.shape[-2:]), out) for t in op.operands]
+    stacks = [out.reshape(t, (math.prod(t.shape[:-2]), *t.shape[-2:])) for t in op.operands]
     return out.copy(op, stacks)[0]
 
 
-def _transpose_with_rank(op: Op, out: Builder, rank: int) -> Tensor | None:
+def _transpose_to_rank(out: Builder, op: Op, rank: int) -> Tensor | None:
     """Axes that are neighbours both before and after move as one."""
     x = op.operands[0]
-    order = [axis % x.rank for axis in _constant(op, 1) if x.shape[axis] > 1]
+    order = [axis % x.rank for axis in op.integers(1) if x.shape[axis] > 1]
     place = {axis: position for position, axis in enumerate(order)}
     runs = groupby(enumerate(sorted(order)), lambda pair: place[pair[1]] - pair[0])
     groups = [[axis for _, axis in run] for _, run in runs]
     if len(groups) != rank or rank == x.rank:
         return None
     permutation = sorted(range(rank), key=lambda group: place[groups[group][0]])
-    return out.op("TRANSPOSE", reshaped(x, _merged(x.shape, groups), out), permutation)
+    return out.op("TRANSPOSE", out.reshape(x, _merged(x.shape, groups)), permutation)

@@ -7,19 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.devices.rewrites.axes import reshaped, sliced
+from lowering.devices.rewrites.axes import sliced
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.ir import ACTIVATION, Op, Quantization, Shape, Tensor
+from lowering.graph.ops.windows import image_margins
+from lowering.graph.shapes import last_two_swapped
 
 # Past this many groups or batches, the copies of an op cost more than the device gains.
 MAX_COPIES = 32
 
 
-def matmul_as_fully_connected(op: Op, out: Builder) -> Tensor | None:
+def matmul_as_fully_connected(out: Builder, op: Op) -> Tensor | None:
     """a @ b == fully_connected(a, transpose(b)): once if b is one matrix, else for each product."""
-    if op.kind != "BATCH_MATMUL":
-        return None
     left, right = op.operands
     batch = op.output.shape[:-2]
     is_single = math.prod(right.shape[:-2]) == 1
@@ -39,11 +39,11 @@ def matmul_as_fully_connected(op: Op, out: Builder) -> Tensor | None:
 
 
 def _swapped(tensor: Tensor, out: Builder) -> Tensor:
-    return out.op("TRANSPOSE", tensor, [*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2])
+    return out.op("TRANSPOSE", tensor, last_two_swapped(tensor.rank))
 
 
 def _rows(tensor: Tensor, out: Builder) -> Tensor:
-    return reshaped(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]), out)
+    return out.reshape(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]))
 
 
 def _matrices(tensor: Tensor, batch: Shape, out: Builder) -> list[Tensor]:
@@ -62,33 +62,31 @@ def _zero_bias(x: Tensor, weights: Tensor, out: Builder) -> Tensor:
     return out.constant(zeros, grid, "int64" if x.dtype == "int16" else "int32")
 
 
-def plain_fully_connected(op: Op, out: Builder) -> Tensor | None:
+def plain_fully_connected(out: Builder, op: Op) -> Tensor | None:
     """The oldest form of the op: it has a bias, and its result is a matrix."""
-    if op.kind != "FULLY_CONNECTED" or (len(op.operands) == 3 and not op.options["keep_num_dims"]):
+    if len(op.operands) == 3 and not op.options["keep_num_dims"]:
         return None
     x, weights, *bias = op.operands
     operands = [x, weights, *(bias or [_zero_bias(x, weights, out)])]
     return out.copy(op, operands, keep_num_dims=False)[0]
 
 
-def fully_connected_as_convolution(op: Op, out: Builder) -> Tensor | None:
+def fully_connected_as_convolution(out: Builder, op: Op) -> Tensor | None:
     """Each row is a pixel, and the weights are a 1x1 filter."""
-    if op.kind != "FULLY_CONNECTED" or len(op.operands) < 3:
+    if len(op.operands) < 3:
         return None
     x, weights, bias = op.operands
     if weights.data is None or (weights.quantization and weights.quantization.block):
         return None
     depth = weights.shape[1]
     taps = out.constant(weights.data[:, None, None], weights.quantization, weights.dtype)
-    image = reshaped(x, (1, x.size // depth, 1, depth), out)
+    image = out.reshape(x, (1, x.size // depth, 1, depth))
     options = {ACTIVATION: op.options[ACTIVATION]}
     return out.op("CONV_2D", image, taps, bias, quantization=op.output.quantization, **options)
 
 
-def convolve_each_group(op: Op, out: Builder) -> Tensor | None:
+def convolve_each_group(out: Builder, op: Op) -> Tensor | None:
     """A grouped convolution is one convolution for each group, joined along the channels."""
-    if op.kind != "CONV_2D":
-        return None
     image, weights, bias = op.operands
     depth = weights.shape[3]
     groups = image.shape[3] // depth
@@ -111,16 +109,11 @@ def _channels(tensor: Tensor, start: int, count: int, out: Builder) -> Tensor:
     return out.constant(tensor.data[kept], grid, tensor.dtype)
 
 
-def pad_explicitly(op: Op, out: Builder) -> Tensor | None:
+def pad_explicitly(out: Builder, op: Op) -> Tensor | None:
     """A SAME convolution is a VALID one on the image padded with zeros."""
-    if op.kind not in ("CONV_2D", "DEPTHWISE_CONV_2D") or op.options["padding"] != "SAME":
+    if op.options["padding"] != "SAME":
         return None
     image, weights, bias = op.operands
-    margins = [[0, 0] for _ in range(4)]
-    for axis, letter in ((1, "h"), (2, "w")):
-        span = (weights.shape[axis] - 1) * op.options[f"dilation_{letter}_factor"] + 1
-        covered = (op.output.shape[axis] - 1) * op.options[f"stride_{letter}"] + span
-        total = max(covered - image.shape[axis], 0)
-        margins[axis] = [total // 2, total - total // 2]
+    margins = image_margins(op, image.shape, weights.shape)
     padded = out.op("PAD", image, margins) if np.any(margins) else image
     return out.copy(op, [padded, weights, bias], padding="VALID")[0]

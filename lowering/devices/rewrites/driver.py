@@ -10,15 +10,14 @@ from grammar.diagnostics import Diagnostic
 from lowering.devices.facts import fact
 from lowering.devices.profile import Profile
 from lowering.devices.rewrites.agreement import agrees, subgraph
-from lowering.devices.rewrites.axes import reshaped
 from lowering.devices.rewrites.rules import RULES, Rule
 from lowering.devices.site import Survey
 from lowering.devices.targets import Targets
-from lowering.graph.builder import Builder, prune
+from lowering.graph.builder import prune
 from lowering.graph.check import check
+from lowering.graph.edit import expand
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.operation import InvalidGraph
-from lowering.graph.table import OPERATIONS, with_defaults
 
 # How many rules may be applied, one to the parts of another.
 _DEPTH = 3
@@ -82,7 +81,7 @@ def _form_for(
     site = survey.visit(op)
     if profile.decline(site) is None:
         return _Form((op,))
-    if depth == 0 or op.kind not in OPERATIONS or not profile.has_type(fact("type", site)):
+    if depth == 0 or not profile.has_type(fact("type", site)):
         return None
     for rule in rules:
         if (parts := _parts(op, rule)) is None:
@@ -111,23 +110,14 @@ def _touches(reshape: Op, op: Op) -> bool:
 
 
 def _parts(op: Op, rule: Rule) -> tuple[Op, ...] | None:
-    """What `rule` makes of `op`, ending in the op's own results, if that is a valid graph."""
-    out = Builder()
-    out.spans, out.steps = op.spans, op.steps
+    """What `rule` makes of `op`, if that is a valid graph."""
     try:
-        if (made := rule.apply(with_defaults(op), out)) is None:
-            return None
-        pairs = zip([made] if isinstance(made, Tensor) else made, op.outputs, strict=True)
-        results = {reshaped(new, old.shape, out): old for new, old in pairs}
-        graph = out.finish({}, {str(position): t for position, t in enumerate(results)})
-        parts = tuple(
-            replace(part, outputs=tuple(results.get(tensor, tensor) for tensor in part.outputs))
-            for part in graph.ops
-        )
-        check(subgraph(op, parts))
+        if rule.suits(op) and (parts := expand(op, rule.expansion)):
+            check(subgraph(op, parts))
+            return parts
     except InvalidGraph:
-        return None
-    return parts
+        pass
+    return None
 
 
 def _join_reshapes(graph: Graph) -> Graph:
@@ -137,7 +127,7 @@ def _join_reshapes(graph: Graph) -> Graph:
     aliases: dict[Tensor, Tensor] = {}
     ops = []
     for op in graph.ops:
-        inputs = [tensor and aliases.get(tensor, tensor) for tensor in op.inputs]
+        inputs = list(op.inputs_through(aliases))
         if op.kind == "RESHAPE" and inputs[0] is not None:
             inputs[0] = source = sources[op.output] = sources.get(inputs[0], inputs[0])
             if source.shape == op.output.shape and op.output not in outputs:

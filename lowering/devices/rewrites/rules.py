@@ -2,45 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
 from lowering.devices.rewrites import axes, contractions, scalar
-from lowering.graph.builder import Builder
-from lowering.graph.ir import Op, Tensor
+from lowering.graph import definitions
+from lowering.graph.edit import Expansion
+from lowering.graph.ir import Op
+from lowering.graph.kinds import NAMED_CLAMPS
+from lowering.graph.table import OPERATIONS
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """`apply` gives the op's results, each in any shape that has its elements in order.
+    """An expansion of ops of these `kinds`. Some suit only `unquantized` ones.
 
     `error` bounds the absolute error of an approximation. A rule that writes no extent into the
     graph is `resizable`: it may be used in a model whose inputs can change their size.
     """
 
     name: str
-    apply: Callable[[Op, Builder], Tensor | list[Tensor] | None]
+    kinds: Collection[str]
+    expansion: Expansion
+    unquantized: bool = False
     error: float = 0.0
     resizable: bool = False
 
+    def suits(self, op: Op) -> bool:
+        return op.kind in self.kinds and not (self.unquantized and op.output.quantization)
+
+
+_formula = partial(Rule, unquantized=True, resizable=True)
 
 RULES = (
-    Rule("separate activation", scalar.unfuse_activation, resizable=True),
-    Rule("maximum and minimum", scalar.clamp_by_bounds, resizable=True),
-    Rule("logistic form", scalar.tanh_gelu_by_logistic, resizable=True),
-    Rule("logistic of a polynomial", scalar.erf_gelu_by_logistic, error=1e-6, resizable=True),
-    Rule("log of a sum", scalar.log_softmax_by_sum, resizable=True),
-    Rule("product", scalar.as_product, resizable=True),
-    Rule("PRELU", scalar.leaky_relu_as_prelu, resizable=True),
-    Rule("SELECT", scalar.select_without_broadcast),
-    Rule("FULLY_CONNECTED", contractions.matmul_as_fully_connected),
-    Rule("plain FULLY_CONNECTED", contractions.plain_fully_connected),
-    Rule("1x1 convolution", contractions.fully_connected_as_convolution),
-    Rule("one convolution a group", contractions.convolve_each_group),
-    Rule("explicit padding", contractions.pad_explicitly),
-    Rule("slices", axes.split_as_slices),
-    Rule("TILE", axes.broadcast_as_tile),
-    *(Rule("other axes", partial(axes.with_rank, rank=rank)) for rank in (4, 3, 2)),
-    Rule("other axes", partial(axes.with_rank, rank=4, trailing=1)),
+    Rule("separate activation", OPERATIONS, scalar.unfuse_activation, resizable=True),
+    _formula("maximum and minimum", NAMED_CLAMPS, definitions.clamp_by_bounds),
+    _formula("logistic form", ["GELU"], scalar.tanh_gelu_by_logistic),
+    _formula("logistic of a polynomial", ["GELU"], scalar.erf_gelu_by_logistic, error=1e-6),
+    _formula("log of a sum", ["LOG_SOFTMAX"], definitions.log_softmax_by_sum),
+    _formula("product", ["SQUARE", "NEG"], definitions.as_product),
+    Rule("PRELU", ["LEAKY_RELU"], scalar.leaky_relu_as_prelu, resizable=True),
+    Rule("SELECT", ["SELECT_V2"], scalar.select_without_broadcast),
+    Rule("FULLY_CONNECTED", ["BATCH_MATMUL"], contractions.matmul_as_fully_connected),
+    Rule("plain FULLY_CONNECTED", ["FULLY_CONNECTED"], contractions.plain_fully_connected),
+    Rule("1x1 convolution", ["FULLY_CONNECTED"], contractions.fully_connected_as_convolution),
+    Rule("one convolution a group", ["CONV_2D"], contractions.convolve_each_group),
+    Rule("explicit padding", ["CONV_2D", "DEPTHWISE_CONV_2D"], contractions.pad_explicitly),
+    Rule("slices", ["SPLIT", "SPLIT_V"], axes.split_as_slices),
+    Rule("TILE", ["BROADCAST_TO"], definitions.broadcast_as_tile),
+    *(Rule("other axes", OPERATIONS, partial(axes.to_rank, rank=rank)) for rank in (4, 3, 2)),
+    Rule("other axes", OPERATIONS, partial(axes.to_rank, rank=4, trailing=1)),
 )

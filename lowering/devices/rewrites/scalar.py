@@ -9,7 +9,6 @@ import numpy as np
 
 from lowering.graph.builder import Builder
 from lowering.graph.ir import ACTIVATION, Op, Quantization, Tensor
-from lowering.graph.operation import CLAMPS
 
 # GELU(x) = x * logistic(x * p(x²)). The tanh form is this exactly, with a linear p.
 _TANH_GELU = tuple(2 * math.sqrt(2 / math.pi) * c for c in (1, 0.044715))
@@ -20,37 +19,25 @@ _ERF_GELU = (
 )
 
 
-def unfuse_activation(op: Op, out: Builder) -> Tensor | None:
+def unfuse_activation(out: Builder, op: Op) -> Tensor | None:
     """A fused activation is the op, and then the activation."""
-    activation = op.options.get(ACTIVATION, "NONE")
-    if activation == "NONE":
+    if op.activation == "NONE":
         return None
     (plain,) = out.copy(op, op.inputs, **{ACTIVATION: "NONE"})
-    return out.op(activation, plain, quantization=op.output.quantization)
+    return out.op(op.activation, plain, quantization=op.output.quantization)
 
 
-def clamp_by_bounds(op: Op, out: Builder) -> Tensor | None:
-    """relu6(x) == min(max(x, 0), 6), and likewise for the other clamps."""
-    if op.kind not in CLAMPS or op.output.dtype != "float32":
-        return None
-    low, high = CLAMPS[op.kind]
-    raised = out.op("MAXIMUM", op.operands[0], [low])
-    return raised if math.isinf(high) else out.op("MINIMUM", raised, [high])
-
-
-def tanh_gelu_by_logistic(op: Op, out: Builder) -> Tensor | None:
+def tanh_gelu_by_logistic(out: Builder, op: Op) -> Tensor | None:
     """(1 + tanh(u)) / 2 == logistic(2u)."""
-    return _gelu(op, out, _TANH_GELU) if op.options.get("approximate") else None
+    return _gelu(out, op, _TANH_GELU) if op.options["approximate"] else None
 
 
-def erf_gelu_by_logistic(op: Op, out: Builder) -> Tensor | None:
+def erf_gelu_by_logistic(out: Builder, op: Op) -> Tensor | None:
     """(1 + erf(x / √2)) / 2 is close to the logistic of an odd polynomial."""
-    return None if op.options.get("approximate") else _gelu(op, out, _ERF_GELU)
+    return None if op.options["approximate"] else _gelu(out, op, _ERF_GELU)
 
 
-def _gelu(op: Op, out: Builder, coefficients: Sequence[float]) -> Tensor | None:
-    if op.kind != "GELU" or op.output.dtype != "float32":
-        return None
+def _gelu(out: Builder, op: Op, coefficients: Sequence[float]) -> Tensor:
     x = op.operands[0]
     square = out.op("MUL", x, x)
     polynomial = out.constant([coefficients[-1]])
@@ -59,28 +46,9 @@ def _gelu(op: Op, out: Builder, coefficients: Sequence[float]) -> Tensor | None:
     return out.op("MUL", x, out.op("LOGISTIC", out.op("MUL", x, polynomial)))
 
 
-def log_softmax_by_sum(op: Op, out: Builder) -> Tensor | None:
-    """log_softmax(x) == d - log(sum(exp(d))), where d = x - max(x)."""
-    if op.kind != "LOG_SOFTMAX" or op.output.dtype != "float32":
-        return None
-    x = op.operands[0]
-    last = [x.rank - 1]
-    shifted = out.op("SUB", x, out.op("REDUCE_MAX", x, last, keep_dims=True))
-    total = out.op("SUM", out.op("EXP", shifted), last, keep_dims=True)
-    return out.op("SUB", shifted, out.op("LOG", total))
-
-
-def as_product(op: Op, out: Builder) -> Tensor | None:
-    """square(x) == x * x, and -x == x * -1."""
-    if op.kind not in ("SQUARE", "NEG") or op.output.quantization is not None:
-        return None
-    x = op.operands[0]
-    return out.op("MUL", x, x if op.kind == "SQUARE" else _factor(-1, x, out))
-
-
-def leaky_relu_as_prelu(op: Op, out: Builder) -> Tensor | None:
+def leaky_relu_as_prelu(out: Builder, op: Op) -> Tensor | None:
     """leaky_relu(x, alpha) == prelu(x, [alpha])."""
-    if op.kind != "LEAKY_RELU" or not op.options["alpha"]:
+    if not op.options["alpha"]:
         return None
     alpha = _factor(op.options["alpha"], op.operands[0], out)
     return out.op("PRELU", op.operands[0], alpha, quantization=op.output.quantization)
@@ -95,10 +63,8 @@ def _factor(value: float, like: Tensor, out: Builder) -> Tensor:
     return out.constant([zero + int(np.sign(value))], grid, like.dtype)
 
 
-def select_without_broadcast(op: Op, out: Builder) -> Tensor | None:
+def select_without_broadcast(out: Builder, op: Op) -> Tensor:
     """SELECT_V2 is SELECT, once every operand has the result's shape."""
-    if op.kind != "SELECT_V2":
-        return None
     shape = op.output.shape
     operands = [t if t.shape == shape else out.op("BROADCAST_TO", t, shape) for t in op.operands]
     return out.op("SELECT", *operands, quantization=op.output.quantization)

@@ -80,7 +80,8 @@ def _slid(shape: Shape, options: Mapping[str, Any], filter_shape: Shape | None) 
     return shape[0], height, width
 
 
-def _margins(op: Op, shape: Shape, filter_shape: Shape | None) -> list[tuple[int, int]]:
+def image_margins(op: Op, shape: Shape, filter_shape: Shape | None) -> list[tuple[int, int]]:
+    """The cells that the op's padding adds before and after each axis of an image."""
     down, across = slides(op.options, filter_shape)
     padding = op.options["padding"]
     return [(0, 0), down.margins(shape[1], padding), across.margins(shape[2], padding), (0, 0)]
@@ -98,7 +99,7 @@ def _taps(
 def _windows(
     op: Op, x: np.ndarray, filter_shape: Shape | None, fill: float = 0.0
 ) -> Iterator[tuple[int, int, np.ndarray]]:
-    padded = np.pad(x, _margins(op, x.shape, filter_shape), constant_values=fill)
+    padded = np.pad(x, image_margins(op, x.shape, filter_shape), constant_values=fill)
     return _taps(op, padded, filter_shape, op.output.shape)
 
 
@@ -150,7 +151,7 @@ def _transpose_conv(
     op: Op, _: np.ndarray, weights: np.ndarray, x: np.ndarray, bias: np.ndarray | None = None
 ) -> np.ndarray:
     shape = op.output.shape
-    margins = _margins(op, shape, weights.shape)
+    margins = image_margins(op, shape, weights.shape)
     total = np.pad(np.zeros(shape, np.float32), margins)
     for row, column, cells in _taps(op, total, weights.shape, x.shape):
         cells += x @ weights[:, row, column].T

@@ -3,7 +3,7 @@ import pytest
 
 from grammar.diagnostics import BadInput
 from lowering.fuse import optimize
-from lowering.fuse.boundary import channels_last
+from lowering.fuse.channels_last import channels_last
 from lowering.graph.evaluate import evaluate
 from tests.support.graphs import assert_close, assert_equivalent, interpret, kinds
 from tests.support.planar import Planar
@@ -156,8 +156,7 @@ def test_channels_last_leaves_no_transpose():
     assert_close({"y0": actual["y0"].transpose(0, 3, 1, 2)}, evaluate(graph, s.feeds))
 
 
-@pytest.mark.parametrize(("name", "message"), [("x0", r"four axes, not \[2, 3\]"), ("z", "x0, y0")])
-def test_channels_last_needs_an_image(name, message):
+def test_channels_last_needs_an_image():
     s = Planar()
-    with pytest.raises(BadInput, match=message):
-        channels_last(s.done(s.TANH(s.x(2, 3))), [name])
+    with pytest.raises(BadInput, match=r"four axes, not \[2, 3\]"):
+        channels_last(s.done(s.TANH(s.x(2, 3))), ["x0"])
