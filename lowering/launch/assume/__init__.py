@@ -1,6 +1,10 @@
 """Values left unsaid: which of them shape the kernel, and the smallest that work.
 
-`trace` follows the unknowns through the kernel, `roles` says what each one does there, `ranges`
-works out what can happen at given values, and `search` picks the values. All of it is an estimate:
-the step that comes out is lifted and verified like one whose values were given.
+`trace` follows the unknowns through the kernel once, and `roles` says what each one does there.
+At given values, `linear` turns terms into sums, `ranges` tells what can happen, and `faults` what
+is wrong. `search` picks the values, and `guess` hands them to the compiler.
+
+The lifter cannot do this job. It needs every size as a number, because `i * n + k` is affine only
+then, and it is exact, so it refuses bad values and is too slow to try hundreds. This is an estimate
+that takes any kernel: the step that comes out is lifted and verified like any other.
 """

@@ -4,14 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
 from itertools import chain
+from operator import or_
 
 from grammar.ir import Variable
 from grammar.types import U32, runtime_array
 from lowering.launch.assume.linear import Forms, Linear, linear
 from lowering.launch.assume.ranges import Region, Regions, atoms_in
-from lowering.launch.assume.terms import Access, Trace, Unknown
+from lowering.launch.assume.terms import Access, Term, Trace, Unknown
 from lowering.launch.values import Number
+
+Weight = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Faults:
+    """The sources to blame for each output not written, load or loop not run, and wrong result."""
+
+    unwritten: list[int]
+    idle: list[int]
+    wrong: list[int]
+
+    @property
+    def weight(self) -> Weight:
+        """Compared in this order: getting past a guard is progress, whatever shows behind it."""
+        return len(self.unwritten), len(self.idle), len(self.wrong)
+
+    @property
+    def blamed(self) -> int:
+        return reduce(or_, [*self.unwritten, *self.idle, *self.wrong], 0)
 
 
 class Trial:
@@ -24,17 +47,21 @@ class Trial:
         self.forms = Forms(values)
         self.regions = Regions(self.forms)
 
-    def faults(self, modes: int, room: int) -> list[int]:
-        """The sources of each fault. An option that `modes` switch off need not run.
+    def faults(self, modes: int, room: int, of_layout: bool = False) -> Faults:
+        """A load or a loop that `modes` alone switch off need not run.
 
         A difference of two sizes must be at least `room`.
         """
         loops = (self.regions.at(path).failures for path in self.trace.loops)
-        idle = [*self._untouched(is_store=False), *loops]
-        wanted = [blames for blames in idle if not any(blame & modes for blame in blames)]
-        return [*chain(*self._untouched(is_store=True), *wanted), *self._bad_arithmetic(room)]
+        optional = [*self._untouched(is_store=False), *loops]
+        beyond_modes = ([blame & ~modes for blame in blames] for blames in optional)
+        return Faults(
+            unwritten=[*chain(*self._untouched(is_store=True))],
+            idle=[blame for blames in beyond_modes if all(blames) for blame in blames],
+            wrong=[*self._bad_arithmetic(room), *(self._bad_layout() if of_layout else ())],
+        )
 
-    def layout_faults(self) -> list[int]:
+    def _bad_layout(self) -> list[int]:
         """Stores that overlap, and accesses past a length that is assumed."""
         faults = [
             access.address.sources
@@ -75,6 +102,20 @@ class Trial:
             if is_bad and self.regions.at(path).is_possible:
                 yield (term.operands[0] if term.op == "-" else tested).sources
 
+    def landmarks(self, unknown: Unknown) -> list[int]:
+        """Values that may pass a test for equality, which no rise is likely to hit.
+
+        They are the numbers that such a test sets against `unknown`, and their product: 256 for
+        `n == 256`, 32 for `n % 32 == 0`, and 4, 8 and 32 for `n / 4 == 8`.
+        """
+        bit, found = self.trace.bits[unknown], set()
+        for test in self.trace.terms:
+            if test.op == "==" and test.sources & bit and not test.varies:
+                forms = map(self.forms.of, _free_parts(test, bit))
+                numbers = [int(f.constant) for f in forms if not f.parts and 1 < f.constant < 2**31]
+                found |= {*numbers, math.prod(numbers)}
+        return sorted(number for number in found if number < 2**31)
+
     def live(self) -> Iterator[tuple[Access, Linear, Region]]:
         """Each access that can happen, its address, and a region in which that has an end."""
         for access in self.trace.accesses:
@@ -112,6 +153,18 @@ class Trial:
                 end = _finite(region.range(address)[1]) + access.width
                 reach = max(reach, -(-end // row) * row)
         return reach
+
+
+def _free_parts(term: Term, bit: int) -> Iterator[Term]:
+    """The largest parts of `term` that do not depend on the source `bit`."""
+    pending, seen = [term], {term}
+    while pending:
+        part = pending.pop()
+        if not part.sources & bit:
+            yield part
+            continue
+        pending += [operand for operand in part.operands if operand not in seen]
+        seen.update(part.operands)
 
 
 def span(form: Linear, region: Region) -> int:

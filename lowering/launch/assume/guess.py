@@ -13,7 +13,7 @@ from grammar.ir import Override, Variable
 from grammar.types import BOOL, U32, is_runtime_sized, runtime_array, scalar_types, size_of
 from lowering.launch.assume.faults import Trial
 from lowering.launch.assume.roles import Role, Roles, roles_in
-from lowering.launch.assume.search import Choice, Search, Values
+from lowering.launch.assume.search import Choice, Search, Values, smallest
 from lowering.launch.assume.terms import LOADED, Trace, Unknown
 from lowering.launch.assume.trace import trace_kernels
 from lowering.launch.names import quoted
@@ -72,7 +72,7 @@ class Analysis:
 
     @cached_property
     def choice(self) -> Choice:
-        return Search(self.trace, self.size).choose(self.roles)
+        return smallest(self.trace, self.roles, self.size)
 
     def unknowns(self, field: Parameter) -> list[Unknown]:
         return [Unknown(field.variable, field.scalar, offset) for offset in field.offsets]
@@ -132,9 +132,6 @@ class Analysis:
         sizes = count(FIRST_PROBE, PROBE_SPACING)
         return {u: PROBED_DIVISOR if bits[u] & divisors else next(sizes) for u in extents}
 
-    def faults_at(self, values: Values) -> int:
-        return Search(self.trace, self.size).count_faults(self.choice.roles, values)
-
 
 class Guess:
     """The smallest values that work or, with `least`, those that work from there up."""
@@ -149,15 +146,16 @@ class Guess:
         choice = self.analysis.choice
         if self.least is None:
             return choice.values
-        search = Search(self.analysis.trace, self.analysis.size, PROBE_ROOM)
+        search = Search(self.analysis.trace, choice.roles, self.analysis.size, PROBE_ROOM)
         fixed = {u: n for u, n in choice.values.items() if choice.roles[u] is not Role.PITCH}
-        return search.choose_from(choice.roles, {**fixed, **self.least})
+        return search.values_from({**fixed, **self.least})
 
     @property
     def is_sound(self) -> bool:
         """Do these values work as well as the smallest do?"""
-        analysis = self.analysis
-        return analysis.faults_at(self.values) <= analysis.faults_at(analysis.choice.values)
+        choice = self.analysis.choice
+        faults_at = Search(self.analysis.trace, choice.roles, self.analysis.size).work_faults
+        return faults_at(self.values).weight <= faults_at(choice.values).weight
 
     def note(self, flag: str, name: str, values: Iterable[Number], role: str, span: Span) -> None:
         self.assumptions[flag, name] = Assumption(flag, name, tuple(values), role, span)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 
-from lowering.launch.assume.faults import Trial, span
+from grammar.types import round_up
+from lowering.launch.assume.faults import Faults, Trial, Weight, span
 from lowering.launch.assume.linear import Atom, linear
 from lowering.launch.assume.roles import Role, Roles
 from lowering.launch.assume.terms import Trace, Unknown
 
 Values = dict[Unknown, int]
-Faults = Callable[[Values], list[int]]
+Judge = Callable[[Values], Faults]
 
 NEUTRAL = {Role.OFFSET: 0, Role.MODE: 0, Role.STEP: 1, Role.DIVISOR: 1}
 RISES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
@@ -30,41 +29,53 @@ class Choice:
     roles: dict[Unknown, Role]
 
 
+def smallest(trace: Trace, roles: Roles, size: int) -> Choice:
+    """Every extent from `size` up. Only a trial tells a padding from an extent."""
+    paddings = Search(trace, roles.of, size).paddings(roles.margins)
+    of = roles.of | dict.fromkeys(paddings, Role.OFFSET)
+    values = Search(trace, of, size).values_from({})
+    raised = [unknown for unknown, role in of.items() if role is Role.OFFSET and values[unknown]]
+    return Choice(values, of | dict.fromkeys(raised, Role.EXTENT))
+
+
 class Search:
     """`room` is the least that a difference of two sizes may be."""
 
-    def __init__(self, trace: Trace, size: int, room: int = 0) -> None:
+    def __init__(
+        self, trace: Trace, roles: Mapping[Unknown, Role], size: int, room: int = 0
+    ) -> None:
         self.trace = trace
+        self.roles = roles
         self.size = size
         self.room = room
-        self.roles: dict[Unknown, Role] = {}
+        self.modes = sum(trace.bits[u] for u, role in roles.items() if role is Role.MODE)
         self.trials_left = max(EFFORT // (len(trace.terms) + 1), 100)
 
-    def choose(self, roles: Roles) -> Choice:
-        """Every extent from `size` up. Only a trial tells a padding from an extent."""
-        self.roles = dict(roles.of)
-        if roles.margins:
-            values = self._repaired(self._start({}), self._work_faults)
-            for margin in roles.margins:
-                without = {**values, margin: 0}
-                if len(self._work_faults(without)) <= len(self._work_faults(values)):
-                    values, self.roles[margin] = without, Role.OFFSET
-        values = self.choose_from(self.roles, {})
-        raised = [u for u, role in self.roles.items() if role is Role.OFFSET and values[u]]
-        return Choice(values, self.roles | dict.fromkeys(raised, Role.EXTENT))
+    def paddings(self, margins: Sequence[Unknown]) -> list[Unknown]:
+        """Those of `margins` that can be zero at no cost."""
+        if not margins:
+            return []
+        values = self._repaired(self._start({}), self.work_faults)
+        for margin in margins:
+            without = {**values, margin: 0}
+            if self.work_faults(without).weight <= self.work_faults(values).weight:
+                values = without
+        return [margin for margin in margins if not values[margin]]
 
-    def choose_from(self, roles: Mapping[Unknown, Role], least: Mapping[Unknown, int]) -> Values:
-        self.roles = dict(roles)
-        values = self._dense(self._repaired(self._start(least), self._work_faults))
+    def values_from(self, least: Mapping[Unknown, int]) -> Values:
+        """First what makes the kernel do its work, then what keeps its buffers in order."""
+        values = self._dense(self._repaired(self._start(least), self.work_faults))
         repaired = self._repaired(values, self._all_faults)
         if repaired == values:
             return values
         dense = self._dense(repaired)
         return self._repaired({u: max(n, dense[u]) for u, n in repaired.items()}, self._all_faults)
 
-    def count_faults(self, roles: Mapping[Unknown, Role], values: Values) -> int:
-        self.roles = dict(roles)
-        return len(self._work_faults(values))
+    def work_faults(self, values: Values) -> Faults:
+        return self._trial(values).faults(self.modes, self.room)
+
+    def _all_faults(self, values: Values) -> Faults:
+        return self._trial(values).faults(self.modes, self.room, of_layout=True)
 
     def _start(self, least: Mapping[Unknown, int]) -> Values:
         first = NEUTRAL | {Role.EXTENT: self.size, Role.PITCH: WIDE}
@@ -74,26 +85,16 @@ class Search:
         self.trials_left -= 1
         return Trial(self.trace, values, self.size)
 
-    def _modes(self) -> int:
-        return sum(self.trace.bits[u] for u, role in self.roles.items() if role is Role.MODE)
-
-    def _work_faults(self, values: Values) -> list[int]:
-        return self._trial(values).faults(self._modes(), self.room)
-
-    def _all_faults(self, values: Values) -> list[int]:
-        trial = self._trial(values)
-        return trial.faults(self._modes(), self.room) + trial.layout_faults()
-
-    def _repaired(self, values: Values, faults_at: Faults) -> Values:
-        """Raise the values that are to blame, as long as that leaves fewer faults."""
+    def _repaired(self, values: Values, faults_at: Judge) -> Values:
+        """Raise the values that are to blame, as long as that leaves lighter faults."""
         faults = faults_at(values)
-        while faults:
-            blamed = [u for u in self.trace.unknowns(reduce(or_, faults)) if u in values]
+        while faults.blamed:
+            blamed = [u for u in self.trace.unknowns(faults.blamed) if u in values]
             for candidate in self._raised(values, blamed):
                 if self.trials_left <= 0:
                     return values
-                if len(fewer := faults_at(candidate)) < len(faults):
-                    values = self._lowered(candidate, values, faults_at, len(fewer))
+                if (weight := faults_at(candidate).weight) < faults.weight:
+                    values = self._lowered(candidate, values, faults_at, weight)
                     faults = faults_at(values)
                     break
             else:
@@ -112,21 +113,26 @@ class Search:
             for rise in RISES:
                 for group in tier:
                     yield values | {u: self._next(u, values[u]) + rise for u in group}
+        trial = self._trial(values)
+        for unknown in blamed:
+            for landmark in trial.landmarks(unknown):
+                # The next multiple is the landmark itself, unless the value is past it already.
+                yield values | {unknown: round_up(values[unknown] + 1, landmark)}
 
     def _next(self, unknown: Unknown, value: int) -> int:
         """An offset that cannot be zero is the extent of something."""
         return max(value + 1, self.size if self.roles[unknown] is Role.OFFSET else 0)
 
-    def _lowered(self, values: Values, floor: Values, faults_at: Faults, most: int) -> Values:
-        """Each value as near to `floor` as it can be with no more than `most` faults."""
+    def _lowered(self, values: Values, floor: Values, faults_at: Judge, most: Weight) -> Values:
+        """Each value as near to `floor` as it can be with faults that weigh `most` or less."""
         for unknown in [u for u in values if values[u] != floor[u]]:
-            if len(faults_at(values | {unknown: floor[unknown]})) <= most:
+            if faults_at(values | {unknown: floor[unknown]}).weight <= most:
                 values = values | {unknown: floor[unknown]}
                 continue
             low, high = self._next(unknown, floor[unknown]), values[unknown]
             while low < high:
                 middle = (low + high) // 2
-                if len(faults_at(values | {unknown: middle})) <= most:
+                if faults_at(values | {unknown: middle}).weight <= most:
                     high = middle
                 else:
                     low = middle + 1

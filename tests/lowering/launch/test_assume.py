@@ -112,6 +112,32 @@ CASES = {
         8,
         "n=8 groups=1:divisor op=0:mode",
     ),
+    "a guard that wants one value": (
+        with_fields("if (p.width != 200u) { return; } if (i < p.n) { y[i] = x[i]; }"),
+        3,
+        "width=200:mode n=3",
+    ),
+    "guards that want a multiple and a quotient": (
+        with_fields(
+            "if (p.n % 48u != 0u || p.m / 7u != 100u) { return; } if (i < p.n) { y[i] = x[i]; }"
+        ),
+        50,
+        "n=96 m=700:mode",
+    ),
+    "faults that show only behind a guard": (
+        with_fields("if (i < p.n / 2u) { y[i] = x[i + p.a] / f32(p.a) + 1.0 / f32(p.a); }"),
+        1,
+        "n=2 a=1",
+    ),
+    "a loop runs though a mode chooses its bound": (
+        with_fields(
+            """let length = select(lengths[0], p.length, p.source == 0u);
+            for (var k = 0u; k < length; k++) { y[i] += x[k]; }""",
+            "x lengths:u32 y!",
+        ),
+        5,
+        "length=5 source=0:mode",
+    ),
     "stores must not overlap": (
         with_fields(
             """if (i >= p.n) { return; }
