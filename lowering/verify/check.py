@@ -12,6 +12,7 @@ from lowering.launch.step import Step
 from lowering.verify.domain import LONGEST_LOOP, Setting, find_domain
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.expressions import UnknownSize
+from lowering.verify.executor.flow import Role
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel
 from lowering.verify.gpu import Shader
 from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Style
@@ -29,6 +30,8 @@ FURTHER_STEPS = 6e5
 """What the trials after the first may cost together: about a tenth of a second."""
 BYTES_PER_STEP = 16
 DIAGNOSED_WORKGROUPS = 12
+NARROW_WIDTHS = (4, 1, *[2, 3] * 5)
+"""How many values indices take in each last resort. Two lists seldom differ at the first try."""
 
 
 def verify_step(
@@ -127,11 +130,14 @@ def _run_trials(
 ) -> None:
     domain, first = _first_trial(setting, seed)
     fixed = {*setting.fixed.buffers, *setting.fixed.parameters}
-    is_given = fixed.issuperset(ports.inputs)
+    # A model that takes nothing must still be tried on whatever the kernel reads.
+    is_given = fixed.issuperset(ports.inputs) if ports.inputs else not setting.drawn
     first.examine(ledger, promises_hold=is_given or not setting.draws_indices)
     if first.outcome.stalled:
         return
-    for trial in chain([first], _further_trials(setting, domain, first, seed, is_given)):
+    further = _further_trials(setting, domain, first, seed, is_given)
+    narrow = () if is_given else _narrow_trials(setting, domain, first, seed, ledger)
+    for trial in chain([first], further, narrow):
         outcome, data = trial.outcome, trial.data
         if outcome.stalled:
             continue
@@ -158,12 +164,11 @@ def _further_trials(
     dynamic = {each.name for each in kernel.step.parameters if each.maximum is not None}
     dynamic -= set(setting.fixed.parameters)
     overhead = sum(setting.drawn.values()) / BYTES_PER_STEP
-    budget = min(STEP_BUDGET, LONGEST_LOOP * steps + 1e5)
 
     def run(number: int, style: Style, reach: float, allowance: float) -> Trial:
         count = affordable(kernel, len(first.workgroups), steps, allowance)
         data = setting.draw(domain, style, reach, seed + number)
-        return Trial.run(kernel, data, sample(kernel, seed + number, count), budget)
+        return Trial.run(kernel, data, sample(kernel, seed + number, count), _budget_after(first))
 
     if is_given:
         if not first.is_whole:
@@ -183,3 +188,27 @@ def _further_trials(
         trial = run(number, style, reach, left / 2 if style is Style.WIDE else 0)
         left -= trial.outcome.steps + overhead
         yield trial
+
+
+def _narrow_trials(
+    setting: Setting, domain: Domain, first: Trial, seed: int, ledger: Ledger
+) -> Iterator[Trial]:
+    """Tiny indices, for as long as nothing else has been conclusive.
+
+    A kernel that guards its own indices keeps any value in bounds, so their range is found far too
+    wide, and a small dispatch may discard every one that is drawn.
+    """
+    indices = setting.sources({Role.INDEX}, floats=False)
+    if not indices:
+        return
+    cost = first.outcome.steps + sum(setting.drawn.values()) / BYTES_PER_STEP
+    for number, width in enumerate(NARROW_WIDTHS):
+        if not ledger.doubt() or number * cost > FURTHER_STEPS:
+            return
+        # Only the wide style spreads scattered indices over all of their range.
+        data = setting.draw(domain.narrowed(indices, width), Style.WIDE, MIDDLE, seed + number)
+        yield Trial.run(setting.kernel, data, first.workgroups, _budget_after(first))
+
+
+def _budget_after(first: Trial) -> float:
+    return min(STEP_BUDGET, LONGEST_LOOP * first.outcome.steps + 1e5)

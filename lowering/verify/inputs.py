@@ -50,6 +50,14 @@ class Domain:
     ranges: Mapping[Source, tuple[float, float]] = field(default_factory=dict)
     scale: float = 1.0
 
+    def narrowed(self, sources: Iterable[Source], count: int) -> Domain:
+        """With no more than `count` values for each of `sources`, none of them negative."""
+        ranges = dict(self.ranges)
+        for source in ranges.keys() & sources:
+            low, high = (max(end, 0) for end in ranges[source])
+            ranges[source] = low, min(high, low + count - 1)
+        return Domain(ranges, self.scale)
+
 
 def cells_of(type_: Type, scalar: Scalar, size: int) -> np.ndarray | slice:
     """Where the `scalar`s are in `size` bytes of `type_`, counted in scalars of that type."""

@@ -164,6 +164,11 @@ def test_an_input_that_the_model_ignores_or_invents():
     fails(step, model(lambda op, x, z: op("ADD", x, z), x=(8,), z=(8,)), "an input `z`")
 
 
+def test_a_model_without_inputs_is_tried_in_every_style():
+    step = step_of(wgsl("y[i] = f32(x[i] == 0.0);", size=64))
+    fails(step, model(lambda op: op("NEG", np.zeros(64, F))))
+
+
 def test_indices_are_drawn_from_the_whole_table(fed):
     text = wgsl("y[i] = x[3u * ids[i / 3u] + i % 3u];", "x ids:u32 y!", 6)
     step, inputs = (
@@ -180,6 +185,16 @@ def test_scattered_indices_are_distinct(fed):
     scatter = model(lambda op, x, i: op("SCATTER_ND", i, x, [24]), x=(24,), ids=((24, 1), "int32"))
     passes(step, scatter)
     assert sorted(fed[0]["ids"].ravel()) == list(range(24))
+
+
+def test_indices_that_the_kernel_guards_are_drawn_small_at_last():
+    step = step_of(wgsl("if (ids[0] < 1u) { y[0] = x[ids[0]]; }", "x ids:u32 y!", 1))
+
+    def guarded(sign, op, x, ids):
+        return op("SELECT_V2", op("EQUAL", ids, np.int32(0)), op("MUL", x, F(sign)), F(0))
+
+    passes(step, model(partial(guarded, 1), x=(1,), ids=((1,), "int32")))
+    fails(step, model(partial(guarded, -1), x=(1,), ids=((1,), "int32")))
 
 
 def test_packed_halves_are_finite():
