@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import struct
 import zlib
@@ -10,11 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 
 from grammar.diagnostics import BadInput
+from lowering.launch import gguf
 from lowering.launch.reading import parse_json, unreadable
 
 SAFETENSORS_TYPES = {
@@ -27,11 +30,15 @@ SAFETENSORS_TYPES = {
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """An array that `values()` reads. `is_raw` marks the bytes of a buffer, of no known type."""
+    """An array that `values()` reads. `is_raw` marks the bytes of a buffer, of no known type.
+
+    NumPy has no bfloat16, so such an array is read as float32, and marked `is_bfloat16`.
+    """
 
     origin: str
     values: Callable[[], np.ndarray]
     is_raw: bool = False
+    is_bfloat16: bool = False
 
 
 def in_memory(name: str, array: Any) -> Stored:
@@ -65,7 +72,6 @@ def open_arrays(path: Path) -> dict[str, Stored]:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Whatever goes wrong inside is a BadInput that names `path`."""
-    from tokenize import TokenError
     from zipfile import BadZipFile
 
     damage = (ValueError, TypeError, KeyError, EOFError, OverflowError, SyntaxError, TokenError)
@@ -139,7 +145,6 @@ def _numeric(array: np.ndarray, origin: str) -> np.ndarray:
 
 
 def _open_npz(path: Path) -> dict[str, Stored]:
-    import io
     import zipfile
 
     whole = _mapped(path)
@@ -181,19 +186,28 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
                 raise BadInput(f"`{name}` of {path} has the type {kind}, which nxpu cannot read")
             data = _view(whole[8 + length :], start, np.dtype(np.uint8), end - start)
             array = data.view(SAFETENSORS_TYPES[kind]).reshape(shape)
-        # A bfloat16 is the top half of a float32.
-        return (array.astype("<u4") << 16).view("<f4") if kind == "BF16" else array
+        return _widened(array) if kind == "BF16" else array
 
-    names = [name for name in header if name != "__metadata__"]
-    return {name: Stored(str(path), partial(values, name)) for name in names}
+    def stored(name: str) -> Stored:
+        is_bfloat16 = isinstance(header[name], dict) and header[name].get("dtype") == "BF16"
+        return Stored(str(path), partial(values, name), is_bfloat16=is_bfloat16)
+
+    return {name: stored(name) for name in header if name != "__metadata__"}
 
 
 def _open_gguf(path: Path) -> dict[str, Stored]:
-    from lowering.launch.gguf import tensors
-
     whole = _mapped(path)
     arrays = {}
-    for name, start, size, dtype in tensors(whole.data):
+    for name, start, size, kind in gguf.tensors(whole.data):
         block = _view(whole, start, np.dtype(np.uint8), size)
-        arrays[name] = Stored(str(path), partial(block.view, dtype or np.uint8), dtype is None)
+        if kind == gguf.BFLOAT16:
+            arrays[name] = Stored(str(path), partial(_widened, block.view("<u2")), is_bfloat16=True)
+        else:
+            dtype = gguf.PLAIN_TYPES.get(kind)
+            arrays[name] = Stored(str(path), partial(block.view, dtype or np.uint8), dtype is None)
     return arrays
+
+
+def _widened(bits: np.ndarray) -> np.ndarray:
+    """A bfloat16 is the top half of a float32."""
+    return (bits.astype("<u4") << 16).view("<f4")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from grammar.types import round_up
 
 PLAIN_TYPES = {0: "<f4", 1: "<f2", 24: "i1", 25: "<i2", 26: "<i4", 27: "<i8", 28: "<f8"}
+BFLOAT16 = 30
 
 # The elements and the bytes of one block, by ggml type number.
 BLOCKS = {
@@ -68,8 +69,8 @@ class _Cursor:
                 self.skip(self.number("I"), self.number("Q"))
 
 
-def tensors(data: memoryview) -> Iterator[tuple[str, int, int, str | None]]:
-    """Each tensor's name, first byte, size in bytes, and NumPy type if it is not in blocks."""
+def tensors(data: memoryview) -> Iterator[tuple[str, int, int, int]]:
+    """Each tensor's name, first byte, size in bytes, and ggml type number."""
     cursor = _Cursor(data)
     if cursor.take(4) != b"GGUF" or cursor.number("I") not in (2, 3):
         raise ValueError("it does not begin as version 2 or 3 does")
@@ -97,4 +98,4 @@ def tensors(data: memoryview) -> Iterator[tuple[str, int, int, str | None]]:
             size = count // elements * block_bytes
         else:
             size = following.get(offset, offset) - offset
-        yield name, first + offset, size, PLAIN_TYPES.get(kind)
+        yield name, first + offset, size, kind

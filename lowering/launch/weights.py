@@ -18,7 +18,9 @@ def buffer_bytes(name: str, stored: Stored, scalars: list[Scalar]) -> np.ndarray
     packed data, and keep their bytes; so does anything in a buffer of several types.
     """
     array = stored.values()
-    if not stored.is_raw:
+    if stored.is_bfloat16 and not all(scalar.is_float for scalar in scalars):
+        array = (array.view("<u4") >> 16).astype("<u2")
+    elif not stored.is_raw:
         array = _converted(array, scalars, f"`{name}` in {stored.origin}")
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 

@@ -11,6 +11,7 @@ from lowering.launch.arrays import open_arrays
 from lowering.launch.weights import buffer_bytes
 
 VALUES = np.arange(-3, 3, dtype=np.float32).reshape(2, 3) / 4
+BFLOAT16 = VALUES.view(np.uint16)[:, 1::2].tobytes()
 
 
 def safetensors(kind, data):
@@ -47,9 +48,8 @@ WRITERS = {
     "f16.safetensors": lambda path: path.write_bytes(
         safetensors("F16", VALUES.astype(np.float16).tobytes())
     ),
-    "bf16.safetensors": lambda path: path.write_bytes(
-        safetensors("BF16", VALUES.view(np.uint16)[:, 1::2].tobytes())
-    ),
+    "bf16.safetensors": lambda path: path.write_bytes(safetensors("BF16", BFLOAT16)),
+    "bf16.gguf": lambda path: path.write_bytes(gguf(("w", 30, 6, BFLOAT16))),
     "f16.gguf": lambda path: path.write_bytes(
         gguf(("v", 0, 1, bytes(4)), ("w", 1, 6, VALUES.astype(np.float16).tobytes()))
     ),
@@ -95,6 +95,13 @@ def test_damage_is_a_message(tmp_path, name):
 def test_a_large_file_is_mapped_and_not_copied(tmp_path):
     np.savez(tmp_path / "w.npz", w=np.ones(1 << 19, np.float32))
     assert not buffer_bytes("w", open_arrays(tmp_path / "w.npz")["w"], [F32]).flags.writeable
+
+
+@pytest.mark.parametrize("name", ["bf16.safetensors", "bf16.gguf"])
+def test_bfloat16_is_converted_for_floats_and_stays_packed_in_words(tmp_path, name):
+    path = written(tmp_path, name)
+    assert contents(path, F16) == VALUES.astype(np.float16).tobytes()
+    assert contents(path, U32) == BFLOAT16
 
 
 def test_quantized_blocks_are_raw_bytes(tmp_path):
