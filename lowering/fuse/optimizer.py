@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from lowering.fuse.aliasing import protect_reshaped
 from lowering.fuse.boundary import absorb_reshapes
 from lowering.fuse.editor import Editor
 from lowering.fuse.layout.images import border_after_transposing
@@ -24,6 +23,7 @@ from lowering.fuse.rules import (
     shapes,
     slices,
 )
+from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
 from lowering.graph.edit import separate_outputs
 from lowering.graph.ir import Graph, Op
@@ -62,7 +62,7 @@ def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
     graph = Editor(graph).rewrite([*SIMPLIFY, border_after_transposing]).graph()
     graph = propagate_layouts(graph)
     graph = Editor(graph).rewrite([*gelu.RULES, *SIMPLIFY]).rewrite(FOLD).rewrite(FUSE).graph()
-    return protect_reshaped(absorb_reshapes(graph, fixed_shapes))
+    return prevent_overwrites(absorb_reshapes(graph, fixed_shapes))
 
 
 def _optimize_subgraphs(op: Op) -> Op:

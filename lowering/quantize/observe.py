@@ -9,6 +9,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from lowering.emit import serialize
+from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
 from lowering.graph.ir import Graph, Tensor
 from lowering.quantize.clipping import Histogram
@@ -84,7 +85,8 @@ def trace(
     if not probes:
         yield from map(given, samples)
         return
-    with Session(serialize(prune(replace(graph, outputs=probes)))) as session:
+    probed = prevent_overwrites(prune(replace(graph, outputs=probes)))
+    with Session(serialize(probed)) as session:
         for feeds in samples:
             results = session.run(feeds)
             yield given(feeds) | {tensor: results[key] for key, tensor in probes.items()}

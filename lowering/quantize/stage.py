@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from grammar.diagnostics import BadInput, Diagnostic
+from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.check import check
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.calibrated import calibrate_and_convert
@@ -63,6 +64,7 @@ def quantize(
         if result.ops == reference.ops:
             message = f"--precision {settings.precision} found no float32 weights to shrink"
             notes.append(Diagnostic("info", message, help="weights are baked in by --weights"))
+    result = prevent_overwrites(result)
     check(result)
     return Quantized(result, tuple(notes), settings, reference, source, twins, samples)
 

@@ -13,6 +13,7 @@ from lowering.devices.rewrites.agreement import agrees, subgraph
 from lowering.devices.rewrites.rules import RULES, Rule
 from lowering.devices.site import Survey
 from lowering.devices.targets import Targets
+from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
 from lowering.graph.check import check
 from lowering.graph.edit import expand
@@ -46,7 +47,7 @@ def rewrite(
         notes += [note] if note else []
     if notes:
         graph = replace(graph, ops=tuple(ops))
-        graph = graph if resizable else _join_reshapes(graph)
+        graph = prevent_overwrites(graph if resizable else _join_reshapes(graph))
     return graph, [
         replace(note, message=f"{note.message} ({count} times)") if count > 1 else note
         for note, count in Counter(notes).items()
