@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from grammar.diagnostics import BadInput
 from lowering.graph.ir import Graph
 from lowering.launch.assume.guess import Assumption
+from lowering.launch.reading import parse_json
 from lowering.launch.values import spell
 from lowering.link.program import Lowered, Program
 from lowering.link.sizes import Resizable
@@ -73,6 +75,15 @@ def metadata(signatures: Sequence[Signature]) -> dict[str, bytes]:
         "values_sha256": _hash(json.dumps(values)),
     }
     return {METADATA_KEY: json.dumps(record, separators=(",", ":")).encode()}
+
+
+def recorded_entries(found: Mapping[str, bytes]) -> list[str]:
+    """The entry points that the metadata `found` in a file names. Another tool's names none."""
+    try:
+        record = parse_json(found[METADATA_KEY].decode(), "the model's metadata")
+        return [str(step["entry"]) for step in record["values"]]
+    except (BadInput, KeyError, TypeError, ValueError):
+        return []
 
 
 def _values(lowered: Lowered) -> Mapping[str, object]:

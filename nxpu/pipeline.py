@@ -8,10 +8,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lowering.launch.manifest import Source
-from nxpu_cli.compiling.inputs import FilePath, Manifest
-
-Param = float | str | Sequence[float | str]
-"""A number, the scalars of a vector or array, or the name of a dynamic value or model input."""
+from nxpu_cli.compiling.flags import FilePath, Param
+from nxpu_cli.compiling.inputs import Manifest
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +56,12 @@ class Pipeline:
 
     def copy(self, source: str | Range, target: str | Range) -> None:
         source, target = _range(source), _range(target)
+        sizes = {source.size, target.size} - {None}
+        if len(sizes) > 1:
+            raise ValueError(f"a copy of {source.size} bytes cannot fill a range of {target.size}")
         ends = {"from": source.buffer, "from_offset": source.offset}
         ends |= {"to": target.buffer, "to_offset": target.offset}
-        self._steps.append({"copy": _said({**ends, "size": source.size or target.size})})
+        self._steps.append({"copy": _said({**ends, "size": next(iter(sizes), None)})})
 
     def clear(self, target: str | Range) -> None:
         self._steps.append({"clear": _said(asdict(_range(target)))})

@@ -1,4 +1,4 @@
-"""Reading and writing users' files. Files appear whole, and all together or not at all."""
+"""Writing users' files. They appear whole, and all together or not at all."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from grammar.diagnostics import BadInput
-from lowering.launch.reading import read_bytes, read_text
-
-__all__ = ["Contents", "read_bytes", "read_text", "write_all"]
 
 Contents = bytes | Iterable[Any]
 """A file's bytes, whole or as bytes-like pieces."""
+
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+"""Ctrl-C, a polite kill, and a terminal that closes. Windows has no SIGHUP."""
 
 
 def write_all(files: Mapping[Path, Contents]) -> None:
@@ -43,9 +43,12 @@ def write_all(files: Mapping[Path, Contents]) -> None:
         reason = error.strerror or str(error)
         raise BadInput(f"cannot write {path}: {reason[:1].lower()}{reason[1:]}") from None
     finally:
-        for remove in [*(p.unlink for p in staged.values()), *(f.rmdir for f in created[::-1])]:
+        for partial in staged.values():
             with contextlib.suppress(OSError):
-                remove()
+                partial.unlink()
+        for folder in reversed(created):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def _make_folders(folder: Path, created: list[Path]) -> None:
@@ -62,14 +65,14 @@ def _write(path: Path, contents: Contents) -> None:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C and a polite kill until the block is over."""
+    """Hold back the signals that stop a command until the block is over."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     received: list[int] = []
     earlier = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in STOP_SIGNALS
     }
     try:
         yield

@@ -12,8 +12,11 @@ from typing import Any, NoReturn
 import click
 
 from grammar.limits import recursion_room
+from lowering.launch.names import suggest
 from lowering.version import VERSION
+from nxpu_cli.compiling.flags import WrongUsage
 from nxpu_cli.console import Console, explain
+from nxpu_cli.files import STOP_SIGNALS
 
 COMMANDS = ("compile", "check", "verify", "run", "inspect", "devices", "capture", "misses")
 TRACEBACK_VERBOSITY = 2
@@ -28,8 +31,17 @@ class _Commands(click.Group):
             return None
         return importlib.import_module(f"nxpu_cli.commands.{cmd_name}").command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        word = args[0]
+        if word not in COMMANDS and not word.startswith("-") and not ctx.resilient_parsing:
+            advice = suggest(word, COMMANDS, "commands")
+            if word.endswith((".wgsl", ".toml")):
+                advice = f"did you mean `nxpu compile {word}`?"
+            ctx.fail(f"there is no command `{word}`; {advice}")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        """Whatever stops a command is a message and exit status 1."""
+        """Whatever stops a command is a message, never a traceback."""
         console = ctx.ensure_object(Console)
         try:
             with recursion_room():
@@ -42,7 +54,7 @@ class _Commands(click.Group):
                 import traceback
 
                 traceback.print_exception(error)
-            ctx.exit(1)
+            ctx.exit(2 if isinstance(error, WrongUsage) else 1)
         finally:
             console.clear()
 
@@ -58,8 +70,10 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def main() -> None:
-    # A kill gets the same clean-up as Ctrl-C.
-    signal.signal(signal.SIGTERM, _interrupt)
+    # A kill gets the same clean-up as Ctrl-C. A signal that is ignored, as under nohup, stays so.
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _interrupt)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

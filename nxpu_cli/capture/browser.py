@@ -63,7 +63,7 @@ def record_page(url: str, folder: Path, settings: BrowserSettings) -> list[str]:
     except ImportError:
         raise BadInput(
             "recording a page needs Playwright",
-            help="install nxpu's `browser` extra, or `pip install playwright`",
+            help="pip install playwright",
         ) from None
     executable = find_browser(settings.executable)
 

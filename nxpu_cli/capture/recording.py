@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from grammar.diagnostics import BadInput, Diagnostic
+from lowering.launch.reading import unreadable
 from nxpu_cli.capture.choices import Choices
 from nxpu_cli.capture.events import Dispatch
 from nxpu_cli.capture.folder import HEADING, MANIFEST, files_of, samples_of
@@ -41,7 +42,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         with path.open("rb") as file:
             yield file
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
 
 
 def activity(path: Path) -> int:
@@ -51,8 +52,17 @@ def activity(path: Path) -> int:
     return sum(isinstance(event, Dispatch) for event in events) if events else -1
 
 
-def record(folder: Path, run: Callable[[Path], BadInput]) -> Path:
-    """Keeps the busiest trace that `run` leaves. It returns the error for there being none."""
+def keep_busiest(scratch: Path, folder: Path) -> Path | None:
+    """Each process, frame and worker leaves a trace in `scratch`. None if none used WebGPU."""
+    traces = {path: activity(path) for path in sorted(scratch.glob("*.nxtrace"))}
+    if max(traces.values(), default=-1) < 0:
+        return None
+    return max(traces, key=traces.__getitem__).replace(folder / TRACE)
+
+
+@contextlib.contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A folder for the recorders. It goes afterwards, as does a new `folder` that stayed empty."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -60,11 +70,7 @@ def record(folder: Path, run: Callable[[Path], BadInput]) -> Path:
     except OSError as error:
         raise BadInput(f"cannot write in {folder}: {error.strerror}") from None
     try:
-        unused = run(scratch)
-        traces = {path: activity(path) for path in sorted(scratch.glob("*.nxtrace"))}
-        if max(traces.values(), default=-1) < 0:
-            raise unused
-        return max(traces, key=traces.__getitem__).replace(folder / TRACE)
+        yield scratch
     except OSError as error:
         raise BadInput(f"cannot record into {folder}: {error.strerror}") from None
     finally:

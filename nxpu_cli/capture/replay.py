@@ -25,6 +25,7 @@ from nxpu_cli.capture.memory import (
     bytes_of,
     from_host,
 )
+from nxpu_cli.capture.trace import COUNTS_BYTES
 
 PLACE_WORKGROUP = 64
 PLACE_KERNEL = """\
@@ -173,8 +174,8 @@ class Player:
 
     def read(self, event: events.Read) -> None:
         pieces = self.memory.read(event.source)
-        if event.probe and event.content.size == 12:
-            self.probed[pieces] = counts_in(b"".join(event.content.chunks(0, 12)))
+        if event.probe and event.content.size == COUNTS_BYTES:
+            self.probed[pieces] = counts_in(b"".join(event.content.chunks(0, COUNTS_BYTES)))
         elif not event.probe:
             copies = tuple(self.copies.get(event.source.buffer, {}).values())
             self.timeline.readbacks.append(Readback(event.source, pieces, event.content, copies))

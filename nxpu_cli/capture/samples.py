@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from grammar.diagnostics import BadInput, CompileError
+from lowering.launch.reading import read_bytes
 from lowering.verify.interpreter import Model, Port, Session
-from nxpu_cli.files import read_bytes
 
 FLOAT32_TOLERANCE = 1e-3
 FLOAT16_TOLERANCE = 3e-2

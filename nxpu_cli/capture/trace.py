@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, BinaryIO, TypeVar
 
 from grammar.diagnostics import BadInput
+from lowering.launch.reading import parse_json
 from nxpu_cli.capture.events import (
     Blob,
     Buffer,
@@ -33,9 +31,6 @@ VERSION = 1
 MAX_LINE_BYTES = 16 << 20
 MAX_BUFFER_BYTES = 16 << 30
 COUNTS_BYTES = 12
-MAX_DEPTH = 64
-STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[][{}]')
-NESTING = {b"[": 1, b"{": 1, b"]": -1, b"}": -1}
 
 Record = dict[str, Any]
 Item = TypeVar("Item")
@@ -88,14 +83,6 @@ def constants_of(record: Record) -> tuple[tuple[str, float], ...]:
     return tuple(sorted((name, float(value)) for name, value in constants.items()))
 
 
-def is_too_deep(line: bytes) -> bool:
-    """Checked first, because the JSON parser recurses on the C stack."""
-    if line.count(b"[") + line.count(b"{") <= MAX_DEPTH:
-        return False
-    steps = (NESTING.get(token[0], 0) for token in STRING_OR_BRACKET.finditer(line))
-    return any(depth > MAX_DEPTH for depth in accumulate(steps))
-
-
 class TraceReader:
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.file = file
@@ -124,11 +111,9 @@ class TraceReader:
         line = self.file.readline(MAX_LINE_BYTES)
         if len(line) == MAX_LINE_BYTES:
             raise Malformed(f"it is longer than {MAX_LINE_BYTES >> 20} MiB")
-        if is_too_deep(line):
-            raise Malformed("it is nested too deeply")
         try:
-            record = json.loads(line.decode())
-        except ValueError:
+            record = parse_json(line.decode(), self.name)
+        except (BadInput, UnicodeDecodeError):
             if not line.endswith(b"\n"):
                 raise self.cut_off() from None
             raise Malformed("it is not JSON") from None
@@ -188,9 +173,12 @@ class TraceReader:
 
     def declare(self, op: str, record: Record) -> None:
         id_ = natural(record.get("id"), "id")
-        if id_ in (
-            self.blobs if op == "blob" else self.buffers if op == "buffer" else self.shaders
-        ):
+        tables: dict[str, Container[int]] = {
+            "blob": self.blobs,
+            "buffer": self.buffers,
+            "shader": self.shaders,
+        }
+        if id_ in tables[op]:
             raise Malformed(f"{op} {id_} is declared twice")
         if op == "shader":
             self.shaders[id_] = Shader(text(record, "label", ""), text(record, "code"))

@@ -13,6 +13,7 @@ from grammar.ir import Variable
 from grammar.specialize import specialize
 from lowering.launch.parameters import override_values, with_value
 from lowering.launch.step import Step
+from lowering.lift import lift
 from nxpu_cli.capture.replay import Launch
 from nxpu_cli.capture.runs import signature
 from nxpu_cli.capture.uniforms import Knob, Setting
@@ -32,8 +33,6 @@ class TrueReads:
 
 
 def lifted_reads(launch: Launch, settings: Sequence[Setting]) -> Collection[str] | None:
-    from lowering.lift import lift
-
     if launch.workgroups is None or 0 in launch.workgroups:
         return None
     knobs = [knob for setting in settings for knob in setting.knobs]

@@ -11,7 +11,15 @@ import click
 
 from grammar.diagnostics import BadInput
 from nxpu_cli.capture.choices import BrowserSettings, Choices
+from nxpu_cli.compiling.flags import whole
 from nxpu_cli.console import Console
+from nxpu_cli.options.common import (
+    Assignment,
+    assignments_option,
+    names_option,
+    one_number,
+    verbosity_options,
+)
 
 URL = re.compile(r"(https?|file)://", re.IGNORECASE)
 TRACE_SUFFIX = ".nxtrace"
@@ -30,14 +38,8 @@ def parse_runs(_: click.Context, __: click.Parameter, text: str | None) -> tuple
     return tuple(spans)
 
 
-def parse_limits(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, int]:
-    limits = {}
-    for pair in pairs:
-        found = re.fullmatch(r"(.+)=([0-9]{1,10})", pair)
-        if not found or int(found[2]) >= 2**31:
-            raise click.BadParameter(f"'{pair}' is not NAME=MAX, with MAX below 2^31")
-        limits[found[1]] = int(found[2])
-    return limits
+def parse_maximum(text: str) -> int:
+    return whole("it", one_number(text), least=0)
 
 
 def print_script(context: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -46,10 +48,6 @@ def print_script(context: click.Context, _: click.Parameter, wanted: bool) -> No
 
         click.echo(recorder_script(), nl=False)
         context.exit()
-
-
-def names_option(flag: str, name: str, help: str) -> Any:
-    return click.option(flag, name, multiple=True, metavar="NAME", help=help)
 
 
 @click.command("capture")
@@ -74,12 +72,11 @@ def names_option(flag: str, name: str, help: str) -> Any:
 @names_option("--constant", "constants", "Keep this buffer or field as the first run had it.")
 @names_option("--state", "state", "Carry this partly written buffer from run to run.")
 @names_option("--result", "outputs", "Make this buffer an output, in place of the readbacks.")
-@click.option(
+@assignments_option(
     "--dynamic",
-    multiple=True,
-    callback=parse_limits,
-    metavar="NAME=MAX",
-    help="An integer uniform field is a model input, from 0 to MAX.",
+    "dynamic",
+    Assignment("NAME=MAX", parse_maximum),
+    "An integer uniform field is a model input, from 0 to MAX.",
 )
 @click.option("--browser", metavar="PATH", help="The Chromium or Chrome to use. Default: on PATH.")
 @click.option(
@@ -112,7 +109,7 @@ def names_option(flag: str, name: str, help: str) -> Any:
     callback=print_script,
     help="Print the JavaScript recorder, for your own page, Deno or Node, and exit.",
 )
-@click.option("-q", "--quiet", is_flag=True, help="Print errors only.")
+@verbosity_options
 def command(
     target: tuple[str, ...],
     folder: Path,
@@ -121,7 +118,7 @@ def command(
     headed: bool,
     idle: float,
     timeout: float | None,
-    quiet: bool,
+    console: Console,
     **corrections: Any,
 ) -> None:
     """Record a WebGPU program as a manifest that `nxpu compile` takes.
@@ -133,14 +130,13 @@ def command(
     from nxpu_cli.capture import recording
 
     recording.check_folder(folder)
-    trace = Path(target[0])
     if len(target) == 1 and URL.match(target[0]):
         limit = timeout or (None if headed else HEADLESS_TIMEOUT)
-        settings = BrowserSettings(browser, headed, idle, limit, flags)
-        trace = recording.record(folder, lambda scratch: visit(target[0], scratch, settings))
-    elif len(target) > 1 or trace.suffix != TRACE_SUFFIX:
-        trace = recording.record(folder, lambda scratch: run(target, scratch))
-    console = Console(verbosity=-1 if quiet else 0)
+        trace = trace_page(target[0], folder, BrowserSettings(browser, headed, idle, limit, flags))
+    elif len(target) == 1 and Path(target[0]).suffix == TRACE_SUFFIX:
+        trace = Path(target[0])
+    else:
+        trace = trace_program(target, folder)
     if trace != Path(target[0]):
         console.info(f"wrote {trace}; give it to `nxpu capture` to try other flags")
     for diagnostic in recording.write_recording(trace, folder, Choices(**corrections)):
@@ -148,22 +144,30 @@ def command(
     console.info(f"wrote {folder / recording.MANIFEST}")
 
 
-def visit(url: str, scratch: Path, settings: BrowserSettings) -> BadInput:
+def trace_page(url: str, folder: Path, settings: BrowserSettings) -> Path:
     from nxpu_cli.capture.browser import record_page
+    from nxpu_cli.capture.recording import keep_busiest, scratch_in
 
-    errors = record_page(url, scratch, settings)
-    return BadInput(
+    with scratch_in(folder) as scratch:
+        errors = record_page(url, scratch, settings)
+        if trace := keep_busiest(scratch, folder):
+            return trace
+    raise BadInput(
         f"{url} never used WebGPU" + (f"; the page threw: {errors[0]:.300}" if errors else ""),
         help="WebGPU needs https or localhost; if the page waits for a click use --headed, "
         "and if it starts late raise --idle",
     )
 
 
-def run(program: Sequence[str], scratch: Path) -> BadInput:
+def trace_program(program: Sequence[str], folder: Path) -> Path:
     from nxpu_cli.capture.program import record_program
+    from nxpu_cli.capture.recording import keep_busiest, scratch_in
 
-    record_program(program, scratch)
-    return BadInput(
+    with scratch_in(folder) as scratch:
+        record_program(program, scratch)
+        if trace := keep_busiest(scratch, folder):
+            return trace
+    raise BadInput(
         "the program never used WebGPU through the `wgpu` package",
         help="the recorder is loaded through PYTHONPATH, which Python's -E, -I and -S switch off",
     )

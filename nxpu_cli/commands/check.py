@@ -9,7 +9,8 @@ import click
 
 from grammar.diagnostics import CompileError
 from nxpu_cli.console import Console
-from nxpu_cli.options.common import PATH, console_options, template_options
+from nxpu_cli.options.common import PATH, console_options
+from nxpu_cli.options.launch import template_options
 
 
 @click.command("check", short_help="Check kernels, and list what a compile wants.")
@@ -27,10 +28,10 @@ def command(
     from nxpu_cli.compiling.inputs import named_input, read_pipeline
     from nxpu_cli.reports.outline import outline, outline_text
 
+    launch = Launch(defines=defines, include=include)
     outlines, has_failed = [], False
     for path in paths:
         try:
-            launch = Launch(defines=defines, include=include)
             outlines.append(outline(read_pipeline(named_input(path), launch, console)))
         except CompileError as error:
             console.show(error.diagnostic)

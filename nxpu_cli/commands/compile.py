@@ -3,60 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
+from lowering.launch.reading import read_bytes
 from lowering.options import Options, Verify
+from nxpu_cli.compiling.flags import Flags
 from nxpu_cli.console import Console
-from nxpu_cli.files import read_bytes, write_all
+from nxpu_cli.files import write_all
 from nxpu_cli.options.common import (
     PATH,
+    choice_option,
     console_options,
-    launch_options,
     reference_option,
     runtime_option,
 )
-from nxpu_cli.options.devices import device_options
-from nxpu_cli.options.precision import precision_options
-from nxpu_cli.reports.json_report import as_strict_json, report
+from nxpu_cli.options.launch import launch_options
+from nxpu_cli.options.target import device_options, precision_options
 
 if TYPE_CHECKING:
-    from lowering.launch.pipeline import Pipeline
-    from nxpu_cli.compiling.build import Built
+    from nxpu_cli.compiling.build import Built, Planned
 
 
-@dataclass(frozen=True, slots=True)
-class Destination:
-    """`stem` is set where `-o` names the model's file."""
-
-    folder: Path
-    stem: str | None
-
-    @classmethod
-    def of(cls, output: Path | None) -> Destination:
-        if output is not None and output.suffix == ".tflite" and not output.is_dir():
-            return cls(output.parent, output.stem)
-        return cls(output or Path(), None)
-
-    def rename(self, planned: dict[str, list[Pipeline]]) -> dict[str, list[Pipeline]]:
-        if self.stem is None:
-            return planned
-        if len(planned) > 1:
-            raise BadInput(
-                f"-o names one file, but there are {len(planned)} models: {', '.join(planned)}",
-                help="give a folder, or choose entry points with --entry",
-            )
-        return {self.stem: next(iter(planned.values()))}
-
-
-def _report_path(_: object, __: object, path: Path | None) -> Path | None:
-    if path is not None and path.suffix.lower() not in (".json", ".html"):
+def _report_paths(_: object, __: object, paths: tuple[Path, ...]) -> tuple[Path, ...]:
+    if any(path.suffix.lower() not in (".json", ".html") for path in paths):
         raise click.BadParameter("its name must end in .json or .html")
-    return path
+    return paths
 
 
 @click.command("compile", short_help="Compile kernels or a pipeline to a TFLite model.")
@@ -76,26 +51,37 @@ def _report_path(_: object, __: object, path: Path | None) -> Path | None:
     help="A folder, or for one model a file name that ends in .tflite. Default: this folder.",
 )
 @launch_options
-@click.option("--no-fuse", is_flag=True, help="One model for each entry point.")
-@precision_options
-@device_options
-@click.option("--require-native", is_flag=True, help="Fail if any part takes the generic lowering.")
 @click.option(
-    "--verify",
-    type=click.Choice(get_args(Verify)),
-    default="run",
-    show_default=True,
-    help="Run the model and compare it with the kernel, only load it, or neither.",
+    "--no-fuse",
+    "fuse",
+    is_flag=True,
+    callback=lambda _, __, is_given: not is_given,
+    help="One model for each entry point.",
+)
+@precision_options
+@click.option(
+    "--vela",
+    metavar="CONFIG",
+    help="Also compile with Arm's Vela for this accelerator, such as ethos-u55-128.",
+)
+@device_options
+@click.option(
+    "--split", is_flag=True, help="Also write one model for each partition, and plan.json."
+)
+@click.option("--require-native", is_flag=True, help="Fail if any part takes the generic lowering.")
+@choice_option(
+    "--verify", "Run the model and compare it with the kernel, only load it, or neither."
 )
 @runtime_option
 @reference_option
 @click.option(
     "--report",
-    "report_path",
+    "reports",
+    multiple=True,
     type=PATH,
     metavar="FILE",
-    callback=_report_path,
-    help="Write everything learnt to this .json or .html file.",
+    callback=_report_paths,
+    help="Write everything learnt to this .json or .html file. May be repeated.",
 )
 @click.option("--depfile", type=PATH, metavar="FILE", help="Write a rule for make or ninja.")
 @click.option(
@@ -110,93 +96,87 @@ def _report_path(_: object, __: object, path: Path | None) -> Path | None:
 def command(
     paths: tuple[Path, ...],
     output: Path | None,
-    report_path: Path | None,
+    reports: tuple[Path, ...],
     depfile: Path | None,
     emit: str | None,
     check: bool,
     dry_run: bool,
     deny_warnings: bool,
-    split: bool,
-    vela: str | None,
     console: Console,
-    **flags: Any,
+    **flags: Unpack[Flags],
 ) -> None:
     """Compile WGSL kernels, or a pipeline, to a verified TFLite model.
 
     INPUT is a .wgsl file, - for standard input, or a .toml manifest. Several kernel files give a
     model each. Several manifests give one model, with a signature each.
     """
-    from nxpu_cli.compiling.build import Extras, build, plan
-    from nxpu_cli.compiling.inputs import launch_from, named_input
+    from nxpu_cli.compiling.build import build, plan
+    from nxpu_cli.compiling.depfile import files_read, make_rule
+    from nxpu_cli.compiling.inputs import named_input
+    from nxpu_cli.compiling.request import request_from
     from nxpu_cli.reports import stages
 
-    other_sources = [*flags["params_files"], *_profile_paths(flags["devices"])]
-    as_page = report_path is not None and report_path.suffix.lower() == ".html"
-    options = _options(flags, split, per_op_error=as_page or console.verbosity > 0)
-    launch, destination = launch_from(**flags), Destination.of(output)
+    request = request_from(flags, per_op_error=any(map(_is_page, reports)) or console.verbosity > 0)
     inputs = [named_input(path) for path in paths]
-    stops = output is None and report_path is None and not check
+    only_prints = emit is not None and output is None and not reports and not check
     if emit == "ast":
-        stages.print_ast(inputs, launch)
-        if stops:
+        stages.print_ast(inputs, request.launch)
+        if only_prints:
             return
-    planned = destination.rename(plan(inputs, launch, options, console))
+    folder, planned = _destination(output, plan(inputs, request, console))
     if emit == "lifted":
-        stages.print_lifted(planned, options, console if stops else None)
-        if stops:
+        # If the compile goes on, it gives the same messages itself.
+        stages.print_lifted(planned, request.options, console if only_prints else None)
+        if only_prints:
             return
-    models = build(planned, options, Extras(split, vela), console)
+    models = build(planned, request, console)
     if emit == "graph":
         stages.print_graphs(models)
     if deny_warnings:
         _deny_warnings(console)
-    files = {p: data for built in models for p, data in built.files(destination.folder).items()}
-    extra_files = {}
-    if depfile:
-        from nxpu_cli.compiling.depfile import depfile as rule
-        from nxpu_cli.compiling.depfile import files_read
 
-        read = [path for each in planned.values() for p in each for path in files_read(p)]
-        calibration = click.get_current_context().params["calibration"]
-        targets = [destination.folder / built.file_name for built in models]
-        extra_files[depfile] = rule(targets, [*read, *other_sources, *filter(None, [calibration])])
-    if report_path:
-        extra_files[report_path] = _report(models, console.seen, options.verify, as_page)
+    files = {folder / name: data for built in models for name, data in built.files.items()}
     if check:
         _check_up_to_date(files)
-    writes_models = not (check or dry_run or (emit and stops))
-    write_all((files if writes_models else {}) | extra_files)
+    writes_models = not (check or dry_run or only_prints)
+    written = files if writes_models else {}
+    for path in reports:
+        written[path] = _report(path, models, console.seen, request.options.verify)
+    if depfile:
+        targets = [folder / built.file_name for built in models]
+        written[depfile] = make_rule(targets, files_read(planned, flags))
+    write_all(written)
     outcome = "wrote" if writes_models else "up to date:" if check else "did not write"
-    for line in _summary(models, destination.folder, outcome, options, console.verbosity):
-        console.info(line)
+    for built in models:
+        console.info(f"{outcome} {_summary(built, folder, request.options)}")
+        for line in _details(built) if console.verbosity > 0 else ():
+            console.info(line)
 
 
-def _profile_paths(devices: Sequence[str]) -> list[Path]:
-    return [Path(name) for names in devices for name in names.split(",") if name.endswith(".toml")]
+def _destination(output: Path | None, planned: Planned) -> tuple[Path, Planned]:
+    """The folder, and the models under the name that `-o` gives, if it names a file."""
+    if output is None or output.suffix != ".tflite" or output.is_dir():
+        return output or Path(), planned
+    if len(planned) > 1:
+        raise BadInput(
+            f"-o names one file, but there are {len(planned)} models: {', '.join(planned)}",
+            help="give a folder, or choose entry points with --entry",
+        )
+    (pipelines,) = planned.values()
+    return output.parent, {output.stem: pipelines}
 
 
-def _options(flags: dict[str, Any], split: bool, per_op_error: bool) -> Options:
-    """Takes its own out of `flags`, which leaves those of the launch."""
-    from nxpu_cli.compiling.build import targets_from
-
-    devices, unavailable, require_npu = map(flags.pop, ("devices", "unavailable", "require_npu"))
-    targets = targets_from(devices, unavailable, require_npu, split)
-    same = ("symbolic_dim", "require_native", "precision", "verify", "runtime", "reference")
-    return Options(
-        fuse_entries=not flags.pop("no_fuse"),
-        channels_last=tuple(flags.pop("layout")),
-        targets=targets,
-        per_op_error=per_op_error,
-        **{name: flags.pop(name) for name in same},
-    )
+def _is_page(path: Path) -> bool:
+    return path.suffix.lower() == ".html"
 
 
 def _report(
-    models: Sequence[Built], diagnostics: Sequence[Diagnostic], verify: Verify, as_page: bool
+    path: Path, models: Sequence[Built], diagnostics: Sequence[Diagnostic], verify: Verify
 ) -> bytes:
-    if as_page:
-        from nxpu_cli.reports.html_report import page
+    from nxpu_cli.reports.html_report import page
+    from nxpu_cli.reports.json_report import as_strict_json, report
 
+    if _is_page(path):
         return page(models, diagnostics, verify)
     return as_strict_json(report(models, diagnostics, verify), indent=2).encode()
 
@@ -217,26 +197,22 @@ def _check_up_to_date(files: Mapping[Path, bytes]) -> None:
             )
 
 
-def _summary(
-    models: Sequence[Built], folder: Path, outcome: str, options: Options, verbosity: int
-) -> Iterator[str]:
+def _summary(built: Built, folder: Path, options: Options) -> str:
+    signatures = built.model.signatures
+    count = sum(len(signature.graph.ops) for signature in signatures)
+    facts = [f"{count} op{'s' * (count != 1)}", f"{len(built.model.data):,} bytes"]
+    if all(each.verification and each.verification.status == "passed" for each in signatures):
+        is_quantized = options.precision.changes_model
+        facts.append("verified before quantization" if is_quantized else "verified")
+    return ", ".join([f"{folder / built.file_name} ({', '.join(facts)})", *built.companions])
+
+
+def _details(built: Built) -> Iterator[str]:
+    """What `-v` adds."""
     from lowering.graph.printer import format_type
 
-    for built in models:
-        signatures = built.model.signatures
-        count = sum(len(signature.graph.ops) for signature in signatures)
-        facts = [f"{count} op{'s' * (count != 1)}", f"{len(built.model.data):,} bytes"]
-        if all(s.verification and s.verification.status == "passed" for s in signatures):
-            facts.append(
-                "verified before quantization" if options.precision.changes_model else "verified"
-            )
-        names = "".join(f", {name}" for name in built.companions)
-        yield f"{outcome} {folder / built.file_name} ({', '.join(facts)}){names}"
-        for signature in signatures if verbosity > 0 else ():
-            yield from map(str, signature.accuracy.ops if signature.accuracy else ())
-            for side, ports in (
-                ("input", signature.graph.inputs),
-                ("output", signature.graph.outputs),
-            ):
-                for name, tensor in ports.items():
-                    yield f"{signature.name}: {side} `{name}` is {format_type(tensor)}"
+    for signature in built.model.signatures:
+        yield from map(str, signature.accuracy.ops if signature.accuracy else ())
+        for side, ports in (("input", signature.graph.inputs), ("output", signature.graph.outputs)):
+            for name, tensor in ports.items():
+                yield f"{signature.name}: {side} `{name}` is {format_type(tensor)}"

@@ -9,6 +9,9 @@ import click
 
 from grammar.diagnostics import BadInput, CompileError
 from nxpu_cli.columns import columns
+from nxpu_cli.console import Console
+from nxpu_cli.files import write_all
+from nxpu_cli.options.common import PATH, verbosity_options
 
 if TYPE_CHECKING:
     from lowering.devices.profile import Profile
@@ -30,12 +33,12 @@ bytes_per_us = {rate:.0f}
 @click.option("--check", is_flag=True, help="Compare with the real compiler or runtime.")
 @click.option("--measure", is_flag=True, help="Write a CPU profile with this host's copy rate.")
 @click.option(
-    "-o",
-    "--output",
-    type=click.Path(path_type=Path),
-    help="The file that --measure writes.  [default: host.toml]",
+    "-o", "--output", type=PATH, help="The file that --measure writes.  [default: host.toml]"
 )
-def command(references: tuple[str, ...], check: bool, measure: bool, output: Path | None) -> None:
+@verbosity_options
+def command(
+    references: tuple[str, ...], check: bool, measure: bool, output: Path | None, console: Console
+) -> None:
     """List device profiles, or check them against the real thing.
 
     A PROFILE is a built-in name or a file, and may end in @LEVEL. Naming one shows its rules.
@@ -47,7 +50,9 @@ def command(references: tuple[str, ...], check: bool, measure: bool, output: Pat
     if output and not measure:
         raise click.UsageError("--output goes with --measure")
     if measure:
-        _measure(output or Path("host.toml"))
+        output, rate = output or Path("host.toml"), _copy_rate()
+        write_all({output: MEASURED_PROFILE.format(rate=rate).encode()})
+        console.info(f"this host copies {rate:.0f} bytes a microsecond; wrote {output}")
         return
     profiles = [load_profile(reference) for reference in references or builtin_names()]
     if check:
@@ -114,16 +119,13 @@ def _check(profiles: list[Profile], named: bool) -> None:
         raise CompileError(f"drift between profile and device: {', '.join(drifted)}")
 
 
-def _measure(output: Path) -> None:
+def _copy_rate() -> float:
+    """In bytes a microsecond."""
     import timeit
 
     import numpy as np
 
-    from nxpu_cli.files import write_all
-
     # Larger than any cache, and the slowest of several copies: the estimate should not flatter.
     source, target = np.ones(64 << 20, np.uint8), np.ones(64 << 20, np.uint8)
     seconds = max(timeit.repeat(lambda: np.copyto(target, source), number=1, repeat=5))
-    rate = max(source.size / (seconds * 1e6), 1)
-    write_all({output: MEASURED_PROFILE.format(rate=rate).encode()})
-    click.echo(f"this host copies {rate:.0f} bytes a microsecond; wrote {output}")
+    return max(source.size / (seconds * 1e6), 1)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from grammar.diagnostics import Diagnostic
+from lowering.launch.reading import read_text
 from nxpu_cli.columns import columns
 from nxpu_cli.console import Console
+from nxpu_cli.options.common import PATH, console_options
 
 if TYPE_CHECKING:
     from lowering.devices.histogram import Bar
@@ -20,25 +22,20 @@ SCHEMA_VERSION = 1
 
 
 @click.command("misses")
-@click.argument(
-    "reports", metavar="REPORT...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
-@click.option("--format", "format_", type=click.Choice(["text", "json"]), default="text")
-@click.pass_obj
-def command(console: Console, reports: tuple[Path, ...], format_: str) -> None:
+@click.argument("reports", metavar="REPORT...", nargs=-1, required=True, type=PATH)
+@console_options
+def command(reports: tuple[Path, ...], console: Console) -> None:
     """Count what took the generic lowering or fell off the NPU.
 
     Each REPORT is a JSON file from `nxpu compile --report`.
     """
     from lowering.devices.histogram import histogram
     from lowering.devices.records import json_table
-    from nxpu_cli.files import read_text
 
-    console.format = format_
     bars, keyless = histogram(json_table(read_text(path), str(path)) for path in reports)
     if keyless:
         console.show(Diagnostic("warning", f"records left out for lack of a key: {keyless}"))
-    if format_ == "json":
+    if console.format == "json":
         counts = {"schema_version": SCHEMA_VERSION, "reports": len(reports), "keyless": keyless}
         click.echo(json.dumps({**counts, "misses": [_record(bar) for bar in bars]}, indent=2))
     elif bars:

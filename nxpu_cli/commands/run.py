@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from lowering.launch.reading import read_bytes
 from nxpu_cli.console import Console
-from nxpu_cli.files import read_bytes, write_all
+from nxpu_cli.files import write_all
 from nxpu_cli.options.common import (
     PATH,
     console_options,
@@ -17,6 +17,11 @@ from nxpu_cli.options.common import (
     runtime_option,
     signature_option,
 )
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from lowering.verify.interpreter import Port
 
 
 @click.command("run", short_help="Run a model, or a plan of several, on given inputs.")
@@ -54,18 +59,26 @@ def command(
     """
     from statistics import median
 
+    from lowering.verify.interpreter import Session
     from nxpu_cli.running.feeds import feeds_for, open_feeds, output_files
 
-    with _open(path, xnnpack=not no_xnnpack, **settings) as session:
-        for diagnostic in getattr(session, "diagnostics", ()):
+    session: Session | PlanSession
+    if path.suffix.lower() == ".json":
+        from nxpu_cli.running.plans import PlanSession
+
+        session = PlanSession(path, xnnpack=not no_xnnpack, **settings)
+        for diagnostic in session.diagnostics:
             console.show(diagnostic)
-        ports = session.signature(signature).inputs
-        feeds = feeds_for(ports, open_feeds([*more_inputs, *inputs], list(ports)))
+    else:
+        session = Session(read_bytes(path), xnnpack=not no_xnnpack, **settings)
+    with session:
+        ports = session.signature(signature)
+        feeds = feeds_for(ports.inputs, open_feeds([*more_inputs, *inputs], list(ports.inputs)))
         outputs = session.run(feeds, signature)
         times = [1e3 * s for s in session.time(feeds, repeat, signature)] if repeat else []
     write_all(output_files(outputs, output))
-    listed = ", ".join(f"`{name}` {v.dtype}{list(v.shape)}" for name, v in outputs.items())
-    console.info(f"wrote {output}: {listed}")
+    listed = (_described(name, values, ports.outputs[name]) for name, values in outputs.items())
+    console.info(f"wrote {output}: {', '.join(listed)}")
     if times:
         click.echo(
             f"{repeat} runs: median {median(times):.3f} ms, "
@@ -73,11 +86,6 @@ def command(
         )
 
 
-def _open(path: Path, **settings: Any) -> AbstractContextManager[Any]:
-    if path.suffix.lower() != ".json":
-        from lowering.verify.interpreter import Session
-
-        return Session(read_bytes(path), **settings)
-    from nxpu_cli.running.plans import open_plan
-
-    return open_plan(path, **settings)
+def _described(name: str, values: np.ndarray, port: Port) -> str:
+    grid = f" (scale {port.scale:.6g}, zero point {port.zero_point})" if port.scale else ""
+    return f"`{name}` {values.dtype}{list(values.shape)}{grid}"

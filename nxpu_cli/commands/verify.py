@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
 from grammar.diagnostics import BadInput, CompileError
-from lowering.options import Options, Reference, Runtime
+from lowering.launch.names import quoted
+from lowering.launch.reading import read_bytes
+from nxpu_cli.compiling.flags import Flags
 from nxpu_cli.console import Console
-from nxpu_cli.files import read_bytes
 from nxpu_cli.options.common import (
     PATH,
     console_options,
     inputs_option,
-    launch_options,
     reference_option,
     runtime_option,
     signature_option,
 )
+from nxpu_cli.options.launch import launch_options
+
+if TYPE_CHECKING:
+    from lowering.graph.ir import Graph
+    from lowering.launch.pipeline import Pipeline
+    from lowering.link.program import Program
 
 
 @click.command("verify", short_help="Compare a model with its kernel.")
@@ -39,52 +45,69 @@ def command(
     inputs: tuple[str, ...],
     seed: int,
     signature: str | None,
-    symbolic_dim: int,
-    layout: dict[str, str],
-    runtime: Runtime,
-    reference: Reference,
     console: Console,
-    **flags: Any,
+    **flags: Unpack[Flags],
 ) -> None:
     """Compare MODEL with the kernel or pipeline INPUT, on random or given data.
 
-    Give the same values as when it was compiled. Inputs that are not given are drawn at random.
+    Give the same values and weights as when it was compiled. Inputs that are not given are drawn
+    at random.
     """
     from lowering import driver
     from lowering.emit import read
-    from lowering.launch.names import quoted
     from lowering.link.checking import verify_program
+    from lowering.model import recorded_entries
     from lowering.verify.check import Mismatch
-    from nxpu_cli.compiling.inputs import launch_from, named_input, read_pipeline, stem_of
+    from nxpu_cli.compiling.inputs import named_input, read_pipeline, stem_of
+    from nxpu_cli.compiling.request import request_from
     from nxpu_cli.running.feeds import open_feeds, typed
 
-    options = Options(
-        symbolic_dim, channels_last=tuple(layout), runtime=runtime, reference=reference
-    )
-    data, input_ = read_bytes(model), named_input(path)
-    graphs = read(data, str(model)).signatures
+    request, input_, data = request_from(flags), named_input(path), read_bytes(model)
+    contents = read(data, str(model))
+    graphs = contents.signatures
     key = signature or (next(iter(graphs)) if len(graphs) == 1 else stem_of(input_))
     if key not in graphs:
         raise BadInput(
             f"{model} has no signature `{key}`", help=f"give --signature, one of {quoted(graphs)}"
         )
-    pipeline = replace(read_pipeline(input_, launch_from(**flags), console), name=key)
-    program = driver.lower(pipeline, options, console)
+    pipeline = replace(read_pipeline(input_, request.launch, console), name=key)
+    if not pipeline.manifest and not request.launch.entries:
+        pipeline = _narrowed(pipeline, recorded_entries(contents.metadata))
+    program = driver.lower(pipeline, request.options, console)
     ports = graphs[key].inputs
     given = {
         name: typed(name, stored, ports[name].dtype) if name in ports else stored.values()
         for name, stored in open_feeds(inputs, list(ports)).items()
     }
     try:
-        verification = verify_program(program, data, options, console, given=given, seed=seed)
+        result = verify_program(program, data, request.options, console, given=given, seed=seed)
     except Mismatch as mismatch:
         raise CompileError(
             f"{model} does not match {path}: {mismatch.detail}",
             mismatch.diagnostic.span,
-            help="check that the values given are those that the model was compiled with",
+            help=_advice(program, graphs[key], model),
         ) from None
-    for warning in verification.warnings:
+    for warning in result.warnings:
         console.show(warning)
-    if verification.status != "passed":
+    if result.status != "passed":
         raise CompileError("the comparison was inconclusive", help="give real data with --input")
-    console.info(f"{model} matches {path} ({verification.compared:,} values compared)")
+    console.info(f"{model} matches {path} ({result.compared:,} values compared)")
+
+
+def _narrowed(pipeline: Pipeline, entries: list[str]) -> Pipeline:
+    """One file may give several models, so only the `entries` that went into this one count."""
+    by_name = {dispatch.entry.name: dispatch for dispatch in pipeline.dispatches}
+    if not entries or not by_name.keys() >= set(entries):
+        return pipeline
+    return replace(pipeline, commands=tuple(by_name[name] for name in entries))
+
+
+def _advice(program: Program, graph: Graph, model: Path) -> str:
+    from lowering.link.linker import link
+
+    if baked := [name for name in link(program).inputs if name not in graph.inputs]:
+        return (
+            f"the kernel reads {quoted(baked)}, which the model does not take: "
+            "give the --weights and --param that it was compiled with"
+        )
+    return f"give the values that the model was compiled with; `nxpu inspect {model}` lists them"

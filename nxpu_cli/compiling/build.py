@@ -1,123 +1,109 @@
-"""One whole compile, for the command line and the Python API: inputs in, files' contents out."""
+"""Inputs in, files' contents out: `plan` says which models there are, and `build` makes them.
+
+What only some compiles need is imported where it is used, to keep the others quick to start.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.types import F16
 from lowering import driver
-from lowering.launch.given import Launch
+from lowering.emit import serialize
 from lowering.launch.pipeline import Pipeline
 from lowering.link.listener import Listener, tell
 from lowering.link.remarks import unused_weights
 from lowering.model import Model, Signature
 from lowering.options import Options
 from lowering.quantize.settings import Settings
-from nxpu_cli.compiling.inputs import (
-    Input,
-    as_signatures,
-    distinct_stems,
-    is_manifest,
-    read_pipelines,
-)
+from nxpu_cli.compiling.inputs import Input, distinct_stems, is_manifest, read_pipelines
+from nxpu_cli.compiling.request import Request
 
 if TYPE_CHECKING:
-    from lowering.devices.targets import Targets
+    from lowering.devices.placement import Placement
+    from nxpu_cli.running.vela import VelaResult
 
 DEFAULT_STEM = "output"
 
-
-@dataclass(frozen=True, slots=True)
-class Extras:
-    """The files that are wanted beside a model. `vela` is an accelerator's name."""
-
-    split: bool = False
-    vela: str | None = None
+Planned = dict[str, list[Pipeline]]
+"""The pipelines of each model, a signature each, by the stem of its file."""
 
 
 @dataclass(frozen=True, slots=True)
 class Built:
-    """A model, and the files that go beside it, by name. `notes` add to its entry in the report."""
+    """A model, and the files that go beside it, by name.
+
+    `recordings` says, for each signature that has sample runs, how well it matches them.
+    """
 
     stem: str
     model: Model
-    companions: Mapping[str, bytes] = field(default_factory=dict)
-    notes: Mapping[str, Any] = field(default_factory=dict)
+    companions: Mapping[str, bytes]
+    recordings: Mapping[str, str]
+    vela: VelaResult | None
 
     @property
     def file_name(self) -> str:
         return f"{self.stem}.tflite"
 
-    def files(self, folder: Path) -> dict[Path, bytes]:
-        named = {self.file_name: self.model.data, **self.companions}
-        return {folder / name: data for name, data in named.items()}
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {self.file_name: self.model.data, **self.companions}
 
 
-def targets_from(
-    devices: Sequence[str], unavailable: Sequence[str], require_npu: bool, split: bool
-) -> Targets | None:
-    """None if nothing asks for a placement."""
-    if not (devices or unavailable or require_npu or split):
-        return None
-    from lowering.devices.targets import resolve_targets
-
-    return resolve_targets(devices, unavailable, require_npu)
-
-
-def plan(
-    inputs: Sequence[Input], launch: Launch, options: Options, listener: Listener
-) -> dict[str, list[Pipeline]]:
-    """The pipelines of each model, by the stem of its file."""
-    read = read_pipelines(inputs, launch, listener)
+def plan(inputs: Sequence[Input], request: Request, listener: Listener) -> Planned:
+    pipelines = read_pipelines(inputs, request.launch, listener)
+    stems = distinct_stems(inputs)
+    planned: list[tuple[str, list[Pipeline]]] = []
     if all(map(is_manifest, inputs)):
-        planned = [(DEFAULT_STEM, as_signatures(inputs, read))]
+        named = [replace(each, name=stem) for each, stem in zip(pipelines, stems, strict=True)]
+        planned.append((DEFAULT_STEM, named if len(inputs) > 1 else pipelines))
     else:
-        planned = []
-        for whole, stem in zip(read, distinct_stems(inputs), strict=True):
-            pipelines = [whole]
-            if not whole.manifest and not (launch.entries and options.fuse_entries):
-                pipelines = driver.separate_models(whole, options, listener)
-            for pipeline in pipelines:
-                parts = [stem] * (len(inputs) > 1)
-                if len(pipelines) > 1:
-                    parts.append(pipeline.dispatches[0].entry.name)
-                planned.append((".".join(parts) or DEFAULT_STEM, [pipeline]))
+        for pipeline, stem in zip(pipelines, stems, strict=True):
+            parts = _models_of(pipeline, request, listener)
+            for part in parts:
+                words = [stem] if len(inputs) > 1 else []
+                words += [part.dispatches[0].entry.name] if len(parts) > 1 else []
+                planned.append((".".join(words) or DEFAULT_STEM, [part]))
     if len({stem.casefold() for stem, _ in planned}) < len(planned):
         raise BadInput("two models would have the same file name", help="compile them separately")
-    tell(listener, unused_weights(read))
+    tell(listener, unused_weights(pipelines))
     return dict(planned)
 
 
-def build(
-    planned: Mapping[str, Sequence[Pipeline]], options: Options, extras: Extras, listener: Listener
-) -> list[Built]:
-    built = []
+def _models_of(pipeline: Pipeline, request: Request, listener: Listener) -> list[Pipeline]:
+    if pipeline.manifest or (request.launch.entries and request.options.fuse_entries):
+        return [pipeline]
+    return driver.separate_models(pipeline, request.options, listener)
+
+
+def build(planned: Planned, request: Request, listener: Listener) -> list[Built]:
+    options, built = request.options, []
     for stem, pipelines in planned.items():
         model = driver.float_model(pipelines, options, listener)
-        notes = _check_recordings(model, options, listener)
+        recordings = _check_recordings(model, options, listener)
         precisions = [_precision(model, signature, options) for signature in model.signatures]
         model = driver.final_model(model, options, precisions, listener)
-        prefix = f"{stem}." if len(planned) > 1 else ""
-        companions = dict(_companions(model, stem, prefix, extras))
-        if extras.vela:
-            from nxpu_cli.running.vela import run_vela
 
-            listener.progress("running Vela", 0, 1)
-            result = run_vela(model.data, extras.vela)
-            tell(listener, result.diagnostics)
-            companions[f"{stem}_vela.tflite"], notes["vela"] = result.model, result.as_json()
-        built.append(Built(stem, model, companions, notes))
+        prefix = f"{stem}." if len(planned) > 1 else ""
+        companions = _quant_params(model, prefix)
+        if request.split:
+            companions |= _plans(model, stem, prefix)
+        vela = _vela(model, request.vela, listener) if request.vela else None
+        if vela:
+            companions[f"{stem}_vela.tflite"] = vela.model
+        built.append(Built(stem, model, companions, recordings, vela))
     driver.check_layouts([each.model for each in built], options)
     return built
 
 
-def _check_recordings(model: Model, options: Options, listener: Listener) -> dict[str, Any]:
+def _check_recordings(model: Model, options: Options, listener: Listener) -> dict[str, str]:
     """Compare with what the recorded program itself computed."""
-    notes = {}
+    agreements = {}
     for signature in model.signatures:
         if (samples := signature.program.pipeline.samples) and options.verify == "run":
             from nxpu_cli.capture.samples import check_recording
@@ -130,9 +116,9 @@ def _check_recordings(model: Model, options: Options, listener: Listener) -> dic
                 uses_f16=any(F16 in types for types in scalars),
                 channels_last=options.channels_last,
             )
-            notes["recording"] = str(agreement)
-            listener.show(Diagnostic("info", notes["recording"]))
-    return notes
+            agreements[signature.name] = str(agreement)
+            listener.show(Diagnostic("info", str(agreement)))
+    return agreements
 
 
 def _precision(model: Model, signature: Signature, options: Options) -> Settings:
@@ -148,19 +134,42 @@ def _precision(model: Model, signature: Signature, options: Options) -> Settings
     return replace(settings, calibration=calibration)
 
 
-def _companions(
-    model: Model, stem: str, prefix: str, extras: Extras
-) -> Iterator[tuple[str, bytes]]:
+def _quant_params(model: Model, prefix: str) -> dict[str, bytes]:
     graphs = [signature.graph for signature in model.signatures]
-    if any(tensor.quantization for graph in graphs for tensor in graph.tensors()):
-        from lowering.quantize.params import quant_params_json
+    if not any(tensor.quantization for graph in graphs for tensor in graph.tensors()):
+        return {}
+    from lowering.quantize.params import quant_params_json
 
-        if text := quant_params_json(*graphs):
-            yield f"{prefix}quant_params.json", text.encode()
-    for signature in model.signatures if extras.split else ():
-        from nxpu_cli.running.plans import plan_files
+    text = quant_params_json(*graphs)
+    return {f"{prefix}quant_params.json": text.encode()} if text else {}
 
+
+def _plans(model: Model, stem: str, prefix: str) -> dict[str, bytes]:
+    """With several signatures, each has its own plan, and its name in that of every file."""
+    files: dict[str, bytes] = {}
+    for signature in model.signatures:
         assert signature.placement is not None
-        own = f"{signature.name}." if len(graphs) > 1 else ""
-        parts_stem = f"{stem}.{own}".rstrip(".")
-        yield from plan_files(signature.placement, parts_stem, f"{prefix}{own}plan.json").items()
+        own = [signature.name] if len(model.signatures) > 1 else []
+        plan_name = prefix + ".".join([*own, "plan.json"])
+        files |= plan_files(signature.placement, ".".join([stem, *own]), plan_name)
+    return files
+
+
+def plan_files(
+    placement: Placement, stem: str = DEFAULT_STEM, plan_name: str = "plan.json"
+) -> dict[str, bytes]:
+    """What `--split` writes: the model of each partition and the plan, by file name."""
+    from lowering.devices.plan import split
+
+    contents, graphs = split(placement, stem)
+    models = {name: serialize(graph) for name, graph in graphs.items()}
+    return {**models, plan_name: f"{json.dumps(contents, indent=2)}\n".encode()}
+
+
+def _vela(model: Model, config: str, listener: Listener) -> VelaResult:
+    from nxpu_cli.running.vela import run_vela
+
+    listener.progress("running Vela", 0, 1)
+    result = run_vela(model.data, config)
+    tell(listener, result.diagnostics)
+    return result

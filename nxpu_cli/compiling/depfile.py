@@ -8,17 +8,34 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lowering.launch.pipeline import Pipeline
+from nxpu_cli.compiling.build import Planned
+from nxpu_cli.compiling.flags import Flags
 
 
-def files_read(pipeline: Pipeline) -> Iterator[Path]:
-    yield from filter(None, [pipeline.manifest and Path(pipeline.manifest), pipeline.samples])
+def files_read(planned: Planned, flags: Flags) -> Iterator[Path]:
+    """A folder changes only when files come and go, so those inside it are listed too."""
+    for pipelines in planned.values():
+        for pipeline in pipelines:
+            yield from _pipeline_files(pipeline)
+    yield from map(Path, flags.get("params_files", ()))
+    for names in map(str, flags.get("devices", ())):
+        yield from (Path(name) for name in names.split(",") if name.endswith(".toml"))
+    if isinstance(calibration := flags.get("calibration"), Path):
+        yield from (calibration, *sorted(calibration.glob("*.npy")))
+
+
+def _pipeline_files(pipeline: Pipeline) -> Iterator[Path]:
+    if pipeline.manifest:
+        yield Path(pipeline.manifest)
+    if pipeline.samples:
+        yield from (pipeline.samples, *sorted(pipeline.samples.glob("*/*/*.bin")))
     for kernel in dict.fromkeys(dispatch.kernel for dispatch in pipeline.dispatches):
         yield from map(Path, (kernel.file, *kernel.module.includes))
     yield from (Path(stored.origin) for stored in pipeline.weights.values())
 
 
-def depfile(targets: Iterable[Path], sources: Iterable[Path]) -> bytes:
-    """Only what exists is listed: standard input and a built-in profile are no files."""
+def make_rule(targets: Iterable[Path], sources: Iterable[Path]) -> bytes:
+    """Only what exists is listed: standard input is no file."""
     found = dict.fromkeys(_escaped(source) for source in sources if os.path.exists(source))
     rule = " \\\n  ".join([" ".join(map(_escaped, targets)) + ":", *found])
     # Without a rule of its own, a source that has since been deleted would stop make.

@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from os import PathLike
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.text import decode
-from lowering.launch.arrays import Stored, in_memory, open_arrays
 from lowering.launch.given import Launch, check_launch, entry_pipeline, load_kernel
 from lowering.launch.manifest import Source, pipeline_from, read_manifest
 from lowering.launch.pipeline import Kernel, Pipeline
 from lowering.launch.reading import MAX_TEXT_BYTES, read_text
 from lowering.launch.tables import Table
-from lowering.launch.values import as_values, read_values
 from lowering.link.listener import Listener
 
 STANDARD_INPUT = "<stdin>"
-FilePath = str | PathLike[str]
 
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """A manifest's tables, made in memory. Its paths are relative to `folder`."""
+    """A manifest's tables, made in memory. Its paths are relative to the working directory."""
 
     name: str
-    items: Mapping[str, Any] = field(default_factory=dict)
-    folder: Path = Path()
+    items: Mapping[str, Any]
 
 
 Input = Path | Source | Manifest
@@ -48,35 +44,18 @@ def stem_of(input_: Input) -> str:
     return "stdin" if name == STANDARD_INPUT else re.sub(r"[^\w.+ -]", "_", name) or "output"
 
 
-def open_weights(sources: Iterable[FilePath | Mapping[str, Any]]) -> dict[str, Stored]:
-    weights: dict[str, Stored] = {}
-    for source in sources:
-        if isinstance(source, Mapping):
-            weights |= {name: in_memory(name, array) for name, array in source.items()}
-            continue
-        if not (arrays := open_arrays(Path(source))):
-            raise BadInput(f"{source} holds no arrays", help="name its files NAME.bin or NAME.npy")
-        weights |= arrays
-    return weights
-
-
-def launch_from(
-    *,
-    params: Mapping[str, Any],
-    weights: Iterable[FilePath | Mapping[str, Any]],
-    params_files: Iterable[Path] = (),
-    **others: Any,
-) -> Launch:
-    """`others` are fields of a Launch. A value in `params` wins over one in a file."""
-    values = {name: value for path in params_files for name, value in read_values(path).items()}
-    return Launch(params=values | as_values(params), weights=open_weights(weights), **others)
-
-
 def named_input(path: Path) -> Path | Source:
     """What a word on the command line stands for."""
-    if path != Path("-"):
-        return path
-    return Source(decode(sys.stdin.buffer.read(MAX_TEXT_BYTES), STANDARD_INPUT), STANDARD_INPUT)
+    if path == Path("-"):
+        return Source(decode(sys.stdin.buffer.read(MAX_TEXT_BYTES), STANDARD_INPUT), STANDARD_INPUT)
+    if path.suffix.lower() == ".tflite":
+        raise BadInput(f"{path} is a model, where a .wgsl kernel or a .toml manifest is expected")
+    if re.match(r"[\w.]+=", str(path)) and not os.path.exists(path):
+        raise BadInput(
+            f"there is no file {path}",
+            help=f"each value needs an option of its own, as in `--param {path}`",
+        )
+    return path
 
 
 def read_kernel(input_: Path | Source, launch: Launch) -> Kernel:
@@ -100,7 +79,7 @@ def _read(input_: Input, launch: Launch, listener: Listener) -> Pipeline:
     if is_manifest(input_) and (launch.entries or launch.dispatch):
         raise BadInput("--entry and --dispatch do not apply to a manifest, whose steps give them")
     if isinstance(input_, Manifest):
-        return pipeline_from(Table(input_.items, input_.name), input_.folder, launch)
+        return pipeline_from(Table(input_.items, input_.name), Path(), launch)
     if isinstance(input_, Path) and is_manifest(input_):
         return read_manifest(input_, launch)
     kernel = read_kernel(input_, launch)
@@ -108,14 +87,6 @@ def _read(input_: Input, launch: Launch, listener: Listener) -> Pipeline:
         message = f"entry point '{name}' is left out: {reason.message}"
         listener.show(Diagnostic("warning", message, reason.span, reason.labels, reason.help))
     return entry_pipeline(kernel, launch)
-
-
-def as_signatures(inputs: Sequence[Input], pipelines: list[Pipeline]) -> list[Pipeline]:
-    """Several manifests are the signatures of one model, each named as its file is."""
-    if len(pipelines) == 1:
-        return pipelines
-    names = distinct_stems(inputs)
-    return [replace(pipeline, name=name) for pipeline, name in zip(pipelines, names, strict=True)]
 
 
 def distinct_stems(inputs: Sequence[Input]) -> list[str]:

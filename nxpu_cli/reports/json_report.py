@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grammar.diagnostics import Diagnostic
+from lowering.graph.ir import Tensor
+from lowering.launch.assume.guess import Assumption
+from lowering.misses import Miss
+from lowering.model import Signature
+from lowering.options import Verify
 from lowering.version import VERSION
+from nxpu_cli.compiling.build import Built
 from nxpu_cli.console import as_json
-
-if TYPE_CHECKING:
-    from lowering.graph.ir import Tensor
-    from lowering.misses import Miss
-    from lowering.model import Signature
-    from lowering.options import Verify
-    from nxpu_cli.compiling.build import Built
 
 SCHEMA_VERSION = 1
 
@@ -62,16 +61,14 @@ def _model(built: Built, signature: Signature, verify: Verify) -> dict[str, Any]
         "inputs": _ports(graph.inputs),
         "outputs": _ports(graph.outputs),
         "ops": [op.kind for op in graph.ops],
-        "assumed": {
-            each.name if each.flag != "--dispatch" else f"{each.name}.dispatch".lstrip("."): (
-                each.values[0] if len(each.values) == 1 else list(each.values)
-            )
-            for each in signature.assumptions
-        },
+        "assumed": dict(map(_assumed, signature.assumptions)),
         "promises": [as_json(promise) for promise in promises],
         "verification": verification.as_json() if verification else unchecked,
-        **built.notes,
     }
+    if signature.name in built.recordings:
+        entry["recording"] = built.recordings[signature.name]
+    if built.vela is not None:
+        entry["vela"] = built.vela.as_json()
     if signature.accuracy is not None:
         entry["accuracy"] = signature.accuracy.as_json()
     if signature.placement is not None:
@@ -79,6 +76,13 @@ def _model(built: Built, signature: Signature, verify: Verify) -> dict[str, Any]
 
         entry["placement"] = placement_report(signature.placement)
     return entry
+
+
+def _assumed(assumption: Assumption) -> tuple[str, Any]:
+    name, values = assumption.name, assumption.values
+    if assumption.flag == "--dispatch":
+        name = f"{name}.dispatch" if name else "dispatch"
+    return name, values[0] if len(values) == 1 else list(values)
 
 
 def _ports(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:

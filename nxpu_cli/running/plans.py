@@ -1,10 +1,8 @@
-"""Writes and runs the files of `--split`."""
+"""Runs the files that `--split` wrote."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,24 +11,14 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from lowering.devices.advice import never_checked
-from lowering.devices.placement import Placement
-from lowering.devices.plan import parse_plan, split, unchecked_devices
+from lowering.devices.plan import parse_plan, unchecked_devices
 from lowering.devices.records import json_table
-from lowering.emit import DEFAULT_SIGNATURE, serialize
+from lowering.emit import DEFAULT_SIGNATURE
 from lowering.launch.names import quoted
+from lowering.launch.reading import read_bytes, read_text
 from lowering.verify.interpreter import InterpreterError, Port, Session, Signature
-from nxpu_cli.files import read_bytes, read_text
 
 Arrays = Mapping[str, np.ndarray]
-
-
-def plan_files(
-    placement: Placement, stem: str = "output", plan_name: str = "plan.json"
-) -> dict[str, bytes]:
-    """The model of each partition and the plan, by file name."""
-    plan, graphs = split(placement, stem)
-    models = {name: serialize(graph) for name, graph in graphs.items()}
-    return {**models, plan_name: f"{json.dumps(plan, indent=2)}\n".encode()}
 
 
 class PlanSession:
@@ -50,6 +38,12 @@ class PlanSession:
             for side in (self._plan.inputs, self._plan.outputs)
         )
         self.signatures = {DEFAULT_SIGNATURE: Signature(inputs, outputs)}
+
+    def __enter__(self) -> PlanSession:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """No partition stays loaded, so there is nothing to close."""
 
     def signature(self, key: str | None = None) -> Signature:
         if key not in (None, DEFAULT_SIGNATURE):
@@ -95,8 +89,3 @@ class PlanSession:
                 if replace(ports.setdefault(name, port), signature=port.signature) != port:
                     raise BadInput(f"{self._path}: {step.model} has another type for `{name}`")
         return ports
-
-
-def open_plan(path: Path, **options: Any) -> AbstractContextManager[PlanSession]:
-    """`options` are those of `Session`, and so is the use in a `with` statement."""
-    return nullcontext(PlanSession(path, **options))

@@ -76,7 +76,7 @@ def require_vela(config: str) -> None:
             help="they are like ethos-u55-128, ethos-u65-256 and ethos-u85-256",
         )
     if importlib.util.find_spec("ethosu") is None:
-        raise BadInput("Arm's Vela compiler is not installed", help="pip install 'nxpu[vela]'")
+        raise BadInput("Arm's Vela compiler is not installed", help="pip install ethos-u-vela")
 
 
 def run_vela(model: bytes, config: str, flags: Sequence[str] = ()) -> VelaResult:

@@ -13,7 +13,7 @@ import pytest
 from lowering.verify.interpreter import run
 from nxpu_cli.capture.browser import FLAGS, page_route
 from nxpu_cli.capture.recorders import recorder_script
-from tests.support.capture_cli import nxpu
+from tests.support.command import nxpu
 
 playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support.capture_cli import nxpu
+from tests.support.command import nxpu
 from tests.support.traces import doubling_records, encode
 
 APP = """

@@ -1,12 +1,14 @@
 """Recordings through the whole compiler."""
 
+import json
+
 import numpy as np
 import pytest
 
 from lowering.verify.interpreter import Session
 from nxpu_cli.capture.samples import calibration_samples, relative_errors
 from tests.support import webgpu_apps as apps
-from tests.support.capture_cli import nxpu
+from tests.support.command import nxpu
 from tests.support.webgpu_host import Host
 
 STATELESS = [apps.pool, apps.overwritten_after_copy, apps.cleared, apps.prepared_on_gpu]
@@ -78,6 +80,8 @@ def test_two_routines_become_two_signatures(record, tmp_path):
     for routine, name in enumerate(names, 1):
         nxpu("capture", "-o", tmp_path / name, "--routine", routine, trace)
     manifests = (tmp_path / name / "pipeline.toml" for name in names)
-    assert nxpu("compile", *manifests, "-o", tmp_path).stderr.count("matches the program's") == 2
+    nxpu("compile", *manifests, "-o", tmp_path, "--report", tmp_path / "r.json")
+    prefill, decode = json.loads((tmp_path / "r.json").read_text())["models"]
+    assert "in 3 runs" in prefill["recording"] and "in 2 runs" in decode["recording"]
     with Session(tmp_path / "output.tflite") as model:
         assert sorted(model.signatures) == sorted(names)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.capture_cli import nxpu
+from tests.support.command import nxpu
 from tests.support.webgpu_host import recording
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2"

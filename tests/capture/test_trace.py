@@ -66,7 +66,7 @@ def test_a_bad_record_is_named(record, message):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        pytest.param(encode(doubling_records()[:1]) + b"[" * 10**6, "too deeply", id="deep"),
+        pytest.param(encode(doubling_records()[:1]) + b"[" * 10**6 + b"\n", "not JSON", id="deep"),
         (b"\x89PNG\r\n", "not an nxpu trace"),
         (json.dumps({"format": "nxpu-trace", "version": 2}).encode() + b"\n", "has version 2"),
     ],

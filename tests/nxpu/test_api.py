@@ -2,7 +2,7 @@ import pytest
 
 import nxpu
 from tests.support.command import Model, assert_close, floats
-from tests.support.kernels import MATMUL, SCALE, entry
+from tests.support.kernels import MATMUL, SCALE, entry, kernel
 
 
 def test_the_function_and_the_command_give_the_same_bytes(work, capsys):
@@ -32,6 +32,40 @@ def test_a_refusal_has_its_place():
     assert str(caught.value.diagnostic.span) == "mine.wgsl:2:10"
 
 
-def test_a_wrong_choice_is_refused():
-    with pytest.raises(ValueError, match="verify is 'yes'"):
-        nxpu.compile(nxpu.Source(SCALE), verify="yes")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"verify": "yes"}, "verify is 'yes'"),
+        ({"subgroup_size": 12}, "power of two"),
+        ({"dynamic": {"n": -1}}, "whole numbers from 0"),
+        ({"shapes": {"x": [2.5]}}, "whole numbers from 1"),
+        ({"calibration": {"x": floats(2, 4)}}, "no effect without --precision"),
+    ],
+)
+def test_what_the_command_calls_wrong_usage_is_a_value_error(flags, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        nxpu.compile(nxpu.Source(SCALE), **flags)
+    assert isinstance(caught.value, nxpu.CompileError)
+
+
+def test_an_unknown_keyword_is_a_type_error():
+    with pytest.raises(TypeError, match="'param'"):
+        nxpu.compile(nxpu.Source(SCALE), param={"n": 4})
+
+
+def test_one_item_may_stand_for_a_list(work):
+    work.write("lib/body.wgsl", kernel("y[i] = select(x[i], -x[i], NEGATE);", "", size="4"))
+    result = nxpu.compile(
+        nxpu.Source('#include "body.wgsl"'),
+        include=str(work.folder / "lib"),
+        defines={"NEGATE": True},
+        dispatch=2,
+        entries="main",
+        devices="nnapi",
+    )
+    assert_close(Model(result.model)(x=floats(8))["y"], -floats(8))
+
+
+def test_a_copy_between_ranges_of_two_sizes_is_refused():
+    with pytest.raises(ValueError, match="8 bytes"):
+        nxpu.Pipeline().copy(nxpu.Range("a", size=8), nxpu.Range("b", size=4))

@@ -48,6 +48,14 @@ def test_verify_tells_a_model_from_its_neighbour(work):
     work.nxpu("verify k.wgsl k.wgsl", status=1)
 
 
+def test_verify_asks_for_the_weights_that_were_baked_in(work):
+    work.write("b.bin", X.tobytes())
+    work.compile(ADD, "--param n=6 --weights b.bin")
+    verify = "verify k.wgsl output.tflite --param n=6"
+    assert "reads `b`, which the model does not take" in work.nxpu(verify, status=1).stderr
+    assert "matches" in work.nxpu(f"{verify} --weights b.bin").stderr
+
+
 def test_verify_a_pipeline(work):
     work.write("k.wgsl", ADD)
     work.write("net.toml", MANIFEST)

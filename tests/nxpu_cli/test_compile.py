@@ -135,6 +135,14 @@ def test_other_entry_points_are_models_of_their_own(work, more, flags):
     assert "there are 2 models" in work.compile(with_matmul(more), f"{flags} -o m.tflite", 1).stderr
 
 
+@pytest.mark.parametrize("model", ["main.tflite", "flip.tflite"])
+def test_each_model_of_a_file_is_verified_against_its_own_entry_points(work, model):
+    work.compile(with_matmul(RELU + FLIP), f"{SIZES} --verify none")
+    assert "matches" in work.nxpu(f"verify k.wgsl {model} {SIZES}").stderr
+    work.write("k.wgsl", with_matmul(RELU + FLIP).replace("y[i] = ", "y[i] = 2.0 * "))
+    assert "does not match" in work.nxpu(f"verify k.wgsl {model} {SIZES}", status=1).stderr
+
+
 def test_a_buffer_that_a_later_model_reads_survives_fusion(work):
     work.compile(with_matmul(RELU + FLIP), SIZES)
     assert list(work.model("main.tflite").outputs) == ["c", "y"]
@@ -191,6 +199,15 @@ def test_the_depfile_lists_what_was_read(work):
     assert empty_rules == ["k.wgsl:", "my\\ lib/body.wgsl:", "w/b.bin:"]
 
 
+def test_the_depfile_lists_each_file_of_a_calibration_folder(work):
+    work.write("p.toml", "n = 6\ngain = 2")
+    work.write("samples/notes.txt", "not read")
+    np.save(work.folder / "samples/x.npy", floats(4, 6))
+    work.compile(SCALE, "--params p.toml --precision int8 --calibration samples --depfile k.d")
+    rule = work.read("k.d").decode().replace(" \\\n ", "").splitlines()[0]
+    assert rule == "output.tflite: k.wgsl p.toml samples samples/x.npy"
+
+
 def test_the_report(work):
     work.compile(MATMUL, "--param m=3 --symbolic-dim 2 --report r.json --dry-run")
     assert work.files() == ["k.wgsl", "r.json"]
@@ -204,9 +221,8 @@ def test_the_report(work):
         ("b", [2, 2]),
     ]
     assert model["verification"]["status"] == "passed"
-    assert {"level": "warning", "file": "k.wgsl", "line": 5}.items() <= report["diagnostics"][
-        0
-    ].items()
+    first = report["diagnostics"][0]
+    assert (first["level"], first["file"], first["line"]) == ("warning", "k.wgsl", 5)
 
 
 def test_the_generic_lowering_is_a_warning_a_miss_or_an_error(work):
@@ -261,10 +277,10 @@ def test_int8_for_a_device_in_parts(work):
         p["name"]: p for p in json.loads(work.read("quant_params.json"))["quantization_params"]
     }
     np.save(work.folder / "a.npy", A)
-    work.nxpu("run plan.json a.npy -o c.npy")
-    result = (np.load(work.folder / "c.npy") - float(scales["c"]["zero_point"])) * scales["c"][
-        "scale"
-    ]
+    said = work.nxpu("run plan.json a.npy -o c.npy").stderr
+    scale, zero_point = scales["c"]["scale"], scales["c"]["zero_point"]
+    assert f"int8[3, 4] (scale {scale:.6g}, zero point {zero_point})" in said
+    result = (np.load(work.folder / "c.npy") - float(zero_point)) * scale
     np.testing.assert_allclose(result, A @ B, atol=0.15)
 
 
@@ -273,6 +289,11 @@ def test_int8_for_a_device_in_parts(work):
     [
         ("--param n", 2, "expected NAME=VALUE"),
         ("--param n=six", 2, "`six` is not a number"),
+        ("--param n=4,m=5", 2, "repeat the option for each"),
+        ("--param n=4 m=5", 1, "as in `--param m=5`"),
+        ("old.tflite", 1, "old.tflite is a model"),
+        ("--dispatch 1,1,1,1", 2, "at most 3 numbers"),
+        ("--dynamic n=0.5", 2, "whole numbers from 0"),
         ("--dispatch 0", 2, "whole numbers from 1"),
         ("--shape y=2,x", 2, "`x` is not a number"),
         ("--target onnx", 2, "'onnx' is not one of"),

@@ -7,7 +7,8 @@ from click.testing import CliRunner
 from grammar.diagnostics import Diagnostic, Span
 from nxpu_cli.compiling import build
 from nxpu_cli.console import as_github, as_json, as_text
-from nxpu_cli.main import cli
+from nxpu_cli.main import COMMANDS, cli
+from tests.support.command import nxpu
 
 RACE = Diagnostic(
     "error",
@@ -65,6 +66,18 @@ def test_whatever_stops_a_command_is_a_message(monkeypatch, error, said):
     assert (result.exit_code, result.stderr.startswith(said)) == (1, True)
     assert "Traceback" not in result.stderr
     assert "Traceback" in CliRunner().invoke(cli, ["compile", "k.wgsl", "-vv"]).stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_takes_the_flag_that_a_bug_report_asks_for(name):
+    assert "-v, --verbose" in nxpu(name, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("word", "advice"), [("compil", "`compile`?"), ("k.wgsl", "`nxpu compile k.wgsl`?")]
+)
+def test_a_word_that_is_no_command(word, advice):
+    assert f"did you mean {advice}" in nxpu(word, status=2).stderr
 
 
 def test_the_shell_completes_flags():

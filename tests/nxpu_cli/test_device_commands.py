@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 from lowering.devices import drift
 from lowering.devices.placement import place
@@ -12,7 +11,7 @@ from lowering.devices.profile_file import load_profile
 from lowering.devices.report import placement_report
 from lowering.emit import serialize
 from lowering.graph.ir import Graph, Op, Tensor
-from nxpu_cli.main import cli
+from tests.support.command import nxpu
 from tests.support.devices import chain, grid, profile_file, targets, zigzag
 from tests.support.graphs import Sketch
 
@@ -20,10 +19,6 @@ from tests.support.graphs import Sketch
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def nxpu(*arguments):
-    return CliRunner().invoke(cli, list(map(str, arguments)))
 
 
 def saved(folder, graph, **options):
@@ -46,20 +41,19 @@ def test_devices_shows_the_rules_of_one_level_with_their_sources():
 def test_check_fails_on_drift_and_on_a_profile_with_no_tool(tmp_path, monkeypatch):
     few = [probe for probe in probes() if probe.label in ("SIN float32", "SIN int32")]
     monkeypatch.setattr(drift, "probes", lambda: few)
-    assert nxpu("devices", "--check", "cpu").exit_code == 0
+    nxpu("devices", "--check", "cpu")
     boastful = profile_file(tmp_path, "toy", ["SIN"], "cpu", rest="[check]\ntool = 'interpreter'")
-    result = nxpu("devices", "--check", boastful)
-    assert result.exit_code == 1
+    result = nxpu("devices", "--check", boastful, status=1)
     assert "SIN int32: the profile says it takes it; it fails the model" in result.stdout
-    assert "nothing here can check" in nxpu("devices", "--check", "gpu").stderr
+    assert "nothing here can check" in nxpu("devices", "--check", "gpu", status=1).stderr
 
 
 def test_measure_writes_a_host_whose_rate_sets_the_cost_of_transfers():
-    assert nxpu("devices", "--measure").exit_code == 0
+    nxpu("devices", "--measure")
     rate = load_profile("host.toml").costs.bytes_per_us
     (transfer,) = place(chain("TANH", "CEIL"), targets("gpu,host.toml")).transfers
     assert transfer.estimated_us == pytest.approx(200 + 60 / 1000 + 60 / rate)
-    assert nxpu("devices", "--measure", "--check").exit_code == 2
+    nxpu("devices", "--measure", "--check", status=2)
 
 
 def test_inspect_shows_metadata_quantization_and_placement(tmp_path):
@@ -104,8 +98,7 @@ def test_inspect_lists_a_custom_op_and_fails_only_when_asked_to_place_it(tmp_pat
     x, y = Tensor((2,), "float32"), Tensor((2,), "float32")
     op = Op("CUSTOM", (x,), (y,), {"custom_code": "Flex\x1b[2J"}, foreign={"version": 1})
     model = saved(tmp_path, Graph({"x": x}, {"y": y}, (op,)))
-    plain, placed = nxpu("inspect", model), nxpu("inspect", model, "--device", "gpu")
-    assert (plain.exit_code, placed.exit_code) == (0, 1)
+    plain, placed = nxpu("inspect", model), nxpu("inspect", model, "--device", "gpu", status=1)
     assert "custom_code=Flex?[2J" in plain.stdout
     assert "nowhere" in placed.stdout and "no device takes 1 op" in placed.stderr
 
@@ -118,8 +111,8 @@ def test_inspect_refuses_what_is_not_a_whole_model(tmp_path):
         (serialize(replace(graph, ops=graph.ops[::-1])), "before it is computed"),
     ]:
         (tmp_path / "m.tflite").write_bytes(data)
-        result = nxpu("inspect", "m.tflite")
-        assert (result.exit_code, result.stdout) == (1, "")
+        result = nxpu("inspect", "m.tflite", status=1)
+        assert result.stdout == ""
         assert "m.tflite" in result.stderr and said in result.stderr
 
 
@@ -165,6 +158,6 @@ def test_misses_adds_up_reports_and_makes_up_no_key(tmp_path):
 )
 def test_a_malformed_report_is_an_error_that_names_it(tmp_path, text, said):
     (tmp_path / "r.json").write_text(text)
-    result = nxpu("misses", "r.json")
-    assert (result.exit_code, result.stdout) == (1, "")
+    result = nxpu("misses", "r.json", status=1)
+    assert result.stdout == ""
     assert "r.json" in result.stderr and said in result.stderr

@@ -7,7 +7,7 @@ import pytest
 
 from nxpu_cli.capture.browser import FLAGS
 from tests.support.command import floats
-from tests.support.kernels import CONV, MATMUL, SCALE, entry, kernel
+from tests.support.kernels import CONV, MATMUL, entry, kernel
 
 TWO_LINES = kernel("if (i >= p.n) { return; }\n  let a = exp(x[i]);\n  y[i] = sin(a);")
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- $data ${x} \u00e9\U0001f600'
@@ -77,9 +77,8 @@ def test_devices_declines_transfers_and_assumed_values(work, report):
 
 def test_each_quantized_op_shows_its_own_error(work, report):
     np.savez(work.folder / "s.npz", x=floats(8, 90))
-    flags = "--param n=90 --precision int8 --calibration s.npz --report"
-    assert "dB after" not in work.compile(TWO_LINES, f"{flags} r.html").stderr
-    work.compile(TWO_LINES, f"{flags} r.json -v")
+    flags = "--param n=90 --precision int8 --calibration s.npz --report r.html --report r.json"
+    assert "dB after" not in work.compile(TWO_LINES, flags).stderr
     measured = json.loads(work.read("r.json"))["models"][0]["accuracy"]["ops"]
     page = report()
     assert len(measured) == 2
@@ -125,7 +124,3 @@ def test_the_same_compile_gives_the_same_page(work):
         work.compile(MATMUL, f"--symbolic-dim 3 --device nnapi --report {name}")
     assert work.read("a.html").startswith(b"<!doctype html>")
     assert work.read("a.html") == work.read("b.HTML")
-
-
-def test_another_suffix_is_refused(work):
-    assert ".json or .html" in work.compile(SCALE, "--report r.txt", status=2).stderr

@@ -8,7 +8,8 @@ from lowering.devices.placement import place
 from lowering.emit import serialize
 from lowering.graph.ir import Graph
 from lowering.verify import interpreter
-from nxpu_cli.running.plans import open_plan, plan_files
+from nxpu_cli.compiling.build import plan_files
+from nxpu_cli.running.plans import PlanSession
 from tests.support.devices import grid, targets, zigzag
 from tests.support.graphs import Sketch
 
@@ -24,7 +25,7 @@ def contents(outputs):
 
 
 def assert_same_as_unsplit(path, graph, feeds, **options):
-    with open_plan(path, **options) as plan:
+    with PlanSession(path, **options) as plan:
         assert contents(plan.run(feeds)) == contents(
             interpreter.run(serialize(graph), feeds, **options)
         )
@@ -89,14 +90,14 @@ def test_weights_may_be_dequantized_in_a_partition_of_their_own(tmp_path):
     graph = s.done(s.FULLY_CONNECTED(s.x(2, 5), weights, np.zeros(3, np.float32)))
     path = write_plan(tmp_path, graph, "nnapi")
     assert_same_as_unsplit(path, graph, s.feeds, xnnpack=False)
-    with open_plan(path) as plan:
+    with PlanSession(path) as plan:
         expected = s.feeds["x0"] @ (codes * scales[:, None]).T
         np.testing.assert_allclose(plan.run(s.feeds)["y0"], expected, rtol=1e-5)
 
 
 def test_a_plan_has_the_signature_of_the_whole_and_names_unchecked_profiles(tmp_path):
     graph, feeds = zigzag()
-    with open_plan(write_plan(tmp_path, graph)) as plan:
+    with PlanSession(write_plan(tmp_path, graph)) as plan:
         assert plan.signatures == interpreter.load(serialize(graph))
         assert [note.message.split("`")[1] for note in plan.diagnostics] == ["mediatek", "gpu"]
         assert np.shape(plan.time(feeds, 3)) == (3,)
@@ -123,7 +124,7 @@ def test_a_malformed_plan_is_an_error(tmp_path, change, said):
     path = write_plan(tmp_path, zigzag()[0])
     edit(path, change)
     with pytest.raises(CompileError, match=said):
-        open_plan(path)
+        PlanSession(path)
 
 
 def test_a_partition_from_a_build_of_another_size_is_an_error(tmp_path):
@@ -135,4 +136,4 @@ def test_a_partition_from_a_build_of_another_size_is_an_error(tmp_path):
     for name, data in (files(3) | stale).items():
         (tmp_path / name).write_bytes(data)
     with pytest.raises(CompileError, match="another type"):
-        open_plan(tmp_path / "plan.json")
+        PlanSession(tmp_path / "plan.json")

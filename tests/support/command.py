@@ -10,6 +10,14 @@ from click.testing import CliRunner
 from nxpu_cli.main import cli
 
 
+def nxpu(*words, status=0, stdin=None):
+    """The command must end with `status`, and not by an exception that nothing expected."""
+    result = CliRunner().invoke(cli, list(map(str, words)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    assert "bug: unexpected" not in result.output
+    return result
+
+
 class Workspace:
     """A folder to run commands in."""
 
@@ -32,10 +40,7 @@ class Workspace:
     def nxpu(self, words, status=0, stdin=None):
         words = words.split() if isinstance(words, str) else words
         with contextlib.chdir(self.folder):
-            result = CliRunner().invoke(cli, words, input=stdin, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        assert "bug: unexpected" not in result.output
-        return result
+            return nxpu(*words, status=status, stdin=stdin)
 
     def compile(self, source, flags="", status=0):
         self.write("k.wgsl", source)
