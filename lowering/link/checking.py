@@ -61,8 +61,7 @@ def verify_program(
 def _shader(step: Lowered, options: Options) -> Shader | None:
     if options.reference != "wgpu":
         return None
-    overrides = {override.name: value for override, value in step.lifted.overrides.items()}
-    return Shader(step.dispatch.kernel.module.text, overrides)
+    return Shader(step.dispatch.kernel.module.text, step.lifted.overrides)
 
 
 def _commands(program: Program, options: Options) -> Iterator[commands.Command]:

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from grammar.diagnostics import BadInput
-from grammar.ir import Variable
+from grammar.frontend import load
+from grammar.ir import Override, Variable
 from grammar.types import round_up, size_of
 from lowering.launch.step import Step
 from lowering.verify.executor.run import Data, parameter_bytes
@@ -25,10 +26,10 @@ FEATURES = ("shader-f16", "subgroup")
 
 @dataclass(frozen=True, slots=True)
 class Shader:
-    """Plain WGSL, and the values of its overrides by name or id."""
+    """Plain WGSL, and the values of its overrides."""
 
     text: str
-    overrides: Mapping[str, bool | int | float] = field(default_factory=dict)
+    overrides: Mapping[Override, bool | int | float] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -51,7 +52,7 @@ def device() -> Any:
         import wgpu
     except ImportError:
         raise BadInput(
-            "--reference wgpu needs the `wgpu` package", help="pip install 'nxpu[wgpu]'"
+            "--reference wgpu needs the `wgpu` package", help="pip install wgpu"
         ) from None
     with _quiet():
         adapters = wgpu.gpu.enumerate_adapters_sync()
@@ -69,8 +70,6 @@ def device() -> Any:
 @cache
 def subgroup_size() -> int:
     """The size that the device's subgroups really have."""
-    from grammar.frontend import load
-
     text = """@group(0) @binding(0) var<storage, read_write> found: u32;
         @compute @workgroup_size(64) fn main(@builtin(subgroup_size) size: u32) { found = size; }"""
     step = Step(load(text, "subgroup_size.wgsl").entry_points[0], (1, 1, 1))
@@ -124,8 +123,11 @@ def _dispatch(gpu: Any, shader: Shader, step: Step, buffers: Mapping[Variable, A
         groups.append(gpu.create_bind_group(layout=layouts[-1], entries=entries))
     # wgpu has the subgroup operations, but not yet the directive.
     module = gpu.create_shader_module(code=re.sub(r"\benable\s+subgroups\s*;", "", shader.text))
-    ids = {each.name: str(each.id) for each in step.entry.overrides if each.id is not None}
-    constants = {ids.get(name, name): float(value) for name, value in shader.overrides.items()}
+    # WebGPU knows an override that has an `@id` by that alone.
+    constants = {
+        override.name if override.id is None else str(override.id): float(value)
+        for override, value in shader.overrides.items()
+    }
     pipeline = gpu.create_compute_pipeline(
         layout=gpu.create_pipeline_layout(bind_group_layouts=layouts),
         compute={"module": module, "entry_point": step.entry.name, "constants": constants},

@@ -14,7 +14,7 @@ import numpy as np
 from lowering.verify.channel import Arrays, receive, send
 
 DEFAULT_SIGNATURE = "serving_default"
-PACKAGES = {"litert": "ai-edge-litert", "tensorflow": "'nxpu[tensorflow]'"}
+PACKAGES = {"litert": "ai-edge-litert", "tensorflow": "tensorflow"}
 
 
 class _MainSubgraph:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from grammar.diagnostics import BadInput, UndefinedResult
+from grammar.frontend import load
 from lowering.emit import serialize
 from lowering.graph.builder import Builder
 from lowering.verify.check import Mismatch, Options, verify_step
@@ -283,14 +284,19 @@ def test_a_result_must_not_depend_on_an_unsaid_subgroup_size():
     assert "--subgroup-size" in caught.value.diagnostic.help
 
 
-def test_wgpu_as_the_reference():
+@pytest.mark.parametrize("attribute", ["", "@id(7)"])
+def test_wgpu_as_the_reference(attribute):
     require_wgpu()
-    text = wgsl("if (i < n) { y[i] = exp(x[i]) * gain; }", more=UNIFORM + "override gain = 2.0;")
-    step, shader = step_of(text, (900,), params={"n": 7000}), Shader(text, {"gain": 2.0})
+    text = wgsl(
+        "if (i < n) { y[i] = exp(x[i]) * gain; }",
+        more=f"{UNIFORM} {attribute} override gain = 2.0;",
+    )
+    (gain,) = load(text, "k.wgsl").overrides
+    step, shader = step_of(text, (900,), params={"n": 7000}), Shader(text, {gain: 2.0})
     right = model(lambda op, x: op("MUL", op("EXP", x), F(2)), x=(7000,))
     verification = passes(step, right, shader=shader)
     assert (verification.reference, verification.workgroups_run) == ("wgpu", 900)
-    fails(step, right, "the kernel on wgpu", shader=Shader(text, {"gain": 2.01}))
+    fails(step, right, "the kernel on wgpu", shader=Shader(text, {gain: 2.01}))
 
 
 def test_weights_that_are_indices_must_be_in_range():
