@@ -21,7 +21,7 @@ from lowering.version import VERSION
 if TYPE_CHECKING:
     from lowering.devices.placement import Placement
     from lowering.quantize.accuracy import Accuracy
-    from lowering.verify.check import Verification
+    from lowering.verify.results import Verification
 
 METADATA_KEY = "nxpu"
 METADATA_VERSION = 1

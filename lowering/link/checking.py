@@ -13,7 +13,7 @@ from lowering.launch.pipeline import Clear, Copy, Dispatch, subject_of, within
 from lowering.link.listener import Listener
 from lowering.link.program import Lowered, Program
 from lowering.options import Options
-from lowering.verify import check, commands
+from lowering.verify import check, commands, results
 from lowering.verify.gpu import Shader
 
 
@@ -25,10 +25,10 @@ def verify_program(
     given: Mapping[str, np.ndarray] | None = None,
     resized: Mapping[str, Shape] | None = None,
     seed: int = 0,
-) -> check.Verification:
+) -> results.Verification:
     """`given` inputs replace random ones. With `resized`, the model runs at those input shapes."""
     pipeline = program.pipeline
-    settings = check.Options(
+    settings = results.Options(
         runtime=options.runtime,
         signature=pipeline.name,
         channels_last=frozenset(options.channels_last),

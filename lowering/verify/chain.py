@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from grammar.ir import Variable
-from grammar.types import Scalar, size_of
+from grammar.types import Scalar, round_up, size_of
+from lowering.graph.arrays import byte_size
 from lowering.graph.evaluate import evaluate
-from lowering.verify.commands import Clear, Command, Copy, Dispatch, Range, byte_size
+from lowering.launch.pipeline import Binding, Clear, Copy
+from lowering.verify.commands import Command, Dispatch
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.run import Kernel
 from lowering.verify.inputs import cells_of
@@ -23,12 +25,12 @@ class Bytes:
     def __init__(self, contents: Mapping[str, np.ndarray]) -> None:
         self._contents, self._own = dict(contents), set[str]()
 
-    def read(self, place: Range, size: int | None = None) -> np.ndarray:
+    def read(self, place: Binding, size: int | None = None) -> np.ndarray:
         """By default, as much of the range as exists."""
         contents = self._contents.get(place.buffer, NO_BYTES)[place.offset :][: place.size]
         return contents if size is None else fitted(contents, size)
 
-    def write(self, place: Range, contents: np.ndarray) -> None:
+    def write(self, place: Binding, contents: np.ndarray) -> None:
         name, end = place.buffer, place.offset + len(contents)
         before = self._contents.get(name, NO_BYTES)
         if name not in self._own or end > len(before):
@@ -77,7 +79,7 @@ class Chain:
         fields, feeds = dispatch.fields, {}
         for name, port in dispatch.graph.inputs.items():
             if name in fields:
-                contents = self.buffers.read(Range(name))
+                contents = self.buffers.read(Binding(name))
             else:
                 contents = self.buffers.read(dispatch.binding(name), byte_size(port))
                 contents = self._disturbed(dispatch, _variable(dispatch, name), contents)
@@ -100,7 +102,7 @@ class Chain:
     ) -> np.ndarray:
         if not self._jitter:
             return contents
-        moved = fitted(contents, len(contents) + -len(contents) % 4).copy()
+        moved = fitted(contents, round_up(len(contents), 4)).copy()
         for scalar in self._floats(dispatch, variable):
             view, cells = moved.view(STORED[scalar]), cells_of(variable.type, scalar, len(contents))
             values = view[cells].astype(np.float64)
@@ -119,10 +121,9 @@ def _variable(dispatch: Dispatch, name: str) -> Variable:
 
 
 def _widths(variable: Variable, floats: list[Scalar], size: int) -> np.ndarray:
-    widths = np.zeros(size + -size % 4, np.uint8)
+    """For each of `size` bytes, the size of the float that it is part of, or 0."""
+    widths = np.zeros(round_up(size, 4), np.uint8)
     for scalar in floats:
         width = size_of(scalar)
-        widths.view(f"u{width}")[cells_of(variable.type, scalar, size)] = int.from_bytes(
-            [width] * width
-        )
+        widths.reshape(-1, width)[cells_of(variable.type, scalar, size)] = width
     return widths[:size]

@@ -22,8 +22,6 @@ from lowering.verify.results import Ledger, Mismatch, Options, Verification, sum
 from lowering.verify.sampling import affordable, sample
 from lowering.verify.trial import Trial
 
-__all__ = ["Mismatch", "Options", "Verification", "diagnose", "verify_step"]
-
 UNSIZED_BYTES = 4 * 4099
 """What is drawn for a buffer of unknown size. It repeats as far as the kernel reads."""
 FURTHER_STEPS = 6e5

@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from lowering.graph.ir import Graph, Tensor
-from lowering.launch.pipeline import Binding as Range
-from lowering.launch.pipeline import Clear, Copy
+from lowering.graph.ir import Graph
+from lowering.launch.pipeline import Binding, Clear, Copy
 from lowering.launch.step import Parameter, Step
 from lowering.verify.gpu import Shader
-
-__all__ = ["Clear", "Command", "Copy", "Dispatch", "Range", "byte_size"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,7 +18,7 @@ class Dispatch:
     step: Step
     graph: Graph
     label: str
-    bindings: Mapping[str, Range] = field(default_factory=dict)
+    bindings: Mapping[str, Binding] = field(default_factory=dict)
     shader: Shader | None = None
 
     @property
@@ -32,12 +27,8 @@ class Dispatch:
         open_ = (each for each in self.step.parameters if each.values is None)
         return {each.name: each for each in open_ if each.name in self.graph.inputs}
 
-    def binding(self, variable: str) -> Range:
-        return self.bindings.get(variable) or Range(variable)
+    def binding(self, variable: str) -> Binding:
+        return self.bindings.get(variable) or Binding(variable)
 
 
 Command = Dispatch | Copy | Clear
-
-
-def byte_size(tensor: Tensor) -> int:
-    return tensor.size * np.dtype(tensor.dtype).itemsize

@@ -32,10 +32,8 @@ def gpu_parts(
         )
     buffers = dict(data.buffers)
     for written in outcome.written:
-        name, end = (
-            written.buffer,
-            (int(written.cells.max(initial=-1)) + 1) * written.values.itemsize,
-        )
+        name = written.buffer
+        end = (int(written.cells.max(initial=-1)) + 1) * written.values.itemsize
         before = buffers.get(name, NO_BYTES)
         buffers[name] = fitted(before, max(end, len(before), len(outputs.get(name, NO_BYTES))))
     results = gpu.run_on_gpu(shader, kernel.step, replace(data, buffers=buffers))

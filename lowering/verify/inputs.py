@@ -15,6 +15,7 @@ from grammar.types import (
     Scalar,
     Struct,
     Type,
+    round_up,
     scalar_types,
     scalars_of,
     size_of,
@@ -88,7 +89,7 @@ class Drawing:
         self.flow, self.domain, self.style, self.rng = flow, domain, style, rng
 
     def buffer(self, variable: Variable, size: int) -> np.ndarray:
-        contents = np.zeros(-(-size // 4) * 4, np.uint8)
+        contents = np.zeros(round_up(size, 4), np.uint8)
         for scalar in scalar_types(variable.type):
             view, cells = contents.view(STORED[scalar]), cells_of(variable.type, scalar, size)
             count = cells.stop if isinstance(cells, slice) else len(cells)
@@ -135,6 +136,7 @@ class Drawing:
     def _packed(self, roles: set[Role], count: int) -> np.ndarray:
         """Random bits, but for those that keep any float among them finite and near 1."""
         words = self.rng.integers(0, 1 << 32, count)
+        # The masks fix the top bits of the exponent in both halves of a word.
         if Role.FLOAT_BITS in roles:
             return words & 0x81FF81FF | 0x3E003E00
         return words & 0xBFFFBFFF | 0x20002000 if Role.HALVES in roles else words

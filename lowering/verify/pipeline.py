@@ -16,9 +16,11 @@ import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic, UndefinedResult
 from grammar.types import Scalar, round_up
+from lowering.graph.arrays import byte_size
 from lowering.graph.operation import InvalidGraph
+from lowering.launch.pipeline import Binding
 from lowering.verify.chain import Bytes, Chain
-from lowering.verify.commands import Command, Dispatch, Range, byte_size
+from lowering.verify.commands import Command, Dispatch
 from lowering.verify.executor.run import Data, Kernel
 from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Drawing, Style
 from lowering.verify.interpreter import InterpreterError, Model, Session
@@ -106,9 +108,8 @@ class _PipelineCheck:
         """The type of each buffer that is only ever bound as one."""
         found: dict[str, set[Scalar]] = {}
         for dispatch, kernel in self.kernels.items():
-            for name, scalar in single_scalars(
-                kernel.flow.buffers, dispatch.fields.values()
-            ).items():
+            own = single_scalars(kernel.flow.buffers, dispatch.fields.values())
+            for name, scalar in own.items():
                 found.setdefault(dispatch.binding(name).buffer, set()).add(scalar)
         return {name: scalars.pop() for name, scalars in found.items() if len(scalars) == 1}
 
@@ -170,7 +171,7 @@ class _PipelineCheck:
         drawing = Drawing(kernel.flow, Domain(), Style.PLAIN, np.random.default_rng(self.seed))
         fields = drawing.parameters(kernel.step.parameters, MIDDLE)
         for name in fields.keys() & dispatch.graph.inputs.keys():
-            fields[name] = buffers.read(Range(name), fields[name].nbytes).view(fields[name].dtype)
+            fields[name] = buffers.read(Binding(name), fields[name].nbytes).view(fields[name].dtype)
         data = Data(contents, fields)
         trial = Trial.run(kernel, data, sample(kernel, self.seed))
         self.steps += trial.outcome.steps
@@ -216,11 +217,13 @@ class _PipelineCheck:
         self, contents: Mapping[str, np.ndarray], chain: Chain, outputs: Mapping[str, np.ndarray]
     ) -> Tally:
         def left_by(run: Chain, name: str, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
-            return run.buffers.read(Range(name), round_up(len(outputs[name]), 4)).view(dtype)[cells]
+            return run.buffers.read(Binding(name), round_up(len(outputs[name]), 4)).view(dtype)[
+                cells
+            ]
 
         parts = []
         for name, output in outputs.items():
-            widths = chain.widths.read(Range(name), len(output))
+            widths = chain.widths.read(Binding(name), len(output))
             for width, dtype in _BY_WIDTH.items():
                 cells = (widths[:: dtype.itemsize] == width).nonzero()[0]
                 got = fitted(output, round_up(len(output), 4)).view(dtype)[cells]

@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from grammar.ir import Variable
+from lowering.graph.arrays import byte_size
+from lowering.launch.pipeline import Binding, Copy
 from lowering.verify.chain import Bytes
-from lowering.verify.commands import Command, Copy, Dispatch, Range, byte_size
+from lowering.verify.commands import Command, Dispatch
 from lowering.verify.domain import STEERING, Setting, find_domain
 from lowering.verify.executor.flow import Role
 from lowering.verify.executor.run import Data, Kernel
@@ -25,7 +27,7 @@ class _Reader:
 
     kernel: Kernel
     variable: Variable
-    place: Range
+    place: Binding
 
     @property
     def roles(self) -> set[Role]:
@@ -35,12 +37,15 @@ class _Reader:
         }
 
     def freedom(self, domain: Domain) -> tuple[float, bool]:
+        """Sorts the reader that asks most of its bytes first."""
         ranges = domain.ranges.items()
         spans = (high - low for (name, _), (low, high) in ranges if name == self.variable.name)
         return min(spans, default=math.inf), not self.roles
 
 
 class PipelineInputs:
+    """Finds the kernels that read each input, through copies too, and draws for them."""
+
     def __init__(
         self,
         commands: Sequence[Command],
@@ -50,14 +55,14 @@ class PipelineInputs:
     ) -> None:
         self._kernels, self._weights, self._ports = kernels, Bytes(constants), ports
         self._given = ports.given()
-        origins = {name: Range(name) for name in ports.inputs if name not in self._given}
+        origins = {name: Binding(name) for name in ports.inputs if name not in self._given}
         self.is_random = bool(origins)
         domains: dict[_Reader, Domain] = {}
         searched: dict[Hashable, Domain] = {}
         for command in commands:
             if isinstance(command, Copy) and (origin := origins.get(command.source.buffer)):
                 shift = origin.offset + command.source.offset - command.target.offset
-                origins.setdefault(command.target.buffer, Range(origin.buffer, shift))
+                origins.setdefault(command.target.buffer, Binding(origin.buffer, shift))
             elif isinstance(command, Dispatch):
                 for reader in self._readers_in(command, origins):
                     is_limited = reader.roles & {*STEERING, Role.RESTRICTED}
@@ -67,7 +72,7 @@ class PipelineInputs:
         # Where several steps read the same bytes, the narrowest domain is drawn last, and wins.
         self._readers = sorted(domains.items(), key=lambda item: item[0].freedom(item[1]))[::-1]
 
-    def _readers_in(self, dispatch: Dispatch, origins: Mapping[str, Range]) -> Iterator[_Reader]:
+    def _readers_in(self, dispatch: Dispatch, origins: Mapping[str, Binding]) -> Iterator[_Reader]:
         kernel, inputs = self._kernels[dispatch], dispatch.graph.inputs
         for variable in kernel.flow.buffers:
             binding = dispatch.binding(variable.name)
@@ -77,7 +82,7 @@ class PipelineInputs:
                     byte_size(inputs[variable.name]), self._ports.size(origin.buffer) - offset
                 )
                 if offset >= 0 and size > 0:
-                    yield _Reader(kernel, variable, Range(origin.buffer, offset, size))
+                    yield _Reader(kernel, variable, Binding(origin.buffer, offset, size))
 
     def _domain(self, dispatch: Dispatch) -> Domain:
         kernel, inputs = self._kernels[dispatch], dispatch.graph.inputs
@@ -91,14 +96,14 @@ class PipelineInputs:
         rng, drawn, ports = np.random.default_rng(seed), Bytes({}), self._ports
         covered = {reader.place for reader, _ in self._readers}
         for name, port in ports.inputs.items():
-            if Range(name, 0, ports.size(name)) not in covered:
+            if Binding(name, 0, ports.size(name)) not in covered:
                 values = rng.uniform(0, 4, port.shape).astype(ports.stored(name))
-                drawn.write(Range(name), raw(values))
+                drawn.write(Binding(name), raw(values))
         for reader, domain in self._readers:
             scaled = replace(domain, scale=min(scale, domain.scale))
             drawing = Drawing(reader.kernel.flow, scaled, style, rng)
             drawn.write(reader.place, drawing.buffer(reader.variable, reader.place.size or 0))
-        contents = {name: drawn.read(Range(name)) for name in ports.inputs}
+        contents = {name: drawn.read(Binding(name)) for name in ports.inputs}
         for dispatch, kernel in self._kernels.items():
             drawing = Drawing(kernel.flow, Domain(), style, rng)
             fields = drawing.parameters(dispatch.fields.values(), reach)

@@ -57,7 +57,7 @@ def command(
     from lowering.emit import read
     from lowering.link.checking import verify_program
     from lowering.model import recorded_entries
-    from lowering.verify.check import Mismatch
+    from lowering.verify.results import Mismatch
     from nxpu_cli.compiling.inputs import named_input, read_pipeline, stem_of
     from nxpu_cli.compiling.request import request_from
     from nxpu_cli.running.feeds import open_feeds, typed

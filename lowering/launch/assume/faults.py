@@ -10,7 +10,7 @@ from itertools import chain
 from operator import or_
 
 from grammar.ir import Variable
-from grammar.types import U32, runtime_array
+from grammar.types import U32, round_up, runtime_array
 from lowering.launch.assume.linear import Forms, Linear, linear
 from lowering.launch.assume.ranges import Region, Regions, atoms_in
 from lowering.launch.assume.terms import Access, Term, Trace, Unknown
@@ -151,7 +151,7 @@ class Trial:
             if access.buffer.name == buffer:
                 row = max((abs(c) for atom, c in address.parts if atom.op == "load"), default=1)
                 end = _finite(region.range(address)[1]) + access.width
-                reach = max(reach, -(-end // row) * row)
+                reach = max(reach, round_up(end, row))
         return reach
 
 

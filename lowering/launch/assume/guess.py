@@ -122,12 +122,15 @@ class Analysis:
         divisors = subtracted = 0
         for term, _ in self.trace.arithmetic:
             if not term.varies and not term.scalar.is_float:
-                divisors |= term.operands[1].sources * (term.op == "/")
-                subtracted |= term.operands[1].sources * (term.op == "-")
+                if term.op == "/":
+                    divisors |= term.operands[1].sources
+                elif term.op == "-":
+                    subtracted |= term.operands[1].sources
         bits, roles = self.trace.bits, self.choice.roles
         extents = [
             u for u in roles if roles[u] is Role.EXTENT and not isinstance(u.owner, Override)
         ]
+        # What is subtracted from another size gets a smaller one.
         extents.sort(key=lambda unknown: not bits[unknown] & subtracted)
         sizes = count(FIRST_PROBE, PROBE_SPACING)
         return {u: PROBED_DIVISOR if bits[u] & divisors else next(sizes) for u in extents}

@@ -85,7 +85,7 @@ class Operators:
             case "!=":
                 return self.unary("!", self.binary("==", left, right))
             case "&" | "|" if left.scalar == BOOL:
-                op *= 2
+                op = "&&" if op == "&" else "||"
         return self.trace.term(op, BOOL if op in ("<", "==") else left.scalar, left, right)
 
     def convert(self, operand: Term, scalar: Scalar) -> Term:
@@ -102,8 +102,10 @@ class Operators:
         return self.trace.term("select", then.scalar, otherwise, then, condition)
 
     def pick(self, index: Term, choices: Sequence[Value]) -> Value:
-        if index.op == "const" or len(choices) == 1:
-            return choices[min(max(index.value if len(choices) > 1 else 0, 0), len(choices) - 1)]
+        if len(choices) == 1:
+            return choices[0]
+        if index.op == "const":
+            return choices[min(max(index.value, 0), len(choices) - 1)]
         return lanewise(lambda *t: self.trace.term("pick", t[0].scalar, index, *t), *choices)
 
     def builtin(self, name: str, type_: Type | None, arguments: Sequence[Value]) -> Value:

@@ -43,6 +43,7 @@ class Region:
         return Region(self.forms, dict(self.limits), self.bounding | bounding, self.failures)
 
     def given(self, condition: Term, truth: bool = True, depth: int = 0) -> Region:
+        """This region, where `condition` is also `truth`."""
         term = plain(condition)
         if depth > DEEPEST_CONDITION:
             return self
@@ -99,6 +100,7 @@ class Region:
         return self.limit(part, (low - rest_high, high - rest_low))
 
     def range(self, form: Linear) -> Range:
+        """That of the atoms summed, narrowed by a limit on a sum that `form` contains."""
         whole = self._summed(form)
         if len(form.parts) < 2:
             return whole

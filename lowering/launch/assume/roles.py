@@ -62,6 +62,7 @@ def roles_in(trace: Trace) -> Roles:
 
 
 def _role(uses: set[Use]) -> Role:
+    """The most telling use decides. One on its own tells more than one as a part of a sum."""
     alone = {use.place for use in uses if not use.in_sum}
     summed = {use.place for use in uses if use.in_sum}
     is_row_length = Place.COMPARED in alone and alone & {Place.SCALE, Place.STRIDE}
@@ -153,6 +154,7 @@ def _varies(term: Term) -> bool:
 
 
 def _operand_uses(term: Term, use: Use) -> list[tuple[Term, Use]]:
+    """What each operand of `term` does, given what `term` does."""
     operands = term.operands
     is_additive = use.place in (Place.POSITION, Place.COMPARED)
     factor = Use(Place.SCALE if use.place is Place.POSITION else Place.STRIDE)

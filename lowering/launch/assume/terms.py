@@ -12,6 +12,7 @@ from grammar.types import Scalar
 MOVING = 1
 LOADED = 2
 VARYING = MOVING | LOADED
+FIRST_OWN_BIT = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,7 @@ class Trace:
     `tests` are the conditions of branches, and `exits` those that leave a loop or a function.
     `loops` has the path into each loop's body. `counts` must be positive, such as a workgroup size.
     `indices` choose among local values. `results` are the values that are stored in buffers.
+    `arithmetic` has each difference, quotient and remainder: they may wrap, or divide by zero.
     """
 
     terms: list[Term] = field(default_factory=list)
@@ -104,7 +106,7 @@ class Trace:
     def term(self, op: str, scalar: Scalar, *operands: Term, value: Any = None) -> Term:
         term = Term(op, scalar, operands, value)
         if op in ("unknown", "load"):
-            term.sources = self.bits.setdefault(value, 4 << len(self.bits))
+            term.sources = self.bits.setdefault(value, FIRST_OWN_BIT << len(self.bits))
         term.sources |= {"load": LOADED, "id": MOVING}.get(op, 0)
         self.terms.append(term)
         return term

@@ -104,19 +104,14 @@ class Machine:
 
     def builtin_value(self, name: str | None) -> Value:
         size, dispatch = self.step.entry.local_size, self.step.dispatch
-        workgroup = self.batch[self.slots]
-        local_id, workgroup_id = (
-            coordinates(self.local_index, size),
-            coordinates(workgroup, dispatch),
-        )
+        local_id = coordinates(self.local_index, size)
+        workgroup_id = coordinates(self.batch[self.slots], dispatch)
         x, y, z = (g * n + i for g, n, i in zip(workgroup_id, size, local_id, strict=True))
         values: dict[str | None, Any] = {
             "local_invocation_id": local_id,
             "local_invocation_index": self.local_index,
             "workgroup_id": workgroup_id,
-            "workgroup_index": workgroup,
             "global_invocation_id": (x, y, z),
-            "global_invocation_index": x + size[0] * dispatch[0] * (y + size[1] * dispatch[1] * z),
             "num_workgroups": dispatch,
             "subgroup_size": self.subgroup_size,
             "subgroup_invocation_id": self.local_index % self.subgroup_size,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from grammar.ir import Variable
-from grammar.types import Array, Scalar, scalar_types, size_of
+from grammar.types import Array, Scalar, round_up, scalar_types, size_of
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.machine import Machine
 from lowering.verify.executor.races import Entry, Hazards, Site, find_hazards, shared_cells
@@ -101,6 +101,7 @@ class Plane:
     def watch(
         self, site: Site, fixed: int, spread: Any, value: Leaf, mask: Mask, new: Any, old: Any
     ) -> Leaf:
+        """Log an access. In a replay, taint its `value` instead, where it was found to race."""
         machine, watch = self.machine, self.memory.watch
         machine.accesses = serial = machine.accesses + 1
         if watch.replay:
@@ -144,7 +145,7 @@ class Memory:
         self.machine, self.variable, self.watch = machine, variable, watch
         self.planes = {scalar: Plane(self, scalar) for scalar in scalar_types(variable.type)}
         self.unit = min(plane.itemsize for plane in self.planes.values())
-        self.pitch = -(-size_of(variable.type) // 4) * 4
+        self.pitch = round_up(size_of(variable.type), 4)
         self.size = 0
         self.sized = True
         self.base: np.ndarray | None = None

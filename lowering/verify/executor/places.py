@@ -117,7 +117,7 @@ class Place:
         """Code for the address, as the part that all lanes share and the part that differs."""
         offset, terms, root = self.offset, self.terms, self.root
         shared = root if isinstance(root, Memory) and root.variable.space == "workgroup" else None
-        cache: list[Any] = [None, None, None]
+        cache: list[Any] = [None, None, None]  # the last sum: its two operands and its result
 
         def locate() -> tuple[int, Any]:
             fixed, spread = offset, None if shared is None else shared.base
@@ -147,6 +147,7 @@ class _Indexing:
         self.growing: Any = place.root if unsized and place.type.count is None else None
 
     def term(self, index: Code) -> Code:
+        """The hottest code of a run. Seen as unsigned, one maximum checks both ends."""
         machine, stride, count = self.machine, self.place.stride, self.place.count
         ndarray, intp, uint32 = np.ndarray, np.intp, np.uint32
         last_index: Any = None
@@ -176,6 +177,7 @@ class _Indexing:
         return offset
 
     def _doubtful(self, index: Leaf) -> Any:
+        """The slow way: grow a buffer of unknown size, and taint what is still outside."""
         running = self.machine.mask.bits
         numbers = plain(index).view(np.int32) * running.astype(np.intp)
         if self.growing is not None:
@@ -304,6 +306,7 @@ def _local_storer(machine: Machine, place: Place, local: Local, value: Code) -> 
             leaf = machine.controlled(leaf)
             leaves[position] = leaf if bits is None else choose(bits, leaf, leaves[position])
 
+    # Masking is needless while every lane that can see the variable runs.
     def store_leaf() -> None:
         new, count = value(), machine.mask.count
         if (count == local.home or count == machine.living) and machine.control is None:

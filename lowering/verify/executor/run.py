@@ -12,7 +12,7 @@ from grammar.check.properties import has_atomic
 from grammar.diagnostics import Span
 from grammar.ir import Variable
 from grammar.limits import recursion_room
-from grammar.types import Scalar, size_of
+from grammar.types import Scalar, round_up, size_of
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Parameter, Step
 from lowering.verify.executor.arithmetic import AS_WRITTEN, STORED, Precision
 from lowering.verify.executor.atomics import EXCHANGE
@@ -68,7 +68,7 @@ class Outcome:
 
     def contents(self, buffer: str, before: np.ndarray) -> np.ndarray:
         """The bytes `before`, with what was written over them."""
-        after = np.zeros(-(-len(before) // 4) * 4, np.uint8)
+        after = np.zeros(round_up(len(before), 4), np.uint8)
         after[: len(before)] = before
         for written in self.written:
             if written.buffer == buffer:
@@ -170,7 +170,7 @@ def parameter_bytes(
     """The contents of a resource that is read through parameters."""
     own = [parameter for parameter in parameters if parameter.variable is variable]
     end = max(size_of(variable.type), *(max(each.offsets) + size_of(each.scalar) for each in own))
-    contents = np.zeros(-(-end // 4) * 4, np.uint8)
+    contents = np.zeros(round_up(end, 4), np.uint8)
     for parameter in own:
         values = open_values[parameter.name] if parameter.values is None else parameter.values
         cells = np.array(parameter.offsets) // size_of(parameter.scalar)

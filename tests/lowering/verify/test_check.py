@@ -9,10 +9,11 @@ from grammar.diagnostics import BadInput, UndefinedResult
 from grammar.frontend import load
 from lowering.emit import serialize
 from lowering.graph.builder import Builder
-from lowering.verify.check import Mismatch, Options, verify_step
+from lowering.verify.check import verify_step
 from lowering.verify.executor.run import Kernel
 from lowering.verify.gpu import Shader
 from lowering.verify.ports import raw
+from lowering.verify.results import Mismatch, Options
 from tests.support.steps import require_wgpu, step_of, wgsl
 
 F = np.float32

@@ -6,10 +6,11 @@ import pytest
 from grammar.diagnostics import UndefinedResult
 from lowering.emit import serialize
 from lowering.graph.builder import Builder
-from lowering.verify.check import Mismatch
-from lowering.verify.commands import Clear, Copy, Dispatch, Range
+from lowering.launch.pipeline import Binding, Clear, Copy
+from lowering.verify.commands import Dispatch
 from lowering.verify.pipeline import verify_pipeline
 from lowering.verify.ports import raw
+from lowering.verify.results import Mismatch
 from tests.support.steps import step_of, wgsl
 
 WEIGHTS = {name: np.arange(8, dtype=np.float32) + at for at, name in enumerate(["w1", "w2"])}
@@ -37,13 +38,13 @@ def commands(first=WEIGHTS["w1"], second=WEIGHTS["w2"]):
         fragment = graph(lambda b, x: b.op("MUL", x, b.constant(weights)), x=8)
         return Dispatch(SCALE, fragment, label, bindings)
 
-    low, high = Range("arena", 0, 32), Range("arena", 256, 32)
+    low, high = Binding("arena", 0, 32), Binding("arena", 256, 32)
     return [
-        Dispatch(LOOKUP, graph(lookup, x=20, ids=8), "step 1", {"x": Range("table"), "y": high}),
-        scale("step 2", first, x=high, w=Range("w1"), y=low),
-        scale("step 3", second, x=low, w=Range("w2"), y=high),
-        Clear(Range("arena", 256, 8)),
-        Copy(high, Range("out")),
+        Dispatch(LOOKUP, graph(lookup, x=20, ids=8), "step 1", {"x": Binding("table"), "y": high}),
+        scale("step 2", first, x=high, w=Binding("w1"), y=low),
+        scale("step 3", second, x=low, w=Binding("w2"), y=high),
+        Clear(Binding("arena", 256, 8)),
+        Copy(high, Binding("out")),
     ]
 
 
@@ -94,7 +95,7 @@ def test_rounding_may_grow_along_the_chain():
         fragment = graph(lambda b, x: b.op("ADD", x, b.constant(np.float32(amount))), x=8)
         return Dispatch(step_of(wgsl(f"y[i] = x[i] + {amount};")), fragment, "step", bindings)
 
-    steps = [shift(512.0, y=Range("middle")), shift(-511.0, x=Range("middle"))]
+    steps = [shift(512.0, y=Binding("middle")), shift(-511.0, x=Binding("middle"))]
     for amount, is_right in (1.0, True), (1.02, False):
         whole = serialize(shift(amount).graph)
         if is_right:
@@ -120,6 +121,6 @@ def test_unused_fields_of_two_steps_may_share_a_name():
         step = step_of(wgsl("y[i] = x[i] * u.used;", more=more), params={"used": -1.0})
         return Dispatch(step, graph(lambda b, x: b.op("NEG", x), x=8), type_, bindings)
 
-    steps = [negate("vec4f", y=Range("middle")), negate("vec2i", x=Range("middle"))]
+    steps = [negate("vec4f", y=Binding("middle")), negate("vec2i", x=Binding("middle"))]
     whole = graph(lambda b, x: b.op("NEG", b.op("NEG", x)), x=8)
     assert verify_pipeline(steps, serialize(whole)).status == "passed"
