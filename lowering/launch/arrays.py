@@ -72,7 +72,7 @@ def open_arrays(path: Path) -> dict[str, Stored]:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Whatever goes wrong inside is a BadInput that names `path`."""
-    from zipfile import BadZipFile
+    from zipfile import BadZipFile  # slow to import, and a compile without weights needs none
 
     damage = (ValueError, TypeError, KeyError, EOFError, OverflowError, SyntaxError, TokenError)
     try:

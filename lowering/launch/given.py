@@ -107,7 +107,7 @@ def check_launch(launch: Launch, pipelines: Sequence[Pipeline]) -> None:
     fields = [field for module in modules for field in named_fields(module.variables)]
     named = {item for d in dispatches for value in d.params.values() for item in value}
     check_names([*launch.params, *(n for n in launch.dynamic if n not in named)], fields, overrides)
-    override_values(launch.overrides, overrides)
+    override_values(launch.overrides, overrides, fields)
     entries = [entry.name for module in modules for entry in module.entry_points]
     buffers = [binding.buffer for p in pipelines for c in p.commands for binding in c.bindings()]
     if not all(pipeline.manifest for pipeline in pipelines):

@@ -81,6 +81,8 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
         with top.at("weights"):
             weights = open_arrays(path)
     subgroup_size = top.integer("subgroup_size", 1, 128) if "subgroup_size" in top.items else None
+    if subgroup_size and subgroup_size.bit_count() != 1:
+        raise top.error("subgroup_size", f"{subgroup_size} is not a power of two")
     pipeline = Pipeline(
         commands,
         outputs=top.strings("outputs") if "outputs" in top.items else None,
@@ -198,7 +200,7 @@ class _StepReader:
             if len(value) != 1 or isinstance(value[0], str):
                 raise table.error(name, "expected one number")
             with table.at(name):
-                override_values({name: value[0]}, overrides)
+                override_values({name: value[0]}, overrides, named_fields(kernel.module.variables))
             given[name] = value[0]
         return given
 

@@ -148,13 +148,16 @@ def find_override(name: str, overrides: Sequence[Override]) -> Override | None:
 
 
 def override_values(
-    given: Mapping[str, Number], overrides: Sequence[Override]
+    given: Mapping[str, Number], overrides: Sequence[Override], fields: Sequence[Parameter] = ()
 ) -> dict[Override, Number]:
+    """`fields` serve only to say that a name is one of theirs."""
     values = {}
     for name, number in given.items():
         override = find_override(name, overrides)
         if override is None:
             advice = suggest(name, [override.name for override in overrides], "overrides")
+            if any(name in tails(field.path) for field in fields):
+                advice = f"`{name}` is a uniform field: give it with `--param`, or in `params`"
             raise BadInput(f"there is no override `{name}`", help=advice)
         try:
             values[override] = fit(number, override.type)

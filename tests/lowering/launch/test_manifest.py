@@ -74,6 +74,7 @@ def test_a_kernel_is_loaded_once(read):
         ('to = "out", ', "", (11, "copy"), "step 2: `copy`: the key `to` is missing"),
         ("size = 24 }\n\n[[step]]\nclear", "size = }\n\n[[step]]\nclear", (11, "}"), "not valid"),
         ("outputs =", "version = 2\noutputs =", (1, "version"), "reads version 1"),
+        ("outputs =", "subgroup_size = 24\noutputs =", (1, "subgroup_size"), "not a power of two"),
     ],
 )
 def test_a_mistake_names_its_step_key_and_line(read, old, new, place, said):
