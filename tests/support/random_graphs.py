@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from lowering.graph.arrays import quantize
+from lowering.graph.ir import Quantization
 from tests.support.graphs import Sketch
 
 LARGEST_TENSOR = 3000
@@ -51,6 +53,11 @@ class RandomSketch(Sketch):
     def broadcastable(self, shape):
         narrowed = [extent if self.chance(0.4) else 1 for extent in shape]
         return narrowed[self.between(0, len(shape)) if self.chance(0.3) else 0 :]
+
+    def packed(self, matrix, axis):
+        scales = np.abs(matrix).max(axis=1 - axis) / 127
+        grid = Quantization(scales, np.zeros(scales.size, np.int64), axis)
+        return self.DEQUANTIZE(self.constant(quantize(matrix, grid, "int8"), grid))
 
     def grow_reshape(self, x):
         if self.chance(0.3):
@@ -146,7 +153,10 @@ class RandomSketch(Sketch):
         shape = [inner, self.between(1, 5)]
         shape = shape[::-1] if flags["adj_x" if on_left else "adj_y"] != on_left else shape
         other = self.normal(*shape) / np.float32(math.sqrt(inner))
-        other = self.fed(other) if self.chance(0.3) else other
+        if self.chance(0.3):
+            other = self.fed(other)
+        elif shape[0] % 2:
+            other = self.packed(other, axis=shape[1] % 2)
         return self.BATCH_MATMUL(*([other, x] if on_left else [x, other]), **flags)
 
     def grow_masked_softmax(self, x):

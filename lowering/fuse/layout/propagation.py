@@ -75,7 +75,8 @@ def _attempt(
     result = _sink(graph, walk)
     costs: Counter[Tensor] = Counter()
     for op in result.ops:
-        if op.kind == "TRANSPOSE":
+        # A transpose of packed weights is free: a rule moves it into the constant.
+        if op.kind == "TRANSPOSE" and not walk.out.is_static(op.output):
             costs[region_of(walk.origins[op])] += TRANSPOSE_COST
         elif _has_constant_on_the_left(op):
             costs[region_of(walk.origins[op])] += UNFUSED_PRODUCT_COST

@@ -146,6 +146,11 @@ def packed_weights_take_a_scale_and_a_transpose(s):
     )
 
 
+@becomes("DEQUANTIZE FULLY_CONNECTED TRANSPOSE")
+def packed_weights_on_the_left_are_transposed_while_packed(s):
+    return s.BATCH_MATMUL(packed(s, 4, 6), s.x(5, 4), adj_x=True, adj_y=True)
+
+
 @becomes("DEQUANTIZE RESHAPE FULLY_CONNECTED")
 def block_scales_take_a_scale(s):
     weights = s.RESHAPE(packed(s, 6, 8, "int4"), [3, 16])
