@@ -70,35 +70,41 @@ def _is_causal(op: Op) -> bool:
 
 
 def _normalization(flow: Flow, root: Op) -> Idiom | None:
-    """x, less its mean or not, over the root of a mean of squares, with a scale and a shift."""
+    """x over the root of a mean of squares, or x less its mean over the root of its variance."""
     if root.kind not in ROOTS:
         return None
     size = root.output.size
     spread = flow.above(root.operands, lambda op: op.output.size <= size and op.kind in ELEMENTWISE)
     makers = (flow.maker(tensor) for op in (root, *spread) for tensor in op.operands)
     averages = [op for op in dict.fromkeys(makers) if op and op.kind in AVERAGES]
-    squares = [
-        op for op in (flow.maker(a.operands[0]) for a in averages) if op and _squares(flow, op)
-    ]
+    averaged = (flow.maker(average.operands[0]) for average in averages)
+    squares = [op for op in averaged if op and _squares(flow, op)]
     if not squares:
         return None
     x = flow.origin(squares[0].operands[0])
     below = list(_applications(flow, root, x.size))
     if not any(op.output.size == x.size for op in below):
         return None
-    centring = flow.maker(x)
-    if centring and _takes_mean_away(flow, centring):
+    # A variance is of centred values, or is the mean of squares less the square of the mean.
+    is_variance = len(averages) > len(squares) or _takes_mean_away(flow, squares[0])
+    if (centring := flow.maker(x)) and _takes_mean_away(flow, centring):
+        is_variance = True
         x = flow.origin(max(centring.operands, key=lambda tensor: flow.origin(tensor).size))
-    inside = flow.above(
-        below[-1].operands,
-        lambda op: op.output is not x and (is_light(op) or op.kind in AVERAGES),
-    )
-    if any(_takes_mean_away(flow, op) for op in inside):
-        name = _centred_name(flow, x.size // size, [*inside, below[-1]], x.size)
-    else:
-        is_mean = averages[0].kind == "MEAN" or any(op.kind in SCALES for op in spread)
-        name = "RMSNormalization" if is_mean else "L2Normalization"
-    return Idiom(name, below[-1], (*inside, below[-1]))
+    last = below[-1]
+
+    def is_inside(op: Op) -> bool:
+        return op.output is not x and (is_light(op) or op.kind in AVERAGES)
+
+    numerator = flow.above(last.operands, lambda op: op is not root and is_inside(op))
+    # The mean may also go after the division, as in x / deviation - mean / deviation.
+    after = [last, *flow.users(last.output)] if is_variance else []
+    if is_variance != any(_takes_mean_away(flow, op) for op in (*numerator, *after)):
+        return None
+    ops = (*flow.above(last.operands, is_inside), last)
+    if is_variance:
+        return Idiom(_centred_name(flow, x.size // size, ops, x.size), last, ops)
+    is_mean = averages[0].kind == "MEAN" or any(op.kind in SCALES for op in spread)
+    return Idiom("RMSNormalization" if is_mean else "L2Normalization", last, ops)
 
 
 def _squares(flow: Flow, op: Op) -> bool:
@@ -123,7 +129,7 @@ def _applications(flow: Flow, root: Op, size: int) -> Iterator[Op]:
         yield (op := user)
 
 
-def _centred_name(flow: Flow, averaged: int, ops: list[Op], size: int) -> str:
+def _centred_name(flow: Flow, averaged: int, ops: tuple[Op, ...], size: int) -> str:
     """By how many neighbouring elements share a scale or a shift: one, some or all averaged."""
     for op in reversed(ops):
         found = flow.parameter(op)

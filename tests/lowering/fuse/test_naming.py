@@ -76,6 +76,35 @@ def test_classification(name):
     assert classification(graph, optimize(graph)) == name
 
 
+def mean(s, x):
+    return s.MEAN(x, [1], keep_dims=True)
+
+
+def centred(s, x):
+    return s.SUB(x, mean(s, x))
+
+
+SPREADS = {
+    "squares": lambda s, x: mean(s, s.SQUARE(x)),
+    "variance": lambda s, x: mean(s, s.SQUARE(centred(s, x))),
+    "differences": lambda s, x: mean(s, s.SQUARED_DIFFERENCE(x, mean(s, x))),
+    "moments": lambda s, x: s.SUB(mean(s, s.SQUARE(x)), s.SQUARE(mean(s, x))),
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_a_norm_is_named_only_if_its_numerator_and_denominator_agree(spread, is_centred):
+    s = Planar()
+    x = s.x(3, 6)
+    graph = s.done(s.DIV(centred(s, x) if is_centred else x, s.SQRT(SPREADS[spread](s, x))))
+    name = classification(graph, optimize(graph))
+    if is_centred == (spread == "squares"):
+        assert "Normalization" not in name and name.endswith("Sqrt+Div")
+    else:
+        assert name == ("LayerNormalization" if is_centred else "RMSNormalization")
+
+
 @pytest.mark.parametrize(
     ("second", "fuses"),
     [
