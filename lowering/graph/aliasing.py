@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lowering.graph.arrays import byte_size
-from lowering.graph.edit import int32_list
+from lowering.graph.edit import copy_op
 from lowering.graph.ir import Graph, Op, Tensor
 
 # SQUEEZE and EXPAND_DIMS are views too, but nxpu never writes them.
@@ -34,9 +34,7 @@ def prevent_overwrites(graph: Graph) -> Graph:
     for op in graph.ops:
         written = memory.reused_by(op) if op.kind in _IN_PLACE else ()
         copies = {x: replace(x, name="") for x in written if memory.is_needed_after(x, op)}
-        for x, copy in copies.items():
-            whole = int32_list([0] * x.rank), int32_list([-1] * x.rank)
-            ops.append(Op("SLICE", (x, *whole), (copy,), {}, op.spans, op.steps))
+        ops += [replace(copy_op(*pair), spans=op.spans, steps=op.steps) for pair in copies.items()]
         ops.append(replace(op, inputs=op.inputs_through(copies)) if copies else op)
     return replace(graph, ops=tuple(ops)) if len(ops) > len(graph.ops) else graph
 

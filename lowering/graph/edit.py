@@ -76,17 +76,23 @@ def separate_outputs(graph: Graph, *, is_loop: bool = False) -> Graph:
         if tensor in taken and not passes_through:
             copy = replace(tensor, name="")
             if tensor.data is None:
-                ops.append(reshape_op(tensor, copy))
+                ops.append(copy_op(tensor, copy) if tensor.signature else reshape_op(tensor, copy))
             tensor = copy
         taken.add(tensor)
         outputs[key] = tensor
-    return Graph(graph.inputs, outputs, tuple(ops))
+    return graph if outputs == graph.outputs else Graph(graph.inputs, outputs, tuple(ops))
 
 
 def reshape_op(source: Tensor, result: Tensor) -> Op:
     """A RESHAPE between two given tensors. Unlike the builder's, it may be idle."""
-    return Op("RESHAPE", (source, int32_list(result.shape)), (result,))
+    return Op("RESHAPE", (source, _int32_list(result.shape)), (result,))
 
 
-def int32_list(values: Sequence[int]) -> Tensor:
+def copy_op(source: Tensor, result: Tensor) -> Op:
+    """A SLICE of everything. Unlike a RESHAPE, it holds at any size and shares no memory."""
+    begin, size = _int32_list([0] * source.rank), _int32_list([-1] * source.rank)
+    return Op("SLICE", (source, begin, size), (result,))
+
+
+def _int32_list(values: Sequence[int]) -> Tensor:
     return Tensor((len(values),), "int32", np.array(values, np.int32))

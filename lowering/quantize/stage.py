@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from grammar.diagnostics import BadInput, Diagnostic
 from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.check import check
+from lowering.graph.edit import separate_outputs
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.calibrated import calibrate_and_convert
 from lowering.quantize.grid import is_real
@@ -64,7 +65,8 @@ def quantize(
         if result.ops == reference.ops:
             message = f"--precision {settings.precision} found no float32 weights to shrink"
             notes.append(Diagnostic("info", message, help="weights are baked in by --weights"))
-    result = prevent_overwrites(result)
+    # A cast that went may have been all that kept an output apart from another port.
+    result = prevent_overwrites(separate_outputs(result))
     check(result)
     return Quantized(result, tuple(notes), settings, reference, source, twins, samples)
 

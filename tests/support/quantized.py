@@ -103,10 +103,6 @@ def signal_to_noise(expected, actual):
     return 10 * np.log10(np.sum(expected**2) / max(np.sum((expected - actual) ** 2), 1e-300))
 
 
-def kinds(graph):
-    return [op.kind for op in graph.ops]
-
-
 def float_tensors(graph):
     return [tensor for tensor in graph.tensors() if tensor.dtype.startswith("float")]
 

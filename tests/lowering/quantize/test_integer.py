@@ -3,17 +3,18 @@ import pytest
 
 from grammar.diagnostics import BadInput
 from lowering.emit import serialize
+from lowering.fuse.resizing import resizable
 from lowering.graph.ir import Quantization
 from lowering.quantize.grid import Grid
 from lowering.quantize.settings import Settings
 from lowering.quantize.stage import quantize
+from tests.support.graphs import Sketch, assert_close, interpret, kinds
 from tests.support.networks import NETWORKS, ROWS, SCORES, mask, one, two
 from tests.support.quantized import (
     SPAN,
     float_tensors,
     host,
     integers,
-    kinds,
     network,
     normal,
     uniform,
@@ -94,6 +95,19 @@ def test_float_ports_need_no_precision():
     graph = quantize(net.graph, Settings(float_io=True)).graph
     assert kinds(graph) == ["GELU"]
     assert net.worst_decibels(graph) > 60
+
+
+def test_float_ports_stay_resizable():
+    def graph_of(rows):
+        s = Sketch()
+        x = s.fed(np.zeros((rows, 3), np.float16))
+        return s.done(s.TANH(x), s.CAST(x, dtype="float32"))
+
+    graph = quantize(resizable(graph_of(2), [graph_of(4)]), Settings(float_io=True)).graph
+    ports = [*graph.inputs.values(), *graph.outputs.values()]
+    assert [(port.dtype, port.signature) for port in ports] == [("float32", (-1, 3))] * 3
+    x = weights(5, 3)
+    assert_close(interpret(graph, {"x0": x}), {"y0": np.tanh(x), "y1": x}, 2e-3)
 
 
 def test_token_ids_stay_and_rows_that_no_sample_chose_are_not_clipped():

@@ -109,3 +109,16 @@ def test_quant_params_leaves_out_what_is_empty():
     net = one("ABS")
     assert quant_params_json(net.graph) is None
     assert list(json.loads(quant_params_json(net.quantized().graph))) == ["quantization_params"]
+
+
+def test_quant_params_names_outputs_that_differ_only_in_their_float_type():
+    def build(b, x):
+        y = b.op("TANH", x)
+        halves = {"x16": b.op("CAST", x, dtype="float16"), "y16": b.op("CAST", y, dtype="float16")}
+        return {"y": y, **halves}
+
+    net = network(build, x=ROWS)
+    graph = net.quantized().graph
+    listed = json.loads(quant_params_json(graph))["quantization_params"]
+    assert [entry["name"] for entry in listed] == ["x", "y", "x16", "y16"]
+    assert net.worst_decibels(graph) > 30

@@ -6,8 +6,9 @@ from lowering.graph.arrays import dequantize
 from lowering.graph.ir import Quantization
 from lowering.quantize.settings import Settings
 from lowering.quantize.stage import quantize
+from tests.support.graphs import kinds
 from tests.support.networks import NETWORKS, one
-from tests.support.quantized import float_tensors, integers, kinds, network, normal, weights
+from tests.support.quantized import float_tensors, integers, network, normal, weights
 
 ROWS, WIDTH = 24, 128
 RANDOM = np.random.default_rng(0)
