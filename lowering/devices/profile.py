@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from lowering.devices.facts import Value, fact
 from lowering.devices.site import CONTROL_FLOW, Site
@@ -110,6 +111,7 @@ class Profile:
     """A device at one of its `levels`. `checked_with` is the tool that confirmed it, if any.
 
     A device that `folds_shapes` reads a RESHAPE's shape off its result, and ignores the operand.
+    `files` are the user's files that it was read from: its own, and those that it extends.
     """
 
     name: str
@@ -128,6 +130,7 @@ class Profile:
     tool: str = ""
     tool_config: str = ""
     checked_with: str = ""
+    files: tuple[Path, ...] = field(default=(), compare=False)
 
     @property
     def family(self) -> str:

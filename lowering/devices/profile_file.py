@@ -68,13 +68,18 @@ def _load(reference: str, folder: Path, depth: int) -> Profile:
     table = records.toml_table(decode(read_bytes(path, MAX_BYTES), str(path)), str(path))
     records.expect_version(table, "format", FORMAT)
     table.allow(_KEYS)
+    profile = _extended(_base(table, path.parent, depth), table)
+    return profile if path.parent == _FOLDER else replace(profile, files=(*profile.files, path))
+
+
+def _base(table: Table, folder: Path, depth: int) -> Profile:
     if "extends" not in table.items:
-        return _extended(_blank(table), table)
+        return _blank(table)
     if depth == MAX_EXTENSIONS:
         raise table.error("extends", f"goes in a circle, or over {MAX_EXTENSIONS} profiles deep")
     if "levels" in table.items:
         raise table.error("levels", "must be left to the profile that this one extends")
-    return _extended(_load(table.string("extends"), path.parent, depth + 1), table)
+    return _load(table.string("extends"), folder, depth + 1)
 
 
 def _name(table: Table) -> str:

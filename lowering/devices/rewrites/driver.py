@@ -35,9 +35,7 @@ class _Form:
 def rewrite(
     graph: Graph, targets: Targets, rules: Sequence[Rule] = RULES
 ) -> tuple[Graph, list[Diagnostic]]:
-    """The rewritten graph, and a note on each rewrite."""
-    resizable = any(-1 in (tensor.signature or ()) for tensor in graph.inputs.values())
-    rules = [rule for rule in rules if rule.resizable or not resizable]
+    """The rewritten graph, and a note on each rewrite. Rules write sizes, so none may be open."""
     survey, profiles = Survey(), targets.available()
     ops: list[Op] = []
     notes: list[Diagnostic] = []
@@ -46,8 +44,7 @@ def rewrite(
         ops += parts
         notes += [note] if note else []
     if notes:
-        graph = replace(graph, ops=tuple(ops))
-        graph = prevent_overwrites(graph if resizable else _join_reshapes(graph))
+        graph = prevent_overwrites(_join_reshapes(replace(graph, ops=tuple(ops))))
     return graph, [
         replace(note, message=f"{note.message} ({count} times)") if count > 1 else note
         for note, count in Counter(notes).items()

@@ -18,8 +18,7 @@ from lowering.graph.table import OPERATIONS
 class Rule:
     """An expansion of ops of these `kinds`. Some suit only `unquantized` ones.
 
-    `error` bounds the absolute error of an approximation. A rule that writes no extent into the
-    graph is `resizable`: it may be used in a model whose inputs can change their size.
+    `error` bounds the absolute error of an approximation.
     """
 
     name: str
@@ -27,22 +26,21 @@ class Rule:
     expansion: Expansion
     unquantized: bool = False
     error: float = 0.0
-    resizable: bool = False
 
     def suits(self, op: Op) -> bool:
         return op.kind in self.kinds and not (self.unquantized and op.output.quantization)
 
 
-_formula = partial(Rule, unquantized=True, resizable=True)
+_formula = partial(Rule, unquantized=True)
 
 RULES = (
-    Rule("separate activation", OPERATIONS, scalar.unfuse_activation, resizable=True),
+    Rule("separate activation", OPERATIONS, scalar.unfuse_activation),
     _formula("maximum and minimum", NAMED_CLAMPS, definitions.clamp_by_bounds),
     _formula("logistic form", ["GELU"], scalar.tanh_gelu_by_logistic),
     _formula("logistic of a polynomial", ["GELU"], scalar.erf_gelu_by_logistic, error=1e-6),
     _formula("log of a sum", ["LOG_SOFTMAX"], definitions.log_softmax_by_sum),
     _formula("product", ["SQUARE", "NEG"], definitions.as_product),
-    Rule("PRELU", ["LEAKY_RELU"], scalar.leaky_relu_as_prelu, resizable=True),
+    Rule("PRELU", ["LEAKY_RELU"], scalar.leaky_relu_as_prelu),
     Rule("SELECT", ["SELECT_V2"], scalar.select_without_broadcast),
     Rule("FULLY_CONNECTED", ["BATCH_MATMUL"], contractions.matmul_as_fully_connected),
     Rule("plain FULLY_CONNECTED", ["FULLY_CONNECTED"], contractions.plain_fully_connected),

@@ -127,6 +127,13 @@ def test_an_extension_keeps_the_check_only_while_it_adds_no_rule(tmp_path):
     assert (costs.checked_with, rules.checked_with) == (base.checked_with, "")
 
 
+def test_a_profile_knows_the_users_files_that_it_came_from(tmp_path):
+    first, second = tmp_path / "first.toml", tmp_path / "second.toml"
+    first.write_text('format = 1\nname = "a"\nextends = "ethos-u55"')
+    second.write_text('format = 1\nname = "b"\nextends = "first.toml"')
+    assert load_profile(str(second)).files == (first, second)
+
+
 @pytest.mark.parametrize(
     ("devices", "options", "said"),
     [

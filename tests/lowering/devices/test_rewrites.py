@@ -1,6 +1,5 @@
 import math
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -228,17 +227,6 @@ def test_a_wrong_rule_is_caught_and_not_used():
     graph = chain("SQUARE")
     rewritten, (note,) = rewrite(graph, targets("nnapi"), [wrong])
     assert (rewritten.ops[0].kind, note.level) == ("SQUARE", "warning")
-
-
-def test_a_resizable_model_gets_only_rewrites_that_survive_resizing():
-    s = Sketch()
-    x = s.inputs["x"] = replace(s.input((5, 7)), signature=(-1, 7))
-    graph, _ = rewrite(s.done(s.SQUARE(s.SLICE(x, [0, 1], [-1, 3]))), targets("gpu,nnapi"))
-    assert kinds(graph) == ["SLICE", "SQUARE"]
-    graph, _ = rewrite(s.done(s.SQUARE(x)), targets("nnapi"))
-    taller = s.normal(9, 7)
-    assert kinds(graph) == ["MUL"]
-    assert_close(interpret(graph, {"x": taller}), {"y0": taller**2})
 
 
 def test_the_cases_use_every_rule():
