@@ -1,7 +1,7 @@
 """Writes graphs as a `.tflite` file.
 
 The FlatBuffer is built without its constants. They follow it, and each buffer's offset is then
-pointed at its place there, so no weight is copied on the way to a file.
+pointed at its place there, so a weight is copied only once, into the model's bytes.
 """
 
 from __future__ import annotations
@@ -32,22 +32,21 @@ Signatures = Graph | Mapping[str, Graph]
 Metadata = Mapping[str, bytes] | None
 
 
-def serialize(graphs: Signatures, *, metadata: Metadata = None, description: str = "nxpu") -> bytes:
+def serialize(graphs: Signatures, *, metadata: Metadata = None) -> bytes:
     """A model of one graph, or of several by signature key, which then share their constants."""
-    return b"".join(chunks(graphs, metadata=metadata, description=description))
+    return b"".join(chunks(graphs, metadata=metadata))
 
 
 def chunks(
     graphs: Signatures,
     *,
     metadata: Metadata = None,
-    description: str = "nxpu",
     limit: int = FLATBUFFER_LIMIT,
 ) -> Iterator[bytes | memoryview]:
     """The bytes of `serialize`, piece by piece. Past `limit`, the buffers are appended."""
     writer = _ModelWriter()
     model = writer.model({DEFAULT_SIGNATURE: graphs} if isinstance(graphs, Graph) else graphs)
-    model.description = description
+    model.description = "nxpu"
     model.metadata = [
         schema.MetadataT(name, writer.buffer(np.frombuffer(value, np.uint8), "uint8"))
         for name, value in (metadata or {}).items()

@@ -5,8 +5,9 @@ from lowering.emit import read, serialize
 from lowering.graph.builder import Builder
 from nxpu_cli.running import vela
 from nxpu_cli.running.vela import run_vela
+from tests.support.graphs import kinds
 from tests.support.networks import ON_EVERY_ETHOS, one
-from tests.support.quantized import Network, kinds
+from tests.support.quantized import Network
 
 pytest.importorskip("ethosu.vela")
 

@@ -50,7 +50,7 @@ def test_signatures_share_equal_weights_however_they_are_laid_out():
         )
 
 
-def test_weights_reach_the_file_without_a_copy():
+def test_weights_are_not_copied_before_the_pieces_are_joined():
     s = Sketch()
     weights = s.normal(30, 20)
     pieces = [np.frombuffer(piece, np.uint8) for piece in chunks(dense(s, weights))]
