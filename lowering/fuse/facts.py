@@ -20,8 +20,9 @@ SEARCHED_OPS = 24
 
 def scalar(tensor: Tensor) -> float | None:
     """The value of a constant with one element."""
-    plain = tensor.data is not None and tensor.size == 1 and not tensor.quantization
-    return tensor.data.item() if plain and tensor.data is not None else None
+    if tensor.data is None or tensor.size != 1 or tensor.quantization:
+        return None
+    return tensor.data.item()
 
 
 def has_as_many_axes(tensor: Tensor, other: Tensor) -> bool:

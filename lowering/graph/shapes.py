@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import dropwhile
+
 from lowering.graph.ir import Shape
 
 
@@ -12,6 +14,11 @@ def with_rank(shape: Shape, rank: int) -> Shape:
 
 def without_units(shape: Shape) -> Shape:
     return tuple(extent for extent in shape if extent != 1)
+
+
+def without_leading_units(shape: Shape) -> Shape:
+    """The shortest shape that broadcasts as `shape` does."""
+    return tuple(dropwhile(lambda extent: extent == 1, shape))
 
 
 def last_two_swapped(rank: int) -> list[int]:

@@ -31,12 +31,10 @@ def integer_weights(op: Op, data: Grid, result: Grid) -> Tensor:
     return int8_weights(weights, axis, scales)
 
 
-def integer_bias(op: Op, data: Grid, weights: Tensor, mean: np.ndarray | None) -> Tensor | None:
+def integer_bias(op: Op, data: Grid, weights: Tensor, mean: np.ndarray | None) -> Tensor:
     """The bias at the products' scale, less what rounding the weights adds to the `mean` input."""
     bias = bias_of(op)
-    if bias is None:
-        return None
-    assert bias.data is not None and weights.quantization is not None
+    assert bias and bias.data is not None and weights.quantization is not None
     values = bias.data.astype(np.float64)
     if mean is not None and weights.data is not None:
         values -= _drift(op, weights, mean)

@@ -42,7 +42,8 @@ def rewrite(
     for op in graph.ops:
         parts, note = _replacement(op, profiles, rules, survey)
         ops += parts
-        notes += [note] if note else []
+        if note:
+            notes.append(note)
     if notes:
         graph = prevent_overwrites(_join_reshapes(replace(graph, ops=tuple(ops))))
     return graph, [

@@ -65,9 +65,9 @@ def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
         return None
     extents = [frame.resized(part.shape) for part in parts]
     stored = _stored_shape(frame, active, walk.value(lead).stored)
-    if not _is_gain(walk.value(lead), stored, lead) or not walk.may_impose(
-        lead, frame, parts, extents
-    ):
+    if not _is_gain(walk.value(lead), stored, lead):
+        return None
+    if not walk.may_impose(lead, frame, parts, extents):
         return None
     moved = {}
     for part, own in zip(parts, extents, strict=True):

@@ -9,7 +9,7 @@ from lowering.fuse.layout.frames import Frame, Labelled
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.shapes import with_rank
+from lowering.graph.shapes import with_rank, without_leading_units
 
 
 def carry_elementwise(walk: Walk, op: Op) -> list[Value] | None:
@@ -61,4 +61,4 @@ def _shortest_alias(shape: Shape, stored: Tensor) -> Shape:
     """A shape that broadcasts as `shape` does: the operand's own if it can, else the shortest."""
     if stored.data is None and with_rank(stored.shape, len(shape)) == shape:
         return stored.shape
-    return shape[next((axis for axis, extent in enumerate(shape) if extent > 1), len(shape)) :]
+    return without_leading_units(shape)

@@ -83,9 +83,8 @@ def _op_names(op: Op, became: list[str]) -> list[str]:
     """An op, with its bias and activation. `became` has the kinds of layer left of its step."""
     has_changed = op.kind in PRODUCTS and became and op.kind not in became
     names = [_op_name(became[0] if has_changed else op.kind)]
-    if op.kind == "FULLY_CONNECTED" and any(
-        b.data is None or b.data.any() for b in op.operands[2:]
-    ):
+    biases = op.operands[2:] if op.kind == "FULLY_CONNECTED" else ()
+    if any(bias.data is None or bias.data.any() for bias in biases):
         names.append(BIAS)
     return names if op.activation == "NONE" else [*names, _op_name(op.activation)]
 
@@ -136,7 +135,7 @@ def _packing(flow: Flow, op: Op) -> str | None:
 
 def _granularity(scales: int, weights: Tensor) -> str:
     if scales <= 1:
-        return ", per-tensor scale" * scales
+        return ", per-tensor scale" if scales else ""
     return ", per-channel scale" if scales in weights.shape else ", per-block scale"
 
 

@@ -38,6 +38,7 @@ class Affine(NamedTuple):
 
     @property
     def cost(self) -> int:
+        """How many ops it takes. With a scale of -1 it is one SUB."""
         return 1 if np.all(self.scale == -1) else self.scales + self.shifts
 
 
@@ -107,8 +108,8 @@ def drop_neutral_operand(graph: Editor, op: Op) -> Tensor | None:
         return None
     x, constant = split
     commutes = op.kind in ("ADD", "MUL")
-    neutral = np.all(constant == (op.kind in ("MUL", "DIV")))
-    return x if neutral and (commutes or x is op.operands[0]) else None
+    is_neutral = np.all(constant == (1 if op.kind in ("MUL", "DIV") else 0))
+    return x if is_neutral and (commutes or x is op.operands[0]) else None
 
 
 @rule("MUL", "SQUARE")

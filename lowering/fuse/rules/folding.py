@@ -14,13 +14,12 @@ from lowering.fuse.rules.clamps import clamp_of
 from lowering.fuse.weights import Layer, layer_of, linear_layer
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import VIEWS
+from lowering.graph.shapes import without_leading_units
 
 
 def _per_channel(constant: np.ndarray, shape: Shape, channels: int) -> np.ndarray | None:
     """A constant that broadcasts to `shape`, as one value for each of every `channels` elements."""
-    varying = constant.shape[
-        next((a for a, n in enumerate(constant.shape) if n > 1), constant.ndim) :
-    ]
+    varying = without_leading_units(constant.shape)
     period = shape[len(shape) - len(varying) :]
     if channels % math.prod(period):
         return None

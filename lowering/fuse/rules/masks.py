@@ -27,16 +27,17 @@ def add_the_mask(graph: Editor, op: Op) -> Tensor | None:
         return None
     *views, select = path
     mask, *sides = select.operands
-    kept = int(sides[0].data is not None)
-    x, fill = sides[kept], scalar(sides[1 - kept])
+    fills_first = sides[0].data is not None
+    x, low = reversed(sides) if fills_first else sides
+    fill = scalar(low)
     if fill is None or not fill <= NEGLIGIBLE or x.shape != select.output.shape:
         return None
     if (mask.data is None and x.size - mask.size < FEWEST_SPARED) or not _is_ordinary(graph, x):
         return None
     # A row that is all masked stays uniform only if the fill swallows the scores.
-    addends = [0.0, min(fill, LOWEST)]
+    addends = [min(fill, LOWEST), 0.0] if fills_first else [0.0, min(fill, LOWEST)]
     graph.spans, graph.steps = select.spans, select.steps
-    masked = graph.op("ADD", x, graph.op("SELECT_V2", mask, addends[kept], addends[1 - kept]))
+    masked = graph.op("ADD", x, graph.op("SELECT_V2", mask, *addends))
     graph.spans, graph.steps = op.spans, op.steps
     return graph.remake(op, [graph.replay(views, masked)])
 

@@ -41,9 +41,9 @@ def crop_implicitly(graph: Editor, op: Op) -> Tensor | None:
     (x, steps), strides = found, {}
     margins = margins_of(pad) if pad else np.zeros((4, 2), int)
     for axis, side, step, slide in zip((1, 2), "hw", steps, _window(op), strict=True):
-        if (step > 1 and (pad or slide.size > 1)) or (
-            x.shape[axis] > image.shape[axis] and margins[axis, 1]
-        ):
+        needs_thinning = step > 1 and (pad or slide.size > 1)
+        pads_the_cut = x.shape[axis] > image.shape[axis] and margins[axis, 1]
+        if needs_thinning or pads_the_cut:
             return None
         strides[f"stride_{side}"] = stride = slide.stride * step
         extent = x.shape[axis] + margins[axis].sum()

@@ -55,7 +55,8 @@ def reshape_the_operands(graph: Editor, op: Op) -> Tensor | None:
         return None
     # One operand may need a new reshape if it is an input, which can then take that shape.
     costly = {tensor for tensor in spanning if not _is_reshaped(graph, tensor, shape)}
-    if len(costly) > (not graph.is_output(op.output)) or any(map(graph.producer, costly)):
+    affordable = 0 if graph.is_output(op.output) else 1
+    if len(costly) > affordable or any(map(graph.producer, costly)):
         return None
     return graph.remake(
         above, [graph.reshape(t, shape) if t in spanning else t for t in above.operands]

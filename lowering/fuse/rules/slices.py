@@ -84,7 +84,9 @@ def slice_the_parts(graph: Editor, op: Op) -> Tensor | None:
             overlaps.append((part, _with(begin, axis, low - start), _with(size, axis, high - low)))
         start += part.shape[axis]
     cuts = sum(part.data is None and tuple(kept) != part.shape for part, _, kept in overlaps)
-    if len(overlaps) > 1 and cuts > graph.is_private(whole.output):
+    # One new slice is paid for if the old concatenation goes.
+    affordable = 1 if graph.is_private(whole.output) else 0
+    if len(overlaps) > 1 and cuts > affordable:
         return None
     return _concatenate(graph, [_slice(graph, *overlap) for overlap in overlaps], axis)
 
