@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import click
 
 from lowering.launch.reading import read_bytes
-from nxpu_cli.compiling.flags import Flags
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import PATH, console_options
 from nxpu_cli.options.target import device_options
@@ -19,17 +18,17 @@ from nxpu_cli.options.target import device_options
 @click.argument("path", metavar="MODEL", type=PATH)
 @device_options
 @console_options
-def command(path: Path, console: Console, **flags: Unpack[Flags]) -> None:
+def command(path: Path, console: Console, **flags: Any) -> None:
     """Show the ops, tensors and quantization of any .tflite file.
 
     With --device, also show where each op would run. The model is taken as it is, not rewritten.
     """
     from lowering.devices import advice
     from lowering.devices.placement import place
-    from nxpu_cli.compiling.request import targets_from
+    from lowering.devices.targets import resolve_targets
     from nxpu_cli.reports import inspection
 
-    targets = targets_from(flags)
+    targets = resolve_targets(**flags) if any(flags.values()) else None
     model = inspection.read_model(read_bytes(path), str(path))
     placements = {key: place(graph, targets) for key, graph in model.signatures.items() if targets}
     if console.format == "json":

@@ -44,7 +44,7 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
         channels_last=_listed(flags.get("channels_last")),
         require_native=flags.get("require_native", False),
         precision=_precision(flags),
-        targets=targets_from(flags),
+        targets=_targets(flags),
         verify=flags.get("verify", "run"),
         runtime=flags.get("runtime", "litert"),
         reference=flags.get("reference", "builtin"),
@@ -53,7 +53,7 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
     return Request(_launch(flags), options, flags.get("split", False), vela)
 
 
-def targets_from(flags: Flags) -> Targets | None:
+def _targets(flags: Flags) -> Targets | None:
     """None if nothing asks for a placement."""
     devices, unavailable = _listed(flags.get("devices")), _listed(flags.get("unavailable"))
     require_npu = flags.get("require_npu", False)
