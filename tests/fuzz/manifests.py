@@ -3,18 +3,16 @@
 python -m tests.fuzz.manifests --seconds 600
 """
 
-import argparse
 import random
 import re
 import tempfile
-import time
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 import nxpu
 from grammar.diagnostics import CompilerBug
+from tests.fuzz.campaign import fuzz, option_parser
 from tests.fuzz.mutations import mutate
 from tests.support.kernels import ADD, BUMP, LOOKUP, PLACE
 
@@ -105,26 +103,10 @@ def trial(folder, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--first", type=int, default=0, help="the first random seed")
-    options = parser.parse_args()
-    outcomes, deadline = Counter(), time.monotonic() + options.seconds
+    options = option_parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         prepare(Path(folder))
-        while (started := time.monotonic()) < deadline:
-            seed = options.first + outcomes.total()
-            try:
-                outcome = trial(Path(folder), seed)
-            except Exception as error:
-                outcome = f"FAULT {error!r}"
-            if time.monotonic() - started > 10:
-                outcome = "FAULT: slow"
-            if outcome.startswith("FAULT"):
-                print(f"seed {seed}: {outcome}", flush=True)
-            outcomes[outcome[:7]] += 1
-    print(dict(outcomes))
-    raise SystemExit(not outcomes.keys() <= {"model", "message"})
+        fuzz(lambda number: trial(Path(folder), number), options)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,8 @@
 python -m tests.fuzz.model_files --seconds 600 [more .tflite seeds]
 """
 
-import argparse
 import json
 import random
-import signal
-import time
-import traceback
-from collections import Counter
 from pathlib import Path
 
 import flatbuffers
@@ -24,9 +19,9 @@ from lowering.devices.profile_file import builtin_names
 from lowering.devices.targets import resolve_targets
 from lowering.emit import serialize
 from nxpu_cli.reports import inspection
+from tests.fuzz.campaign import fuzz, option_parser
 from tests.support.graphs import Sketch
 
-HANG_SECONDS = 10
 EDGES = [0, 1, -1, 2, 3, 5, 127, 255, 65536, 2**31 - 1, -(2**31)]
 
 
@@ -104,34 +99,12 @@ def trial(seeds, devices, number):
     return "listed"
 
 
-def hang(*_):
-    raise TimeoutError
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+    parser = option_parser(__doc__)
     parser.add_argument("files", nargs="*", type=Path)
-    arguments = parser.parse_args()
-    seeds, devices = seed_models() + [path.read_bytes() for path in arguments.files], every_device()
-    signal.signal(signal.SIGALRM, hang)
-    outcomes, end = Counter(), time.monotonic() + arguments.seconds
-    while time.monotonic() < end:
-        number = arguments.first + outcomes.total()
-        signal.alarm(HANG_SECONDS)
-        try:
-            outcome = trial(seeds, devices, number)
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = [frame for frame in frames if "site-packages" not in frame.filename][-1]
-            outcome = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
-            if outcome not in outcomes:
-                print(f"case {number}: {outcome}: {str(error)[:120]}", flush=True)
-        signal.alarm(0)
-        outcomes[outcome] += 1
-    print(dict(outcomes))
-    raise SystemExit(bool(outcomes.keys() - {"listed", "refused"}))
+    options = parser.parse_args()
+    seeds, devices = seed_models() + [path.read_bytes() for path in options.files], every_device()
+    fuzz(lambda number: trial(seeds, devices, number), options)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,9 @@
 python -m tests.fuzz.traces --seconds 600 [more .nxtrace seeds]
 """
 
-import argparse
 import io
 import random
-import time
 import tomllib
-from collections import Counter
 from pathlib import Path, PurePosixPath
 
 from grammar.diagnostics import CompileError
@@ -17,6 +14,7 @@ from nxpu_cli.capture.folder import MANIFEST, files_of, samples_of
 from nxpu_cli.capture.inference import infer
 from nxpu_cli.capture.summary import summarize
 from nxpu_cli.capture.trace import read_trace
+from tests.fuzz.campaign import fuzz, option_parser
 from tests.support.traces import decode, doubling_records, mutated
 
 
@@ -39,22 +37,11 @@ def trial(records, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     parser.add_argument("seeds", nargs="*", type=Path)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--first", type=int, default=0, help="the first random seed")
     options = parser.parse_args()
     corpus = [doubling_records(), *(decode(path.read_bytes()) for path in options.seeds)]
-    outcomes, seed, end = Counter(), options.first, time.monotonic() + options.seconds
-    while time.monotonic() < end:
-        try:
-            outcomes[trial(corpus[seed % len(corpus)], seed)] += 1
-        except Exception as error:
-            outcomes["FAULT"] += 1
-            print(f"seed {seed}: {error!r}", flush=True)
-        seed += 1
-    print(dict(outcomes))
-    raise SystemExit(bool(outcomes["FAULT"]))
+    fuzz(lambda number: trial(corpus[number % len(corpus)], number), options)
 
 
 if __name__ == "__main__":
