@@ -57,11 +57,11 @@ def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
     """Fill in what was left unsaid, then lift and classify each step."""
     drafts = Drafts(pipeline)
     if pipeline.manifest:
-        return follow(drafts, None, listener, explains=True)
+        return follow(drafts, None, listener)
     size = max(options.symbolic_dim, 1)
     guess = Guess(Analysis([drafts.of(dispatch) for dispatch in pipeline.dispatches], size))
     try:
-        return follow(drafts, guess, listener, explains=True)
+        return follow(drafts, guess, listener)
     finally:
         # An error may be due to an assumed value.
         if guess.assumptions:

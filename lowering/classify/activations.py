@@ -105,16 +105,13 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
 
     # max(x, 1e-9) is close to RELU, but it is written to keep a logarithm or a quotient finite.
     is_clamp = all(node.op in _PIECEWISE for node in nodes)
-    for sign in (1, -1):
-        rough = values(sign * _ROUGH)
-        if not np.isfinite(rough).all() or not rough[0]:
-            continue
-        for kind, options, function in (*_KNOWN, *_leaky(rough)):
-            scale = float(rough[0] / function(_ROUGH)[0])
-            scale = round(scale) if abs(scale - round(scale)) < TOLERANCE * abs(scale) else scale
-            is_shorter = (scale, sign) == (1, 1) or len(nodes) > 2
+    for sign, rough in zip((1, -1), values(np.stack([_ROUGH, -_ROUGH])), strict=True):
+        for kind, options, function in _candidates(rough):
             coarseness = _HALF_ROUNDING if kind == "GELU" and _is_half(operand, nodes) else 0
-            scale = round(scale) if abs(scale - round(scale)) < coarseness else scale
+            scale = float(rough[0] / function(_ROUGH)[0])
+            if abs(scale - round(scale)) < max(TOLERANCE * abs(scale), coarseness):
+                scale = round(scale) or scale
+            is_shorter = (scale, sign) == (1, 1) or len(nodes) > 2
             if not is_shorter or not _close(rough, function(_ROUGH), scale, coarseness).all():
                 continue
             x = _with_break_points(operand, nodes)
@@ -128,11 +125,22 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
     return None
 
 
-def _leaky(rough: np.ndarray) -> list[_Known]:
+@functools.cache
+def _rough_shapes() -> np.ndarray:
+    rows = np.stack([function(_ROUGH) for _, _, function in _KNOWN])
+    return rows / rows[:, :1]
+
+
+def _candidates(rough: np.ndarray) -> list[_Known]:
+    """The functions that have about this shape at the rough points."""
+    if not np.isfinite(rough).all() or not rough[0]:
+        return []
+    is_near = (np.abs(_rough_shapes() - rough / rough[0]) < 0.01).all(axis=1)
+    found = list(itertools.compress(_KNOWN, is_near))
     alpha = float(np.float32(rough[1] / _ROUGH[1] * _ROUGH[0] / rough[0]))
-    return [("LEAKY_RELU", {"alpha": alpha}, lambda x: np.where(x > 0, x, alpha * x))] * (
-        0 < alpha < 1
-    )
+    if 0 < alpha < 1:
+        found.append(("LEAKY_RELU", {"alpha": alpha}, lambda x: np.where(x > 0, x, alpha * x)))
+    return found
 
 
 def _close(got: np.ndarray, expected: np.ndarray, scale: float, slack: Any = 0) -> np.ndarray:

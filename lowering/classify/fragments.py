@@ -13,9 +13,11 @@ from lowering.classify.lowerer import Lowerer, Shared
 from lowering.classify.sources import Sources, declared_dtype, dtype_of, retyped
 from lowering.classify.strides import fitted_range
 from lowering.formula.arrays import Final, Output
+from lowering.formula.budget import Budget
 from lowering.formula.contexts import loads_in
 from lowering.formula.formulas import Formulas
 from lowering.formula.ranges import Facts, bounds
+from lowering.formula.simplify import Simplifier
 from lowering.formula.terms import Cell, extent
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Shape, Tensor
@@ -41,6 +43,7 @@ def classify(
     constants: Mapping[str, np.ndarray],
     keep: Collection[str] = (),
     shapes: Mapping[str, Shape],
+    budget: Budget | None = None,
 ) -> Fragment:
     """`constants` are raw bytes. The unwritten cells of a buffer in `keep` stay as they were."""
     builder = Builder()
@@ -48,7 +51,7 @@ def classify(
     kept = [array for array in formulas.inputs if array.name in keep or array in formulas.touched]
     sources = Sources(builder, formulas, loads, constants, shapes)
     results = [load.attr.array.state for load, _ in loads if isinstance(load.attr.array, Final)]
-    shared = Shared(sources, kept, list(dict.fromkeys(results)))
+    shared = Shared(sources, kept, list(dict.fromkeys(results)), Simplifier(budget))
     lowerer = Lowerer(builder, shared)
     outputs = {}
     for output in formulas.outputs:

@@ -43,23 +43,28 @@ from lowering.graph.ir import Tensor
 from lowering.misses import Miss
 
 MOST_ELEMENTS = 2**31 - 1
+_COPIES_PER_TERM = 6
 _DTYPES = {"float": "float32", "int": "int32", "bool": "bool"}
 _LOGIC = {"and": "LOGICAL_AND", "or": "LOGICAL_OR"}
 
 
 @dataclass
 class Shared:
-    """What all the graphs of one fragment have in common. `results` are the loop states in use."""
+    """What all the graphs of one fragment have in common. `results` are the loop states in use.
+
+    `spare_terms` is how many more may be copied by cutting a select into its ranges.
+    """
 
     sources: Sources
     kept: Collection[Input]
     results: Sequence[State]
-    simplify: Simplifier = field(default_factory=Simplifier)
+    simplify: Simplifier
     ranks: dict[Term, float] = field(default_factory=dict)
     loops_of: Dependencies = field(default_factory=Dependencies)
     misses: list[Miss] = field(default_factory=list)
     promises: dict[str, Diagnostic] = field(default_factory=dict)
     constants: dict[Term, bool] = field(default_factory=dict)
+    spare_terms: int = 200
 
 
 class Lowerer:
@@ -112,7 +117,16 @@ class Lowerer:
             return bits.load(cell, part.args[0])
 
         whole = transform(term, filled)
+        self._shared.spare_terms += _COPIES_PER_TERM * _size(whole)
         return self._namer(term if whole is term else self.simplify(whole), self.simplify.no_facts)
+
+    def may_cut(self, term: Term) -> bool:
+        """Each range of a select copies what it shares with the others, and nested ones multiply."""
+        size = _size(term)
+        if size > self._shared.spare_terms:
+            return False
+        self._shared.spare_terms -= size
+        return True
 
     def is_constant(self, term: Term) -> bool:
         known = self._shared.constants
@@ -306,3 +320,7 @@ class Lowerer:
         """`term` at every point of `axes`, row by row."""
         self._shared.ranks.update((axis, position) for position, axis in enumerate(axes))
         return self.layout.spread(self.reframed(self.prepared(term)), axes)
+
+
+def _size(term: Term) -> int:
+    return sum(part.is_data for part in walk(term, into=lambda part: part.is_data))

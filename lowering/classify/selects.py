@@ -20,7 +20,7 @@ from lowering.formula.ranges import conjuncts
 from lowering.formula.rewrite import substitute
 from lowering.formula.scalar import select
 from lowering.formula.tabulate import table_of
-from lowering.formula.terms import TRUE, ZERO, Term, extent, integer
+from lowering.formula.terms import TRUE, ZERO, Term, extent, integer, walk
 from lowering.graph.ir import Tensor
 
 if TYPE_CHECKING:
@@ -57,22 +57,19 @@ def lower_select(lowerer: Lowerer, term: Term) -> Labelled:
     cases = ((condition, then, otherwise), (negate(condition), otherwise, then))
     for test, inside, outside in cases:
         box, rest = box_of(test)
-        if box and outside.op == "const":
+        if box and outside.op == "const" and lowerer.may_cut(term):
             return _padded(lowerer, box, select(rest, inside, outside), outside)
     for test, inside, outside in cases:
-        if (found := _updated(lowerer, test, inside, outside)) is not None:
+        if found := _updated(lowerer, test, inside, outside):
             return found
     for test, _, _ in cases:
-        if box := box_of(test)[0]:
+        if (box := box_of(test)[0]) and lowerer.may_cut(term):
             axis = lowerer.layout.in_order(box)[0]
             if len(cuts := _cuts(term, axis)) <= _MOST_PARTS:
                 return _concatenated(lowerer, term, axis, cuts)
     for test, inside, outside in cases:
-        if (
-            outside.op == "const"
-            and not test.is_data
-            and (found := _patches(lowerer, test, inside, outside))
-        ):
+        is_padding = outside.op == "const" and not test.is_data
+        if is_padding and (found := _patches(lowerer, test, inside, outside)):
             return found
     masked = lowerer.masked
     return lowerer.layout.apply(
@@ -129,13 +126,13 @@ def pad(lowerer: Lowerer, tensor: Tensor, amounts: list[list[int]], fill: Term) 
 
 def _cuts(term: Term, axis: Term) -> list[int]:
     """Where along `axis` a chain of selects changes its choice."""
-    cuts, stack = {0, extent(axis)}, [term]
-    while stack:
-        if (part := stack.pop()).op == "select" and axis in part.free:
-            for test in (part.args[0], negate(part.args[0])):
-                cuts.update(box_of(test)[0].get(axis, ()))
-            stack += part.args[1:]
-    return sorted(cuts)
+
+    def is_link(part: Term) -> bool:
+        return part.op == "select" and axis in part.free
+
+    conditions = dict.fromkeys(part.args[0] for part in walk(term, into=is_link) if is_link(part))
+    spans = (box_of(test)[0].get(axis, ()) for c in conditions for test in (c, negate(c)))
+    return sorted({0, extent(axis)}.union(*spans))
 
 
 def _concatenated(lowerer: Lowerer, term: Term, axis: Term, cuts: list[int]) -> Labelled:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from lowering.formula.arrays import Array, Final, Mapped, Scattered, State
 from lowering.formula.logic import negate
 from lowering.formula.ranges import Facts
-from lowering.formula.terms import BINDERS, TRUE, Term
+from lowering.formula.terms import BINDERS, TRUE, Term, walk
 
 _MOST_CONTEXTS = 64
 
@@ -52,6 +53,26 @@ def loads_in(roots: Iterable[tuple[Term, Facts]]) -> Iterator[tuple[Term, Facts]
                     (part, facts.none().given(guard)) for part, guard in definition(term.attr.array)
                 ]
         stack += reversed(list(operands(term, facts)))
+
+
+def is_circular(roots: Iterable[Term]) -> bool:
+    """Is some array defined in terms of itself, other than through the state of a loop?"""
+    sources: dict[Array, list[Array]] = {}
+    pending = _arrays_in(roots)
+    while pending:
+        if (array := pending.pop()) not in sources:
+            read = _arrays_in(term for term, _ in definition(array))
+            sources[array] = [] if isinstance(array, State | Final) else read
+            pending += read
+    try:
+        graphlib.TopologicalSorter(sources).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
+
+
+def _arrays_in(terms: Iterable[Term]) -> list[Array]:
+    return [term.attr.array for term in walk(*terms) if term.op == "load"]
 
 
 def operands(term: Term, facts: Facts) -> Iterator[tuple[Term, Facts]]:

@@ -98,6 +98,8 @@ class Evaluator:
         self._given, self._source, self._real = values, source, real
 
     def __call__(self, term: Term) -> Any:
+        if not term.args:
+            return self._value(term)
         with np.errstate(all="ignore"):
             return self._value(term)
 

@@ -23,6 +23,7 @@ from lowering.formula.terms import (
 )
 
 COMMUTATIVE = ("add", "mul", "min", "max")
+_FLOAT_UNITS = {op: real(identity_value(op, "float")) for op in COMMUTATIVE}
 _RESULT_KINDS: dict[str, Kind] = {"lt": "bool", "le": "bool", "eq": "bool", "to_float": "float"}
 
 
@@ -34,19 +35,19 @@ def identity(op: str, kind: Kind) -> Term:
 
 def folded(term: Term) -> Term:
     """`term`, or its value if its operands are constants."""
-    if all(arg.op == "const" for arg in term.args):
+    if not term.is_data and all(arg.op == "const" for arg in term.args):
         return constant(fold(term), term.kind)
     return term
 
 
 def apply(op: str, *args: Term) -> Term:
     """A float operation or comparison, or the conversion `to_float`."""
+    first, last = args[0], args[-1]
+    if (unit := _FLOAT_UNITS.get(op)) in args:
+        return last if first is unit else first
     term = folded(node(op, None, args, _RESULT_KINDS.get(op, "float")))
     if term.op == "const":
         return term
-    first, last = args[0], args[-1]
-    if op in COMMUTATIVE and (unit := identity(op, "float")) in args:
-        return last if first is unit else first
     match op:
         case "mul" if REAL_ZERO in args:  # holds for finite values
             return REAL_ZERO

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from grammar.diagnostics import Span, Unsupported
 from lowering.formula import monoids
+from lowering.formula.budget import Budget
 from lowering.formula.linear import minus
 from lowering.formula.logic import all_of, any_of, choose, negate
 from lowering.formula.ranges import Facts, conjuncts
@@ -16,22 +16,15 @@ from lowering.formula.tabulate import decided
 from lowering.formula.templates import skeleton
 from lowering.formula.terms import BINDERS, FALSE, TRUE, Term, located
 
-MOST_STEPS = 400_000
 _MOST_CONTEXTS, _MOST_DATA_CONTEXTS = 32, 4
 _TREES = ("add", "max", "min", *monoids.MONOIDS)
-
-
-class TooMuchWork(Unsupported):
-    def __init__(self, span: Span | None) -> None:
-        message = "unrecognized pattern: the kernel's formula grows past the limit on its size"
-        super().__init__(message, span, help="use loops with plain counters, or split the kernel")
 
 
 class Simplifier:
     """`most_points` is the largest table on which a condition is decided."""
 
-    def __init__(self, most_points: int = 1 << 12) -> None:
-        self.most_steps = MOST_STEPS
+    def __init__(self, budget: Budget | None = None, most_points: int = 1 << 12) -> None:
+        self.budget = budget or Budget()
         self.no_facts = Facts()
         self._most_points = most_points
         self._done: dict[tuple[Term, Facts, bool], Term] = {}
@@ -58,8 +51,7 @@ class Simplifier:
         facts = facts.about(term)
         found = self._done.get((term, facts, is_root))
         if found is None:
-            if len(self._done) > self.most_steps:
-                raise TooMuchWork(term.span)
+            self.budget.spend(term.span)
             if facts.items and term.is_data:
                 self._contexts[term] += 1
                 if (fewer := _affordable(term, facts, self._contexts[term])) is not facts:
@@ -85,7 +77,8 @@ class Simplifier:
             args = [
                 self._visit(arg, facts, not _continues(term, arg, is_root)) for arg in term.args
             ]
-            result = rebuild(term, args, facts)
+            is_settled = term.kind == "float" and tuple(args) == term.args
+            result = term if is_settled else rebuild(term, args, facts)
         if result.op == "lazy":
             return self.resolve(result, facts)
         if result.op == "part":

@@ -13,7 +13,7 @@ from lowering.formula.linear import affine, combine, linear, row_major, shifted,
 from lowering.formula.logic import all_of
 from lowering.formula.ranges import Facts, Range, conjuncts
 from lowering.formula.rewrite import transform
-from lowering.formula.terms import FALSE, TRUE, Term, by_age, extent, variable, walk
+from lowering.formula.terms import FALSE, TRUE, Term, by_age, constant, extent, variable, walk
 
 MOST_POINTS = 1 << 18
 _SAMPLES = 1 << 14
@@ -22,7 +22,9 @@ _MOST_DIGITS = 4
 
 def table_of(term: Term, axes: Sequence[Term]) -> np.ndarray:
     """The values of an index term, with one dimension for each of `axes`."""
-    return np.broadcast_to(Evaluator(grid(axes))(term), [extent(axis) for axis in axes])
+    shape = [extent(axis) for axis in axes]
+    values = Evaluator(grid(axes) if term.free else {})(term)
+    return np.broadcast_to(values, shape) if shape else np.asarray(values)
 
 
 def components(terms: Iterable[Term]) -> list[tuple[frozenset[Term], list[Term]]]:
@@ -125,6 +127,8 @@ def decided(condition: Term, facts: Facts, most_points: int = MOST_POINTS) -> Te
 
 def fitted(values: np.ndarray, axes: Sequence[Term]) -> Term:
     """A term with these values over `axes`: affine in each axis that allows it, else a table."""
+    if (values == values.flat[0]).all():
+        return constant(values.flat[0], "float" if values.dtype.kind == "f" else "int")
     if values.dtype.kind == "f":
         varying = [n for n in range(values.ndim) if np.diff(values, axis=n).any()]
         kept = values[tuple(slice(None) if n in varying else 0 for n in range(values.ndim))]

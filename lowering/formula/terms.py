@@ -113,17 +113,32 @@ class Table:
         return isinstance(other, Table) and self._key == other._key
 
 
+class _Entry(weakref.ref[Term]):
+    """A WeakValueDictionary does the same, but costs a tenth of a whole compile."""
+
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+def _forget(entry: _Entry) -> None:
+    if _interned and _interned.get(entry.key) is entry:  # at exit, the table may be gone
+        del _interned[entry.key]
+
+
 # Neither can be observed: the table holds only live terms, and serials only order them.
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Term] = weakref.WeakValueDictionary()
+_interned: dict[tuple[Any, ...], _Entry] = {}
 _serials = itertools.count()
 
 
 def node(op: str, attr: Any, args: tuple[Term, ...], kind: Kind) -> Term:
     """The term with exactly these parts, not simplified."""
     key = (op, attr, args, kind)
-    found = _interned.get(key)
+    entry = _interned.get(key)
+    found = entry and entry()
     if found is None:
-        found = _interned[key] = Term(op, attr, args, kind)
+        found = Term(op, attr, args, kind)
+        entry = _interned[key] = _Entry(found, _forget)
+        entry.key = key
     return found
 
 

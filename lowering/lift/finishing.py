@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel
+from lowering.formula.budget import Budget
 from lowering.formula.counting import is_never_empty
 from lowering.formula.logic import negate
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import opened, rebuild, reduction
 from lowering.formula.tabulate import MOST_POINTS, refitted
 from lowering.formula.terms import FALSE, REAL_ZERO, TRUE, Term, walk
-from lowering.lift.network_forcing import NetworkForcer
+from lowering.lift.networks.forcer import NetworkForcer
 
 
 class Finisher(NetworkForcer):
     """Expands tuples, drops seeds, decides what tables can, and refits odd addresses."""
 
-    def __init__(self) -> None:
-        super().__init__(most_points=MOST_POINTS)
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget, most_points=MOST_POINTS)
 
     def finish(self, term: Term, facts: Facts) -> Term:
         if term.op in ("max", "min", "best") and term.kind != "int":

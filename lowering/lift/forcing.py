@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from grammar.ir import Loop
+from lowering.formula.budget import Budget
 from lowering.formula.ranges import Facts
 from lowering.formula.simplify import Simplifier
 from lowering.formula.terms import Kind, Term, node
@@ -52,10 +53,13 @@ class NoClosedForm(Exception):
 class Forcer(Simplifier):
     """What `frozen` loops carry stays lazy: their recurrences are being looked at."""
 
-    def __init__(self, frozen: Sequence[Turn] = (), most_points: int = 1 << 12) -> None:
-        super().__init__(most_points)
+    def __init__(
+        self, budget: Budget, frozen: Sequence[Turn] = (), most_points: int = 1 << 12
+    ) -> None:
+        super().__init__(budget, most_points)
         self.frozen = frozenset(frozen)
         self.is_last_pass = False
+        self.looked_back: list[NoClosedForm] = []  # for each loop whose previous turn was read
         self._kept: dict[Hashable, Any] = {}
         self._active: list[Hashable] = []
 

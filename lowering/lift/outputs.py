@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from grammar.diagnostics import Diagnostic
 from grammar.types import size_of
@@ -16,11 +17,11 @@ from lowering.formula.simplify import Simplifier
 from lowering.formula.tabulate import extremes
 from lowering.formula.templates import as_function
 from lowering.formula.terms import ZERO, Term, integer, variable, walk
-from lowering.lift.accesses import Access
 from lowering.lift.forcing import Forcer
-from lowering.lift.loop_memory import Closed
-from lowering.lift.memory import Store, Version
-from lowering.lift.places import MissingSize
+from lowering.lift.machine.places import MissingSize
+from lowering.lift.memory.accesses import Access
+from lowering.lift.memory.carried import Closed
+from lowering.lift.memory.versions import Store, Version, without_storage_tests
 
 _MOST_INFERRED_CELLS = 1 << 28
 _STORES_TO_COMPARE = 64
@@ -34,7 +35,8 @@ def reach_of(accesses: Sequence[Access], buffer: Input, forcer: Forcer) -> Range
     """The first and last cell that `accesses` may touch."""
     found = []
     for access in accesses:
-        facts = forcer.no_facts.given(forcer(access.path))
+        path = access.path if access.address.is_data else without_storage_tests(access.path)
+        facts = forcer.no_facts.given(forcer(path))
         address = forcer(access.address, facts)
         if (reach := extremes(address, facts)) is None:
             continue
@@ -98,8 +100,8 @@ def output_of(
     if size is None and count < volume(axes) and _reads_computed(value):
         cell = variable(count)  # a computed copy of the buffer ends with the last cell touched
         axes, value = framed((cell,), version.at(shifted(cell, start), is_result=True), forcer)
-    kind = "float" if buffer.scalar.is_float else "int"
-    return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings  # type: ignore[arg-type]
+    kind: Literal["int", "float"] = "float" if buffer.scalar.is_float else "int"
+    return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings
 
 
 def unpacked(output: Output, simplify: Simplifier) -> Output:

@@ -13,7 +13,7 @@ from lowering.formula.logic import all_of, at_least_zero, negate
 from lowering.formula.ranges import Facts, Range
 from lowering.formula.tabulate import extremes, witness
 from lowering.formula.terms import Term
-from lowering.lift.places import MissingSize
+from lowering.lift.machine.places import MissingSize
 
 _LARGEST_INFERRED_BYTES = 1 << 30
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from grammar.diagnostics import BadInput, Unsupported
 from grammar.ir import Override, Variable
 from grammar.specialize import specialize
+from lowering.formula.budget import Budget
 from lowering.launch.assume.guess import Analysis, Guess, unset_overrides
 from lowering.launch.step import Draft, Step
 from lowering.launch.values import Number
@@ -30,11 +31,11 @@ class Lifted:
 
 
 class Lifter:
-    """Without a `guess` nothing may be assumed. `explains` seeks the truest reason to refuse."""
+    """Without a `guess` nothing may be assumed. A `budget` is for all steps together."""
 
-    def __init__(self, guess: Guess | None, explains: bool) -> None:
+    def __init__(self, guess: Guess | None, budget: Budget | None) -> None:
         self.guess = guess
-        self.explains = explains
+        self._budget = budget
         self._steps: dict[Draft, tuple[Step, dict[Override, Number]]] = {}
         self._lifted: dict[Hashable, Lifted | MissingSize] = {}
 
@@ -68,9 +69,9 @@ class Lifter:
         try:
             if draft.workgroups is None:
                 step = replace(step, dispatch=self._dispatch(step))
-            return Lifted(step, lift(step), overrides)
+            return Lifted(step, lift(step, self._budget), overrides)
         except Unsupported:
-            if self.explains:
+            if self._budget is None:  # running the kernel may show a truer reason
                 from lowering.verify.check import diagnose
 
                 diagnose(step)
@@ -89,7 +90,7 @@ class Lifter:
         return Step(entry, workgroups, parameters, draft.sizes, draft.subgroup_size), overrides
 
     def _dispatch(self, step: Step) -> tuple[int, int, int]:
-        counts = smallest_dispatch(step)
+        counts = smallest_dispatch(step, self._budget)
         unbounded = " and ".join(name for name, n in zip("xyz", counts, strict=True) if n is None)
         guess, local_size = self.guess, step.entry.local_size
         if unbounded and guess is None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
 from lowering.classify import Fragment, classify
+from lowering.formula.budget import Budget
 from lowering.graph.ir import Shape, Tensor
 from lowering.launch.assume.guess import Guess
 from lowering.launch.drafts import Drafts
@@ -73,9 +74,14 @@ def byte_size(tensor: Tensor) -> int:
     return tensor.size * np.dtype(tensor.dtype).itemsize
 
 
-def follow(drafts: Drafts, guess: Guess | None, listener: Listener, explains: bool) -> Program:
-    """Lift and classify each step. Without a `guess`, nothing is assumed."""
-    follower = _Follower(Program(drafts.pipeline, drafts, guess), listener, explains)
+def follow(
+    drafts: Drafts, guess: Guess | None, listener: Listener, budget: Budget | None = None
+) -> Program:
+    """Lift and classify each step. Without a `guess`, nothing is assumed.
+
+    A compile that is only a trial has a `budget` for all of its steps.
+    """
+    follower = _Follower(Program(drafts.pipeline, drafts, guess), listener, budget)
     commands = drafts.pipeline.commands
     for position, command in enumerate(commands):
         listener.progress("lifting", position, len(commands))
@@ -85,11 +91,12 @@ def follow(drafts: Drafts, guess: Guess | None, listener: Listener, explains: bo
 
 
 class _Follower:
-    def __init__(self, program: Program, listener: Listener, explains: bool) -> None:
+    def __init__(self, program: Program, listener: Listener, budget: Budget | None) -> None:
         self.program = program
         self.pipeline = program.pipeline
         self.listener = listener
-        self.lifter = Lifter(program.guess, explains)
+        self.budget = budget
+        self.lifter = Lifter(program.guess, budget)
         self.fragments: dict[Hashable, Fragment] = {}
         self.told: set[Diagnostic] = set()
         self.bindings_of = Counter(b.buffer for c in self.pipeline.commands for b in c.bindings())
@@ -207,7 +214,9 @@ class _Follower:
         key = lifted, keep, *shapes.items()
         if not constants and key in self.fragments:
             return self.fragments[key]
-        fragment = classify(lifted.formulas, constants=constants, keep=keep, shapes=shapes)
+        fragment = classify(
+            lifted.formulas, constants=constants, keep=keep, shapes=shapes, budget=self.budget
+        )
         if not constants:
             self.fragments[key] = fragment
         return fragment

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lowering.formula.budget import Budget
 from lowering.fuse.resizing import resizable, resized
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Graph, Shape, Tensor
@@ -26,8 +27,7 @@ Graphs = tuple[Graph, Graph]
 FAR = 4099
 NEAR, THIRD = 4, 3
 MOST_EXTENTS = 8
-# A larger graph is an unrolled loop: it changes with its sizes, and is slow to make again.
-MOST_OPS_PER_DISPATCH = 128
+MOST_STEPS_PER_DISPATCH = 24_000
 MOST_EVALUATED_ELEMENTS = 1 << 16
 
 
@@ -51,12 +51,13 @@ class OtherSizes:
     """Compiles `program` again with other values for the extents that were assumed.
 
     These compiles only improve a model that is right without them, so nothing that goes wrong in
-    one may fail the real compile.
+    one may fail the real compile, and together they may take only so much work.
     """
 
     def __init__(self, program: Program, graphs_of: Callable[[Program], Graphs]) -> None:
         self.program = program
         self.graphs_of = graphs_of
+        self._budget = Budget(MOST_STEPS_PER_DISPATCH * len(program.steps))
         guess = program.guess
         is_assumed = guess and any(flag in ("--param", "--shape") for flag, _ in guess.assumptions)
         self.extents = guess.analysis.probe() if guess and is_assumed else {}
@@ -72,7 +73,7 @@ class OtherSizes:
         if not guess.is_sound:
             return None
         try:
-            program = follow(self.program.drafts, guess, Collector(), explains=False)
+            program = follow(self.program.drafts, guess, Collector(), self._budget)
             return Sized(program, *self.graphs_of(program))
         except Exception:
             return None
@@ -86,8 +87,6 @@ class OtherSizes:
         if len(self.extents) > MOST_EXTENTS or any(each.workgroups for each in dispatches):
             return None
         template, extents = self.probe, dict(self.extents)
-        if template and len(template.graph.ops) > MOST_OPS_PER_DISPATCH * len(dispatches):
-            return None
         while template and not any(s.fragment.misses for s in template.program.steps.values()):
             near = self._agreeing(template.graph, extents, extents, NEAR)
             is_whole = len(near) == len(extents)

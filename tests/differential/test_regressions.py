@@ -120,3 +120,16 @@ def test_a_value_survives_arithmetic_on_its_reshaped_view():
     body = "y[i] = insertBits(min(x[i], 1u), x[i], 1u, 5u);"
     x = np.arange(13) * 7
     each(13, body, "x:u32 y:u32!").check(np.minimum(x, 1) | (x % 32) << 1, x=x)
+
+
+def test_a_turn_that_reads_what_the_turn_before_scattered():
+    body = """for (var k = 0u; k < 4u; k++) {
+            let at = i * 4u + (u32(abs(i32(i) - 2)) + k) % 4u;
+            y[at] = max(y[at], y[i * 4u + k] * 0.5);
+        }"""
+    y = floats(5, 4)
+    expected = y.copy()
+    for i, k in np.ndindex(5, 4):
+        at = (abs(i - 2) + k) % 4
+        expected[i, at] = max(expected[i, at], expected[i, k] * 0.5)
+    each(5, body, "y!").check(expected, y=y)

@@ -144,7 +144,7 @@ def test_identical_steps_are_lifted_once(monkeypatch):
     from lowering.link import lifter
 
     lifted, lift = [], lifter.lift
-    monkeypatch.setattr(lifter, "lift", lambda step: lifted.append(step) or lift(step))
+    monkeypatch.setattr(lifter, "lift", lambda step, budget: lifted.append(step) or lift(step))
     pipeline = Pipeline()
     for index in range(20):
         scale(pipeline, f"x{index}", f"x{index + 1}", -1 if index else 2)

@@ -15,9 +15,10 @@ from lowering.formula.rewrite import reduction, substitute
 from lowering.formula.scalar import select
 from lowering.formula.terms import TRUE, ZERO, Kind, Term, constant, integer, variable
 from lowering.lift.forcing import NoClosedForm
-from lowering.lift.loops import Shape, assign, run_turn_to_its_end, scalars_of
-from lowering.lift.machine import Machine
-from lowering.lift.memory import Contents, Memory, Version, as_array, from_cell, read_array
+from lowering.lift.loops.shapes import Shape
+from lowering.lift.loops.turns import assign, run_turn_to_its_end, scalars_of
+from lowering.lift.machine.machine import Machine
+from lowering.lift.memory.versions import Contents, Memory, Version, as_array, from_cell, read_array
 
 _UNBOUNDED_TURNS = 1 << 24
 

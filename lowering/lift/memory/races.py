@@ -21,10 +21,10 @@ from lowering.formula.evaluate import Evaluator
 from lowering.formula.linear import linear, row_major
 from lowering.formula.rewrite import substitute
 from lowering.formula.terms import Term, by_age, extent, integer
-from lowering.lift.accesses import Access, Barrier, Event, flattened
 from lowering.lift.forcing import Forcer
-from lowering.lift.memory import Memory
-from lowering.lift.state import Grid
+from lowering.lift.machine.state import Grid
+from lowering.lift.memory.accesses import Access, Barrier, Event, flattened
+from lowering.lift.memory.versions import Memory
 
 _MOST_POINTS = 1 << 17
 _MOST_EXAMPLES = 8

@@ -21,7 +21,9 @@ from lowering.formula.terms import (
     Term,
 )
 from lowering.lift.forcing import Turn
-from lowering.lift.recurrences import (
+from lowering.lift.recurrences.moments import solve_moments
+from lowering.lift.recurrences.rescaling import solve_rescaled_slot
+from lowering.lift.recurrences.slots import (
     Slot,
     as_reduction,
     assignment,
@@ -29,8 +31,7 @@ from lowering.lift.recurrences import (
     reduced,
     slots_in,
 )
-from lowering.lift.statistics import solve_moments, solve_rescaled_slot
-from lowering.lift.winners import solve_winner
+from lowering.lift.recurrences.winners import solve_winner
 
 _LONGEST_CYCLE = 4
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from grammar.diagnostics import Span
 from lowering.formula.terms import Term
-from lowering.lift.memory import Memory
+from lowering.lift.memory.versions import Memory
 
 
 @dataclass(frozen=True)

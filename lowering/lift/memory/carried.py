@@ -14,8 +14,8 @@ from lowering.formula.scalar import join, select
 from lowering.formula.tabulate import witness
 from lowering.formula.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn
-from lowering.lift.memory import Contents, Read, Reader, Store, Version, Write
-from lowering.lift.recurrences import as_reduction
+from lowering.lift.memory.versions import Contents, Read, Reader, Store, Version, Write
+from lowering.lift.recurrences.slots import as_reduction
 
 SolveCell = Callable[[Term, Term, Term, Forcer, Facts], Term | None]
 """(the cell at the top of a turn, at its end, before the loop) to the cell after the loop."""
@@ -111,6 +111,7 @@ class Head(Version):
         with forcer.inside(self) as is_cycle:
             if is_cycle:
                 return None
+            forcer.looked_back.append(self.failure())
             cell = self.memory.cell
             just_before = substitute(self.end.at(cell), {counter: shifted(counter, -1)})
             value = select(at_least_zero(shifted(counter, -1)), just_before, self.previous.at(cell))

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from lowering.formula.budget import Budget
 from lowering.formula.linear import combine, row_major
 from lowering.formula.logic import all_of, either, without
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.simplify import Simplifier
 from lowering.formula.terms import FALSE, TRUE, Term, extent, variable
-from lowering.lift.accesses import Event
 from lowering.lift.forcing import Turn
-from lowering.lift.memory import Memory, Version
-from lowering.lift.values import Value, chosen
+from lowering.lift.machine.values import Value, chosen
+from lowering.lift.memory.accesses import Event
+from lowering.lift.memory.versions import Memory, Version
 
 Registers = dict[Hashable, Value]
 
@@ -52,13 +53,17 @@ class State:
     """`path` holds for the invocations that are here. Memory is guarded by it, never forked."""
 
     grid: Grid
-    simplify: Simplifier = field(default_factory=Simplifier)
+    simplify: Simplifier
     path: Term = TRUE
     registers: Registers = field(default_factory=dict)
     versions: dict[Memory, Version] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     turns: tuple[Turn, ...] = ()
     epoch: int = 0
+
+    @property
+    def budget(self) -> Budget:
+        return self.simplify.budget
 
     @property
     def facts(self) -> Facts:

@@ -17,7 +17,7 @@ from lowering.formula.terms import (
     Term,
     located,
 )
-from lowering.lift.recurrences import Slot, assignment, change_of, mentions, slots_in
+from lowering.lift.recurrences.slots import Slot, assignment, change_of, mentions, slots_in
 
 
 def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:

@@ -18,7 +18,7 @@ from lowering.formula import bits
 from lowering.formula.arrays import Array, Mapped, Scattered
 from lowering.formula.linear import combine, linear, minus, row_major, scaled, volume
 from lowering.formula.logic import all_of, in_range, less, negate
-from lowering.formula.ranges import Facts
+from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, reduction, substitute
 from lowering.formula.scalar import join, select
 from lowering.formula.tabulate import extremes, refitted
@@ -37,7 +37,7 @@ from lowering.formula.terms import (
     walk,
 )
 from lowering.lift.forcing import Forcer, lazy
-from lowering.lift.inverse import Inverse, invert, invert_on_table, overwritten
+from lowering.lift.memory.inverse import Inverse, invert, invert_on_table, overwritten
 
 _MOST_INLINED_LOADS = 6
 
@@ -281,6 +281,19 @@ class Store(Version):
 
 def _reads(term: Term, memory: Memory) -> bool:
     return term.op == "lazy" and isinstance(term.attr, Read) and term.attr.version.memory is memory
+
+
+def without_storage_tests(path: Term) -> Term:
+    """`path`, less its tests on what the kernel has stored. They bound no index, and cost much."""
+
+    def reads_storage(term: Term) -> bool:
+        source = term.attr if term.op == "lazy" else None
+        return isinstance(source, Read) and source.version.memory.space == "storage"
+
+    def is_kept(test: Term) -> bool:
+        return not any(map(reads_storage, walk(test, into=lambda term: term.is_lazy)))
+
+    return all_of(*filter(is_kept, conjuncts(path)))
 
 
 def as_cell(value: Term) -> Term:

@@ -14,19 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel, product
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.logic import all_of, negate
 from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import reduction, substitute, transform
+from lowering.formula.rewrite import substitute, transform
 from lowering.formula.scalar import apply, select, subtract
 from lowering.formula.terms import (
     FALSE,
-    REAL_ONE,
     REAL_ZERO,
     TRUE,
-    ZERO,
     Term,
     by_age,
     extent,
@@ -34,86 +31,18 @@ from lowering.formula.terms import (
     walk,
 )
 from lowering.lift.forcing import Forcer, Turn
-from lowering.lift.recurrences import (
+from lowering.lift.recurrences.slots import (
     Slot,
     as_reduction,
     assignment,
+    has_no_threshold,
     last_written,
     mentions,
     reduced,
     slots_in,
 )
 
-_WELFORD_TURNS = 5
 _POINTS = 24
-
-
-def _has_no_threshold(term: Term, state: Sequence[Term]) -> bool:
-    for part in walk(term, into=lambda part: part.is_data):
-        if part.op in ("lt", "le", "eq", "min", "max") and part.args[0].kind == "float":
-            limits = [arg for arg in part.args if arg.op == "const" and arg.attr != 0]
-            if any(abs(x.attr) < 1e29 for x in limits) and any(mentions(part, x) for x in state):
-                return False
-    return True
-
-
-def _samples(term: Term, turn: Turn) -> list[Term]:
-    """The largest parts of `term` that are data and do not depend on the loop's state."""
-    inner = functools.cache(lambda part: bool(slots_in(part, turn)))
-    reached = walk(term, into=lambda part: inner(part) and part.op != "lazy")
-    return [part for part in reached if part.is_data and part.kind == "float" and not inner(part)]
-
-
-def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
-    """Welford's running mean, and its sum of squared deviations or its variance."""
-    turn = slot.turn
-    group = list(dict.fromkeys([slot, *slots_in(slot.following, turn)]))
-    group = list(dict.fromkeys([*group, *(s for g in group for s in slots_in(g.following, turn))]))
-    if slot.initial is not REAL_ZERO or any(s.initial not in (ZERO, REAL_ZERO) for s in group):
-        return False
-    samples = list(dict.fromkeys(x for member in group for x in _samples(member.following, turn)))
-    if len(samples) != 1 or not _has_no_threshold(
-        slot.following, [member.term for member in group]
-    ):
-        return False
-    values = np.random.default_rng(0).normal(size=_WELFORD_TURNS)
-    state: dict[Term, Any] = {
-        member.term: np.float64(0) if member.initial.kind == "float" else np.int64(0)
-        for member in group
-    }
-    try:
-        for number, value in enumerate(values):
-            evaluate = Evaluator(
-                {**state, samples[0]: value, turn.counter: np.int64(number)}, real=np.float64
-            )
-            state = {member.term: evaluate(member.following) for member in group}
-    except ValueError:  # it depends on something else too
-        return False
-
-    def closed(position: int, is_variance: bool, guard: Term) -> Term:
-        merged = reduction(
-            "moments",
-            (turn.counter,),
-            guard,
-            monoids.state("moments", REAL_ONE, samples[0], REAL_ZERO),
-        )
-        part = monoids.part("moments", position, merged)
-        return (
-            apply("divide", part, apply("max", monoids.count(merged), REAL_ONE))
-            if is_variance
-            else part
-        )
-
-    known = (
-        (values.mean(), 1, False),
-        (values.var() * len(values), 2, False),
-        (values.var(), 2, True),
-    )
-    for expected, position, is_variance in known:
-        if math.isclose(state[slot.term], expected, rel_tol=1e-9):
-            slot.settle(functools.partial(closed, position, is_variance))
-            return True
-    return False
 
 
 def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
@@ -183,7 +112,7 @@ def rescaled_sum(
     step = with_state(following, {peak: peak})
     raised = with_state(at(leader.following, peaks[0]), {peak: peak})
     contribution = _at_the_top(with_state(step, {old: REAL_ZERO, peak: top}), top)
-    if not _has_no_threshold(step, (old, peak)):
+    if not has_no_threshold(step, (old, peak)):
         return None
     rate = _rescaling_rate(step, raised, contribution, (old, peak, top), facts)
     if rate is None:

@@ -12,8 +12,8 @@ from lowering.formula.logic import all_of
 from lowering.formula.ranges import conjuncts
 from lowering.formula.tabulate import table_of, with_limits_as_variables
 from lowering.formula.terms import ZERO, Term, by_age, walk
-from lowering.lift.accesses import Access, Event, accesses_to
-from lowering.lift.memory import Memory
+from lowering.lift.memory.accesses import Access, Event, accesses_to
+from lowering.lift.memory.versions import Memory
 
 _MOST_POINTS = 1 << 22
 

@@ -6,26 +6,22 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from grammar import types
 from grammar.diagnostics import BadInput, Span, Unsupported
 from grammar.ir import Variable
 from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, size_of, stride_of
 from lowering.formula import bits
 from lowering.formula.arrays import Input, Unwritten
-from lowering.formula.index import in_ring, lookup
-from lowering.formula.linear import combine, exact_quotient, linear, minus, scaled, shifted
+from lowering.formula.index import in_ring
+from lowering.formula.linear import combine, exact_quotient, minus, scaled, shifted
 from lowering.formula.logic import all_of, equal, without
-from lowering.formula.ranges import bounds, conjuncts
+from lowering.formula.ranges import conjuncts
 from lowering.formula.scalar import select
-from lowering.formula.terms import TRUE, ZERO, Cell, Term, constant, integer, located, variable
+from lowering.formula.terms import TRUE, ZERO, Cell, Term, integer, located, variable
 from lowering.launch.step import Parameter, Step
-from lowering.lift.accesses import Access
-from lowering.lift.memory import Contents, Memory, Store, Version, Write, filled
-from lowering.lift.recurrences import as_reduction
-from lowering.lift.state import State
-from lowering.lift.values import (
+from lowering.lift.machine.state import State
+from lowering.lift.machine.uniforms import open_input, uniform_value
+from lowering.lift.machine.values import (
     Elements,
     Pointer,
     Value,
@@ -37,6 +33,9 @@ from lowering.lift.values import (
     kind_of,
     scalar_of,
 )
+from lowering.lift.memory.accesses import Access
+from lowering.lift.memory.versions import Contents, Memory, Store, Version, Write, filled
+from lowering.lift.recurrences.slots import as_reduction
 
 _MOST_SKIPPED_STORES = 256
 
@@ -120,7 +119,7 @@ class Places:
         self.bounded_reads: list[tuple[Term, Term, int]] | None = None
         for parameter in step.parameters:
             self._parameters.setdefault(parameter.variable, []).append(
-                (parameter, _open(parameter))
+                (parameter, open_input(parameter))
             )
         for resource in step.entry.variables:
             if resource in self._parameters:
@@ -199,6 +198,7 @@ class Places:
     def _load(
         self, place: _Place, versions: dict[Memory, Version], span: Span, is_atomic: bool
     ) -> Value:
+        """`versions` are those at the time of the load, since an array's cells are read later."""
         type_ = place.type
         if isinstance(type_, Array):
             return Elements(lambda index: self._load(place.step(index), versions, span, is_atomic))
@@ -207,39 +207,23 @@ class Places:
                 self._load(place.step(step), versions, span, is_atomic) for step in _steps(type_)
             )
         scalar = scalar_of(type_)
-        if place.variable in self._parameters:
-            return located(self._parameter(place, scalar), span)
-        buffer = self.buffers.get(place.variable)
-        if buffer is not None and buffer.size is not None:
-            self._note_bound(place.offset, buffer.size)
-        memory = next(
-            (
-                m
-                for m in versions
-                if buffer or m is self._memories[place.variable].get(place.members)
-            ),
-            None,
-        )
-        if buffer and (
-            memory is None
-            or isinstance(versions[memory], Contents)
-            and not versions[memory].scope
-            and size_of(scalar) != size_of(buffer.scalar)
-        ):
-            cell = Cell(buffer, 8 * size_of(scalar), kind_of(scalar), scalar != types.U32)
-            return located(bits.load(cell, scaled(place.offset, 8)), span)
-        memory = memory or list(versions)[list(self._memories[place.variable]).index(place.members)]
-        address = self._address(place, span)
-        value, is_own = self.cell(versions[memory], address)
+        if fields := self._parameters.get(place.variable):
+            return located(uniform_value(fields, place.offset, scalar), span)
+        if buffer := self.buffers.get(place.variable):
+            if buffer.size is not None and self.bounded_reads is not None:
+                self.bounded_reads.append((self._state.path, place.offset, buffer.size))
+            is_unwritten = all(isinstance(v, Contents) and not v.scope for v in versions.values())
+            if not versions or is_unwritten and size_of(scalar) != size_of(buffer.scalar):
+                cell = Cell(buffer, 8 * size_of(scalar), kind_of(scalar), scalar != types.U32)
+                return located(bits.load(cell, scaled(place.offset, 8)), span)
+        position = 0 if buffer else list(self._memories[place.variable]).index(place.members)
+        memory, address = list(versions)[position], self._address(place, span)
+        value, is_own = self._cell(versions[memory], address)
         if not is_own and memory.space in ("storage", "workgroup"):
             self._state.events.append(
                 Access(memory, self._state.path, address, span, None, is_atomic)
             )
         return located(bits.as_kind(value, kind_of(scalar)), span)
-
-    def _note_bound(self, offset: Term, size: int) -> None:
-        if self.bounded_reads is not None:
-            self.bounded_reads.append((self._state.path, offset, size))
 
     def _address(self, place: _Place, span: Span) -> Term:
         buffer = self.buffers.get(place.variable)
@@ -253,7 +237,7 @@ class Places:
             )
         return address
 
-    def cell(self, version: Version, address: Term, untested: Term = TRUE) -> tuple[Term, bool]:
+    def _cell(self, version: Version, address: Term, untested: Term = TRUE) -> tuple[Term, bool]:
         """A cell's value, and whether this invocation has just stored it there itself.
 
         The value holds on the current path, even where its `untested` conditions fail.
@@ -264,45 +248,17 @@ class Places:
             if not isinstance(version, Store) or version.write.axes != version.memory.sharers:
                 break
             write, gap = version.write, minus(address, version.write.address)
-            if (
-                gap.op != "const"
-                or write.axes
-                and write.epoch != state.epoch
-                or write.op
-                and write.axes
-            ):
+            may_be_anothers = write.axes and (write.epoch != state.epoch or write.op)
+            if gap.op != "const" or may_be_anothers:
                 break
             if gap is ZERO:
                 if space == "workgroup" or write.op or without(write.guard, path) is not TRUE:
                     break
                 return write.value, True
             version = version.previous
-        return (
-            version.value(address, False) if isinstance(version, Contents) else version.at(address)
-        ), False
-
-    def _parameter(self, place: _Place, scalar: Scalar) -> Term:
-        """A scalar of a uniform, at an offset that may depend on indices."""
-        low, high = bounds(place.offset)
-        start, coefficients = linear(place.offset)
-        stride = max(size_of(scalar), int(np.gcd.reduce([0, *coefficients.values()])))
-        found: dict[int, Term] = {}
-        for parameter, array in self._parameters[place.variable]:
-            for number, offset in enumerate(parameter.offsets):
-                if (
-                    low <= offset <= high
-                    and (offset - start) % stride == 0
-                    and parameter.scalar == scalar
-                ):
-                    found[offset] = _parameter_value(parameter, array, number)
-        if not found:
-            return constant(0, kind_of(scalar))
-        first = min(found)
-        cases = [found.get(offset, found[first]) for offset in range(first, max(found) + 1, stride)]
-        index = exact_quotient(shifted(place.offset, -first), stride) or ZERO
-        if all(case.op == "const" for case in cases):
-            return lookup(np.array([case.attr for case in cases]), index)
-        return as_term(element(tuple(cases), index))
+        if isinstance(version, Contents):
+            return version.value(address, False), False
+        return version.at(address), False
 
     def store(self, pointer: Pointer, value: Value, span: Span) -> None:
         state, variable = self._state, pointer.variable
@@ -320,9 +276,6 @@ class Places:
                 self._store(place.step(step), part, axes, span)
         else:
             self.write(place, as_term(value), span, axes=axes)
-
-    def locate(self, pointer: Pointer, span: Span) -> tuple[Memory, Term]:
-        return self._locate(self._place(pointer), span)
 
     def _locate(self, place: _Place, span: Span) -> tuple[Memory, Term]:
         members = () if place.variable in self.buffers else place.members
@@ -346,7 +299,7 @@ class Places:
             value = bits.as_kind(value, memory.kind)
         version, guard, update = state.versions[memory], state.path, None
         contest = all_of(*(test for test in conjuncts(guard) if test.is_lazy))
-        old = self.cell(version, address, contest)[0]
+        old = self._cell(version, address, contest)[0]
         if old.is_lazy and not op:
             update = as_reduction(select(contest, value, old), old)
             if update and contest is not TRUE:
@@ -362,29 +315,6 @@ def _steps(type_: Struct | Vector | Matrix) -> list[int | Term]:
     if isinstance(type_, Struct):
         return list(range(len(type_.members)))
     return [integer(index) for index in range(type_.count)]
-
-
-def _open(parameter: Parameter) -> Input | None:
-    if parameter.values is not None:
-        return None
-    size = size_of(parameter.scalar) * len(parameter.offsets)
-    limits = None if parameter.maximum is None else (0, parameter.maximum)
-    return Input(
-        parameter.name, parameter.variable.span, parameter.scalar, size, size, limits=limits
-    )
-
-
-def _parameter_value(parameter: Parameter, array: Input | None, number: int) -> Term:
-    scalar, width = parameter.scalar, 8 * size_of(parameter.scalar)
-    if array is not None:
-        return bits.load(
-            Cell(array, width, kind_of(scalar), scalar != types.U32), integer(number * width)
-        )
-    assert parameter.values is not None
-    value = parameter.values[number]
-    if scalar.is_float:
-        return constant((np.float16 if width == 16 else np.float32)(value), "float")
-    return in_ring(integer(int(value)))
 
 
 def _replaced(whole: Value, path: tuple[int | Term, ...], value: Value) -> Value:

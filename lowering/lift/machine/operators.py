@@ -13,7 +13,7 @@ from lowering.formula.logic import all_of, any_of, choose, equal, is_zero, less,
 from lowering.formula.ranges import Facts
 from lowering.formula.scalar import apply, join, select, subtract, to_int
 from lowering.formula.terms import ONE, REAL_ONE, REAL_ZERO, ZERO, Term
-from lowering.lift.values import Value, as_term, as_tuple, lanewise, leaves, scalar_of
+from lowering.lift.machine.values import Value, as_term, as_tuple, lanewise, leaves, scalar_of
 
 _BITWISE = {"&": "bit_and", "|": "bit_or", "^": "bit_xor"}
 

@@ -12,15 +12,13 @@ from grammar.types import Array, Matrix, Vector
 from grammar.walk import walk
 from lowering.formula.logic import all_of, any_of, negate
 from lowering.formula.scalar import select
-from lowering.formula.simplify import TooMuchWork
 from lowering.formula.terms import FALSE, TRUE, Term, extent, integer, located
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Step
-from lowering.lift import maths, operators
-from lowering.lift.accesses import Barrier
-from lowering.lift.cooperation import Subgroups, atomic
-from lowering.lift.places import Places
-from lowering.lift.state import Arrival, State
-from lowering.lift.values import (
+from lowering.lift.machine import maths, operators
+from lowering.lift.machine.cooperation import Subgroups, atomic
+from lowering.lift.machine.places import Places
+from lowering.lift.machine.state import Arrival, State
+from lowering.lift.machine.values import (
     Pointer,
     Value,
     array_of,
@@ -33,8 +31,9 @@ from lowering.lift.values import (
     scalar_of,
     zero,
 )
+from lowering.lift.memory.accesses import Barrier
 
-MOST_STATEMENTS = 200_000
+_STEPS_PER_STATEMENT = 3
 
 
 @dataclass(eq=False)
@@ -54,6 +53,14 @@ class Frame:
         return self, "returned"
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A turn that is run only to be looked at. A jump to `exits` is noted, and not taken."""
+
+    exits: list[Arrival]
+    note_exit: Callable[[], None]
+
+
 class Machine:
     """Expressions and statements. Loops have modules of their own: `run_loop` gets them."""
 
@@ -65,10 +72,8 @@ class Machine:
         self._subgroups = Subgroups(state, step.subgroup_size or DEFAULT_SUBGROUP_SIZE)
         self.values: dict[ir.Symbol, Value] = {}
         self.frame = Frame(step.entry.function)
-        self.ignored_exits: list[Arrival] | None = None
-        self.on_ignored_exit: Callable[[], None] = lambda: None
+        self.trial: Trial | None = None
         self.is_retrying = False
-        self._statements, self.most_statements = 0, MOST_STATEMENTS
 
     def run(self) -> None:
         entry = self._step.entry
@@ -100,9 +105,7 @@ class Machine:
         for statement in statements:
             if self.state.path is FALSE:
                 return
-            self._statements += 1
-            if self._statements > self.most_statements:
-                raise TooMuchWork(statement.span)
+            self.state.budget.spend(statement.span, _STEPS_PER_STATEMENT)
             self._execute(statement)
 
     def _execute(self, statement: ir.Statement) -> None:
@@ -146,8 +149,8 @@ class Machine:
             self.places.store(Pointer(variable), value, span)
 
     def jump(self, target: list[Arrival]) -> None:
-        if target is self.ignored_exits:
-            self.on_ignored_exit()
+        if self.trial and target is self.trial.exits:
+            self.trial.note_exit()
             return
         self.frame.jumps += 1
         target.append(self.state.leave())

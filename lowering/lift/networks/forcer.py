@@ -5,9 +5,9 @@ from __future__ import annotations
 from lowering.formula.ranges import Facts
 from lowering.formula.terms import Term
 from lowering.lift.forcing import Forcer
-from lowering.lift.memory import Reader, Store
-from lowering.lift.networks import network_value, register_network_value
-from lowering.lift.tuple_networks import tuple_network_value
+from lowering.lift.memory.versions import Reader, Store
+from lowering.lift.networks.scalars import network_value, register_network_value
+from lowering.lift.networks.tuples import tuple_network_value
 
 
 class NetworkForcer(Forcer):

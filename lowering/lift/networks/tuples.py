@@ -23,8 +23,8 @@ from lowering.formula.linear import coefficient_of, minus, plus, scaled
 from lowering.formula.rewrite import reduction, substitute
 from lowering.formula.scalar import apply, subtract
 from lowering.formula.terms import REAL_ZERO, Term, integer, walk
-from lowering.lift.memory import Memory, Reader, Store, Version, history
-from lowering.lift.networks import (
+from lowering.lift.memory.versions import Memory, Reader, Store, Version, history
+from lowering.lift.networks.levels import (
     Lanes,
     Level,
     NoNetwork,

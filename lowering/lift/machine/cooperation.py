@@ -16,12 +16,12 @@ from lowering.formula.rewrite import reduction, transform
 from lowering.formula.scalar import identity, select
 from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Term, integer, unknown, variable
 from lowering.lift.forcing import Forcer, lazy
-from lowering.lift.memory import Memory, Store, Version, Write, filled
-from lowering.lift.operators import exact
-from lowering.lift.places import Places
-from lowering.lift.recurrences import as_reduction
-from lowering.lift.state import State
-from lowering.lift.values import Pointer, Value, as_term, lanewise, scalar_of
+from lowering.lift.machine.operators import exact
+from lowering.lift.machine.places import Places
+from lowering.lift.machine.state import State
+from lowering.lift.machine.values import Pointer, Value, as_term, lanewise, scalar_of
+from lowering.lift.memory.versions import Memory, Store, Version, Write, filled
+from lowering.lift.recurrences.slots import as_reduction
 
 _ATOMIC_OPS = {
     "Add": "add",

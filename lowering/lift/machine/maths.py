@@ -27,8 +27,8 @@ from lowering.formula.terms import (
     real,
     variable,
 )
-from lowering.lift.operators import dot, exact, total, transpose, truncate
-from lowering.lift.values import Value, as_term, as_tuple, lanewise, leaves, scalar_of
+from lowering.lift.machine.operators import dot, exact, total, transpose, truncate
+from lowering.lift.machine.values import Value, as_term, as_tuple, lanewise, leaves, scalar_of
 
 _add, _mul, _over = (functools.partial(apply, op) for op in ("add", "mul", "divide"))
 

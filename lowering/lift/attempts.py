@@ -1,0 +1,149 @@
+"""Runs a kernel on symbols, again and again until every loop has a form that works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from grammar.diagnostics import Diagnostic, Unsupported
+from lowering.formula.arrays import Array, Final, Input, Mapped, Output, Scattered, State
+from lowering.formula.budget import MOST_STEPS, Budget, TooMuchWork
+from lowering.formula.contexts import is_circular
+from lowering.formula.domain import normalize
+from lowering.formula.formulas import Formulas
+from lowering.formula.frames import framed
+from lowering.formula.ranges import Facts
+from lowering.formula.rewrite import Substitution
+from lowering.formula.simplify import Simplifier
+from lowering.formula.terms import Term, walk
+from lowering.launch.step import Step
+from lowering.lift.finishing import Finisher
+from lowering.lift.forcing import NoClosedForm
+from lowering.lift.loops.choice import Loops
+from lowering.lift.loops.fallback import Recurrences
+from lowering.lift.loops.initial_reads import reads_initial
+from lowering.lift.loops.plan import Plan
+from lowering.lift.machine import state as states
+from lowering.lift.machine.machine import Machine
+from lowering.lift.machine.places import Places
+from lowering.lift.memory.accesses import accesses_to
+from lowering.lift.memory.races import check_races
+from lowering.lift.memory.versions import Memory
+from lowering.lift.networks.forcer import NetworkForcer
+from lowering.lift.outputs import cells_of, output_of, reach_of, unpacked
+from lowering.lift.reach import touched
+
+_MOST_STEPS_WHEN_UNROLLED = 20_000  # past it, a WHILE is the smaller model too
+
+
+Result = TypeVar("Result")
+
+
+class Run:
+    """One attempt: the kernel run on symbols, with its loops treated as `plan` says."""
+
+    def __init__(self, step: Step, plan: Plan, budget: Budget) -> None:
+        grid = states.Grid(step.dispatch, step.entry.local_size)
+        self.state = states.State(grid, Simplifier(budget))
+        self.places = Places(step, self.state, self._measure)
+        self.recurrences = Recurrences(lambda memory: reads_initial(memory, self.state.events))
+        self.forcer, self._last_pass = NetworkForcer(budget), NetworkForcer(budget)
+        self._last_pass.is_last_pass = True
+        self._finisher = Finisher(budget)
+        self._finished: set[Array] = set()
+        self._sizes: dict[tuple[Memory, int], int] = {}
+        Machine(step, self.state, self.places, Loops(plan, self.recurrences)).run()
+
+    def _measure(self, memory: Memory, buffer: Input) -> int:
+        if (size := cells_of(buffer)) is not None:
+            return size
+        accesses = accesses_to(memory, self.state.events)
+        key = memory, len(accesses)
+        if key not in self._sizes:
+            reach = reach_of(accesses, buffer, NetworkForcer(self.state.budget))
+            self._sizes[key] = max(reach[1] + 1, 1) if reach else 1
+        return self._sizes[key]
+
+    def formulas(self) -> Formulas:
+        self.recurrences.finish()
+        check_races(self.state.events, self.state.grid, self.forcer)
+        outputs: list[Output] = []
+        warnings: list[Diagnostic] = []
+        for memory, buffer in self.places.results.items():
+            writes = [a for a in accesses_to(memory, self.state.events) if a.value is not None]
+            if writes and (
+                found := output_of(self.state.versions[memory], buffer, writes, self.forcer)
+            ):
+                axes, value = self._settled(found[0].axes, found[0].value)
+                outputs.append(unpacked(replace(found[0], axes=axes, value=value), self._finisher))
+                warnings += found[1]
+        roots = [(output.value, self._finisher.no_facts) for output in outputs]
+        self._require_no_cycle(roots)
+        self.recurrences.require_independent_turns(roots)
+        return Formulas(tuple(self.places.inputs), tuple(outputs), touched(roots), tuple(warnings))
+
+    def _require_no_cycle(self, roots: list[tuple[Term, Facts]]) -> None:
+        """A look at the turn before must not lead to an array that holds this turn as well."""
+        if self._last_pass.looked_back and is_circular(term for term, _ in roots):
+            raise self._last_pass.looked_back[-1]
+
+    def _settled(self, axes: tuple[Term, ...], value: Term) -> tuple[tuple[Term, ...], Term]:
+        """With nothing left lazy, here or in the arrays that `value` reads."""
+        axes, value = framed(axes, value, self.forcer)
+        if value.is_lazy:
+            axes, value = framed(axes, value, self._last_pass)
+        axes, value = framed(axes, value, self._finisher)
+        for term in walk(value):
+            if term.op == "lazy":
+                raise term.attr.version.failure()
+            if term.op == "load":
+                self._finish(term.attr.array)
+        return axes, value
+
+    def _finish(self, array: Array | None) -> None:
+        if array is None or array in self._finished:
+            return
+        self._finished.add(array)
+        match array:
+            case Mapped():
+                array.axes, array.value = self._settled(array.axes, array.value)
+            case Final():
+                self._finish(array.state)
+            case State():
+                self._finish(array.initial)
+                self._finish(array.following)
+                assert array.loop.condition is not None
+                array.loop.condition = self._settled((), array.loop.condition)[1]
+            case Scattered():
+                self._finish(array.base)
+                self._finish_scatter(array)
+
+    def _finish_scatter(self, array: Scattered) -> None:
+        domain = normalize(
+            array.axes, array.guard, (array.address, array.value), self.forcer.no_facts
+        )
+        place = Substitution(domain.mapping)
+        array.axes, array.guard = domain.axes, self._settled((), domain.guard)[1]
+        array.address, array.value = (
+            self._settled((), place(x))[1] for x in (array.address, array.value)
+        )
+
+
+def attempted(
+    step: Step, finish: Callable[[Run], Result], plan: Plan, whole: Budget | None
+) -> Result:
+    """A loop that turns out to have no closed form is noted in `plan`, and the run starts again."""
+    while True:
+        budget = Budget(_MOST_STEPS_WHEN_UNROLLED if plan.recurrent else MOST_STEPS, whole)
+        try:
+            return finish(Run(step, plan, budget))
+        except NoClosedForm as failure:
+            if failure.loop in plan.generic:
+                message = f"unrecognized pattern: {failure.reason}"
+                raise Unsupported(message, failure.loop.span) from None
+            plan.demote(failure)
+        except TooMuchWork:
+            if not plan.recurrent:
+                raise
+            plan.stop_unrolling()

@@ -1,0 +1,64 @@
+"""The smallest dispatch that a kernel's own bounds checks ask for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from grammar import ir
+from grammar.walk import walk
+from lowering.formula.budget import Budget
+from lowering.formula.tabulate import extremes
+from lowering.formula.terms import extent
+from lowering.launch.step import Step
+from lowering.lift.attempts import Run, attempted
+from lowering.lift.loops.plan import Plan
+from lowering.lift.memory.accesses import Access, flattened
+from lowering.lift.memory.versions import without_storage_tests
+
+_NEAR_WORKGROUPS, _MOST_INVOCATIONS = 65_535, 1 << 28
+
+
+def smallest_dispatch(
+    step: Step, budget: Budget | None = None
+) -> tuple[int | None, int | None, int | None]:
+    """The workgroups along each axis that its guards let store: None if any number would."""
+    counts: list[int | None] = [1, 1, 1]
+    plan = Plan()
+    for position in _axes_looked_at(step.entry.function):
+        # One axis at a time, and a near horizon first, so that ids do not overflow.
+        for horizon in (_NEAR_WORKGROUPS, _MOST_INVOCATIONS // step.entry.local_size[position]):
+            x, y, z = (horizon if n == position else counts[n] or 1 for n in range(3))
+            count = functools.partial(_workgroups_that_store, position)
+            counts[position] = attempted(replace(step, dispatch=(x, y, z)), count, plan, budget)
+            if counts[position]:
+                break
+    return counts[0], counts[1], counts[2]
+
+
+def _axes_looked_at(function: ir.Function) -> list[int]:
+    """The axes along which the kernel can tell workgroups apart."""
+    ids = [p for p in function.parameters if p.builtin in ("global_invocation_id", "workgroup_id")]
+    nodes = list(walk(function))
+    whole = {node for node in nodes if isinstance(node, ir.Use) and node.symbol in ids}
+    lanes = [
+        (node.base, node.index.value)
+        for node in nodes
+        if isinstance(node, ir.Index) and node.base in whole and isinstance(node.index, ir.Literal)
+    ]
+    if len(lanes) < sum(node in whole for node in nodes):  # an id is passed on as a vector
+        return [0, 1, 2]
+    return [axis for axis in range(3) if any(lane == axis for _, lane in lanes)]
+
+
+def _workgroups_that_store(position: int, run: Run) -> int | None:
+    group, count, is_used = run.state.grid.groups[position], 1, False
+    for event in flattened(run.state.events):
+        if isinstance(event, Access) and event.value and event.memory.space == "storage":
+            facts = run.forcer.no_facts.given(run.forcer(without_storage_tests(event.path)))
+            telling = [event.address, *([event.value] if event.is_atomic else [])]
+            tests = [test for test in facts.ordered if event.is_atomic or not test.is_data]
+            is_used |= any(group in run.forcer(term).free for term in (*telling, *tests))
+            reach = extremes(group, facts)
+            count = max(count, reach[1] + 1 if reach else 1)
+    return 1 if not is_used else count if count < extent(group) else None

@@ -1,0 +1,1 @@
+"""Loops: how long each one runs, and whether it is summarized, unrolled or kept."""

@@ -1,0 +1,78 @@
+"""A loop whose body runs once, on a counter that stands for every turn."""
+
+from __future__ import annotations
+
+import functools
+
+from grammar import ir
+from lowering.formula.counting import interval
+from lowering.formula.linear import minus, plus, scaled
+from lowering.formula.logic import all_of
+from lowering.formula.rewrite import substitute
+from lowering.formula.scalar import select
+from lowering.formula.terms import ZERO, Term, variable
+from lowering.lift.forcing import Turn, lazy
+from lowering.lift.loops.plan import MOST_UNROLLED_TURNS
+from lowering.lift.loops.shapes import Shape
+from lowering.lift.loops.turns import (
+    assign,
+    run_turn_to_its_end,
+    scalars_of,
+)
+from lowering.lift.machine.machine import Machine
+from lowering.lift.memory.accesses import Repeat
+from lowering.lift.memory.carried import Closed, Head
+from lowering.lift.networks.forcer import NetworkForcer
+from lowering.lift.recurrences.rescaling import solve_cell
+from lowering.lift.recurrences.slots import Slot, reduced
+from lowering.lift.recurrences.solving import solve
+
+
+def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
+    state = machine.state
+    assert shape.turns is not None
+    counter, start, facts, events = variable(shape.turns), state.path, state.facts, state.events
+    guard = state.decide(substitute(shape.guard, {shape.counter: counter}))
+    turn = Turn(
+        loop, counter, guard, start, state.turns, functools.partial(NetworkForcer, state.budget)
+    )
+    state.turns, state.path = (*state.turns, turn), all_of(start, guard)
+    slots = [Slot(turn, state.context, initial) for initial in shape.initial]
+    current = [shape.induction(n, counter) or slot.term for n, slot in enumerate(slots)]
+    assign(machine, shape.keys, current)
+    heads = [Head(state.versions[m], turn, frozenset(state.instance(m))) for m in shape.memories]
+    state.versions.update((head.memory, head) for head in heads)
+    repeat = Repeat(counter)
+    state.events = repeat.events
+
+    run_turn_to_its_end(machine, loop)
+
+    state.turns, state.path, state.events, turn.is_open = turn.enclosing, start, events, False
+    events.append(repeat)
+    state.epoch += 1 if repeat.events else 0
+    for head in heads:
+        head.end = state.versions[head.memory]
+        state.versions[head.memory] = (
+            head.previous if head.end is head else Closed(head, functools.partial(solve_cell, turn))
+        )
+    for slot, old, new in zip(slots, current, scalars_of(machine, shape.keys), strict=True):
+        slot.following = new
+        if old is not slot.term:
+            slot.before, slot.after = old, _stepped(machine, slot, minus(new, old))
+    solve(slots, facts)
+    unsolved = [slot for slot in slots if slot.after is None]
+    if unsolved and shape.turns <= MOST_UNROLLED_TURNS:
+        raise unsolved[0].failure()
+    last = [*state.context, ZERO]
+    assign(
+        machine, shape.keys, [slot.after or lazy(slot, last, slot.initial.kind) for slot in slots]
+    )
+
+
+def _stepped(machine: Machine, slot: Slot, step: Term) -> Term:
+    """Where a variable that steps evenly ends up."""
+    turn = slot.turn
+    if step.op == "const" and (turns := interval(turn.counter, turn.guard)):
+        return plus(slot.initial, scaled(select(turns.rest, turns.size, ZERO), step.attr))
+    total = reduced(turn, "add", slot.initial, step, turn.guard)
+    return total if total.is_data else machine.state.simplify(total, machine.state.facts)

@@ -1,0 +1,1 @@
+"""The interpreter that runs a kernel on symbols: statements, values and built-ins."""

@@ -1,0 +1,1 @@
+"""Memory in SSA form: what each load reads, and whether accesses race."""

@@ -1,0 +1,1 @@
+"""Trees, butterflies and scans among the lanes of a workgroup."""

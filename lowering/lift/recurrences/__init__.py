@@ -1,0 +1,1 @@
+"""Closed forms for the values that a loop carries from turn to turn."""
