@@ -121,7 +121,7 @@ class Lowerer:
         return self._namer(term if whole is term else self.simplify(whole), self.simplify.no_facts)
 
     def may_cut(self, term: Term) -> bool:
-        """Each range of a select copies what it shares with the others, and nested ones multiply."""
+        """Each range of a select copies what it shares with the others, so nesting multiplies."""
         size = _size(term)
         if size > self._shared.spare_terms:
             return False

@@ -170,12 +170,16 @@ def _contraction(lowerer: Lowerer, axes: list[Term], first: Side, second: Side) 
         located(side.summed(only), side.body.span)
         for side, only in zip((first, second), own, strict=True)
     ]
+    value = _product_of(lowerer, shared, terms)
+    absent = volume(axis for axis in axes if axis not in first.free | second.free)
+    return value if absent == 1 else lowerer.layout.apply("MUL", value, lowerer.value(real(absent)))
+
+
+def _product_of(lowerer: Lowerer, shared: list[Term], terms: list[Term]) -> Labelled:
     for data, weights in (terms, terms[::-1]):
         if lowerer.is_constant(data) and not lowerer.is_constant(weights):
             continue
         for match in (transposed_convolution, convolution):
             if (found := match(lowerer, shared, data, weights)) is not None:
                 return found
-    value = matmul(lowerer, shared, *terms)
-    absent = volume(axis for axis in axes if axis not in first.free | second.free)
-    return value if absent == 1 else lowerer.layout.apply("MUL", value, lowerer.value(real(absent)))
+    return matmul(lowerer, shared, *terms)

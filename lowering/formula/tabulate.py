@@ -130,7 +130,7 @@ def fitted(values: np.ndarray, axes: Sequence[Term]) -> Term:
     if (values == values.flat[0]).all():
         return constant(values.flat[0], "float" if values.dtype.kind == "f" else "int")
     if values.dtype.kind == "f":
-        varying = [n for n in range(values.ndim) if np.diff(values, axis=n).any()]
+        varying = [n for n in range(values.ndim) if (values != values.take([0], axis=n)).any()]
         kept = values[tuple(slice(None) if n in varying else 0 for n in range(values.ndim))]
         return lookup(np.ravel(kept), row_major([axes[n] for n in varying]))
     parts: list[tuple[Term, int]] = []

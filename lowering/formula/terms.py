@@ -134,7 +134,7 @@ def node(op: str, attr: Any, args: tuple[Term, ...], kind: Kind) -> Term:
     """The term with exactly these parts, not simplified."""
     key = (op, attr, args, kind)
     entry = _interned.get(key)
-    found = entry and entry()
+    found = None if entry is None else entry()
     if found is None:
         found = Term(op, attr, args, kind)
         entry = _interned[key] = _Entry(found, _forget)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from grammar.diagnostics import BadInput, Unsupported
+from lowering.graph.arrays import byte_size
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.launch.pipeline import Dispatch, within
 from lowering.link.memory import Buffer, Input, Piece, Result, Source, Weight
-from lowering.link.program import Lowered, Program, byte_size
+from lowering.link.program import Lowered, Program
 
 TENSOR_TYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "u32": "int32"}
 MAX_TENSOR_BYTES = (1 << 31) - 1

@@ -12,6 +12,7 @@ import numpy as np
 from grammar.diagnostics import BadInput, Diagnostic
 from lowering.classify import Fragment, classify
 from lowering.formula.budget import Budget
+from lowering.graph.arrays import byte_size
 from lowering.graph.ir import Shape, Tensor
 from lowering.launch.assume.guess import Guess
 from lowering.launch.drafts import Drafts
@@ -68,10 +69,6 @@ class Program:
                 *(name for name in read if not self.buffers[name].is_written),
             ]
         return names
-
-
-def byte_size(tensor: Tensor) -> int:
-    return tensor.size * np.dtype(tensor.dtype).itemsize
 
 
 def follow(

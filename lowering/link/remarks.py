@@ -84,11 +84,18 @@ def unused_weights(pipelines: Sequence[Pipeline]) -> Iterator[Diagnostic]:
     )
     given = dict.fromkeys(name for pipeline in pipelines for name in pipeline.weights)
     if unused := [name for name in given if name not in bound]:
-        others = [name for name in bound if name not in given]
+        read_only = dict.fromkeys(
+            dispatch.binding(variable.name).buffer
+            for pipeline in pipelines
+            for dispatch in pipeline.dispatches
+            for variable in dispatch.entry.resources
+            if variable.space == "storage" and not variable.writable
+        )
+        others = [name for name in read_only if name not in given]
         yield Diagnostic(
             "warning",
             f"no step uses the weight{'s' * (len(unused) > 1)} {quoted(unused)}",
-            help=suggest(unused[0], others, "buffers without weights"),
+            help=suggest(unused[0], others, "read-only buffers without weights"),
         )
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 
 import numpy as np
 
@@ -27,7 +26,7 @@ Graphs = tuple[Graph, Graph]
 FAR = 4099
 NEAR, THIRD = 4, 3
 MOST_EXTENTS = 8
-MOST_STEPS_PER_DISPATCH = 24_000
+MOST_STEPS_PER_DISPATCH = 14_000
 MOST_EVALUATED_ELEMENTS = 1 << 16
 
 
@@ -58,19 +57,26 @@ class OtherSizes:
         self.program = program
         self.graphs_of = graphs_of
         self._budget = Budget(MOST_STEPS_PER_DISPATCH * len(program.steps))
+        self._compiled: dict[frozenset[tuple[Unknown, int]], Sized | None] = {}
         guess = program.guess
         is_assumed = guess and any(flag in ("--param", "--shape") for flag, _ in guess.assumptions)
         self.extents = guess.analysis.probe() if guess and is_assumed else {}
 
-    @cached_property
+    @property
     def probe(self) -> Sized | None:
         """At sizes where a matmul is not a product of scalars, if the kernel allows any."""
         return self._at(self.extents) if self.extents else None
 
     def _at(self, extents: Extents) -> Sized | None:
+        key = frozenset(extents.items())
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(extents)
+        return self._compiled[key]
+
+    def _compile(self, extents: Extents) -> Sized | None:
         assert self.program.guess is not None
         guess = Guess(self.program.guess.analysis, extents)
-        if not guess.is_sound:
+        if self._budget.left < 0 or not guess.is_sound:
             return None
         try:
             program = follow(self.program.drafts, guess, Collector(), self._budget)
@@ -87,25 +93,32 @@ class OtherSizes:
         if len(self.extents) > MOST_EXTENTS or any(each.workgroups for each in dispatches):
             return None
         template, extents = self.probe, dict(self.extents)
-        while template and not any(s.fragment.misses for s in template.program.steps.values()):
-            near = self._agreeing(template.graph, extents, extents, NEAR)
-            is_whole = len(near) == len(extents)
-            far = self._agreeing(template.graph, extents, near, FAR) if is_whole else near
+        if template is None or any(s.fragment.misses for s in template.program.steps.values()):
+            return None
+        # A short step first: a graph that changes with its sizes may be huge at far ones.
+        third = self._third(extents)
+        if not (third and _differ_in_sizes_only(template.graph, third.graph)):
+            extents = {e: extents[e] for e in self._agreeing(template.graph, extents, NEAR)}
+        while extents and (template := self._at(extents)):
+            far = self._agreeing(template.graph, extents, FAR)
             if len(far) == len(extents):
                 return self._resized(template.graph, extents, far, actual)
             extents = {extent: extents[extent] for extent in far}
-            template = self._at(extents) if extents else None
         return None
 
-    def _agreeing(
-        self, template: Graph, extents: Extents, tried: Iterable[Unknown], rise: int
-    ) -> dict[Unknown, Graph]:
+    def _third(self, extents: Extents) -> Sized | None:
+        return self._at({extent: size + THIRD for extent, size in extents.items()})
+
+    def _agreeing(self, template: Graph, extents: Extents, rise: int) -> dict[Unknown, Graph]:
         """For each extent that can rise alone and change nothing else, the graph when it has."""
         others = {}
-        for extent in tried:
-            other = self._at({**extents, extent: extents[extent] + rise})
-            marked = other and resizable(template, [other.graph])
-            if other and marked and any(tensor.signature for tensor in marked.inputs.values()):
+        for extent, size in extents.items():
+            other = self._at({**extents, extent: size + rise})
+            # A size that the kernel's guards turn away has been replaced by one that they let in.
+            is_taken = (
+                other and other.program.guess and other.program.guess.values[extent] == size + rise
+            )
+            if other and is_taken and _differ_in_sizes_only(template, other.graph):
                 others[extent] = other.graph
         return others
 
@@ -116,7 +129,7 @@ class OtherSizes:
         values, marked = self.program.guess.values, resizable(template, list(far.values()))
         steps = {extent: Fraction(values[extent] - size, FAR) for extent, size in extents.items()}
         graph = resized(marked, {n: _shape_at(n, template, far, steps) for n in template.inputs})
-        third = self._at({extent: size + THIRD for extent, size in extents.items()})
+        third = self._third(extents)
         if graph is None or third is None or _port_sizes(graph) != _port_sizes(actual):
             return None
         shapes = {name: tensor.shape for name, tensor in third.graph.inputs.items()}
@@ -126,6 +139,11 @@ class OtherSizes:
         is_marked = all(_allows(tensor, shapes[name]) for name, tensor in graph.inputs.items())
         is_same = is_marked and _agree(graph, actual)
         return Resizable(graph, third.program, shapes) if is_same else None
+
+
+def _differ_in_sizes_only(template: Graph, other: Graph) -> bool:
+    marked = resizable(template, [other])
+    return marked is not None and any(tensor.signature for tensor in marked.inputs.values())
 
 
 def _allows(tensor: Tensor, shape: Shape) -> bool:

@@ -55,6 +55,11 @@ def test_a_kernel_that_handles_one_workgroup_cannot_be_resized(work):
     assert -1 not in work.model().inputs["x"]["shape_signature"]
 
 
+def test_a_kernel_that_turns_some_sizes_away_cannot_be_resized(work):
+    work.compile(kernel("if (p.n % 4u == 0u && i < p.n) { y[i] = -x[i]; }"))
+    assert -1 not in work.model().inputs["x"]["shape_signature"]
+
+
 def test_a_kernel_with_no_bounds_check_is_named_from_whole_rows(work):
     body = """let row = i / (p.na + p.nb); let at = i % (p.na + p.nb);
     if (at < p.na) { y[i] = a[row * p.na + at]; } else { y[i] = b[row * p.nb + at - p.na]; }"""

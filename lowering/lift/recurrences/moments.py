@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from lowering.formula import monoids
-from lowering.formula.evaluate import Evaluator
+from lowering.formula.evaluate import Evaluator, fold
+from lowering.formula.linear import linear
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import reduction
 from lowering.formula.scalar import apply
@@ -23,11 +24,14 @@ from lowering.formula.terms import (
 from lowering.lift.forcing import Turn
 from lowering.lift.recurrences.slots import (
     Slot,
-    has_no_threshold,
     slots_in,
 )
 
 _WELFORD_TURNS = 5
+_SMOOTH = (
+    "const", "var", "lazy", "lin", "wrap", "to_float", "add", "mul", "neg", "divide", "select",
+    "and", "or", "not",
+)  # fmt: skip
 
 
 def _samples(term: Term, turn: Turn) -> list[Term]:
@@ -39,41 +43,25 @@ def _samples(term: Term, turn: Turn) -> list[Term]:
 
 def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     """Welford's running mean, and its sum of squared deviations or its variance."""
-    turn = slot.turn
-    group = list(dict.fromkeys([slot, *slots_in(slot.following, turn)]))
-    group = list(dict.fromkeys([*group, *(s for g in group for s in slots_in(g.following, turn))]))
+    turn, group = slot.turn, _needed_by(slot)
     if slot.initial is not REAL_ZERO or any(s.initial not in (ZERO, REAL_ZERO) for s in group):
         return False
     samples = list(dict.fromkeys(x for member in group for x in _samples(member.following, turn)))
-    if len(samples) != 1 or not has_no_threshold(slot.following, [member.term for member in group]):
+    if len(samples) != 1 or not all(
+        _is_the_same_every_turn(m.following, samples[0]) for m in group
+    ):
         return False
     values = np.random.default_rng(0).normal(size=_WELFORD_TURNS)
-    state: dict[Term, Any] = {
-        member.term: np.float64(0) if member.initial.kind == "float" else np.int64(0)
-        for member in group
-    }
     try:
-        for number, value in enumerate(values):
-            evaluate = Evaluator(
-                {**state, samples[0]: value, turn.counter: np.int64(number)}, real=np.float64
-            )
-            state = {member.term: evaluate(member.following) for member in group}
+        result = _after(values, samples[0], group)[slot.term]
     except ValueError:  # it depends on something else too
         return False
 
     def closed(position: int, is_variance: bool, guard: Term) -> Term:
-        merged = reduction(
-            "moments",
-            (turn.counter,),
-            guard,
-            monoids.state("moments", REAL_ONE, samples[0], REAL_ZERO),
-        )
-        part = monoids.part("moments", position, merged)
-        return (
-            apply("divide", part, apply("max", monoids.count(merged), REAL_ONE))
-            if is_variance
-            else part
-        )
+        one = monoids.state("moments", REAL_ONE, samples[0], REAL_ZERO)
+        merged = reduction("moments", (turn.counter,), guard, one)
+        part, count = monoids.part("moments", position, merged), monoids.count(merged)
+        return apply("divide", part, apply("max", count, REAL_ONE)) if is_variance else part
 
     known = (
         (values.mean(), 1, False),
@@ -81,7 +69,40 @@ def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
         (values.var(), 2, True),
     )
     for expected, position, is_variance in known:
-        if math.isclose(state[slot.term], expected, rel_tol=1e-9):
+        if math.isclose(result, expected, rel_tol=1e-9):
             slot.settle(functools.partial(closed, position, is_variance))
             return True
     return False
+
+
+def _needed_by(slot: Slot) -> list[Slot]:
+    group = [slot]
+    for member in group:
+        group += [s for s in dict.fromkeys(slots_in(member.following, slot.turn)) if s not in group]
+    return group
+
+
+def _is_the_same_every_turn(following: Term, sample: Term) -> bool:
+    """A count that is capped, or starts again, would not show in the first few turns."""
+    for term in walk(following, into=lambda term: term is not sample and term.op != "lazy"):
+        if term is sample or term.op in _SMOOTH:
+            continue
+        if term.op in ("ge0", "eq0"):
+            limits = [linear(term.args[0])[0]]
+        elif term.op in ("max", "lt", "le", "eq"):
+            limits = [arg.attr for arg in term.args if arg.op == "const"]
+        else:
+            return False
+        if not limits or not all(abs(limit) <= 1 for limit in limits):
+            return False
+    return True
+
+
+def _after(values: np.ndarray, sample: Term, group: list[Slot]) -> dict[Term, Any]:
+    """The state when `sample` has been each of `values` in turn."""
+    state: dict[Term, Any] = {member.term: fold(member.initial) for member in group}
+    for number, value in enumerate(values):
+        given = {**state, sample: value, group[0].turn.counter: np.int64(number)}
+        evaluate = Evaluator(given, real=np.float64)
+        state = {member.term: evaluate(member.following) for member in group}
+    return state

@@ -1,8 +1,8 @@
-"""Running statistics, recognised by what a turn computes rather than by how it is spelled.
+"""Sums that are kept relative to a running maximum, as the online softmax keeps them.
 
-A turn is evaluated at random points and compared with Welford's update, or with the online
-softmax. That is a test of an identity between smooth functions, so a turn that compares its state
-with any threshold other than zero or a sentinel is left alone.
+A turn is evaluated at random points, and so is recognised however it is spelled. That is a test of
+an identity between smooth functions, so a turn that compares its state with any threshold other
+than zero or a sentinel is left alone.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ from lowering.formula.logic import all_of, negate
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import substitute, transform
 from lowering.formula.scalar import apply, select, subtract
+from lowering.formula.tabulate import witness
 from lowering.formula.terms import (
+    BINDERS,
     FALSE,
     REAL_ZERO,
     TRUE,
@@ -35,7 +37,6 @@ from lowering.lift.recurrences.slots import (
     Slot,
     as_reduction,
     assignment,
-    has_no_threshold,
     last_written,
     mentions,
     reduced,
@@ -112,7 +113,7 @@ def rescaled_sum(
     step = with_state(following, {peak: peak})
     raised = with_state(at(leader.following, peaks[0]), {peak: peak})
     contribution = _at_the_top(with_state(step, {old: REAL_ZERO, peak: top}), top)
-    if not has_no_threshold(step, (old, peak)):
+    if not _has_no_threshold(step, (old, peak)):
         return None
     rate = _rescaling_rate(step, raised, contribution, (old, peak, top), facts)
     if rate is None:
@@ -151,21 +152,34 @@ def _at_the_top(term: Term, top: Term) -> Term:
     return transform(term, rule)
 
 
-def _noise(term: Term, args: Sequence[Any]) -> Any:
-    """A repeatable random value for each cell of each array."""
+def _noise(sources: dict[object, int], term: Term, args: Sequence[Any]) -> Any:
+    """A repeatable random value for each cell of each array. `sources` numbers the arrays."""
     source = term.attr.array if term.op == "load" else term.attr
-    mixed: Any = np.float64(sum(map(ord, getattr(source, "name", ""))) + len(args))
+    mixed: Any = np.float64(sources.setdefault(source, len(sources)) * math.pi)
     for number, arg in enumerate(args):
         mixed = mixed + np.asarray(arg) % 9973 * math.sqrt(2 + number)
     noise = np.sin(mixed * 12.9898) * 437.585 % 1
-    if term.kind == "float":
-        return noise - 0.5
-    limits = (term.attr.array.limits if term.op == "load" else None) or (0, 7)
-    return (
-        (limits[0] + noise * (limits[1] - limits[0] + 1)).astype(np.int64)
-        if term.kind == "int"
-        else noise < 0.5
-    )
+    if term.kind != "int":
+        return noise - 0.5 if term.kind == "float" else noise < 0.5
+    low, high = (term.attr.array.limits if term.op == "load" else None) or (0, 7)
+    return (low + noise * (high - low + 1)).astype(np.int64)
+
+
+def _points(step: Term, raised: Term, old: Term, facts: Facts) -> dict[Term, np.ndarray]:
+    """Random points where `facts` hold, and one on each side of each index test around `old`."""
+    random = np.random.default_rng(0)
+    known = all_of(*(fact for fact in facts.ordered if not fact.is_data))
+    axes = by_age(step.free | raised.free | known.free)
+    many = {axis: (random.random(1 << 12) ** 3 * extent(axis)).astype(np.int64) for axis in axes}
+    valid = np.flatnonzero(np.broadcast_to(Evaluator(many)(known), 1 << 12))[:_POINTS]
+    selects = (t for t in walk(step, into=lambda t: t.op not in BINDERS) if t.op == "select")
+    tests = [t.args[0] for t in selects if not t.args[0].is_data and mentions(t, old)]
+    sides = [witness(all_of(known, side)) for test in tests for side in (test, negate(test))]
+    rare = [point for point in sides if point is not None]
+    return {
+        axis: np.array([*values[valid], *(point.get(axis, 0) for point in rare)], np.int64)
+        for axis, values in many.items()
+    }
 
 
 def _rescaling_rate(
@@ -173,17 +187,14 @@ def _rescaling_rate(
 ) -> float | None:
     """c, if step * exp(c(m' - top)) == old * exp(c(m - top)) + contribution at random points."""
     old, peak, top = state
-    random = np.random.default_rng(0)
-    known = all_of(*(fact for fact in facts.ordered if not fact.is_data))
-    axes = by_age(step.free | raised.free | known.free)
-    many = {axis: (random.random(1 << 12) ** 3 * extent(axis)).astype(np.int64) for axis in axes}
-    valid = np.flatnonzero(np.broadcast_to(Evaluator(many)(known), 1 << 12))[:_POINTS]
-    points = {axis: values[valid] for axis, values in many.items()}
-    peaks, olds = random.normal(size=len(valid)) * 2 - 1, random.random(len(valid)) + 0.5
+    random, points = np.random.default_rng(1), _points(step, raised, old, facts)
+    count = max(map(len, points.values()), default=_POINTS)
+    peaks, olds = random.normal(size=count) * 2 - 1, random.random(count) + 0.5
+    noise = functools.partial(_noise, {})
 
     def value(term: Term, old_value: Any, top_value: Any = 0.0) -> np.ndarray:
         given = {**points, old: old_value, peak: peaks, top: top_value}
-        return np.broadcast_to(Evaluator(given, _noise, np.float64)(term), peaks.shape)
+        return np.broadcast_to(Evaluator(given, noise, np.float64)(term), peaks.shape)
 
     new_peaks = value(raised, olds)
     moved = new_peaks > peaks + 1e-3
@@ -192,7 +203,7 @@ def _rescaling_rate(
     with np.errstate(all="ignore"):
         shrink = (value(step, 2 * olds) - value(step, olds)) / olds
         rate = float(np.median(np.log(shrink[moved]) / (peaks - new_peaks)[moved]))
-        tops = new_peaks + random.random(len(valid))
+        tops = new_peaks + random.random(count)
         got = value(step, olds) * np.exp(rate * (new_peaks - tops))
         expected = olds * np.exp(rate * (peaks - tops)) + value(contribution, olds, tops)
     return float(np.float32(rate)) if rate > 0 and np.allclose(got, expected, 1e-7, 1e-9) else None
@@ -204,3 +215,12 @@ def _ownership_tests(turn: Turn, following: Term) -> list[Term]:
     conditions = [part.args[0] for part in reached if part.op == "select"]
     tests = (test for c in conditions for test in (*conjuncts(c), *conjuncts(negate(c))))
     return [t for t in dict.fromkeys(tests) if turn.counter not in t.free and not t.is_lazy]
+
+
+def _has_no_threshold(term: Term, state: Sequence[Term]) -> bool:
+    for part in walk(term, into=lambda part: part.is_data):
+        if part.op in ("lt", "le", "eq", "min", "max") and part.args[0].kind == "float":
+            limits = [arg for arg in part.args if arg.op == "const" and arg.attr != 0]
+            if any(abs(x.attr) < 1e29 for x in limits) and any(mentions(part, x) for x in state):
+                return False
+    return True

@@ -132,12 +132,3 @@ def last_written(turn: Turn, initial: Term, when: Term, value: Term, guard: Term
     counter, guard = turn.counter, all_of(guard, when)
     last = substitute(value, {counter: reduction("max", (counter,), guard, counter)})
     return select(reduction("or", (counter,), guard, TRUE), last, initial)
-
-
-def has_no_threshold(term: Term, state: Sequence[Term]) -> bool:
-    for part in walk(term, into=lambda part: part.is_data):
-        if part.op in ("lt", "le", "eq", "min", "max") and part.args[0].kind == "float":
-            limits = [arg for arg in part.args if arg.op == "const" and arg.attr != 0]
-            if any(abs(x.attr) < 1e29 for x in limits) and any(mentions(part, x) for x in state):
-                return False
-    return True

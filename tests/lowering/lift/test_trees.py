@@ -158,6 +158,23 @@ def test_welford_is_a_variance(body, width):
     model.check(x.astype(float).var(1), x=x)
 
 
+@pytest.mark.parametrize(
+    ("count", "counts"),
+    [
+        ("n = min(n + 1u, 20u);", np.minimum(np.arange(45) + 1, 20)),
+        ("n = k % 20u + 1u;", np.arange(45) % 20 + 1),
+        ("n = select(k + 1u, 9u, k > 30u);", np.where(np.arange(45) > 30, 9, np.arange(45) + 1)),
+    ],
+    ids=["capped", "restarted", "switched"],
+)
+def test_a_mean_whose_count_stops_rising_is_not_welford(count, counts):
+    step = plain(f"{count} mean += (v - mean) / f32(n);")
+    x, mean = floats(ROWS, 45), np.zeros(ROWS)
+    for column, n in zip(x.T, counts, strict=True):
+        mean += (column - mean) / n
+    by_row(f"var n = 0u; var mean = 0.0; {step} {result('mean')}", 45).check(mean, x=x)
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 def test_a_compensated_sum_is_a_sum(width):
     step = "let term = v - lost; let next = sum + term; lost = (next - sum) - term; sum = next;"
@@ -196,6 +213,12 @@ def test_an_online_softmax_that_forgets_to_rescale_is_not():
     assert model.ops != ["SOFTMAX"]
     totals = np.exp(x - np.maximum.accumulate(x, 1)).sum(1, keepdims=True)
     model.check(np.exp(x - x.max(1, keepdims=True)) / totals, x=x)
+
+
+def test_an_online_sum_that_is_dropped_at_one_turn_is_not_a_softmax():
+    model = normalized(plain(f"if (k == 290u) {{ sum = 0.0; }} {ONLINE}"), 300)
+    x = floats(ROWS, 300)
+    model.check(np.exp(x) / np.exp(x[:, 290:]).sum(1, keepdims=True), x=x)
 
 
 def doubling(limit):
