@@ -144,7 +144,7 @@ def command(
         written[path] = _report(path, models, console.seen, request.options.verify)
     if depfile:
         targets = [folder / built.file_name for built in models]
-        written[depfile] = make_rule(targets, files_read(planned, flags))
+        written[depfile] = make_rule(targets, files_read(planned, request.options, flags))
     write_all(written)
     outcome = "wrote" if writes_models else "up to date:" if check else "did not write"
     for built in models:

@@ -8,18 +8,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lowering.launch.pipeline import Pipeline
+from lowering.options import Options
 from nxpu_cli.compiling.build import Planned
 from nxpu_cli.compiling.flags import Flags
 
 
-def files_read(planned: Planned, flags: Flags) -> Iterator[Path]:
+def files_read(planned: Planned, options: Options, flags: Flags) -> Iterator[Path]:
     """A folder changes only when files come and go, so those inside it are listed too."""
     for pipelines in planned.values():
         for pipeline in pipelines:
             yield from _pipeline_files(pipeline)
     yield from map(Path, flags.get("params_files", ()))
-    for names in map(str, flags.get("devices", ())):
-        yield from (Path(name) for name in names.split(",") if name.endswith(".toml"))
+    for profile in options.targets.profiles if options.targets else ():
+        yield from profile.files
     if isinstance(calibration := flags.get("calibration"), Path):
         yield from (calibration, *sorted(calibration.glob("*.npy")))
 

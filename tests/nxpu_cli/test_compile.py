@@ -213,6 +213,14 @@ def test_the_depfile_lists_each_file_of_a_calibration_folder(work):
     assert rule == "output.tflite: k.wgsl p.toml samples samples/x.npy"
 
 
+def test_the_depfile_lists_the_profile_that_another_extends(work):
+    work.write("base.toml", 'format = 1\nname = "base"\nextends = "nnapi"')
+    work.write("npu.toml", 'format = 1\nname = "npu"\nextends = "base.toml"')
+    work.compile(ADD, "--param n=6 --device npu.toml@30 --depfile k.d")
+    sources = work.read("k.d").decode().splitlines()[-3:]
+    assert sorted(sources) == ["base.toml:", "k.wgsl:", "npu.toml:"]
+
+
 def test_the_report(work):
     work.compile(MATMUL, "--param m=3 --symbolic-dim 2 --report r.json --dry-run")
     assert work.files() == ["k.wgsl", "r.json"]
