@@ -7,6 +7,7 @@ import pytest
 
 from nxpu_cli.capture.browser import FLAGS
 from tests.support.command import floats
+from tests.support.example_networks import resnet_case
 from tests.support.kernels import CONV, MATMUL, entry, kernel
 
 TWO_LINES = kernel("if (i >= p.n) { return; }\n  let a = exp(x[i]);\n  y[i] = sin(a);")
@@ -94,6 +95,20 @@ def test_each_model_can_be_chosen(work, report):
     assert texts(page, ".node b") == ["EXP", "SIN"]
     page.select_option("#models", "other.tflite")
     assert texts(page, ".node b") == ["ABS"]
+
+
+def test_an_op_deep_in_resnet18_is_found_and_shown(work, report):
+    commands = pytest.importorskip("benchmarks.commands", reason="needs the examples extra")
+    commands.save(resnet_case()[0], work.folder)
+    work.nxpu("compile pipeline.toml --verify none --device nnapi --report r.html")
+    page = report()
+    assert texts(page, ".node b") == work.model().ops
+    page.fill("#search", "fully")
+    assert selected(page) == "FULLY_CONNECTED"
+    assert page.input_value("#files").endswith("classifier.wgsl") and texts(page, ".line.lit")
+    row = page.locator('.node[aria-selected="true"]').bounding_box()
+    assert page.evaluate("document.getElementById('graph').scrollTop") > 0
+    assert 0 < row["y"] < page.viewport_size["height"] - row["height"]
 
 
 def test_an_op_from_an_included_file_shows_its_line(work, report):
