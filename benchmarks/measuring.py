@@ -13,8 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.recording_memory import tree_bytes
-
 Command = Sequence[str | Path]
 Figure = TypeVar("Figure")
 BYTECODE = Path(__file__).parents[1] / "build" / "bytecode"
@@ -63,6 +61,18 @@ def run(command: Command, watch: Callable[[subprocess.Popen], None] | None = Non
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{log.read()}")
+
+
+def tree_bytes(pid: int | str) -> int:
+    """The proportional set size of a process and all below it."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+        tasks = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [child for task in tasks for child in task.read_text().split()]
+    except OSError:
+        return 0
+    own = sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return own + sum(map(tree_bytes, children))
 
 
 def cost(command: Command) -> tuple[float, int]:

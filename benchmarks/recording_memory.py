@@ -1,6 +1,6 @@
 """The extra memory that recording takes: 1,000 dispatches on 500 MB of weights.
 
-python benchmarks/recording_memory.py [python] [browser]
+python -m benchmarks.recording_memory [python] [browser]
 
 Each program runs alone and then under `nxpu capture`. The figure is the peak, sampled every
 20 ms, of the proportional set sizes of the whole process tree. Linux only.
@@ -14,6 +14,8 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+
+from benchmarks.measuring import tree_bytes
 
 LAYERS, FLOATS = 500, 250_000  # two runs of 500 dispatches, each with its own megabyte
 WEIGHT_BYTES = 4 * LAYERS * FLOATS
@@ -86,17 +88,6 @@ with sync_playwright() as playwright:
     page.goto(sys.argv[1])
     page.evaluate("done")
 """
-
-
-def tree_bytes(pid):
-    try:
-        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-        tasks = Path(f"/proc/{pid}/task").glob("*/children")
-        children = [child for task in tasks for child in task.read_text().split()]
-    except OSError:
-        return 0
-    own = sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-    return own + sum(map(tree_bytes, children))
 
 
 def measure(command):
