@@ -2,6 +2,8 @@
 
 Pipeline ─lift→ Formulas ─classify→ fragments ─link→ Graph ─fuse→ ─emit→ ─verify→ float model
 float model ─quantize→ ─fit to device→ ─emit→ ─verify→ final model
+
+A stage that only some compiles need is imported where it is used, which keeps start-up quick.
 """
 
 from __future__ import annotations
@@ -46,6 +48,7 @@ def separate_models(pipeline: Pipeline, options: Options, listener: Listener) ->
     except CompileError:
         tell(listener, heard.seen)
         raise
+    # At assumed sizes of 1 every operation looks alike, so fusion is judged at the probe's.
     probes = [OtherSizes(program, partial(_graphs, options=options)).probe for program in programs]
     programs = [
         probe.program if probe else each for probe, each in zip(probes, programs, strict=True)
