@@ -15,6 +15,7 @@ from lowering.classify.activations import activation_of, parametric_relu
 from lowering.classify.labelled import Axes, Groups, Labelled, Layout
 from lowering.classify.loops import Dependencies, Inside, lower_loop
 from lowering.classify.names import Namer
+from lowering.classify.resampling import resampled
 from lowering.classify.scatters import scattered
 from lowering.classify.selects import lower_select
 from lowering.classify.sources import Sources, as_cells
@@ -209,6 +210,8 @@ class Lowerer:
             )
         if term.kind == "float" and (parts := parametric_relu(term)) and self.is_constant(parts[1]):
             return layout.apply("PRELU", *map(self.value, parts))
+        if term.kind == "float" and (image := resampled(self, term)):
+            return image
         match op:
             case "load":
                 return self._load(term)

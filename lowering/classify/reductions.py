@@ -79,7 +79,18 @@ def _bit_by_bit(op: str, axes: list[Term], body: Term) -> Term:
     return reduction("add", (bit,), TRUE, bits.shift_left(modulo(combined, 2), bit))
 
 
+def _least_rank(lowerer: Lowerer, term: Term) -> Labelled:
+    """The values are computed once, so that the greatest is exactly one of them."""
+    axes, (guard, body, rank) = opened(term)
+    layout, value = lowerer.layout, lowerer.reframed(select(guard, body, identity("max", "float")))
+    wins = layout.apply("GREATER_EQUAL", value, over(lowerer, "max", value, axes))
+    last = layout.scalar(volume(axes) - 1, "int32")
+    return over(lowerer, "min", layout.apply("SELECT_V2", wins, lowerer.value(rank), last), axes)
+
+
 def lower_argmax(lowerer: Lowerer, term: Term) -> Labelled:
+    if term.attr[0] == "ranked":
+        return _least_rank(lowerer, term)
     (axis,), (guard, body) = opened(term)
     kind = "ARG_MIN" if body.op == "neg" else "ARG_MAX"
     if kind == "ARG_MIN":

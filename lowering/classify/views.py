@@ -14,9 +14,9 @@ from lowering.classify.strides import strided
 from lowering.formula.dimensions import Dimension, dimensions
 from lowering.formula.index import extreme
 from lowering.formula.linear import combine, linear, shifted, volume
-from lowering.formula.ranges import Facts, bounds
+from lowering.formula.ranges import INT32, Facts, bounds, within
 from lowering.formula.tabulate import extremes, table_of
-from lowering.formula.terms import ZERO, Term, extent, integer, variable
+from lowering.formula.terms import ZERO, Term, extent, integer, node, variable
 from lowering.graph.ir import Tensor
 
 if TYPE_CHECKING:
@@ -126,7 +126,11 @@ def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name
         return Labelled(joined, (*others[0], *axes, *others[1]))
     last = extent(axis) - 1
     if lowerer.is_masked or not position.is_data:
-        position = extreme("min", extreme("max", position, ZERO), integer(last))
+        # An index that matters is in range, so it does not matter how the others wrap.
+        word = (
+            position if within(bounds(position), INT32) else node("wrap", True, (position,), "int")
+        )
+        position = extreme("min", extreme("max", word, ZERO), integer(last))
     indices = lowerer.value(position)
     if (
         position.is_data

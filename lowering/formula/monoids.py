@@ -81,6 +81,9 @@ def expanded(term: Term) -> Term:
 
 
 def _best_index(combined: Term) -> Term:
+    if combined.op == "best" and combined.args[0].op == "tuple" and is_seed(combined.args[0]):
+        (seed, seed_index), rest = combined.args[0].args, combined.args[1]
+        return select(apply("lt", seed, greatest(rest)), _best_index(rest), seed_index)
     if combined.op == "reduce" and len(combined.attr[1]) == 1 and combined.args[1].op == "tuple":
         (axis,), (guard, body) = opened(combined, fresh=True)
         value, index = body.args

@@ -220,7 +220,7 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
         case "reduce":
             return _reduction(term)
         case "argmax":
-            return 0, term.attr[1][0].attr.extent - 1
+            return 0, volume(term.attr[1]) - 1
     return _ANY_WORD
 
 

@@ -11,6 +11,7 @@ from lowering.formula.algebra import factors, is_finite, product
 from lowering.formula.counting import interval
 from lowering.formula.domain import index_forms, normalize, split_guard
 from lowering.formula.evaluate import fold
+from lowering.formula.guards import as_bounds_checks
 from lowering.formula.index import multiply
 from lowering.formula.linear import coefficient_of, combine, linear, minus, volume
 from lowering.formula.logic import all_of, in_range
@@ -89,6 +90,7 @@ class Normalizer:
     def _tidied(self, pieces: Iterable[Piece]) -> list[Piece]:
         tidy = []
         for piece in pieces:
+            piece = replace(piece, guard=as_bounds_checks(piece.guard, piece.body))
             piece = _anchored(_ascending(piece), self._facts)
             domain = normalize(piece.axes, piece.guard, (piece.body,), self._facts)
             changed = domain.axes != piece.axes
@@ -346,9 +348,10 @@ def _anchored(piece: Piece, facts: Facts) -> Piece:
             continue
         position = variable(extent(axis) + extent(start) - 1)
         move = Substitution({axis: minus(position, start)})
-        overrun = facts.given(move(test)).bounds(move(axis))[1] >= extent(axis)
+        low, high = facts.given(move(test)).bounds(move(axis))
+        has_fixed_end = low >= 0 or high < extent(axis)
         is_band = any(part.op == "reduce" and axis in part.free for part in walk(piece.body))
-        if not overrun or is_band and extent(position) <= _LONGEST_BAND:
+        if has_fixed_end or is_band and extent(position) <= _LONGEST_BAND:
             guard = all_of(move(piece.guard), in_range(move(axis), extent(axis)))
             return replace(piece, axes=(position,), guard=guard, body=move(piece.body))
     return piece

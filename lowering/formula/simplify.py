@@ -6,6 +6,7 @@ from collections import Counter
 
 from lowering.formula import monoids
 from lowering.formula.budget import Budget
+from lowering.formula.guards import as_bounds_checks
 from lowering.formula.linear import minus
 from lowering.formula.logic import all_of, any_of, choose, negate
 from lowering.formula.ranges import Facts, conjuncts
@@ -161,21 +162,34 @@ class Simplifier:
         self, condition: Term, then: Term, otherwise: Term, facts: Facts
     ) -> Term | None:
         """One guarded value, loaded in two places that each needed only part of its guard."""
-        cases = [
-            branch.args
-            if branch.op == "select" and branch.args[2].op == "const"
-            else (TRUE, branch, None)
-            for branch in (then, otherwise)
-        ]
-        fills = {fill for _, _, fill in cases if fill is not None}
-        if cases[0][1] is not cases[1][1] or len(fills) != 1:
+        (first, mine, fill), (second, theirs, other_fill) = _guarded(then), _guarded(otherwise)
+        if not (fill or other_fill) or fill and other_fill and fill is not other_fill:
             return None
-        first, second = cases[0][0], cases[1][0]
-        for mine, theirs, when in ((first, second, condition), (second, first, negate(condition))):
-            known = facts.given(when, mine)
-            if any(decided(self(test, known), known) is not TRUE for test in conjuncts(theirs)):
-                return select(choose(condition, first, second), cases[0][1], fills.pop())
-        return select(all_of(first, second), cases[0][1], fills.pop())
+        fill, value = fill or other_fill, mine if mine is theirs else None
+        if value is None and not (
+            first.is_data or second.is_data or mine.is_lazy or theirs.is_lazy
+        ):
+            value = self._either_load(condition, mine, theirs, facts)
+        if value is None or fill is None:
+            return None
+        for own, other, when in ((first, second, condition), (second, first, negate(condition))):
+            known = facts.given(when, own)
+            if any(decided(self(test, known), known) is not TRUE for test in conjuncts(other)):
+                return select(
+                    as_bounds_checks(choose(condition, first, second), value), value, fill
+                )
+        return select(all_of(first, second), value, fill)
+
+    def _either_load(self, when: Term, then: Term, otherwise: Term, facts: Facts) -> Term | None:
+        """The one of two loads that is both."""
+        if then.op == otherwise.op == "load":
+            for special, general, holds in (
+                (then, otherwise, when),
+                (otherwise, then, negate(when)),
+            ):
+                if _agree(special, general, facts.given(holds)):
+                    return general
+        return None
 
     def condition(self, test: Term, facts: Facts) -> Term:
         """`test`, simplified, with the parts that a table decides taken out."""
@@ -197,6 +211,15 @@ class Simplifier:
         if term.op != "reduce" or op == "mean":
             return bind(term.op, op, axes, (guard, body, *(self(arg, facts) for arg in rest)))
         return Normalizer(op, term.kind, self, facts).reduce(axes, guard, body)
+
+
+def _guarded(term: Term) -> tuple[Term, Term, Term | None]:
+    """(guard, value, the constant that `term` is where the guard fails)."""
+    if term.op == "select" and term.args[2].op == "const":
+        return term.args[0], term.args[1], term.args[2]
+    if term.op == "select" and term.args[1].op == "const":
+        return negate(term.args[0]), term.args[2], term.args[1]
+    return TRUE, term, None
 
 
 def _may_agree(special: Term, general: Term, condition: Term, facts: Facts) -> bool:

@@ -33,6 +33,9 @@ def completed(patterns: Sequence[Pattern]) -> Pattern | None:
     weights = np.zeros(shape, np.float32)
     weights[rows, columns] = [pattern.weights[0] for pattern in patterns]
     limits = {}
+    has_gap = not (weights.any(axis=0).all() and weights.any(axis=1).all())
+    if has_gap and any(pattern.limits for pattern in patterns):
+        return None  # no tap says where that row or column may be read
     for form in dict.fromkeys(form for pattern in patterns for form in pattern.limits):
         always = -bounds(form)[0]
         known = np.array([pattern.limits.get(form, [always])[0] for pattern in patterns])

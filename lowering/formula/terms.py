@@ -14,6 +14,7 @@
 | `select` | | condition, a, b | |
 | `reduce` | (op, variables) | guard, body | `body` combined over the points where `guard` holds |
 | `argmax` | (op, (k,)) | guard, body | the first k at which `body` is greatest |
+| `argmax` | ("ranked", variables) | guard, body, rank | the least rank among those points |
 | `softmax` | (op, (k,)) | guard, body, at | the softmax of `body` along k, at k = `at` |
 | `tuple`, `part` | monoid, (monoid, index) | | the states of `monoids.py` |
 

@@ -24,7 +24,7 @@ from lowering.lift.memory.accesses import Repeat
 from lowering.lift.memory.carried import Closed, Head
 from lowering.lift.networks.forcer import NetworkForcer
 from lowering.lift.recurrences.rescaling import solve_cell
-from lowering.lift.recurrences.slots import Slot, reduced
+from lowering.lift.recurrences.slots import Slot, Update, reduced
 from lowering.lift.recurrences.solving import solve
 
 
@@ -74,5 +74,5 @@ def _stepped(machine: Machine, slot: Slot, step: Term) -> Term:
     turn = slot.turn
     if step.op == "const" and (turns := interval(turn.counter, turn.guard)):
         return plus(slot.initial, scaled(select(turns.rest, turns.size, ZERO), step.attr))
-    total = reduced(turn, "add", slot.initial, step, turn.guard)
+    total = reduced(turn, Update("add", step), slot.initial, turn.guard)
     return total if total.is_data else machine.state.simplify(total, machine.state.facts)

@@ -6,6 +6,7 @@ import functools
 
 from grammar.diagnostics import Span, Unsupported
 from grammar.ir import Builtin
+from grammar.types import I32
 from grammar.types import Pointer as PointerType
 from lowering.formula import bits
 from lowering.formula.index import floor_divide, modulo
@@ -21,13 +22,11 @@ from lowering.lift.machine.places import Places
 from lowering.lift.machine.state import State
 from lowering.lift.machine.values import Pointer, Value, as_term, lanewise, scalar_of
 from lowering.lift.memory.versions import Memory, Store, Version, Write, filled
-from lowering.lift.recurrences.slots import as_reduction
+from lowering.lift.recurrences.slots import Update, as_reduction
 
 _ATOMIC_OPS = {
     "Add": "add",
     "Sub": "add",
-    "Max": "max",
-    "Min": "min",
     "And": "bit_and",
     "Or": "bit_or",
     "Xor": "bit_xor",
@@ -67,17 +66,23 @@ def atomic(builtin: Builtin, arguments: list[Value], places: Places, state: Stat
         return places.load(pointer, span, is_atomic=True)
     value, found = as_term(arguments[-1]), lazy(_OrderDependent(span), (), "int")
     if name == "CompareExchangeWeak":
-        op, change = _retried_update(as_term(arguments[1]), value, span)
-        places.write(pointer, change, span, op=op, is_atomic=True)
+        places.update(pointer, _retried_update(as_term(arguments[1]), value, span), span)
         return found, TRUE
     if name in ("Max", "Min"):
-        value = exact(value, scalar_of(pointer_type.target), state.facts)
-    value = scaled(value, -1) if name == "Sub" else value
-    places.write(pointer, value, span, op=_ATOMIC_OPS.get(name), is_atomic=True)
+        scalar = scalar_of(pointer_type.target)
+        places.update(
+            pointer, Update(name.lower(), exact(value, scalar, state.facts), scalar == I32), span
+        )
+    elif name in _ATOMIC_OPS:
+        places.update(
+            pointer, Update(_ATOMIC_OPS[name], scaled(value, -1 if name == "Sub" else 1)), span
+        )
+    else:
+        places.store(pointer, value, span, is_atomic=True)
     return found
 
 
-def _retried_update(expected: Term, desired: Term, span: Span) -> tuple[str, Term]:
+def _retried_update(expected: Term, desired: Term, span: Span) -> Update:
     """A compare-exchange that is retried until it succeeds is an atomic update."""
     as_float = bits.reinterpret("from_bits", expected)
     for old, new in ((as_float, bits.reinterpret("from_bits", desired)), (expected, desired)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grammar import types
 from grammar.diagnostics import BadInput, Span, Unsupported
@@ -35,7 +35,7 @@ from lowering.lift.machine.values import (
 )
 from lowering.lift.memory.accesses import Access
 from lowering.lift.memory.versions import Contents, Memory, Store, Version, Write, filled
-from lowering.lift.recurrences.slots import as_reduction
+from lowering.lift.recurrences.slots import Update, as_reduction
 
 _MOST_SKIPPED_STORES = 256
 
@@ -260,55 +260,59 @@ class Places:
             return version.value(address, False), False
         return version.at(address), False
 
-    def store(self, pointer: Pointer, value: Value, span: Span) -> None:
+    def store(self, pointer: Pointer, value: Value, span: Span, is_atomic: bool = False) -> None:
         state, variable = self._state, pointer.variable
         if self.is_register(variable):
             state.registers[variable] = _replaced(state.registers[variable], pointer.path, value)
-        else:
-            self._store(self._place(pointer), value, (), span)
+            return
+        for place, scalar, axes in _scalars(self._place(pointer), value, ()):
+            memory, address = self._locate(place, span)
+            stored, guard = bits.as_kind(scalar, memory.kind), state.path
+            # `if (v > cell) { cell = v; }` is an update too, which happens whatever the cell holds.
+            contest = all_of(*(test for test in conjuncts(guard) if test.is_lazy))
+            old = self._cell(state.versions[memory], address, contest)[0]
+            update = as_reduction(select(contest, stored, old), old) if old.is_lazy else None
+            if update:
+                guard, stored = without(guard, contest), select(contest, stored, old)
+            axes = (*memory.sharers, *(axis for axis in axes if axis.op == "var"))
+            write = Write(
+                axes, guard, address, stored, span, update=update, old=old, epoch=state.epoch
+            )
+            self._write(memory, write, is_atomic)
 
-    def _store(self, place: _Place, value: Value, axes: tuple[Term, ...], span: Span) -> None:
-        if isinstance(place.type, Array):
-            index = variable(place.type.count or 1)
-            self._store(place.step(index), element(value, index), (*axes, index), span)
-        elif isinstance(place.type, Struct | Vector | Matrix):
-            for step, part in zip(_steps(place.type), as_tuple(value), strict=True):
-                self._store(place.step(step), part, axes, span)
-        else:
-            self.write(place, as_term(value), span, axes=axes)
+    def update(self, pointer: Pointer, update: Update, span: Span) -> None:
+        """An atomic update, which needs no order among the invocations."""
+        state, (memory, address) = self._state, self._locate(self._place(pointer), span)
+        write = Write(memory.sharers, state.path, address, update.change, span, epoch=state.epoch)
+        self._write(memory, replace(write, op=update.op, signed=update.signed), is_atomic=True)
 
     def _locate(self, place: _Place, span: Span) -> tuple[Memory, Term]:
         members = () if place.variable in self.buffers else place.members
         return self._memories[place.variable][members], self._address(place, span)
 
-    def write(
-        self,
-        place: _Place | Pointer,
-        value: Term,
-        span: Span,
-        *,
-        axes: tuple[Term, ...] = (),
-        op: str | None = None,
-        is_atomic: bool = False,
-    ) -> None:
+    def _write(self, memory: Memory, write: Write, is_atomic: bool) -> None:
         state = self._state
-        memory, address = self._locate(
-            self._place(place) if isinstance(place, Pointer) else place, span
-        )
-        if op is None:
-            value = bits.as_kind(value, memory.kind)
-        version, guard, update = state.versions[memory], state.path, None
-        contest = all_of(*(test for test in conjuncts(guard) if test.is_lazy))
-        old = self._cell(version, address, contest)[0]
-        if old.is_lazy and not op:
-            update = as_reduction(select(contest, value, old), old)
-            if update and contest is not TRUE:
-                guard, value = without(guard, contest), select(contest, value, old)
-        axes = (*memory.sharers, *(axis for axis in axes if axis.op == "var"))
-        write = Write(axes, guard, address, value, span, op, update, old, state.epoch)
-        state.versions[memory] = Store(version, write)
+        state.versions[memory] = Store(state.versions[memory], write)
         if memory.space in ("storage", "workgroup"):
-            state.events.append(Access(memory, state.path, address, span, value, is_atomic, op))
+            state.events.append(
+                Access(
+                    memory, state.path, write.address, write.span, write.value, is_atomic, write.op
+                )
+            )
+
+
+def _scalars(
+    place: _Place, value: Value, axes: tuple[Term, ...]
+) -> Iterator[tuple[_Place, Term, tuple[Term, ...]]]:
+    """Each scalar of `value` with its place. All elements of an array are one, over an axis."""
+    if isinstance(place.type, Array):
+        index = variable(place.type.count or 1)
+        yield from _scalars(place.step(index), element(value, index), (*axes, index))
+    elif isinstance(place.type, Struct | Vector | Matrix):
+        for step, part in zip(_steps(place.type), as_tuple(value), strict=True):
+            yield from _scalars(place.step(step), part, axes)
+    else:
+        yield place, as_term(value), axes
 
 
 def _steps(type_: Struct | Vector | Matrix) -> list[int | Term]:

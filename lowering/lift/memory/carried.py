@@ -60,13 +60,13 @@ class Head(Version):
         if not slope or counter in combine(0, ((write.address, 1), (counter, -slope))).free:
             return write
         before = shifted(write.address, -slope)
-        if (found := as_reduction(write.value, self.at(before))) is None:
+        if (update := as_reduction(write.value, self.at(before))) is None:
             return write
-        (op, change), earlier = found, variable(extent(counter))
+        op, change, earlier = update.op, update.change, variable(extent(counter))
         rename = Substitution({counter: earlier})
         prefix = reduction(op, (earlier,), at_least_zero(minus(counter, earlier)), rename(change))
         first = self.previous.at(substitute(before, {counter: ZERO}))
-        return replace(write, value=join(op, first, prefix), update=None)
+        return replace(write, value=join(op, update.start(first), prefix), update=None)
 
     def written_earlier(self, write: Write, address: Term, forcer: Forcer) -> Term:
         """A test that holds if `write` stored to `address` in an earlier turn than this."""
@@ -158,7 +158,7 @@ class Closed(Version):
                 return None
             facts = forcer.no_facts.given(write.guard)
             for later in writes[position + 1 :]:
-                if write.op and write.op == later.op:
+                if write.op and (write.op, write.signed) == (later.op, later.signed):
                     continue
                 if is_possible(head.written_earlier(later, write.address, forcer), forcer, facts):
                     return None
@@ -214,6 +214,6 @@ class Closed(Version):
 
 def _accumulating(write: Write) -> Write:
     """`m[a] = op(m[a], x)` needs no order between turns."""
-    if write.update is None:
+    if (update := write.update) is None:
         return write
-    return replace(write, op=write.update[0], value=write.update[1])
+    return replace(write, op=update.op, value=update.change, signed=update.signed)

@@ -38,6 +38,7 @@ from lowering.formula.terms import (
 )
 from lowering.lift.forcing import Forcer, lazy
 from lowering.lift.memory.inverse import Inverse, invert, invert_on_table, overwritten
+from lowering.lift.recurrences.slots import Update
 
 _MOST_INLINED_LOADS = 6
 
@@ -128,8 +129,8 @@ def filled(memory: Memory, value: Term | None = None) -> Contents:
 class Write:
     """For each point of `axes` (loops outermost first) where `guard` holds, store `value`.
 
-    With an `op`, `value` is combined into the cell instead. `update` is the (op, change) that a
-    plain write amounts to, and `old` the term for what the cell held.
+    With an `op`, `value` is combined into the cell instead, as an `Update` is. `update` is the one
+    that a plain write amounts to, and `old` the term for what the cell held.
     """
 
     axes: tuple[Term, ...]
@@ -138,9 +139,15 @@ class Write:
     value: Term
     span: Span
     op: str | None = None
-    update: tuple[str, Term] | None = None
+    signed: bool | None = None
+    update: Update | None = None
     old: Term | None = None
     epoch: int = 0
+
+    def combined(self, old: Term, change: Term) -> Term:
+        assert self.op
+        old = Update(self.op, change, self.signed).start(bits.as_kind(old, change.kind))
+        return join(self.op, old, change)
 
 
 class Store(Version):
@@ -206,7 +213,7 @@ class Store(Version):
         value = substitute(self._settled(forcer), reader.scope | writer)
         if op := self.write.op:
             old = replace(reader, is_result=False).older(self.previous)
-            new = join(op, bits.as_kind(old, value.kind), reduction(op, inverse.loose, hit, value))
+            new = self.write.combined(old, reduction(op, inverse.loose, hit, value))
             return reader.force(bits.as_kind(new, old.kind))
         hit, value = _last_of(inverse.loose, hit, value)
         return reader.force(
@@ -334,11 +341,12 @@ def _with_lanes_rolled(top: Store) -> Version:
     groups: dict[object, list[tuple[Write, Pattern]]] = {}
     for store in reversed(run if len(run) > 1 else []):
         write = store.write
-        op, change = write.update or (None, write.value)
-        terms = (write.address, write.value, change)
+        terms = (write.address, write.value, write.update.change if write.update else write.value)
         pattern = pattern_of((), write.guard, terms, with_floats=True)
         assert pattern is not None
-        groups.setdefault((pattern.template, op), []).append((write, pattern))
+        groups.setdefault((pattern.template, write.update and write.update.op), []).append(
+            (write, pattern)
+        )
     if len(groups) in (0, len(run)):
         return top
     version = run[-1].previous
@@ -354,7 +362,10 @@ def _lanes_of(top: Store) -> list[Store]:
     is_in_loop = any(axis not in top.memory.sharers for axis in first.axes)
     for store in history(top):
         write, gap = store.write, minus(store.write.address, first.address)
-        if (write.axes, write.op, write.epoch) != (first.axes, first.op, first.epoch):
+        if any(
+            getattr(write, name) != getattr(first, name)
+            for name in ("axes", "op", "signed", "epoch")
+        ):
             break
         if (
             gap.op != "const"
@@ -380,7 +391,7 @@ def _as_one(lanes: list[tuple[Write, Pattern]]) -> list[Write]:
                 w for g in guards for w in _as_one([lane for lane in lanes if lane[0].guard is g])
             ]
     first, (address, value, change) = writes[0], rolled.terms
-    update = first.update and (first.update[0], change)
+    update = first.update and replace(first.update, change=change)
     axes = (*first.axes, *rolled.axes)
     return [
         replace(

@@ -11,7 +11,7 @@ from lowering.formula.linear import combine, minus, plus, volume
 from lowering.formula.logic import all_of, at_least_zero, without
 from lowering.formula.ranges import conjuncts
 from lowering.formula.rewrite import Substitution
-from lowering.formula.scalar import join, select
+from lowering.formula.scalar import select
 from lowering.formula.tabulate import box_of, fitted, table_of
 from lowering.formula.terms import TRUE, Term, by_age, extent, variable, walk
 from lowering.lift.memory.carried import Closed, Head
@@ -143,7 +143,7 @@ def level_of(store: Store, reader: Reader) -> Level:
         raise NoNetwork
     writers[cells] = points
     old = write.old or store.previous.at(write.address)
-    value = join(write.op, old, write.value) if write.op else write.value
+    value = write.combined(old, write.value) if write.op else write.value
     return Level(store, axes, writers, select(all_of(*dynamic), value, old), write.guard)
 
 

@@ -18,9 +18,10 @@ import numpy as np
 from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel
 from lowering.formula.evaluate import Evaluator
-from lowering.formula.index import modulo
-from lowering.formula.linear import coefficient_of, minus, plus, scaled
-from lowering.formula.rewrite import reduction, substitute
+from lowering.formula.index import lookup, modulo
+from lowering.formula.linear import coefficient_of, minus, plus, row_major, scaled, volume
+from lowering.formula.logic import equal
+from lowering.formula.rewrite import bind, reduction, substitute
 from lowering.formula.scalar import apply, subtract
 from lowering.formula.terms import REAL_ZERO, Term, integer, walk
 from lowering.lift.memory.versions import Memory, Reader, Store, Version, history
@@ -51,11 +52,13 @@ class _Merge:
     formula: Callable[..., Term]
 
 
+def _draw_contest(random: Random, shape: Shape) -> Sequence[np.ndarray]:
+    levels = random.integers(2, 2 * shape[1], (shape[0], 1))  # from all ties to nearly none
+    indices = random.permuted(np.tile(np.arange(shape[1]), (shape[0], 1)), axis=1)
+    return random.integers(-levels, levels, shape) / 4, indices
+
+
 def _ranked(value_sign: int, index_sign: int) -> _Merge:
-    def draw(random: Random, shape: Shape) -> Sequence[np.ndarray]:
-        levels = random.integers(2, 2 * shape[1], (shape[0], 1))  # from all ties to nearly none
-        indices = random.permuted(np.tile(np.arange(shape[1]), (shape[0], 1)), axis=1)
-        return random.integers(-levels, levels, shape) / 4, indices
 
     def expect(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
         wins = value_sign * values == (value_sign * values).max(-1, keepdims=True)
@@ -69,7 +72,37 @@ def _ranked(value_sign: int, index_sign: int) -> _Merge:
             monoids.part("best", 1, reduction("best", lanes.axes, lanes.guard, ranked)), index_sign
         )
 
-    return _Merge(draw, expect, formula)
+    return _Merge(_draw_contest, expect, formula)
+
+
+def _first_in_tree(value_sign: int, priority: Callable[[int], np.ndarray]) -> _Merge:
+    """A tree that compares only values leaves a tie to the lane that comes first by `priority`."""
+
+    def expect(values: np.ndarray, payloads: np.ndarray) -> np.ndarray:
+        order = priority(values.shape[-1]).argsort()
+        winners = (value_sign * values)[..., order].argmax(-1, keepdims=True)
+        return np.take_along_axis(payloads[..., order], winners, -1)[..., 0]
+
+    def formula(lanes: Lanes, value: Term, payload: Term) -> Term:
+        rank = lookup(priority(volume(lanes.axes)), row_major(lanes.axes))
+        value = value if value_sign > 0 else apply("neg", value)
+        winner = bind("argmax", "ranked", lanes.axes, (lanes.guard, value, rank))
+        return reduction("add", lanes.axes, equal(rank, winner), payload)
+
+    return _Merge(_draw_contest, expect, formula)
+
+
+def _bits_reversed(count: int) -> np.ndarray:
+    """The order of a tree whose gaps halve: even lanes before odd ones, and so on within each."""
+    return np.array([f"{lane:032b}"[::-1] for lane in range(count)]).argsort().argsort()
+
+
+_PRIORITIES: tuple[Callable[[int], np.ndarray], ...] = (
+    _bits_reversed,
+    np.arange,
+    lambda count: count - 1 - _bits_reversed(count),
+    lambda count: np.arange(count)[::-1],
+)
 
 
 def _draw_moments(random: Random, shape: Shape) -> Sequence[np.ndarray]:
@@ -125,7 +158,8 @@ def _hypotheses(kinds: list[str]) -> list[_Merge]:
         case [_]:
             return [_COUNT]
         case ["float", "int"]:
-            return [_ranked(*signs) for signs in itertools.product((1, -1), repeat=2)]
+            by_index = [_ranked(*signs) for signs in itertools.product((1, -1), repeat=2)]
+            return by_index + [_first_in_tree(sign, p) for p in _PRIORITIES for sign in (1, -1)]
         case [first, "float"]:
             return [_MEAN, _SOFTMAX] if first == "float" else [_MEAN]
         case [_, "float", "float"]:

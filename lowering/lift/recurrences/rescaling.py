@@ -35,6 +35,7 @@ from lowering.formula.terms import (
 from lowering.lift.forcing import Forcer, Turn
 from lowering.lift.recurrences.slots import (
     Slot,
+    Update,
     as_reduction,
     assignment,
     last_written,
@@ -54,12 +55,9 @@ def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     inside = forcer.no_facts.given(*facts.ordered, turn.guard)
     following = forcer(slot.following, inside)
     own = forcer(slot.term, inside)
-    if (found := as_reduction(following, own)) and not slots_in(found[1], turn):
-        slot.op, slot.following = (
-            found[0],
-            transform(following, lambda t: slot.term if t is own else None),
-        )
-        slot.settle(functools.partial(reduced, turn, slot.op, slot.initial, found[1]))
+    if (update := as_reduction(following, own)) and not slots_in(update.change, turn):
+        slot.op, slot.following = update.op, transform(following, {own: slot.term}.get)
+        slot.settle(functools.partial(reduced, turn, update, slot.initial))
         return True
     slot.after = rescaled_sum(turn, own, following, slot.initial, forcer, inside)
     return slot.after is not None
@@ -69,8 +67,8 @@ def solve_cell(
     turn: Turn, old: Term, following: Term, initial: Term, forcer: Forcer, facts: Facts
 ) -> Term | None:
     """The closed form of one cell of an array that a loop carries."""
-    if found := as_reduction(following, old):
-        return reduced(turn, found[0], initial, found[1], turn.guard)
+    if update := as_reduction(following, old):
+        return reduced(turn, update, initial, turn.guard)
     if (assigned := assignment(following, old)) and not mentions(assigned[0], old):
         return last_written(turn, initial, *assigned, turn.guard)
     return (
@@ -120,7 +118,7 @@ def rescaled_sum(
         return None
     gap = product(rate, (subtract(at(leader.initial, peaks[0]), final),))
     start = apply("mul", initial, apply("exp", gap))
-    return reduced(turn, "add", start, with_state(contribution, {top: final}), turn.guard)
+    return reduced(turn, Update("add", with_state(contribution, {top: final})), start, turn.guard)
 
 
 def _at_the_top(term: Term, top: Term) -> Term:

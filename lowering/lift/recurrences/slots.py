@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowering.formula.algebra import addends, total
+from lowering.formula.index import wrap
 from lowering.formula.linear import coefficient_of, minus, plus
-from lowering.formula.logic import all_of, any_of, less
+from lowering.formula.logic import all_of, any_of, less, negate
 from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction, substitute
+from lowering.formula.rewrite import reduction, substitute, transform
 from lowering.formula.scalar import join, select, update_of
 from lowering.formula.terms import (
     FALSE,
@@ -97,10 +98,28 @@ def change_of(following: Term, old: Term, op: str) -> Term | None:
     return None if change is None or mentions(change, old) else change
 
 
-def as_reduction(following: Term, old: Term) -> tuple[str, Term] | None:
+@dataclass(frozen=True)
+class Update:
+    """The next value is op(old, change). An integer `min` or `max` says how it reads `old`."""
+
+    op: str
+    change: Term
+    signed: bool | None = None
+
+    def start(self, old: Term) -> Term:
+        return old if self.signed is None else wrap(old, self.signed)
+
+
+def as_reduction(following: Term, old: Term) -> Update | None:
     for op in _OPS[following.kind]:
         if (change := change_of(following, old, op)) is not None:
-            return op, change
+            return Update(op, change)
+    parts = walk(following, into=lambda part: part.is_data) if old.kind == "int" else ()
+    for exact in [part for part in parts if part.op == "wrap" and part.args[0] is old]:
+        compared = transform(following, {exact: exact, old: exact}.get)
+        for op in ("max", "min"):
+            if (change := change_of(compared, exact, op)) is not None and not mentions(change, old):
+                return Update(op, change, exact.attr)
     return None
 
 
@@ -123,9 +142,19 @@ def assignment(following: Term, old: Term) -> tuple[Term, Term] | None:
     return None if mentions(following, old) else (TRUE, following)
 
 
-def reduced(turn: Turn, op: str, initial: Term, change: Term, guard: Term) -> Term:
-    whole = located(reduction(op, (turn.counter,), guard, change), turn.loop.span)
-    return located(join(op, initial, whole), turn.loop.span)
+def only_where(term: Term, test: Term, otherwise: Term) -> Term | None:
+    """`value` such that term == select(test, value, otherwise)."""
+    if test is TRUE:
+        return term
+    for value in term.args[1:] if term.op == "select" else ():
+        if term in (select(test, value, otherwise), select(negate(test), otherwise, value)):
+            return value
+    return None
+
+
+def reduced(turn: Turn, update: Update, initial: Term, guard: Term) -> Term:
+    whole = located(reduction(update.op, (turn.counter,), guard, update.change), turn.loop.span)
+    return located(join(update.op, update.start(initial), whole), turn.loop.span)
 
 
 def last_written(turn: Turn, initial: Term, when: Term, value: Term, guard: Term) -> Term:

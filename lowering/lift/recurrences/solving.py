@@ -23,6 +23,7 @@ from lowering.formula.terms import (
 from lowering.lift.forcing import Turn
 from lowering.lift.recurrences.moments import solve_moments
 from lowering.lift.recurrences.rescaling import solve_rescaled_slot
+from lowering.lift.recurrences.seeds import reseed
 from lowering.lift.recurrences.slots import (
     Slot,
     as_reduction,
@@ -47,8 +48,11 @@ def solve(slots: list[Slot], facts: Facts) -> None:
         solve_rescaled_slot,
         functools.partial(_solve_plainly, uses_prefixes=True),
     )
+    reseeded = reseed(slots)
     while any(rule(slot, slots, facts) for rule in rules for slot in slots if slot.after is None):
         pass
+    for each in reseeded:
+        each.restore()
 
 
 def _solve_periodic(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
@@ -85,11 +89,10 @@ def _solve_plainly(
 ) -> bool:
     """A reduction, or the last value assigned. One that needs a prefix of another is tried last."""
     turn, counter = slot.turn, slot.turn.counter
-    if (found := as_reduction(slot.following, slot.term)) and _is_known(
-        found[1], turn, uses_prefixes
-    ):
-        slot.op = found[0]
-        slot.settle(functools.partial(reduced, turn, slot.op, slot.initial, found[1]))
+    update = as_reduction(slot.following, slot.term)
+    if update and _is_known(update.change, turn, uses_prefixes):
+        slot.op = update.op
+        slot.settle(functools.partial(reduced, turn, update, slot.initial))
         return True
     assigned = assignment(slot.following, slot.term)
     if (

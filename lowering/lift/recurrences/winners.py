@@ -17,7 +17,14 @@ from lowering.formula.terms import (
     Term,
     located,
 )
-from lowering.lift.recurrences.slots import Slot, assignment, change_of, mentions, slots_in
+from lowering.lift.recurrences.slots import (
+    Slot,
+    assignment,
+    change_of,
+    mentions,
+    only_where,
+    slots_in,
+)
 
 
 def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
@@ -36,8 +43,7 @@ def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
         entered = without(when, contest)
         change = change_of(leader.following, leader.term, leader.op)
         assert change is not None
-        value = change.args[1] if change.op == "select" and change.args[0] is entered else change
-        if select(entered, value, identity(leader.op, value.kind)) is not change:
+        if (value := only_where(change, entered, identity(leader.op, "float"))) is None:
             continue
         direction = _tie_rule(contest, leader, value, slot, payload)
         if direction:
