@@ -14,6 +14,7 @@ from lowering.formula.linear import volume
 from lowering.formula.terms import Term, extent
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
+from lowering.graph.repeats import repeat
 
 Axes = tuple[Term, ...]
 Groups = Sequence[Sequence[Term]]
@@ -92,25 +93,9 @@ class Layout:
     def spread(self, value: Labelled, order: Sequence[Term]) -> Tensor:
         """A tensor with a value for each point of `order`."""
         tensor = self.permuted(value, order)
-        runs = [
-            (has, volume(run)) for has, run in itertools.groupby(order, value.axes.__contains__)
-        ]
-        if all(has for has, _ in runs):
-            return tensor
-        pattern, sizes = [has for has, _ in runs], [size for _, size in runs]
-        if (
-            pattern[:4] == [True, False, True, False]
-            and len(runs) < 6
-            and tensor.data is None
-            and tensor.dtype == "float32"
-            and pattern[4:] != [False]
-        ):
-            image = self.builder.reshape(tensor, (1, sizes[0], sizes[2], math.prod(sizes[4:])))
-            return self.builder.op(
-                "RESIZE_NEAREST_NEIGHBOR", image, [sizes[0] * sizes[1], sizes[2] * sizes[3]]
-            )
-        narrow = self.builder.reshape(tensor, tuple(size if has else 1 for has, size in runs))
-        return self.builder.op("BROADCAST_TO", narrow, sizes)
+        groups = itertools.groupby(order, lambda axis: axis not in value.axes)
+        runs = [(volume(run), is_new) for is_new, run in groups]
+        return repeat(self.builder, tensor, runs) if any(is_new for _, is_new in runs) else tensor
 
     def joint_order(self, operands: Sequence[Labelled]) -> Axes:
         """The order of the largest operand, with the others' axes put in where they belong."""
