@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from lowering.fuse.editor import Editor
@@ -16,6 +18,8 @@ PREFERRED_RANK = 4
 LOWEST = -1e30
 JUMPS = frozenset({"FLOOR", "CEIL", "ROUND", "SIGN", "FLOOR_DIV", "FLOOR_MOD"})
 SEARCHED_OPS = 24
+# The relative error of a float32 constant after two or three roundings.
+ROUNDING = 2e-7
 
 
 def scalar(tensor: Tensor) -> float | None:
@@ -23,6 +27,22 @@ def scalar(tensor: Tensor) -> float | None:
     if tensor.data is None or tensor.size != 1 or tensor.quantization:
         return None
     return tensor.data.item()
+
+
+def is_same_float(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=ROUNDING)
+
+
+def is_plain_float(op: Op) -> bool:
+    return op.output.dtype == "float32" and op.activation == "NONE"
+
+
+def float_source(graph: Editor, tensor: Tensor, *kinds: str, private: bool = False) -> Op | None:
+    """The plain float op that made `tensor` in any shape. If `private`, for no other reader."""
+    op = graph.made_by(graph.before_reshapes(tensor), *kinds)
+    if not op or not is_plain_float(op):
+        return None
+    return op if not private or op in graph.private_path(tensor, ("RESHAPE",)) else None
 
 
 def has_as_many_axes(tensor: Tensor, other: Tensor) -> bool:

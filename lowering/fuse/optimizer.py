@@ -13,7 +13,9 @@ from lowering.fuse.rules import (
     affine,
     clamps,
     conversions,
+    factors,
     folding,
+    gates,
     gelu,
     masks,
     padding,
@@ -22,6 +24,8 @@ from lowering.fuse.rules import (
     reductions,
     shapes,
     slices,
+    softmax,
+    stencils,
 )
 from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
@@ -36,12 +40,14 @@ SIMPLIFY = (
     *clamps.RULES,
     *reductions.RULES,
     *products.RULES,
+    *softmax.RULES,
 )
 # Weights are scaled only once the chain after them is merged, so that they are copied once.
-FOLD = (*SIMPLIFY, *folding.RULES, *masks.RULES)
+FOLD = (*SIMPLIFY, *folding.RULES, *factors.RULES, *stencils.RULES, *masks.RULES)
 # These hide an op inside another, where the rules above would not see it.
 FUSE = (
     *shapes.RULES,
+    *gates.RULES,
     clamps.fuse_activation,
     *padding.RULES,
     *pointwise.RULES,

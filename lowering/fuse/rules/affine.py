@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import feeds_a_jump, split_constant
+from lowering.fuse.facts import feeds_a_jump, float_source, split_constant
 from lowering.graph.ir import Op, Tensor
 
 KINDS = ("ADD", "SUB", "MUL", "DIV", "NEG")
@@ -62,7 +62,16 @@ def affine_of(op: Op) -> Affine | None:
             return Affine(x, 1 / constant) if is_first and np.all(constant != 0) else None
 
 
-def is_moderate(scale: np.ndarray) -> bool:
+def scaling_of(graph: Editor, tensor: Tensor, *, private: bool = True) -> tuple[Tensor, float]:
+    """x and s, if `tensor` is x times the number s, in any shape. Else itself and 1."""
+    op = float_source(graph, tensor, *KINDS, private=private)
+    step = affine_of(op) if op else None
+    if not step or step.shifts or step.scale.size != 1:
+        return tensor, 1.0
+    return step.x, step.scale.item()
+
+
+def is_moderate(scale: np.ndarray | float) -> bool:
     size = np.abs(scale)
     return bool(np.all((size == 0) | ((size >= SMALLEST_SCALE) & (size <= LARGEST_SCALE))))
 
@@ -112,6 +121,16 @@ def drop_neutral_operand(graph: Editor, op: Op) -> Tensor | None:
     return x if is_neutral and (commutes or x is op.operands[0]) else None
 
 
+@rule("NEG", "MUL", "SUB")
+def cancel_negations(graph: Editor, op: Op) -> Tensor | None:
+    """-(-x) == x, to the last bit."""
+    step = affine_of(op)
+    if not step or step.shifts or np.any(step.scale != -1):
+        return None
+    x, scale = scaling_of(graph, step.x)
+    return graph.reshape(x, op.output.shape) if scale == -1 else None
+
+
 @rule("MUL", "SQUARE")
 def square_without_abs(graph: Editor, op: Op) -> Tensor | None:
     """|x| * |x| == x * x"""
@@ -138,4 +157,4 @@ def merge_affine_chain(graph: Editor, op: Op) -> Tensor | None:
     return None
 
 
-RULES = (drop_neutral_operand, square_without_abs, merge_affine_chain)
+RULES = (drop_neutral_operand, cancel_negations, square_without_abs, merge_affine_chain)

@@ -8,9 +8,11 @@ from lowering.fuse.editor import Editor, rule
 from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.strides import Order
 from lowering.fuse.layout.values import transposition_to
+from lowering.fuse.runs import composed, repeated_runs
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
 from lowering.graph.operation import broadcast
+from lowering.graph.repeats import is_upsampling, repeat
 from lowering.graph.table import takes
 
 BROADCASTING = sorted(ELEMENTWISE - {"ATAN2", "SELECT", "PRELU"})
@@ -101,6 +103,20 @@ def broadcast_implicitly(graph: Editor, op: Op) -> Tensor | None:
     return None
 
 
+@rule("BROADCAST_TO")
+def merge_broadcasts(graph: Editor, op: Op) -> Tensor | None:
+    """Two broadcasts are one, which is an upsampling if they repeat rows and columns."""
+    path = graph.private_path(op.operands[0], ("RESHAPE",))
+    if not path or path[-1].kind != "BROADCAST_TO" or not op.output.size:
+        return None
+    outer, inner = (repeated_runs(o.operands[0].shape, o.output.shape) for o in (op, path[-1]))
+    x, runs = path[-1].operands[0], composed(outer, inner)
+    if not runs or (len(runs) > PREFERRED_RANK and not is_upsampling(x, runs)):
+        return None
+    graph.credit(path[-1])
+    return graph.reshape(repeat(graph, x, runs), op.output.shape)
+
+
 @rule(*BROADCASTING)
 def shrink_repeated_constant(graph: Editor, op: Op) -> Tensor | None:
     """A constant that repeats along an axis need not have that axis."""
@@ -128,6 +144,7 @@ RULES = (
     merge_reshapes,
     reshape_instead_of_transpose,
     drop_idle_resizing,
+    merge_broadcasts,
     broadcast_implicitly,
     shrink_repeated_constant,
 )

@@ -160,6 +160,63 @@ def merge_pads(graph: Editor, op: Op) -> Tensor | None:
     return graph.op("PAD", *op.inputs[:2]) if op.kind == "PADV2" and fill == 0 else None
 
 
+@rule("SELECT_V2")
+def select_by_padding(graph: Editor, op: Op) -> Tensor | None:
+    """A constant mask that replaces just the padding of a tensor only chooses the fill."""
+    mask, kept, fill = op.operands
+    if mask.data is None or op.output.quantization:
+        return None
+    keeps = mask.data
+    if scalar(fill) is None:
+        keeps, kept, fill = ~keeps, fill, kept
+    path = graph.private_path(kept, ("RESHAPE",))
+    if not path or path[-1].kind not in ("PAD", "PADV2") or scalar(fill) is None:
+        return None
+    x, margins = path[-1].operands[:2]
+    if kept.size != op.output.size or not takes("PADV2", x):
+        return None
+    inside = np.pad(np.ones(x.shape, bool), margins_of(path[-1])).reshape(op.output.shape)
+    if np.any(inside != keeps):
+        return None
+    return graph.reshape(graph.op("PADV2", x, margins, graph.reshape(fill, ())), op.output.shape)
+
+
+@rule("ADD")
+def concatenate_padded_terms(graph: Editor, op: Op) -> Tensor | None:
+    """A sum of zero-padded tensors that lie end to end is their concatenation."""
+    if not (pads := _padded_terms(graph, op)) or not takes("CONCATENATION", op.output):
+        return None
+    pads.sort(key=lambda pad: pad.integers(1))
+    margins = np.array([margins_of(pad) for pad in pads])  # by term, axis and side
+    (differing,) = np.nonzero(np.any(margins != margins[0], axis=(0, 2)))
+    if differing.size != 1:
+        return None
+    axis = int(differing[0])
+    starts, ends = margins[:, axis, 0], op.output.shape[axis] - margins[:, axis, 1]
+    if np.any(starts[1:] != ends[:-1]):
+        return None
+    whole = _concatenate(graph, [pad.operands[0] for pad in pads], axis)
+    return graph.op("PAD", whole, margins.min(axis=0).tolist())
+
+
+def _padded_terms(graph: Editor, total: Op) -> list[Op]:
+    """The terms of a tree of additions, if each is a private PAD of the shape of the sum."""
+    pads, pending = [], [total]
+    while pending:
+        op = pending.pop()
+        if op.kind == "PAD":
+            pads.append(op)
+            continue
+        if op.activation != "NONE" or op.output.quantization or len(set(op.operands)) == 1:
+            return []
+        for term in op.operands:
+            above = graph.made_by(term, "ADD", "PAD")
+            if not above or not graph.is_private(term) or term.shape != total.output.shape:
+                return []
+            pending.append(above)
+    return pads
+
+
 @rule("SLICE")
 def join_into_split(graph: Editor, op: Op) -> Tensor | None:
     """Slices that cut one tensor into consecutive pieces are one SPLIT.
@@ -208,4 +265,6 @@ RULES = (
     slice_before_flattening,
     merge_parts,
     merge_pads,
+    select_by_padding,
+    concatenate_padded_terms,
 )
