@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from lowering.formula.algebra import factors
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.terms import Term, walk
 
 TOLERANCE = 1e-6
+_EXACT = 2e-7  # but for the rounding of constants
 _ROUNDING = 2.0**-24  # far out, x * (1 + tanh) is known only to within a rounding of x
 _HALF_ROUNDING = 2.0**-11
 _MOST_NODES = 96
@@ -37,7 +39,7 @@ class Activation:
 
 
 def _logistic(x: np.ndarray) -> np.ndarray:
-    return 0.5 + 0.5 * np.tanh(x / 2)
+    return np.exp(-np.logaddexp(0, -x))
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:
@@ -104,7 +106,7 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
         return np.broadcast_to(Evaluator({operand: x.astype(real)}, real=real)(term), x.shape)
 
     # max(x, 1e-9) is close to RELU, but it is written to keep a logarithm or a quotient finite.
-    is_clamp = all(node.op in _PIECEWISE for node in nodes)
+    is_clamp = all(node.op in _PIECEWISE for node in nodes) or _ends_with_a_limit(term)
     for sign, rough in zip((1, -1), values(np.stack([_ROUGH, -_ROUGH])), strict=True):
         for kind, options, function in _candidates(rough):
             coarseness = _HALF_ROUNDING if kind == "GELU" and _is_half(operand, nodes) else 0
@@ -117,9 +119,11 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
             x = _with_break_points(operand, nodes)
             exact, single, expected = values(x), values(x, np.float32), function(sign * x)
             overflows = ~np.isfinite(single) & (np.abs(x) > 8)
+            floor = 1e-15 * any(node.op in _SMOOTH for node in nodes)
             slack = _ROUNDING * np.abs(x) * (kind in ("GELU", "SILU")) + coarseness
             if (overflows | _close(exact, expected, scale, slack)).all() and (
-                not is_clamp or np.allclose(exact, scale * expected, TOLERANCE, 0)
+                not is_clamp
+                or (overflows | np.isclose(exact, scale * expected, _EXACT, floor)).all()
             ):
                 return Activation(kind, operand, scale, sign, options)
     return None
@@ -141,6 +145,13 @@ def _candidates(rough: np.ndarray) -> list[_Known]:
     if 0 < alpha < 1:
         found.append(("LEAKY_RELU", {"alpha": alpha}, lambda x: np.where(x > 0, x, alpha * x)))
     return found
+
+
+def _ends_with_a_limit(term: Term) -> bool:
+    """Is the last thing done, but for scaling, to add a constant or to clamp at one?"""
+    _, above, below = factors(term)
+    last = above[0] if len(above) == 1 and not below else term
+    return last.op in ("add", "min", "max") and any(arg.op == "const" for arg in last.args)
 
 
 def _close(got: np.ndarray, expected: np.ndarray, scale: float, slack: Any = 0) -> np.ndarray:

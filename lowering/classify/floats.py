@@ -29,7 +29,18 @@ def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
         return _sum(lowerer, *term.args)
     if term.op in ("mul", "divide", "neg"):
         return _product(lowerer, term)
+    if term.op in ("floor", "ceil", "round"):
+        return lowerer.layout.apply(_KINDS[term.op], _before_rounding(lowerer, term.args[0]))
     return lowerer.layout.apply(_KINDS[term.op], *map(lowerer.value, term.args))
+
+
+def _before_rounding(lowerer: Lowerer, term: Term) -> Labelled:
+    """A division stays one: times the reciprocal, a whole quotient can fall just short."""
+    if term.op == "abs":
+        return lowerer.layout.apply("ABS", _before_rounding(lowerer, term.args[0]))
+    if term.op == "divide":
+        return lowerer.layout.apply("DIV", *map(lowerer.value, term.args))
+    return lowerer.value(term)
 
 
 def activate(lowerer: Lowerer, found: Activation) -> Labelled:

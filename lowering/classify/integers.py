@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from grammar.diagnostics import Unsupported
 from lowering.classify.labelled import Labelled
 from lowering.formula import bits
-from lowering.formula.index import WORD, extreme, multiply
+from lowering.formula.index import WORD, extreme, multiply, wrap
 from lowering.formula.linear import affine, combine, linear, minus, plus, scaled, shifted
 from lowering.formula.logic import all_of, any_of, equal, is_zero, less
 from lowering.formula.ranges import INT32, UINT32, bounds, within
@@ -167,7 +167,7 @@ def _affine(lowerer: Lowerer, term: Term) -> Labelled:
     layout = lowerer.layout
     offset, coefficients = linear(term)
     for atom, k in coefficients.items():  # x - m * (x // m) is one operation
-        if atom.op == "div" and k == -atom.attr and within(bounds(atom.args[0]), INT32):
+        if atom.op == "div" and k == -atom.attr and _has_remainder_of_word(atom):
             rest = combine(0, ((term, 1), (atom.args[0], -1), (atom, -k)))
             if not rest.is_data:
                 remainder = layout.apply(
@@ -194,6 +194,12 @@ def _affine(lowerer: Lowerer, term: Term) -> Labelled:
         if known is not ZERO and parts[0][1] > 0
         else total
     )
+
+
+def _has_remainder_of_word(division: Term) -> bool:
+    """Does the int32 that holds the dividend leave the same remainder?"""
+    divides_word = WORD % division.attr == 0 and division.attr <= INT32[1]
+    return divides_word or within(bounds(division.args[0]), INT32)
 
 
 def _shift_right(lowerer: Lowerer, word: Labelled, count: Labelled, signed: bool) -> Labelled:
@@ -258,7 +264,9 @@ def _unsigned_quotient(dividend: Term, divisor: Term) -> Term:
     half = node("field", (31, False), (dividend, ONE), "int")
     small = extreme("min", divisor, integer(INT32[1]))
     rough = select(
-        less(integer(INT32[1]), divisor), ZERO, scaled(bits.divide("quotient", half, small), 2)
+        less(integer(INT32[1]), divisor),
+        ZERO,
+        scaled(bits.divide("quotient", half, small, True), 2),
     )
     rest = node("wrap", False, (minus(dividend, multiply(rough, divisor)),), "int")
     return plus(rough, select(less(rest, divisor), ZERO, ONE))
@@ -266,7 +274,8 @@ def _unsigned_quotient(dividend: Term, divisor: Term) -> Term:
 
 def _divide(lowerer: Lowerer, term: Term) -> Labelled:
     """WGSL's x / 0 and INT_MIN / -1 are x, and their remainders 0. TFLite would stop at either."""
-    dividend, divisor = term.args
+    # A guard may have shown that an operand does not wrap, which its own bounds do not show.
+    dividend, divisor = (wrap(operand, term.attr) for operand in term.args)
     overflows = all_of(equal(dividend, integer(INT32[0])), equal(divisor, integer(-1)))
     safe = node("select", None, (any_of(is_zero(divisor), overflows), ONE, divisor), "int")
     safe = divisor if safe.args[0].op == "const" and not lowerer.is_masked else safe

@@ -11,7 +11,7 @@ import numpy as np
 from lowering.classify.convolutions import Unpadded, image_of, per_dimension, unpadded
 from lowering.classify.labelled import Labelled
 from lowering.classify.windows import Window, find_windows, load_dimensions, unfolded
-from lowering.formula.algebra import product
+from lowering.formula.algebra import LOWEST, product
 from lowering.formula.domain import Split
 from lowering.formula.linear import linear, shifted, volume
 from lowering.formula.logic import all_of, in_range
@@ -21,8 +21,6 @@ from lowering.formula.terms import REAL_ONE, REAL_ZERO, TRUE, Term, by_age, exte
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
-
-LOWEST = real(float(np.finfo(np.float32).min))
 
 
 def _windows(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) -> list[Window]:

@@ -13,13 +13,13 @@ from lowering.classify.strides import fitted_range
 from lowering.classify.sums import scaled_sum
 from lowering.classify.views import view
 from lowering.formula import bits
-from lowering.formula.algebra import SENTINEL
+from lowering.formula.algebra import LOWEST
 from lowering.formula.index import modulo
 from lowering.formula.linear import row_major, volume
 from lowering.formula.ranges import bounds, within
 from lowering.formula.rewrite import opened, reduction
 from lowering.formula.scalar import apply, identity, select
-from lowering.formula.terms import TRUE, Term, extent, real, variable
+from lowering.formula.terms import TRUE, Term, extent, variable
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
@@ -110,7 +110,7 @@ def lower_argmax(lowerer: Lowerer, term: Term) -> Labelled:
 def lower_softmax(lowerer: Lowerer, term: Term) -> Labelled:
     (axis,), (guard, logits, at) = opened(term)
     layout = lowerer.layout
-    value = lowerer.reframed(select(guard, logits, real(-SENTINEL)))
+    value = lowerer.reframed(select(guard, logits, LOWEST))
     rows = tuple(other for other in value.axes if other is not axis)
     groups = value.dimensions()
     groups = groups if groups and groups[-1] == (axis,) and len(groups) <= 4 else [rows, (axis,)]

@@ -81,7 +81,8 @@ def scaled_sum(lowerer: Lowerer, term: Term, scale: Term = REAL_ONE) -> Labelled
     outside = product(
         1, [f for f in above if not stays(f, False)], [f for f in below if not stays(f, True)]
     )
-    value, scale = _sum(lowerer.masked if inner.tests else lowerer, axes, inner, scale)
+    lowerer = lowerer.masked if inner.tests else lowerer
+    value, scale = _sum(lowerer, axes, inner, scale)
     rest = product(1, (outside, scale))
     if rest.op == "const" and math.isclose(rest.attr, 1, rel_tol=2e-7):
         return value

@@ -33,7 +33,9 @@ def view(lowerer: Lowerer, flat: Tensor, index: Term, name: str) -> Labelled:
     found = _untangled(dimensions(coefficients, lowerer.simplify.no_facts))
     if found and found[0].index.op != "var":
         inner = offset + sum(d.unit * d.low for d in found[1:])
-        low = max(found[0].low, -(inner // found[0].unit))
+        first = -(inner // found[0].unit)
+        may_wrap = found[0].index.is_data and found[0].high > INT32[1]  # a negative i32 in a u32
+        low = first if may_wrap else max(found[0].low, first)
         high = min(found[0].high, (flat.size - 1 - inner) // found[0].unit)
         low -= lowerer.is_masked and low > found[0].low and inner % found[0].unit > 0
         found[0] = replace(found[0], low=low, high=max(high, low))

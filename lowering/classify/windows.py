@@ -83,7 +83,7 @@ def find_windows(
     """At most two, outermost first. Windows that merely tile the input count only as a pair."""
     forms = index_forms((value,), (*outputs, *taps))
     shapes = list(load_dimensions(lowerer, guard, value))
-    tests = [test for test in conjuncts(guard) if len(test.free) == 2]
+    tests = [test for test in conjuncts(guard) if len(test.free) == 2 and not test.is_data]
     # A guard that came from a table says which axes belong together; the address says how.
     paired = [
         combine(0, ((a, coefficient_of(f, a)) for a in test.free)) for test in tests for f in forms

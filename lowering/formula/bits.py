@@ -188,10 +188,12 @@ def _unaligned_load(low: Term, high: Term) -> Term | None:
     )
 
 
-def divide(op: str, dividend: Term, divisor: Term, facts: Facts | None = None) -> Term:
+def divide(
+    op: str, dividend: Term, divisor: Term, signed: bool, facts: Facts | None = None
+) -> Term:
     """The `quotient` or `remainder` of wrapped integers: towards zero, and x / 0 == x."""
     if divisor.op != "const":
-        return node(op, None, (dividend, divisor), "int")
+        return node(op, signed, (dividend, divisor), "int")
     size = abs(divisor.attr)
     if size == 0:
         return dividend if op == "quotient" else ZERO

@@ -71,7 +71,7 @@ def _as_ranges(holds: Term, address: Term) -> Term | None:
 
 def _digit_runs(address: Term, axes: frozenset[Term]) -> Iterator[Term]:
     """Sums of neighbouring terms of `address`, such as a row's or a column's, shortest first."""
-    terms = [(a, k) for a, k in linear(address)[1].items() if not a.is_data and a.free <= axes]
+    terms = [(a, k) for a, k in linear(address)[1].items() if a.op == "var" and a in axes]
     terms.sort(key=lambda term: abs(term[1]))
     for length in range(1, _MOST_AXES_IN_A_CHECK + 1):
         for start in range(len(terms) - length + 1):

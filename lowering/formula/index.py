@@ -11,7 +11,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowering.formula.linear import affine, combine, linear, minus, plus, scaled, shifted
+from lowering.formula.linear import (
+    affine,
+    combine,
+    common_divisor,
+    exact_quotient,
+    linear,
+    minus,
+    plus,
+    scaled,
+    shifted,
+)
 from lowering.formula.ranges import Facts, bounds, range_of_bits, within
 from lowering.formula.terms import ZERO, Kind, Table, Term, constant, extent, integer, node
 
@@ -33,9 +43,14 @@ def floor_divide(term: Term, divisor: int, facts: Facts | None = None) -> Term:
     for factor in sorted({math.gcd(divisor, k) for k in coefficients.values()} - {1}, reverse=True):
         # (g*x + small) // (g*n) == x // n
         coarse = affine(0, {a: k // factor for a, k in coefficients.items() if k % factor == 0})
-        low, high = bounds(combine(0, ((term, 1), (coarse, -factor))), facts)
-        if low // factor == high // factor:
-            return floor_divide(shifted(coarse, low // factor), divisor // factor, facts)
+        least, most = bounds(combine(0, ((term, 1), (coarse, -factor))), facts)
+        if least // factor == most // factor:
+            return floor_divide(shifted(coarse, least // factor), divisor // factor, facts)
+    if (multiplier := common_divisor(term)) > 1 and low >= 0:
+        # A multiplication and a shift, in place of a division by `meant`.
+        meant = -(-divisor // multiplier)
+        if meant > 1 and (multiplier * meant - divisor) * (high // multiplier) < divisor:
+            return floor_divide(exact_quotient(term, multiplier) or term, meant, facts)
     nested = [atom for atom, k in coefficients.items() if atom.op == "div" and k == 1]
     if len(nested) == 1:  # (x // a + z) // m == (x + a*z) // (a*m)
         inner = nested[0]

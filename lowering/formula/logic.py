@@ -6,7 +6,16 @@ import math
 from collections.abc import Iterable
 
 from lowering.formula.index import WORD
-from lowering.formula.linear import affine, combine, linear, minus, scaled, shifted
+from lowering.formula.linear import (
+    affine,
+    combine,
+    common_divisor,
+    exact_quotient,
+    linear,
+    minus,
+    scaled,
+    shifted,
+)
 from lowering.formula.ranges import Facts, bounds, conjuncts
 from lowering.formula.terms import FALSE, TRUE, Term, boolean, by_age, node
 
@@ -74,7 +83,8 @@ def is_zero(term: Term, facts: Facts | None = None) -> Term:
     if low > 0 or high < 0 or low == high:
         return boolean(low == high == 0)
     first_coefficient = next(iter(linear(term)[1].values()))
-    return node("eq0", None, (term if first_coefficient > 0 else scaled(term, -1),), "bool")
+    unit = common_divisor(term) * (1 if first_coefficient > 0 else -1)
+    return node("eq0", None, (exact_quotient(term, unit) or term,), "bool")
 
 
 def equal(left: Term, right: Term, facts: Facts | None = None) -> Term:

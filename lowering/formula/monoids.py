@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from lowering.formula.algebra import is_sentinel
 from lowering.formula.linear import coefficient_of, combine, linear
-from lowering.formula.rewrite import bind, opened, reduction, substitute
-from lowering.formula.scalar import apply, identity, join, select, subtract
-from lowering.formula.terms import REAL_ZERO, Kind, Term, extent, located, node
+from lowering.formula.rewrite import bind, opened, reduction, substitute, transform
+from lowering.formula.scalar import apply, identity, join, select, subtract, when_ordered
+from lowering.formula.terms import REAL_ZERO, Kind, Term, extent, located, node, walk
 
 MONOIDS = ("best", "moments")
 
@@ -60,6 +60,50 @@ def is_seed(combined: Term) -> bool:
     if combined.op in ("reduce", "select"):
         return is_seed(combined.args[1])
     return combined.op == "tuple" and combined.attr == "best" and is_sentinel(combined.args[0])
+
+
+def rivals_in(combined: Term) -> list[Term]:
+    """The operands of a `best` that are no seeds."""
+    if combined.op == "best":
+        return [rival for arg in combined.args for rival in rivals_in(arg)]
+    return [] if is_seed(combined) else [combined]
+
+
+def contest_in(choice: Term) -> Term | None:
+    """The `best` whose index is `choice`: one of two winners by value, and on a tie the lower."""
+    if choice.op != "select" or choice.kind != "int" or choice.is_lazy or not choice.height:
+        return None
+    if not (compared := _compared(choice.args[0])):
+        return None
+    one, other = compared[0]
+
+    def outcome(term: Term, smaller: Term, larger: Term, is_tie: bool = False) -> Term:
+        if term.op != "select" or {one, other} not in map(set, _compared(term.args[0])):
+            return _unwrapped(term)
+        test = _unwrapped(when_ordered(term.args[0], smaller, larger, is_tie))
+        return select(test, *(outcome(arg, smaller, larger, is_tie) for arg in term.args[1:]))
+
+    indices = outcome(choice, other, one), outcome(choice, one, other)
+    tie = outcome(choice, one, other, is_tie=True)
+    if tie.op != "min" or {*tie.args} != {*indices} or any(i.op != "part" for i in indices):
+        return None
+    return join("best", state("best", one, indices[0]), state("best", other, indices[1]))
+
+
+def _compared(condition: Term) -> list[tuple[Term, ...]]:
+    tests = walk(condition, into=lambda test: test.op in ("and", "or", "not"))
+    return [test.args for test in tests if test.op in ("lt", "le", "eq")]
+
+
+def _unwrapped(term: Term) -> Term:
+    """The index of a winner is a natural number."""
+
+    def rule(inner: Term) -> Term | None:
+        if inner.op == "wrap" and inner.args[0].op == "part":
+            return inner.args[0]
+        return inner if inner.op == "part" or inner.kind == "float" else None
+
+    return transform(term, rule)
 
 
 def expanded(term: Term) -> Term:

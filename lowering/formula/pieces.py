@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from lowering.formula import monoids
 from lowering.formula.algebra import addends, factors, is_finite, is_sentinel, product, total
 from lowering.formula.linear import linear, scaled
-from lowering.formula.logic import all_of, negate, without
-from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.logic import all_of, is_zero, less, negate, without
+from lowering.formula.ranges import Facts, bounds, conjuncts
 from lowering.formula.rewrite import opened, reduction, transform
 from lowering.formula.scalar import apply, identity
 from lowering.formula.tabulate import decided
@@ -20,6 +20,7 @@ from lowering.formula.terms import (
     REAL_ONE,
     REAL_ZERO,
     TRUE,
+    ZERO,
     Term,
     located,
     walk,
@@ -56,6 +57,8 @@ class Splitter:
 
     def split(self, piece: Piece) -> Iterator[Piece]:
         body, op = piece.body, self.op
+        if op == "add" and body.kind == "int" and piece.guard.is_data:
+            piece = replace(piece, guard=_unless_zero(piece.guard, body))
         if body is identity(op, body.kind):
             return
         if op in ("min", "max") and is_sentinel(body, op):
@@ -103,7 +106,7 @@ class Splitter:
         coefficient, above, below = factors(piece.body)
         piece = replace(piece, weight=piece.weight * coefficient)
         above = _with_cancelled_exponents(above)
-        if piece.guard.is_data and not below:
+        if piece.guard.is_data and not below and not _gathers(piece.body):
             skips = (
                 _is_nonzero(f) for f in above if all(is_finite(o) for o in above if o is not f)
             )
@@ -246,3 +249,14 @@ def _is_nonzero(factor: Term) -> Term:
     tests = [apply("eq", factor, REAL_ZERO), apply("eq", REAL_ZERO, factor)]
     positive = apply("lt", REAL_ZERO, factor) if factor.op == "exp" else TRUE
     return all_of(positive, *map(negate, tests)) if factor.is_data else TRUE
+
+
+def _gathers(term: Term) -> bool:
+    """Then a test may be all that keeps an index in range."""
+    return any(part.op == "load" and part.args[0].is_data for part in walk(term))
+
+
+def _unless_zero(guard: Term, summand: Term) -> Term:
+    """`guard`, less a test that only skips an integer summand of 0."""
+    skips = [negate(is_zero(summand)), *([less(ZERO, summand)] if bounds(summand)[0] >= 0 else [])]
+    return all_of(*(test for test in conjuncts(guard) if test not in skips))

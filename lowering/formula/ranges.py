@@ -205,6 +205,8 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
             return term.attr.array.limits or range_of_bits(term.attr.width, term.attr.signed)
         case "table":
             return int(term.attr.values.min()), int(term.attr.values.max())
+        case "float_bits" if is_magnitude(args[0]):
+            return 0, _INFINITY_BITS
         case "half_bits":
             return range_of_bits(16, False)
         case "bit_and" | "bit_or" | "bit_xor":
@@ -264,3 +266,14 @@ def _is_a_float(word: Term) -> bool:
     """Then it is no NaN: a model agrees with its kernel only where values are numbers."""
     scalar = getattr(word.attr.array, "scalar", None) if word.op == "load" else None
     return word.op == "float_bits" or scalar == F32
+
+
+def is_magnitude(term: Term) -> bool:
+    """Is the float surely not negative?"""
+    if term.op == "max":
+        return any(map(is_magnitude, term.args))
+    if term.op == "select":
+        return all(map(is_magnitude, term.args[1:]))
+    if term.op == "reduce":
+        return term.attr[0] == "max" and term.args[0].op == "const" and is_magnitude(term.args[1])
+    return term.op in ("abs", "exp") or term.op == "const" and term.attr >= 0

@@ -90,7 +90,6 @@ class Normalizer:
     def _tidied(self, pieces: Iterable[Piece]) -> list[Piece]:
         tidy = []
         for piece in pieces:
-            piece = replace(piece, guard=as_bounds_checks(piece.guard, piece.body))
             piece = _anchored(_ascending(piece), self._facts)
             domain = normalize(piece.axes, piece.guard, (piece.body,), self._facts)
             changed = domain.axes != piece.axes
@@ -104,7 +103,8 @@ class Normalizer:
             )
             if piece.guard is FALSE:
                 continue
-            parts = list(self._splitter.split(piece))
+            checked = replace(piece, guard=as_bounds_checks(piece.guard, piece.body))
+            parts = list(self._splitter.split(checked))
             if len(parts) == 1 and (parts[0].axes, parts[0].guard) == (piece.axes, piece.guard):
                 settled = (
                     not changed
@@ -208,7 +208,7 @@ class Normalizer:
         body, weight = rolled.terms[0], pieces[0].weight
         if spelled_out and self._op == "add" and body.free.isdisjoint(rolled.axes):
             return None
-        if rolled.weight.op != "const" or rolled.weight is not product(weight, ()):
+        if self._kind != "int" and rolled.weight is not product(weight, ()):
             body, weight = located(apply("mul", body, rolled.weight), body.span), 1
         return self._counted(
             self._simplified(Piece(tuple(rolled.axes), rolled.guard, body, weight))

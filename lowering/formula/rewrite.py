@@ -59,7 +59,7 @@ def _construct(term: Term, args: Sequence[Term], facts: Facts | None) -> Term:
         case "bit_and" | "bit_or" | "bit_xor":
             return bits.bitwise(op, first, args[1], facts)
         case "quotient" | "remainder":
-            return bits.divide(op, first, args[1], facts)
+            return bits.divide(op, first, args[1], attr, facts)
         case "float_bits" | "from_bits" | "half_bits" | "from_half":
             return bits.reinterpret(op, first)
         case "add" | "mul" | "min" | "max":

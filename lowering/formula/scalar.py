@@ -59,6 +59,8 @@ def apply(op: str, *args: Term) -> Term:
             return first.args[0]
         case "divide" if last is REAL_ONE:
             return first
+        case "exp2" if first.is_data and first.op == "to_float":
+            return apply("pow", real(2), first)
         case "exp2" if first.is_data:
             return apply("exp", apply("mul", first, real(math.log(2))))
         case "log2" if first.is_data:
@@ -71,7 +73,8 @@ def apply(op: str, *args: Term) -> Term:
 
 
 def _power(base: Term, exponent: Term) -> Term | None:
-    if base.op == "const" and base.attr > 0:
+    is_exact = base is real(2) and exponent.op == "to_float"  # which EXP would not be
+    if base.op == "const" and base.attr > 0 and not is_exact:
         return apply("exp", apply("mul", exponent, real(math.log(base.attr))))
     match exponent.attr if exponent.op == "const" else None:
         case 1.0:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 
 from lowering.formula import monoids
+from lowering.formula.bits import reinterpret
 from lowering.formula.budget import Budget
 from lowering.formula.guards import as_bounds_checks
+from lowering.formula.index import wrap
 from lowering.formula.linear import minus
 from lowering.formula.logic import all_of, any_of, choose, negate
-from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.ranges import Facts, conjuncts, is_magnitude
 from lowering.formula.reductions import Normalizer
-from lowering.formula.rewrite import bind, opened, rebuild
+from lowering.formula.rewrite import bind, opened, rebuild, reduction
 from lowering.formula.scalar import identity, select
 from lowering.formula.tabulate import decided
 from lowering.formula.templates import skeleton
@@ -138,6 +140,10 @@ class Simplifier:
                 or self._guards_merged(condition, then, otherwise, facts)
             )
         result = result or select(condition, then, otherwise)
+        if contest := monoids.contest_in(result):
+            merged = Normalizer("best", "tuple", self, facts).reduce((), TRUE, contest)
+            if len(monoids.rivals_in(merged)) == 1:
+                return monoids.part("best", 1, merged)
         if result.op == "select" and result.args[0] not in (condition, negate(condition)):
             return select(self.condition(result.args[0], facts), *result.args[1:])
         return result
@@ -208,9 +214,20 @@ class Simplifier:
         if guard is FALSE and term.op == "reduce":
             return identity(op, term.kind)
         body = self(body, facts.given(guard))
+        if op == "max" and (size := _float_behind(body)) is not None:
+            greatest = self(reduction(op, axes, guard, size), facts)
+            exists = self(reduction("or", axes, guard, TRUE), facts)
+            as_bits = wrap(reinterpret("float_bits", greatest), True)
+            return select(exists, as_bits, identity(op, "int"))
         if term.op != "reduce" or op == "mean":
             return bind(term.op, op, axes, (guard, body, *(self(arg, facts) for arg in rest)))
         return Normalizer(op, term.kind, self, facts).reduce(axes, guard, body)
+
+
+def _float_behind(word: Term) -> Term | None:
+    """Floats that are not negative are in the order of their bits, as `atomicMax` needs."""
+    word = word.args[0] if word.op == "wrap" else word
+    return word.args[0] if word.op == "float_bits" and is_magnitude(word.args[0]) else None
 
 
 def _guarded(term: Term) -> tuple[Term, Term, Term | None]:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 Kind = Literal["int", "float", "bool", "tuple"]
 BINDERS = ("reduce", "argmax", "softmax")
 _VARIABLES = ("var", "hole")
-_DATA_SOURCES = ("load", "lazy", "unknown")
+_DATA_SOURCES = ("load", "lazy", "unknown", "tuple", "argmax")  # none can be tabulated
 _NO_VARIABLES: frozenset[Term] = frozenset()
 
 

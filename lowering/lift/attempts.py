@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from grammar.diagnostics import Diagnostic, Unsupported
+from grammar.diagnostics import Unsupported
 from lowering.formula.arrays import Array, Final, Input, Mapped, Output, Scattered, State
 from lowering.formula.budget import MOST_STEPS, Budget, TooMuchWork
 from lowering.formula.contexts import is_circular
@@ -69,7 +69,7 @@ class Run:
         self.recurrences.finish()
         check_races(self.state.events, self.state.grid, self.forcer)
         outputs: list[Output] = []
-        warnings: list[Diagnostic] = []
+        warnings = list(self.state.promises.values())
         for memory, buffer in self.places.results.items():
             writes = [a for a in accesses_to(memory, self.state.events) if a.value is not None]
             if writes and (

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from lowering.formula import monoids
-from lowering.formula.algebra import is_sentinel
+from lowering.formula.algebra import is_finite, is_sentinel
 from lowering.formula.budget import Budget
 from lowering.formula.counting import is_never_empty
-from lowering.formula.logic import negate
+from lowering.formula.linear import linear, minus, plus, volume
+from lowering.formula.logic import any_of, negate
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import opened, rebuild, reduction
+from lowering.formula.scalar import select
 from lowering.formula.tabulate import MOST_POINTS, refitted
-from lowering.formula.terms import FALSE, REAL_ZERO, TRUE, Term, walk
+from lowering.formula.terms import FALSE, REAL_ZERO, TRUE, ZERO, Term, walk
 from lowering.lift.networks.forcer import NetworkForcer
+
+_MOST_CHOICES = 1 << 14
 
 
 class Finisher(NetworkForcer):
@@ -30,6 +34,11 @@ class Finisher(NetworkForcer):
             return self(monoids.expanded(term), facts)
         elif term.op == "load":
             return rebuild(term, (refitted(term.args[0]),))
+        elif term.op == "select":
+            return _as_one_load(*term.args) or term
+        elif term.op == "lt" and is_sentinel(term.args[0]) and term.args[1].height:
+            has_a_value = _beats_its_seed(term.args[1])
+            return self.condition(has_a_value, facts) if has_a_value else term
         elif term.op in ("lt", "le", "eq"):
             return self._against_zero(term, facts)
         return term
@@ -45,18 +54,61 @@ class Finisher(NetworkForcer):
         return test
 
 
+def _as_one_load(condition: Term, then: Term, otherwise: Term) -> Term | None:
+    """Two loads that an index test chooses between, if together they step evenly."""
+    if condition.is_data or not then.op == otherwise.op == "load" or then.attr != otherwise.attr:
+        return None
+    gap = minus(then.args[0], otherwise.args[0])
+    if gap.is_data or volume(condition.free | gap.free) > _MOST_CHOICES:
+        return None
+    address = refitted(plus(otherwise.args[0], select(condition, gap, ZERO)))
+    is_affine = all(atom.op == "var" or atom.is_data for atom in linear(address)[1])
+    return rebuild(then, (address,)) if is_affine else None
+
+
 def _has_a_value(term: Term, op: str, facts: Facts) -> bool:
     if term.op == op:
         return any(_has_a_value(arg, op, facts) for arg in term.args)
     if term.op == "reduce" and term.attr[0] == op:
         axes, (guard, _) = opened(term)
         return is_never_empty(axes, guard, facts)
-    return term.is_data and term.op != "select"
+    return term.is_data and term.op != "select" and (term.kind == "tuple" or is_finite(term))
+
+
+def _beats_its_seed(peak: Term) -> Term | None:
+    """When a maximum has seen any value that is not masked."""
+    if is_sentinel(peak):
+        return FALSE
+    if peak.op == "reduce" and peak.attr[0] == "max":
+        axes, (guard, body) = opened(peak)
+        return None if _may_hold_a_mask(body) else reduction("or", axes, guard, TRUE)
+    if peak.op in ("max", "select"):
+        first, second = map(_beats_its_seed, peak.args[-2:])
+        if first and second:
+            return (
+                any_of(first, second) if peak.op == "max" else select(peak.args[0], first, second)
+            )
+    return None
+
+
+def _may_hold_a_mask(score: Term) -> bool:
+    """A product of vectors is never as low as a sentinel, but a value from a buffer may be."""
+    parts = walk(score, into=lambda part: part.op in ("add", "mul", "neg", "select", "min", "max"))
+    return any(
+        part.op == "load" and part.kind == "float" and part.free or is_sentinel(part)
+        for part in parts
+    )
 
 
 def _occupancy(mass: Term) -> Term | None:
     if mass.op != "reduce" or mass.attr[0] != "add" or mass.args[1].op != "exp":
         return None
     axes, (guard, body) = opened(mass)
-    is_shifted = any(part.op == "reduce" and part.attr[0] == "max" for part in walk(body))
+    # Shifted by a maximum that saw all of its data, one exponent is 0, and the sum is not.
+    peaks = [part for part in walk(body) if part.op == "reduce" and part.attr[0] == "max"]
+    is_shifted = peaks and _arrays(body) <= _arrays(*peaks)
     return reduction("or", axes, guard, TRUE) if is_shifted else None
+
+
+def _arrays(*terms: Term) -> set[object]:
+    return {part.attr.array for part in walk(*terms) if part.op == "load"}

@@ -16,10 +16,13 @@ from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
 from lowering.lift.loops.shapes import Shape, shape_of
 from lowering.lift.loops.summary import summarize
 from lowering.lift.loops.turns import (
+    assign,
     exits_to,
     forget,
     run_turn,
+    scalars_of,
 )
+from lowering.lift.machine.cooperation import found_in_cell
 from lowering.lift.machine.machine import Machine
 from lowering.lift.machine.state import Arrival
 from lowering.lift.machine.values import Pointer, Value, zero
@@ -73,6 +76,14 @@ class Loops:
         self, machine: Machine, loop: ir.Loop, keys: list[Hashable], memories: list[Memory]
     ) -> None:
         if self._effects(loop).retries:
+            # A constant is only a first guess, which the retries replace with what the cell holds.
+            guesses: list[Hashable] = [key for key in keys if key in self._effects(loop).guesses]
+            first = scalars_of(machine, guesses)
+            assign(
+                machine,
+                guesses,
+                [found_in_cell(loop.span, x.kind) if x.op == "const" else x for x in first],
+            )
             machine.is_retrying = True
             _unroll(machine, loop, 1)
             machine.is_retrying = False

@@ -17,6 +17,7 @@ class Effects:
     written: tuple[Root, ...]
     returns: bool
     retries: bool  # it has a compare-exchange of its own, not in an inner loop
+    guesses: tuple[ir.Variable, ...]  # the variables that say what that exchange expects
 
 
 class EffectFinder:
@@ -63,11 +64,13 @@ class EffectFinder:
                 ]
         declared = {node.variable for node in nodes if isinstance(node, ir.Declare)}
         inner = [node for node in nodes if isinstance(node, ir.Loop) and node is not piece]
-        exchanges = any(
-            isinstance(n, ir.Builtin) and n.name == "atomicCompareExchangeWeak" for n in nodes
-        )
+        exchanges = [
+            n for n in nodes if isinstance(n, ir.Builtin) and n.name == "atomicCompareExchangeWeak"
+        ]
+        expected = walk(*(exchange.arguments[1] for exchange in exchanges))
         return Effects(
             written=tuple(dict.fromkeys(root for root in written if root not in declared)),
             returns=any(isinstance(node, ir.Return) for node in nodes),
-            retries=exchanges and not inner,
+            retries=bool(exchanges) and not inner,
+            guesses=tuple(n.variable for n in expected if isinstance(n, ir.Address)),
         )

@@ -35,6 +35,8 @@ def reads_initial(memory: Memory, events: Sequence[Event]) -> bool:
         for position, write in enumerate(tables):
             if write is None or accesses[position].value is None or not write[1].size:
                 continue
+            if not _surely_runs(accesses[position], accesses[number]):
+                continue
             order = np.lexsort((write[2], write[1]))
             first = order[np.searchsorted(write[1][order], cells).clip(max=len(order) - 1)]
             is_earlier = (
@@ -46,6 +48,17 @@ def reads_initial(memory: Memory, events: Sequence[Event]) -> bool:
         if not covered.all():
             return True
     return False
+
+
+def _surely_runs(write: Access, read: Access) -> bool:
+    """Has `write` no test on data but those that `read` has too, and that never change?"""
+    tests = conjuncts(write.path)
+    for test, plain in zip(tests, with_limits_as_variables(tests), strict=True):
+        loads = (part for part in walk(test) if part.op == "load")
+        may_change = test.is_lazy or any(isinstance(x.attr.array, State) for x in loads)
+        if plain.is_data and (may_change or test not in conjuncts(read.path)):
+            return False
+    return True
 
 
 def _touches(access: Access) -> tuple[Term, np.ndarray, np.ndarray] | None:

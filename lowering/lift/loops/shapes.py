@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from grammar import ir
+from grammar.diagnostics import Diagnostic
 from lowering.formula.index import in_ring
 from lowering.formula.linear import combine, linear, minus, shifted
 from lowering.formula.logic import all_of, at_least_zero, negate, without
@@ -98,6 +99,9 @@ def shape_of(
             for offset, size in seen.reads
         )
         shape.turns = min((count for count in counts if count is not None), default=None)
+        if shape.turns is not None:
+            message = f"the caller promises that this loop runs at most {shape.turns} turns"
+            machine.state.promises[loop] = Diagnostic("info", message, loop.span)
     return shape
 
 

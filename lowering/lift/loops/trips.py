@@ -6,7 +6,15 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowering.formula.linear import coefficient_of, combine, common_divisor, linear, plus, shifted
+from lowering.formula.linear import (
+    affine,
+    coefficient_of,
+    combine,
+    common_divisor,
+    linear,
+    plus,
+    shifted,
+)
 from lowering.formula.logic import all_of, any_of, at_least_zero, negate
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import substitute
@@ -124,17 +132,18 @@ def turns_within(size: int, offset: Term, guard: Term, counter: Term, facts: Fac
     rest = combine(0, ((offset, 1), (counter, -step)))
     if step <= 0 or offset.is_data or counter in rest.free or not (reach := extremes(rest, facts)):
         return None
-    lengths = [
-        atom
-        for test in conjuncts(guard)
-        if test.op == "ge0"
-        for atom in linear(test.args[0])[1]
-        if atom.is_data
-    ]
-    others = guard.free - {counter}
-    if any(length.free for length in lengths) or not others.isdisjoint(rest.free):
-        fixed = dict.fromkeys(rest.free & others, ZERO)
-        reach = extremes(substitute(rest, fixed), facts) or reach
-        if any(length.free for length in lengths):
-            reach = (reach[0], reach[0])
-    return max(0, (size - 1 - reach[1]) // step + 1)
+
+    def turns_from(start: int) -> int:
+        return max(0, (size - 1 - start) // step + 1)
+
+    # The reader that starts furthest in bounds them all only if it surely runs, and as long.
+    tests = [test for test in (*conjuncts(guard), *facts.ordered) if test.is_data]
+    own_lengths = (part for part in walk(*tests) if part.op in ("load", "lazy") and part.free)
+    if any(own_lengths) or any(not test.free.isdisjoint(rest.free) for test in tests):
+        return turns_from(reach[0])
+    # Its reads may be thrown away too, as a prefetch is, so a whole row is always allowed.
+    strides = linear(rest)[1]
+    pitches = [abs(k) for k in strides.values() if abs(k) > step]
+    low, high = facts.bounds(affine(0, {atom: k for atom, k in strides.items() if abs(k) <= step}))
+    row = -(-min(pitches) // step) if pitches and high - low < step else turns_from(reach[0])
+    return max(turns_from(reach[1]), min(row, turns_from(reach[0])))

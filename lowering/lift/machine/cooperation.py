@@ -15,14 +15,14 @@ from lowering.formula.logic import is_zero, less, negate
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import reduction, transform
 from lowering.formula.scalar import identity, select
-from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Term, integer, unknown, variable
+from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, integer, unknown, variable
 from lowering.lift.forcing import Forcer, lazy
 from lowering.lift.machine.operators import exact
 from lowering.lift.machine.places import Places
 from lowering.lift.machine.state import State
 from lowering.lift.machine.values import Pointer, Value, as_term, lanewise, scalar_of
 from lowering.lift.memory.versions import Memory, Store, Version, Write, filled
-from lowering.lift.recurrences.slots import Update, as_reduction
+from lowering.lift.recurrences.slots import Update, as_reduction, mentions
 
 _ATOMIC_OPS = {
     "Add": "add",
@@ -58,15 +58,21 @@ class _OrderDependent:
         )
 
 
+def found_in_cell(span: Span, kind: Kind = "int") -> Term:
+    return lazy(_OrderDependent(span), (), kind)
+
+
 def atomic(builtin: Builtin, arguments: list[Value], places: Places, state: State) -> Value | None:
     name, span, pointer = builtin.name.removeprefix("atomic"), builtin.span, arguments[0]
     pointer_type = builtin.arguments[0].type
     assert isinstance(pointer, Pointer) and isinstance(pointer_type, PointerType)
     if name == "Load":
         return places.load(pointer, span, is_atomic=True)
-    value, found = as_term(arguments[-1]), lazy(_OrderDependent(span), (), "int")
+    value, found = as_term(arguments[-1]), found_in_cell(span)
     if name == "CompareExchangeWeak":
-        places.update(pointer, _retried_update(as_term(arguments[1]), value, span), span)
+        places.update(
+            pointer, _retried_update(as_term(arguments[1]), value, state.path, span), span
+        )
         return found, TRUE
     if name in ("Max", "Min"):
         scalar = scalar_of(pointer_type.target)
@@ -82,12 +88,16 @@ def atomic(builtin: Builtin, arguments: list[Value], places: Places, state: Stat
     return found
 
 
-def _retried_update(expected: Term, desired: Term, span: Span) -> Update:
+def _retried_update(expected: Term, desired: Term, path: Term, span: Span) -> Update:
     """A compare-exchange that is retried until it succeeds is an atomic update."""
     as_float = bits.reinterpret("from_bits", expected)
     for old, new in ((as_float, bits.reinterpret("from_bits", desired)), (expected, desired)):
         stand_in = unknown(old.kind)
-        if update := as_reduction(transform(new, {old: stand_in}.get), stand_in):
+        update = as_reduction(transform(new, {old: stand_in}.get), stand_in)
+        # Only an extreme may be skipped by a test on the cell: it would have changed nothing.
+        if update and (
+            update.op in ("min", "max") or not any(mentions(path, x) for x in (expected, as_float))
+        ):
             return update
     raise Unsupported(
         "unrecognized pattern: a compare-exchange that is no sum, maximum or minimum", span

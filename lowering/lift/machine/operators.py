@@ -63,7 +63,9 @@ def scalar_binary(op: str, scalar: Scalar, facts: Facts, left: Term, right: Term
         )
     left, right = exact(left, scalar, facts), exact(right, scalar, facts)
     if op in ("/", "%"):
-        return bits.divide("quotient" if op == "/" else "remainder", left, right, facts)
+        return bits.divide(
+            "quotient" if op == "/" else "remainder", left, right, scalar == I32, facts
+        )
     return less(left, right, facts) if op == "<" else negate(less(right, left, facts))
 
 

@@ -35,7 +35,7 @@ from lowering.lift.machine.values import (
 )
 from lowering.lift.memory.accesses import Access
 from lowering.lift.memory.versions import Contents, Memory, Store, Version, Write, filled
-from lowering.lift.recurrences.slots import Update, as_reduction
+from lowering.lift.recurrences.slots import Update, as_reduction, mentions
 
 _MOST_SKIPPED_STORES = 256
 
@@ -268,9 +268,10 @@ class Places:
         for place, scalar, axes in _scalars(self._place(pointer), value, ()):
             memory, address = self._locate(place, span)
             stored, guard = bits.as_kind(scalar, memory.kind), state.path
+            lazy_tests = [test for test in conjuncts(guard) if test.is_lazy]
+            old = self._cell(state.versions[memory], address, all_of(*lazy_tests))[0]
             # `if (v > cell) { cell = v; }` is an update too, which happens whatever the cell holds.
-            contest = all_of(*(test for test in conjuncts(guard) if test.is_lazy))
-            old = self._cell(state.versions[memory], address, contest)[0]
+            contest = all_of(*(test for test in lazy_tests if mentions(test, old)))
             update = as_reduction(select(contest, stored, old), old) if old.is_lazy else None
             if update:
                 guard, stored = without(guard, contest), select(contest, stored, old)

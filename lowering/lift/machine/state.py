@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from grammar.diagnostics import Diagnostic
 from lowering.formula.budget import Budget
 from lowering.formula.linear import combine, row_major
 from lowering.formula.logic import all_of, either, without
@@ -60,6 +61,7 @@ class State:
     events: list[Event] = field(default_factory=list)
     turns: tuple[Turn, ...] = ()
     epoch: int = 0
+    promises: dict[Hashable, Diagnostic] = field(default_factory=dict)
 
     @property
     def budget(self) -> Budget:

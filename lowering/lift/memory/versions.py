@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from grammar.diagnostics import Span
 from lowering.formula import bits
 from lowering.formula.arrays import Array, Mapped, Scattered
-from lowering.formula.linear import combine, linear, minus, row_major, scaled, volume
+from lowering.formula.linear import combine, linear, minus, row_major, scaled, shifted, volume
 from lowering.formula.logic import all_of, in_range, less, negate
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, reduction, substitute
@@ -180,9 +180,10 @@ class Store(Version):
         if position.op != "load" or position.free or position.attr.array.limits or k < 0:
             return TRUE
         reach = extremes(combine(0, ((address, 1), (position, -k))), forcer.no_facts.given(guard))
-        return (
-            in_range(position, (self.memory.measure() - 1 - reach[1]) // k + 1) if reach else TRUE
-        )
+        if reach is None:
+            return TRUE
+        room = (self.memory.measure() - 1 - reach[1]) // k
+        return in_range(shifted(position, reach[0] // k), room + reach[0] // k + 1)
 
     def inverse(self, forcer: Forcer) -> Inverse:
         def solve() -> Inverse:

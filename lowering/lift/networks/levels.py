@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lowering.formula.index import lookup
 from lowering.formula.linear import combine, minus, plus, volume
 from lowering.formula.logic import all_of, at_least_zero, without
 from lowering.formula.ranges import conjuncts
@@ -80,18 +81,17 @@ class Readers:
                 axes = [variable(size) for size in shape]
                 pattern = fitted((rows[0] - rows[0, 0]).reshape(shape), axes)
                 return Lanes(axes, TRUE, plus(self._fit(rows[:, 0]), pattern))
+        # Otherwise each reader has a run of lanes, less any cells that are there only as padding.
+        used, places = np.unique(lanes, return_inverse=True)
+        if used[-1] - used[0] < len(used):
+            used, places = np.arange(used[-1] + 1), lanes
         starts = np.cumsum(counts) - counts
-        if (
-            lanes - np.repeat(lanes[np.minimum(starts, len(lanes) - 1)] - starts, counts)
-            != np.arange(len(lanes))
-        ).any():
+        first = np.append(places, places[-1] + 1)[starts]
+        if (places - np.repeat(first - starts, counts) != np.arange(len(places))).any():
             raise NoNetwork
-        first = np.where(
-            starts < len(lanes), lanes[np.minimum(starts, len(lanes) - 1)], lanes[-1] + 1
-        )
-        lane = variable(int(lanes.max()) + 1)
-        bounds = (minus(lane, self._fit(first)), minus(self._fit(first + counts - 1), lane))
-        return Lanes([lane], all_of(*map(at_least_zero, bounds)), lane)
+        place = variable(len(used))
+        bounds = (minus(place, self._fit(first)), minus(self._fit(first + counts - 1), place))
+        return Lanes([place], all_of(*map(at_least_zero, bounds)), lookup(used, place))
 
 
 def shared_read(term: Term) -> Version | None:

@@ -18,12 +18,14 @@ import numpy as np
 from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel
 from lowering.formula.evaluate import Evaluator
-from lowering.formula.index import lookup, modulo
+from lowering.formula.index import WORD, lookup, modulo
 from lowering.formula.linear import coefficient_of, minus, plus, row_major, scaled, volume
 from lowering.formula.logic import equal
+from lowering.formula.ranges import bounds
 from lowering.formula.rewrite import bind, reduction, substitute
 from lowering.formula.scalar import apply, subtract
-from lowering.formula.terms import REAL_ZERO, Term, integer, walk
+from lowering.formula.tabulate import MOST_POINTS, table_of
+from lowering.formula.terms import REAL_ZERO, Term, by_age, integer, walk
 from lowering.lift.memory.versions import Memory, Reader, Store, Version, history
 from lowering.lift.networks.levels import (
     Lanes,
@@ -37,6 +39,9 @@ from lowering.lift.networks.levels import (
 )
 
 _TRIALS = 48
+_PLAIN_OPS = (
+    "add", "mul", "neg", "divide", "exp", "lin", "wrap", "to_float", "select", "and", "or", "not",
+)  # fmt: skip
 _MOST_CELLS = 1 << 12
 Random = np.random.Generator
 Shape = tuple[int, int]
@@ -50,19 +55,23 @@ class _Merge:
     draw: Callable[[Random, Shape], Sequence[np.ndarray]]
     expect: Callable[..., np.ndarray]
     formula: Callable[..., Term]
+    counts: bool = False  # it was tried only where the first component is a natural number
 
 
 def _draw_contest(random: Random, shape: Shape) -> Sequence[np.ndarray]:
     levels = random.integers(2, 2 * shape[1], (shape[0], 1))  # from all ties to nearly none
+    near_ties = random.integers(0, 2, shape) * random.integers(0, 2, (shape[0], 1)) * 1e-10
     indices = random.permuted(np.tile(np.arange(shape[1]), (shape[0], 1)), axis=1)
-    return random.integers(-levels, levels, shape) / 4, indices
+    below_zero = random.integers(0, 2, (shape[0], 1)) * (shape[1] // 2)
+    return random.integers(-levels, levels, shape) / 4 + near_ties, indices - below_zero
 
 
-def _ranked(value_sign: int, index_sign: int) -> _Merge:
+def _ranked(value_sign: int, index_sign: int, signed: bool) -> _Merge:
 
     def expect(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
         wins = value_sign * values == (value_sign * values).max(-1, keepdims=True)
-        return index_sign * np.where(wins, index_sign * indices, np.inf).min(-1)
+        ranks = np.where(wins, index_sign * (indices if signed else indices % WORD), np.inf)
+        return np.take_along_axis(indices, ranks.argmin(-1, keepdims=True), -1)[..., 0]
 
     def formula(lanes: Lanes, value: Term, index: Term) -> Term:
         ranked = monoids.state(
@@ -125,13 +134,19 @@ def _merged_moments(
     return monoids.part("moments", position, merged)
 
 
-_MEAN = _Merge(lambda *draw: _draw_moments(*draw)[:2], _mean, functools.partial(_merged_moments, 1))
+_MEAN = _Merge(
+    lambda *draw: _draw_moments(*draw)[:2],
+    _mean,
+    functools.partial(_merged_moments, 1),
+    counts=True,
+)
 _SQUARES = _Merge(
     _draw_moments,
     lambda counts, means, squares: (
         squares + counts * (means - _mean(counts, means)[..., None]) ** 2
     ).sum(-1),
     functools.partial(_merged_moments, 2),
+    counts=True,
 )
 
 
@@ -141,7 +156,10 @@ def _softmax_formula(lanes: Lanes, top: Term, mass: Term) -> Term:
 
 
 _SOFTMAX = _Merge(
-    lambda random, shape: (random.normal(size=shape), random.random(shape) + 1),
+    lambda random, shape: (
+        random.normal(size=shape) * 4,
+        random.normal(size=shape) * random.integers(0, 2, shape),
+    ),
     lambda tops, masses: (masses * np.exp(tops - tops.max(-1, keepdims=True))).sum(-1),
     _softmax_formula,
 )
@@ -149,6 +167,7 @@ _COUNT = _Merge(
     lambda random, shape: (random.integers(0, 4, shape),),
     lambda counts: counts.sum(-1),
     lambda lanes, count: reduction("add", lanes.axes, lanes.guard, count),
+    counts=True,
 )
 
 
@@ -158,7 +177,9 @@ def _hypotheses(kinds: list[str]) -> list[_Merge]:
         case [_]:
             return [_COUNT]
         case ["float", "int"]:
-            by_index = [_ranked(*signs) for signs in itertools.product((1, -1), repeat=2)]
+            by_index = [
+                _ranked(*kind) for kind in itertools.product((1, -1), (1, -1), (False, True))
+            ]
             return by_index + [_first_in_tree(sign, p) for p in _PRIORITIES for sign in (1, -1)]
         case [first, "float"]:
             return [_MEAN, _SOFTMAX] if first == "float" else [_MEAN]
@@ -253,13 +274,25 @@ def _reads_itself(version: Version) -> bool:
 
 def _is_plain(term: Term, level: Level) -> bool:
     """No outside data, and no threshold that random leaves might never reach."""
+    if not term.is_data:
+        return term.op != "var" or term in level.axes
     if term.op in ("lt", "le", "eq", "min", "max"):
         return all(arg.op != "const" or abs(arg.attr) <= 1 or is_sentinel(arg) for arg in term.args)
-    if term.op in ("ge0", "eq0") and term.is_data:
+    if term.op in ("ge0", "eq0"):
         return term.args[0].op != "lin" or abs(term.args[0].attr[0]) <= 1
-    return term.op not in ("lazy", "load", "reduce", "unknown") and (
-        term.op != "var" or term in level.axes
-    )
+    return term.op in _PLAIN_OPS
+
+
+def _is_natural(count: Term) -> bool:
+    """Is `count` a whole number of things, whatever the data?"""
+    if not count.is_data and volume(count.free) <= MOST_POINTS:
+        values = table_of(count, by_age(count.free))
+        return bool(((values >= 0) & (values % 1 == 0)).all())
+    if count.op == "to_float":
+        return _is_natural(count.args[0])
+    if count.op in ("add", "mul", "select") or count.op == "reduce" and count.attr[0] == "add":
+        return all(_is_natural(arg) for arg in count.args if arg.kind != "bool")
+    return count.kind == "int" and bounds(count)[0] >= 0
 
 
 def tuple_network_value(store: Store, reader: Reader) -> Term | None:
@@ -295,30 +328,25 @@ def _merged(store: Store, reader: Reader) -> Term | None:
     table = np.array(sources)
     lanes = readers.lanes(np.repeat(np.arange(len(table)), table.shape[1]), table.ravel())
     in_order = sorted(others, key=lambda component: (list(sizes).index(component[0]), component[1]))
+    lane_count = max(lane for _, lane, _ in leaves) + 1
+
+    def fits(merge: _Merge, order: Sequence[Component]) -> bool:
+        drawn = merge.draw(np.random.default_rng(0), (_TRIALS, lane_count))
+        got = tree.run(_laid_out(tree, sizes, order, drawn), store)[:, readers.addresses]
+        with np.errstate(all="ignore"):
+            return np.allclose(got, merge.expect(*(x[:, table] for x in drawn)), 1e-9, 1e-9)
+
+    def leaf(memory: Memory, part: Term) -> Term:
+        cell = plus(scaled(lanes.lane, tree.strides[memory]), part)
+        return substitute(tree.bases[memory].at(memory.cell), reader.scope | {memory.cell: cell})
+
     for order in itertools.permutations(in_order):
         for merge in _hypotheses([*(memory.kind for memory, _ in order), own.kind]):
-            drawn = merge.draw(
-                np.random.default_rng(0), (_TRIALS, max(lane for _, lane, _ in leaves) + 1)
-            )
-            got = tree.run(_laid_out(tree, sizes, order, drawn), store)[:, readers.addresses]
-            with np.errstate(all="ignore"):
-                if np.allclose(
-                    got, merge.expect(*(values[:, table] for values in drawn)), 1e-9, 1e-9
-                ):
-                    parts = [
-                        *((m, integer(part)) for m, part in order),
-                        (own, modulo(reader.address, tree.strides[own])),
-                    ]
-                    cells = [
-                        (m, plus(scaled(lanes.lane, tree.strides[m]), part)) for m, part in parts
-                    ]
-                    return merge.formula(
-                        lanes,
-                        *(
-                            substitute(tree.bases[m].at(m.cell), reader.scope | {m.cell: cell})
-                            for m, cell in cells
-                        ),
-                    )
+            if fits(merge, order):
+                parts = [leaf(memory, integer(part)) for memory, part in order]
+                parts.append(leaf(own, modulo(reader.address, tree.strides[own])))
+                if not merge.counts or _is_natural(reader.force(parts[0])):
+                    return merge.formula(lanes, *parts)
     return None
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from lowering.formula import monoids
+from lowering.formula.algebra import addends
+from lowering.formula.counting import interval
 from lowering.formula.evaluate import Evaluator, fold
 from lowering.formula.linear import linear
 from lowering.formula.ranges import Facts
@@ -24,14 +26,13 @@ from lowering.formula.terms import (
 from lowering.lift.forcing import Turn
 from lowering.lift.recurrences.slots import (
     Slot,
+    mentions,
     slots_in,
 )
 
 _WELFORD_TURNS = 5
-_SMOOTH = (
-    "const", "var", "lazy", "lin", "wrap", "to_float", "add", "mul", "neg", "divide", "select",
-    "and", "or", "not",
-)  # fmt: skip
+_COUNTING = ("const", "var", "lazy", "lin", "wrap", "to_float", "add")
+_SMOOTH = (*_COUNTING, "mul", "neg", "divide", "select", "and", "or", "not")
 
 
 def _samples(term: Term, turn: Turn) -> list[Term]:
@@ -47,9 +48,7 @@ def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     if slot.initial is not REAL_ZERO or any(s.initial not in (ZERO, REAL_ZERO) for s in group):
         return False
     samples = list(dict.fromkeys(x for member in group for x in _samples(member.following, turn)))
-    if len(samples) != 1 or not all(
-        _is_the_same_every_turn(m.following, samples[0]) for m in group
-    ):
+    if len(samples) != 1 or not all(_is_the_same_every_turn(m, samples[0], group) for m in group):
         return False
     values = np.random.default_rng(0).normal(size=_WELFORD_TURNS)
     try:
@@ -82,18 +81,25 @@ def _needed_by(slot: Slot) -> list[Slot]:
     return group
 
 
-def _is_the_same_every_turn(following: Term, sample: Term) -> bool:
-    """A count that is capped, or starts again, would not show in the first few turns."""
-    for term in walk(following, into=lambda term: term is not sample and term.op != "lazy"):
-        if term is sample or term.op in _SMOOTH:
-            continue
-        if term.op in ("ge0", "eq0"):
-            limits = [linear(term.args[0])[0]]
-        elif term.op in ("max", "lt", "le", "eq"):
-            limits = [arg.attr for arg in term.args if arg.op == "const"]
-        else:
-            return False
-        if not limits or not all(abs(limit) <= 1 for limit in limits):
+def _is_the_same_every_turn(slot: Slot, sample: Term, group: list[Slot]) -> bool:
+    """A few turns show only that much: no test but whether the count is 0 or 1 yet."""
+    turn = slot.turn
+    averages = [member.term for member in group if mentions(member.following, sample)]
+
+    def is_count(term: Term) -> bool:
+        parts = list(walk(term, into=lambda part: part.op != "lazy"))
+        return all(part.op in _COUNTING and part not in averages for part in parts)
+
+    for term in walk(slot.following, into=lambda term: term is not sample and term.op != "lazy"):
+        if term is turn.counter:
+            turns = interval(term, turn.guard)
+            if turns is None or turns.first is not ZERO:
+                return False
+        elif term.op in ("ge0", "eq0", "max", "lt", "le", "eq"):
+            offsets = ((linear if x.kind == "int" else addends)(x)[0] for x in term.args)
+            if any(abs(offset) > 1 for offset in offsets) or not all(map(is_count, term.args)):
+                return False
+        elif term is not sample and term.op not in _SMOOTH:
             return False
     return True
 

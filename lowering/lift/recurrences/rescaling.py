@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from lowering.formula.algebra import is_sentinel, product
+from lowering.formula.algebra import addends, factors, is_sentinel, product
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.logic import all_of, negate
 from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import substitute, transform
+from lowering.formula.rewrite import reduction, substitute, transform
 from lowering.formula.scalar import apply, select, subtract
 from lowering.formula.tabulate import witness
 from lowering.formula.terms import (
@@ -44,7 +44,9 @@ from lowering.lift.recurrences.slots import (
     slots_in,
 )
 
-_POINTS = 24
+_POINTS = 48
+_RESCALED = "rescaled sum"
+_TESTS = ("lt", "le", "eq", "ge0", "eq0")
 
 
 def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
@@ -60,6 +62,7 @@ def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
         slot.settle(functools.partial(reduced, turn, update, slot.initial))
         return True
     slot.after = rescaled_sum(turn, own, following, slot.initial, forcer, inside)
+    slot.op = _RESCALED if slot.after else ""
     return slot.after is not None
 
 
@@ -85,20 +88,66 @@ def rescaled_sum(
             owned = facts.given(test)
             inner = rescaled_sum(turn, old, forcer(following, owned), initial, forcer, owned)
             return inner and select(test, inner, initial)
-    peaks = [
-        t
-        for t in walk(following)
-        if t.op == "lazy" and t is not old and t.attr in slots_in(t, turn)
-    ]
+    if (mean := _weighted_mean(turn, old, following, initial, forcer, facts)) is not None:
+        return mean
+    return _relative_sum(turn, old, following, following, initial, forcer, facts)
+
+
+def _weighted_mean(
+    turn: Turn, old: Term, following: Term, initial: Term, forcer: Forcer, facts: Facts
+) -> Term | None:
+    """Such a sum over another, divided anew at every turn. Times that other, it is such a sum."""
+    totals = [t for t in _carried_in(following, turn) if t is not old and t.attr.op == _RESCALED]
+    if len(totals) != 1 or (total := totals[0]).attr.initial is not REAL_ZERO:
+        return None
+    next_total, last_total = (
+        _as_read(total, term, forcer, facts) for term in (total.attr.following, total.attr.after)
+    )
+    fresh = _times(transform(following, {old: REAL_ZERO}.get), next_total)
+    if fresh is None or mentions(fresh, total) or turn.counter in last_total.free:
+        return None
+    # The total's value must cancel, so any positive function of the old sum can stand for it.
+    some_total = apply("exp", old)
+    step = apply("mul", following, next_total)
+    step = transform(step, {old: apply("divide", old, some_total), total: some_total}.get)
+    weighted = _relative_sum(turn, old, step, fresh, REAL_ZERO, forcer, facts)
+    has_run = reduction("or", (turn.counter,), turn.guard, TRUE)
+    return weighted and select(has_run, apply("divide", weighted, last_total), initial)
+
+
+def _times(term: Term, divisor: Term) -> Term | None:
+    """`term` * `divisor`, if each of its addends is divided by that."""
+    offset, weights = addends(term)
+    result = REAL_ZERO
+    for addend, weight in weights.items():
+        coefficient, above, below = factors(addend)
+        if offset or divisor not in below:
+            return None
+        below.remove(divisor)
+        result = apply("add", result, product(weight * coefficient, above, below))
+    return result
+
+
+def _carried_in(term: Term, turn: Turn) -> list[Term]:
+    return [t for t in walk(term) if t.op == "lazy" and t.attr in slots_in(t, turn)]
+
+
+def _as_read(read: Term, term: Term, forcer: Forcer, facts: Facts) -> Term:
+    """A term of some slot, for the invocation and the turn at which `read` reads that slot."""
+    return forcer(substitute(term, dict(zip(read.attr.scope, read.args, strict=True))), facts)
+
+
+def _relative_sum(
+    turn: Turn, old: Term, following: Term, fresh: Term, initial: Term, forcer: Forcer, facts: Facts
+) -> Term | None:
+    """`fresh` is `following`, or any term that equals it where `old` is zero."""
+    peaks = [t for t in _carried_in(following, turn) if t is not old]
     if not peaks or any(peak.attr is not peaks[0].attr or peak.attr.op != "max" for peak in peaks):
         return None
     leader: Slot = peaks[0].attr
 
-    def at(term: Term, peak: Term) -> Term:
-        return forcer(substitute(term, dict(zip(leader.scope, peak.args, strict=True))), facts)
-
     assert leader.after is not None
-    finals = {at(leader.after, peak) for peak in peaks}
+    finals = {_as_read(peak, leader.after, forcer, facts) for peak in peaks}
     if len(finals) > 1 or turn.counter in (final := finals.pop()).free:
         return None
     peak, top = unknown("float"), unknown("float")
@@ -109,20 +158,20 @@ def rescaled_sum(
         )
 
     step = with_state(following, {peak: peak})
-    raised = with_state(at(leader.following, peaks[0]), {peak: peak})
-    contribution = _at_the_top(with_state(step, {old: REAL_ZERO, peak: top}), top)
+    raised = with_state(_as_read(peaks[0], leader.following, forcer, facts), {peak: peak})
+    contribution = _at_the_top(with_state(fresh, {old: REAL_ZERO, peak: top}), top)
     if not _has_no_threshold(step, (old, peak)):
         return None
     rate = _rescaling_rate(step, raised, contribution, (old, peak, top), facts)
     if rate is None:
         return None
-    gap = product(rate, (subtract(at(leader.initial, peaks[0]), final),))
+    gap = product(rate, (subtract(_as_read(peaks[0], leader.initial, forcer, facts), final),))
     start = apply("mul", initial, apply("exp", gap))
     return reduced(turn, Update("add", with_state(contribution, {top: final})), start, turn.guard)
 
 
 def _at_the_top(term: Term, top: Term) -> Term:
-    """Simplify for a `top` that no value exceeds, and that is no sentinel."""
+    """Simplify for a `top` that no value exceeds."""
 
     def rule(part: Term) -> Term | None:
         if not part.is_data:
@@ -141,8 +190,9 @@ def _at_the_top(term: Term, top: Term) -> Term:
         other = right if left is top else left
         if part.op == "max":
             return top
-        if is_sentinel(other):
-            return TRUE if part.op != "eq" and right is top else FALSE
+        if is_sentinel(other):  # a test for a row that is masked all along
+            is_live = apply("lt", other, top)
+            return is_live if part.op != "eq" and right is top else negate(is_live)
         if (part.op, left) == ("lt", top) or (part.op, right) == ("le", top):
             return FALSE if part.op == "lt" else TRUE
         return apply(part.op, left, right)
@@ -188,10 +238,10 @@ def _rescaling_rate(
     random, points = np.random.default_rng(1), _points(step, raised, old, facts)
     count = max(map(len, points.values()), default=_POINTS)
     peaks, olds = random.normal(size=count) * 2 - 1, random.random(count) + 0.5
-    noise = functools.partial(_noise, {})
+    noise, tosses = functools.partial(_noise, {}), _coin_tosses(step, state, count)
 
     def value(term: Term, old_value: Any, top_value: Any = 0.0) -> np.ndarray:
-        given = {**points, old: old_value, peak: peaks, top: top_value}
+        given = {**points, **tosses, old: old_value, peak: peaks, top: top_value}
         return np.broadcast_to(Evaluator(given, noise, np.float64)(term), peaks.shape)
 
     new_peaks = value(raised, olds)
@@ -218,7 +268,18 @@ def _ownership_tests(turn: Turn, following: Term) -> list[Term]:
 def _has_no_threshold(term: Term, state: Sequence[Term]) -> bool:
     for part in walk(term, into=lambda part: part.is_data):
         if part.op in ("lt", "le", "eq", "min", "max") and part.args[0].kind == "float":
-            limits = [arg for arg in part.args if arg.op == "const" and arg.attr != 0]
-            if any(abs(x.attr) < 1e29 for x in limits) and any(mentions(part, x) for x in state):
+            gap = abs(addends(subtract(*part.args))[0])
+            if 0 < gap < 1e29 and any(mentions(part, x) for x in state):
                 return False
     return True
+
+
+def _coin_tosses(step: Term, state: Sequence[Term], count: int) -> dict[Term, np.ndarray]:
+    """An outcome for each test on data alone, which random data might never or always pass."""
+    random, tosses = np.random.default_rng(2), dict[Term, np.ndarray]()
+    for test in walk(step, into=lambda term: term.is_data and term.op not in BINDERS):
+        is_open = test.is_data and test.op in _TESTS and test not in tosses
+        if is_open and not any(mentions(test, term) for term in state):
+            tosses[test] = random.random(count) < 0.5
+            tosses[negate(test)] = ~tosses[test]
+    return tosses

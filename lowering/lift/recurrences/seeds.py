@@ -110,7 +110,9 @@ def _seed(slot: Slot, is_first: Term, entered: Term) -> Term | None:
 def _needs_no_test(slot: Slot, is_first: Term, seeds: dict[Term, Term]) -> bool:
     first, later = (_known(slot.following, is_first, outcome) for outcome in (TRUE, FALSE))
     reads_a_leader = any(mentions(first, term) for term in seeds if term is not slot.term)
-    return not reads_a_leader and _seeded(first, seeds) is _seeded(later, seeds)
+    return not reads_a_leader and (
+        slot.term in seeds or _seeded(first, seeds) is _seeded(later, seeds)
+    )
 
 
 def _seeded(term: Term, seeds: dict[Term, Term]) -> Term:

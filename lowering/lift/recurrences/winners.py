@@ -7,7 +7,7 @@ import functools
 from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel
 from lowering.formula.linear import coefficient_of, linear, minus, scaled
-from lowering.formula.logic import all_of, less, without
+from lowering.formula.logic import all_of, less, negate, without
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import reduction, substitute, transform
 from lowering.formula.scalar import apply, identity, join, select, when_ordered
@@ -83,7 +83,8 @@ def _tie_rule(contest: Term, leader: Slot, value: Term, slot: Slot, payload: Ter
         return -1 if on_tie is TRUE else 1
     # `index < best index` never holds for a later index, if they rise.
     rises = payload.kind == "int" and coefficient_of(payload, slot.turn.counter) > 0
-    is_lower = rises and _without_wraps(on_tie) is less(payload, slot.term)
+    lower = (less(payload, slot.term), negate(less(slot.term, payload)))
+    is_lower = rises and _without_wraps(on_tie) in lower
     return int(is_lower and is_sentinel(leader.initial, leader.op))
 
 

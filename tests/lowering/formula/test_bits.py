@@ -57,8 +57,8 @@ def test_division_is_towards_zero_and_by_zero_changes_nothing(draw):
     b = draw.random.choice([draw.constant(draw.random.randint(-8, 8)), draw.affine()])
     divisors = np.where(b.values == 0, 1, b.values)
     quotients = np.trunc(a.values.astype(float) / divisors.astype(float)).astype(int)
-    draw.check(bits.divide("quotient", a.term, b.term), quotients)
-    draw.check(bits.divide("remainder", a.term, b.term), a.values - quotients * divisors)
+    draw.check(bits.divide("quotient", a.term, b.term, True), quotients)
+    draw.check(bits.divide("remainder", a.term, b.term, True), a.values - quotients * divisors)
 
 
 def test_every_spelling_of_a_signed_byte_is_one_narrow_load():

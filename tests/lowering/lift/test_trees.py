@@ -131,7 +131,9 @@ def test_an_argmax_tree_that_leaves_ties_to_its_shape():
     lanes = [int(f"{n:04b}"[::-1], 2) for n in range(16)]
     order = np.array([k for lane in lanes for k in range(lane, 45, 16)])
     x = tied(45)
-    argmax("s[o] > s[t]", 45).check(order[x[:, order].argmax(1)], x=x)
+    model = argmax("s[o] > s[t]", 45)
+    assert model.is_native and len(model.arithmetic) < 16
+    model.check(order[x[:, order].argmax(1)], x=x)
 
 
 WELFORD = "n += 1.0; let gap = v - mean; mean += gap / n; squares += gap * (v - mean);"
@@ -269,3 +271,56 @@ def test_a_scan_that_stops_early_is_a_window():
 def test_the_subgroup_size_decides_what_is_summed(size):
     model, x = by_row("y[i] = subgroupAdd(x[i]);", 16, subgroup_size=size), floats(ROWS * 16)
     model.check(x.reshape(-1, size).sum(1).repeat(size), x=x)
+
+
+def halved(merge, *columns):
+    """What `tree` leaves in the first lane, for a `merge` of (mine..., theirs...)."""
+    while (half := columns[0].shape[1] // 2) > 0:
+        columns = merge(*(c[:, :half] for c in columns), *(c[:, half:] for c in columns))
+    return [column[:, 0] for column in columns]
+
+
+@pytest.mark.parametrize(
+    ("step", "merge"),
+    [
+        ("abs(s[t]) + abs(s[o])", lambda a, b: [abs(a) + abs(b)]),
+        ("max(s[t] + s[o], 0.0)", lambda a, b: [np.maximum(a + b, 0)]),
+        ("floor(s[t] + s[o])", lambda a, b: [np.floor(a + b)]),
+    ],
+)
+def test_a_tree_that_adds_only_natural_numbers_is_no_sum(step, merge):
+    model, x = by_row(f"s[t] = x[i]; {tree(f's[t] = {step};')} {result('s[0]')}", 16), floats(3, 16)
+    model.check(halved(merge, x)[0], x=x)
+
+
+def test_a_tree_that_skips_lanes_by_their_index():
+    better = "found[o] >= 0 && (found[t] < 0 || s[o] > s[t])"
+    body = f"""s[t] = select(0.0, x[i], t < 13); found[t] = select(-1, i32(t), t < 13);
+        {tree(f"if ({better}) {{ s[t] = s[o]; found[t] = found[o]; }}")} {result("found[0]")}"""
+    x, more = floats(3, 16) - 9, "var<workgroup> found: array<i32, 16>;"
+    by_row(body, 16, "x y:i32!", more, shapes={"x": x.shape}).check(x[:, :13].argmax(1), x=x)
+
+
+def test_a_mean_of_fractional_weights_is_not_one_of_counts():
+    step = "let n = u[t] + u[o]; s[t] += (s[o] - s[t]) * u[o] / max(n, 1.0); u[t] = n;"
+    model = by_row(f"s[t] = x[i]; u[t] = z[i]; {tree(step)} {result('s[0]')}", 16, "x z y!")
+    x, z = floats(3, 16), np.abs(floats(3, 16)) / 20
+
+    def merge(a, m, b, n):
+        return a + (b - a) * n / np.maximum(m + n, 1), m + n
+
+    model.check(halved(merge, x, z)[0], x=x, z=z)
+
+
+def test_a_scan_that_pads_its_cells_against_bank_conflicts():
+    body = """cells[padded(t)] = x[i];
+        for (var gap = 1u; gap < 16; gap *= 2) {
+            workgroupBarrier(); var v = cells[padded(t)];
+            if (t >= gap) { v += cells[padded(t - gap)]; }
+            workgroupBarrier(); cells[padded(t)] = v;
+        }
+        y[i] = cells[padded(t)];"""
+    more = "var<workgroup> cells: array<f32, 20>; fn padded(n: u32) -> u32 { return n + n / 4; }"
+    model = by_row(body, 16, more=more)
+    assert model.ops == ["CUMSUM"]
+    model.check(floats(ROWS, 16).cumsum(1), x=floats(ROWS, 16))
