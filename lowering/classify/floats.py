@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lowering.classify.activations import Activation, activation_of, operands_of
@@ -142,24 +143,28 @@ def _activations_among(above: list[Term], below: list[Term]) -> list[Activation]
     for factor in [*below, *above]:
         if factor not in above and factor not in below or factor.op in ("load", "reduce"):
             continue
-        for operand in operands_of(factor)[:-1]:
-            alike = [[t for t in side if operand in operands_of(t)] for side in (above, below)]
-            alone = [[factor] * (factor not in below), [factor] * (factor in below)]
-            taken = next(
-                (
-                    (sides, a)
-                    for sides in (alike, alone)
-                    if sides != [[factor], []] and (a := activation_of(product(1, *sides)))
-                ),
-                None,
-            )
-            if taken:
-                found.append(taken[1])
-                for side, terms in zip((above, below), taken[0], strict=True):
-                    for term in terms:
-                        side.remove(term)
+        for tops, bottoms in _parts_with(factor, above, below):
+            if (tops, bottoms) != ([factor], []) and (
+                known := activation_of(product(1, tops, bottoms))
+            ):
+                found.append(known)
+                for term in tops:
+                    above.remove(term)
+                for term in bottoms:
+                    below.remove(term)
                 break
     return found
+
+
+def _parts_with(
+    factor: Term, above: list[Term], below: list[Term]
+) -> Iterator[tuple[list[Term], list[Term]]]:
+    """The factors that are functions of one operand of `factor`, and then `factor` alone."""
+    for operand in operands_of(factor)[:-1]:
+        tops, bottoms = ([t for t in side if operand in operands_of(t)] for side in (above, below))
+        yield tops, bottoms
+        if factor in below:
+            yield [], [factor]
 
 
 def _is_scaled_sum(lowerer: Lowerer, term: Term) -> bool:

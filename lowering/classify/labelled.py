@@ -90,6 +90,15 @@ class Layout:
         order = [axis for group in groups for axis in group]
         return self.builder.reshape(self.spread(value, order), tuple(map(volume, groups)))
 
+    def values(self, constant: Labelled, groups: Groups) -> np.ndarray:
+        """A constant written out in full, with one dimension for each group."""
+        order = [axis for group in groups for axis in group]
+        data = self.permuted(constant, order).data
+        assert data is not None
+        own = [extent(axis) if axis in constant.axes else 1 for axis in order]
+        whole = np.broadcast_to(data.reshape(own), [extent(axis) for axis in order])
+        return whole.reshape([volume(group) for group in groups])
+
     def spread(self, value: Labelled, order: Sequence[Term]) -> Tensor:
         """A tensor with a value for each point of `order`."""
         tensor = self.permuted(value, order)
@@ -101,30 +110,28 @@ class Layout:
         """The order of the largest operand, with the others' axes put in where they belong."""
 
         def claim(value: Labelled) -> tuple[bool, int, bool]:
-            return (
-                not value.is_constant,
-                volume(value.axes),
-                value.axes == self.in_order(value.axes),
-            )
+            is_as_wanted = value.axes == self.in_order(value.axes)
+            return not value.is_constant, volume(value.axes), is_as_wanted
 
         order = list(max(operands, key=claim).axes)
         for value in operands:
             for position, axis in enumerate(value.axes):
-                if axis not in order:
-                    earlier = [
-                        order.index(a) + 1 for a in value.axes[:position] if not value.is_constant
-                    ]
+                if axis in order:
+                    continue
+                place = self.place_for(axis, order)
+                if not value.is_constant:  # a constant is transposed for free
+                    earlier = [order.index(other) + 1 for other in value.axes[:position]]
                     later = [
-                        order.index(a)
-                        for a in value.axes[position:]
-                        if a in order and not value.is_constant
+                        order.index(other) for other in value.axes[position:] if other in order
                     ]
-                    by_rank = next(
-                        (n for n, a in enumerate(order) if self.rank(a) > self.rank(axis)),
-                        len(order),
-                    )
-                    order.insert(min([max([by_rank, *earlier]), *later]), axis)
+                    place = min([max([place, *earlier]), *later])
+                order.insert(place, axis)
         return tuple(order)
+
+    def place_for(self, axis: Term, order: Sequence[Term]) -> int:
+        """Where `axis` goes in `order`, by its rank."""
+        later = (n for n, other in enumerate(order) if self.rank(other) > self.rank(axis))
+        return next(later, len(order))
 
     def apply(self, kind: str, *operands: Labelled, **options: Any) -> Labelled:
         """An element-wise operation, with implicit broadcasting."""
@@ -141,15 +148,13 @@ class Layout:
             groups = [tuple(run) for _, run in itertools.groupby(order, holders)] or [()]
         tensors = []
         for value in operands:
-            shape = (
-                self.grouped(value, groups, broadcasts=kind != "ATAN2").shape
-                if kind == "ATAN2"
-                else tuple(volume(a for a in g if a in value.axes) for g in groups)
-            )
-            while value.axes != order and shape and shape[0] == 1 and kind != "ATAN2":
+            if kind == "ATAN2":  # which does not broadcast
+                tensors.append(self.grouped(value, groups))
+                continue
+            shape = tuple(volume(axis for axis in group if axis in value.axes) for group in groups)
+            while value.axes != order and shape and shape[0] == 1:
                 shape = shape[1:]
-            tensor = self.spread(value, order) if kind == "ATAN2" else self.permuted(value, order)
-            tensors.append(self.builder.reshape(tensor, shape))
+            tensors.append(self.builder.reshape(self.permuted(value, order), shape))
         return Labelled(self.builder.op(kind, *tensors, **options), order)
 
     def cast(self, value: Labelled, dtype: str) -> Labelled:

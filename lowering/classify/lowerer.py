@@ -7,8 +7,6 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from grammar.diagnostics import Diagnostic, Span, Unsupported
 from lowering.classify import floats, integers, reductions
 from lowering.classify.activations import activation_of, parametric_relu
@@ -168,14 +166,9 @@ class Lowerer:
 
     def constant(self, value: Labelled, groups: Groups) -> Tensor:
         """`Layout.grouped`, with a constant written out in full, as weights must be."""
-        order = [axis for group in groups for axis in group]
-        if (data := self.layout.permuted(value, order).data) is None:
+        if not value.is_constant:
             return self.layout.grouped(value, groups)
-        own = [volume((axis,)) if axis in value.axes else 1 for axis in order]
-        whole = np.broadcast_to(data.reshape(own), [volume((axis,)) for axis in order])
-        return self.builder.constant(
-            whole.reshape([volume(group) for group in groups]), name=value.tensor.name
-        )
+        return self.builder.constant(self.layout.values(value, groups), name=value.tensor.name)
 
     def value(self, term: Term) -> Labelled:
         key = (term, self.is_masked and term.is_data)

@@ -92,9 +92,8 @@ class Namer:
             return None
         coefficient, above, below = factors(term)
         for mass in filter(_is_sum_of_powers, below):
-            others = [divisor for divisor in below if divisor is not mass] + [mass] * (
-                below.count(mass) - 1
-            )
+            others = list(below)
+            others.remove(mass)
             for position, factor in enumerate(above):
                 if (share := self._share(factor, mass, facts)) is not None:
                     return product(

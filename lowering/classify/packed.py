@@ -70,11 +70,11 @@ def packed_weights(
     if volume(block) < _SHORTEST_BLOCK:
         return None
     narrow = form.codes.op == "load"
-    codes = _values(
-        lowerer, lowerer.cells(form.codes) if narrow else lowerer.reframed(form.codes), runs, block
+    codes = lowerer.layout.values(
+        lowerer.cells(form.codes) if narrow else lowerer.reframed(form.codes), (runs, block)
     )
     scales, offsets = (
-        _values(lowerer, lowerer.reframed(t), runs, ()) for t in (form.scale, form.offset)
+        lowerer.layout.values(lowerer.reframed(t), (runs, ())) for t in (form.scale, form.offset)
     )
     stored = _stored(codes, scales.copy(), offsets)
     if stored is None:
@@ -84,9 +84,9 @@ def packed_weights(
     scales = np.where(signs == 0, np.float32(1), stored.scales * signs)[:, 0]
     scales = scales[:1] if (scales == scales[0]).all() else scales
     quantization = Quantization(scales, np.full(len(scales), stored.zero_point, np.int64))
-    corrections = [("MUL", signs)] * bool((signs <= 0).any()) + [("ADD", stored.offsets)] * bool(
-        stored.offsets.any()
-    )
+    corrections = [("MUL", signs)] if (signs <= 0).any() else []
+    if stored.offsets.any():
+        corrections.append(("ADD", stored.offsets))
     codes = stored.codes if split or corrections else stored.codes.reshape(shape)
     weights = builder.op(
         "DEQUANTIZE",
@@ -115,15 +115,6 @@ def _half_precision(
     if scale is not REAL_ONE:
         weights = layout.apply("MUL", weights, lowerer.reframed(scale))
     return builder.reshape(layout.permuted(weights, axes), shape)
-
-
-def _values(lowerer: Lowerer, value: Labelled, runs: Axes, block: Axes) -> np.ndarray:
-    order = (*runs, *block)
-    data = lowerer.layout.permuted(value, order).data
-    assert data is not None
-    sizes = [volume((axis,)) for axis in order]
-    own = [size if axis in value.axes else 1 for axis, size in zip(order, sizes, strict=True)]
-    return np.broadcast_to(data.reshape(own), sizes).reshape(volume(runs), volume(block))
 
 
 @dataclass(frozen=True)

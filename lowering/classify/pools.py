@@ -62,7 +62,7 @@ def _pooled(
             source.axes.index(axis) > source.axes.index(p) for p in positions if p in source.axes
         )
     ]
-    image = image_of(source, positions, after or others[-1:] * (len(windows) - 1), ())
+    image = image_of(source, positions, after or (others[-1:] if len(windows) == 2 else []), ())
     for side, window in zip(
         ("h", "w"), per_dimension(image, dict(zip(positions, windows, strict=True))), strict=True
     ):

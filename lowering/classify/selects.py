@@ -86,13 +86,9 @@ def _order_for(lowerer: Lowerer, value: Labelled, short: dict[Term, Term]) -> li
     """The value's own order, in terms of the full axes, with those that it lacks put in."""
     full = {new: old for old, new in short.items() if new.op == "var"}
     order = [full.get(axis, axis) for axis in value.axes]
-    rank = lowerer.layout.rank
     for axis in short:
         if axis not in order:
-            order.insert(
-                next((n for n, other in enumerate(order) if rank(other) > rank(axis)), len(order)),
-                axis,
-            )
+            order.insert(lowerer.layout.place_for(axis, order), axis)
     return order
 
 

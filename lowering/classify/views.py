@@ -121,7 +121,11 @@ def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name
     tensor, dimension = layout.around(value, axis)
     at = value.axes.index(axis)
     others = value.axes[:at], value.axes[at + 1 :]
-    if not position.is_data and not value.is_constant and (found := _as_slices(position)):
+    if (
+        not position.is_data
+        and not value.is_constant
+        and (found := _as_slices(position, extent(axis)))
+    ):
         axes, runs = found
         parts = [_run(lowerer, tensor, dimension, *run) for run in runs]
         joined = builder.op("CONCATENATION", *parts, axis=dimension) if parts[1:] else parts[0]
@@ -148,13 +152,17 @@ def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name
     return Labelled(gathered, (*others[0], *indices.axes, *others[1]))
 
 
-def _as_slices(position: Term) -> tuple[Sequence[Term], list[tuple[int, int, int]]] | None:
+def _as_slices(
+    position: Term, size: int
+) -> tuple[Sequence[Term], list[tuple[int, int, int]]] | None:
     """The axes of `position`, and its values as a few runs of (first, step, count)."""
     axes = sorted(position.free, key=lambda axis: (extent(axis), axis.serial))
     if volume(axes) > 1 << 20:
         return None
-    values, runs, start = table_of(position, axes).reshape(-1), list[tuple[int, int, int]](), 0
-    steps = np.diff(values)
+    values = table_of(position, axes).reshape(-1)
+    # What lies outside is never used. A run may overhang, but its padding must stay small.
+    values = values.clip(-len(values) - size, len(values) + 2 * size)
+    steps, runs, start = np.diff(values), list[tuple[int, int, int]](), 0
     most = _MOST_SEGMENTS if len(axes) == 1 else _MOST_STACKED_SLICES
     if len(axes) > 1 and any(atom.op != "var" for atom in linear(position)[1]):
         most = _MOST_SEGMENTS

@@ -8,8 +8,8 @@ MOST_STEPS = 600_000
 
 
 class TooMuchWork(Unsupported):
-    def __init__(self, span: Span | None) -> None:
-        message = "unrecognized pattern: the kernel's formula grows past the limit on its size"
+    def __init__(self, span: Span | None, steps: int) -> None:
+        message = f"unrecognized pattern: the kernel's formula takes over {steps:,} steps to find"
         super().__init__(message, span, help="use loops with plain counters, or split the kernel")
 
 
@@ -17,11 +17,11 @@ class Budget:
     """A step is a statement run or a term simplified. Each is also charged to `whole`."""
 
     def __init__(self, steps: int = MOST_STEPS, whole: Budget | None = None) -> None:
-        self.left, self._whole = steps, whole
+        self.left, self._steps, self._whole = steps, steps, whole
 
     def spend(self, span: Span | None, steps: int = 1) -> None:
         if self._whole:
             self._whole.spend(span, steps)
         self.left -= steps
         if self.left < 0:
-            raise TooMuchWork(span)
+            raise TooMuchWork(span, self._steps)

@@ -21,6 +21,11 @@ def _reinterpret(value: Any, source: Any, target: Any) -> Any:
     return np.asarray(value).astype(source).view(target)
 
 
+def _int64(value: int) -> np.int64:
+    """A hash may outgrow any width before it is wrapped, and then only its low bits matter."""
+    return np.int64((value + 2**63) % 2**64 - 2**63)
+
+
 def _low_bits(value: Any, width: int, signed: bool) -> Any:
     least = range_of_bits(width, signed)[0]
     return (np.asarray(value, np.int64) - least) % (1 << width) + least
@@ -112,7 +117,7 @@ class Evaluator:
     def _compute(self, term: Term) -> Any:
         op, attr = term.op, term.attr
         if op == "const":
-            return self._real(attr) if term.kind == "float" else np.array(attr)[()]
+            return {"float": self._real, "int": _int64, "bool": np.bool_}[term.kind](attr)
         if op == "reduce":
             return self._reduce(term)
         args = [self._value(arg) for arg in term.args]
@@ -120,7 +125,7 @@ class Evaluator:
             case "lin":
                 # Small operands first: each is then added to as few elements as can be.
                 parts = sorted(zip(args, attr[1], strict=True), key=lambda part: np.size(part[0]))
-                return sum((x * k if k != 1 else x for x, k in parts), np.int64(attr[0]))
+                return sum((x * _int64(k) if k != 1 else x for x, k in parts), _int64(attr[0]))
             case "div":
                 return args[0] // attr
             case "wrap":

@@ -186,11 +186,12 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
         case "div":
             low, high = of(args[0])
             return low // term.attr, high // term.attr
-        case "select" | "min" | "max":
-            (a, b), (c, d) = of(args[-2]), of(args[-1])
-            return (max if term.op == "max" else min)(a, c), (min if term.op == "min" else max)(
-                b, d
-            )
+        case "select":
+            lows, highs = zip(*map(of, args[1:]), strict=True)
+            return min(lows), max(highs)
+        case "min" | "max":
+            lows, highs = zip(*map(of, args), strict=True)
+            return (min(lows), min(highs)) if term.op == "min" else (max(lows), max(highs))
         case "mul":
             products = [x * y for x in of(args[0]) for y in of(args[1])]
             return min(products), max(products)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowering.formula import monoids
-from lowering.formula.algebra import is_finite, is_sentinel
+from lowering.formula.algebra import is_sentinel
 from lowering.formula.budget import Budget
 from lowering.formula.counting import is_never_empty
 from lowering.formula.linear import linear, minus, plus, volume
@@ -25,22 +25,20 @@ class Finisher(NetworkForcer):
         super().__init__(budget, most_points=MOST_POINTS)
 
     def finish(self, term: Term, facts: Facts) -> Term:
-        if term.op in ("max", "min", "best") and term.kind != "int":
-            for seed, rest in (term.args, term.args[::-1]):
-                is_seed = monoids.is_seed(seed) if term.op == "best" else is_sentinel(seed, term.op)
-                if is_seed and _has_a_value(rest, term.op, facts):
-                    return rest
-        elif term.op == "part":
-            return self(monoids.expanded(term), facts)
-        elif term.op == "load":
-            return rebuild(term, (refitted(term.args[0]),))
-        elif term.op == "select":
-            return _as_one_load(*term.args) or term
-        elif term.op == "lt" and is_sentinel(term.args[0]) and term.args[1].height:
-            has_a_value = _beats_its_seed(term.args[1])
-            return self.condition(has_a_value, facts) if has_a_value else term
-        elif term.op in ("lt", "le", "eq"):
-            return self._against_zero(term, facts)
+        match term.op:
+            case "max" | "min" | "best" if term.kind != "int":
+                return _without_seed(term, facts)
+            case "part":
+                return self(monoids.expanded(term), facts)
+            case "load":
+                return rebuild(term, (refitted(term.args[0]),))
+            case "select":
+                return _as_one_load(*term.args) or term
+            case "lt" if is_sentinel(term.args[0]) and term.args[1].height:
+                has_a_value = _beats_its_seed(term.args[1])
+                return self.condition(has_a_value, facts) if has_a_value else term
+            case "lt" | "le" | "eq":
+                return self._against_zero(term, facts)
         return term
 
     def _against_zero(self, test: Term, facts: Facts) -> Term:
@@ -52,6 +50,22 @@ class Finisher(NetworkForcer):
                     return negate(occupied)
                 return {("lt", 0): FALSE, ("lt", 1): occupied, ("le", 1): TRUE}[test.op, position]
         return test
+
+
+def _without_seed(term: Term, facts: Facts) -> Term:
+    """A sentinel beside several values is their seed. Beside one it is a clamp, which stays."""
+    op = term.op
+
+    def unseeded(pair: Term) -> Term:
+        for seed, rest in (pair.args, pair.args[::-1]) if pair.op == op else ():
+            is_seed = monoids.is_seed(seed) if op == "best" else is_sentinel(seed, op)
+            if is_seed and _has_a_value(rest, op, facts):
+                return rest
+        return pair
+
+    if (rest := unseeded(term)) is not term:
+        return rest if rest.op in (op, "reduce", "tuple") else term
+    return rebuild(term, [unseeded(arg) for arg in term.args])
 
 
 def _as_one_load(condition: Term, then: Term, otherwise: Term) -> Term | None:
@@ -72,7 +86,7 @@ def _has_a_value(term: Term, op: str, facts: Facts) -> bool:
     if term.op == "reduce" and term.attr[0] == op:
         axes, (guard, _) = opened(term)
         return is_never_empty(axes, guard, facts)
-    return term.is_data and term.op != "select" and (term.kind == "tuple" or is_finite(term))
+    return term.is_data and term.op != "select"
 
 
 def _beats_its_seed(peak: Term) -> Term | None:

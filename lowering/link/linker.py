@@ -165,7 +165,7 @@ class _Linker:
                 f"`{name}` would name two different model inputs",
                 help="give the field a value, or another name as a string in `params`",
             )
-        return self._reshaped(tensor, like.shape)
+        return self.builder.reshape(tensor, like.shape)
 
     def _output(self, buffer: Buffer) -> Tensor:
         own = self.tensors.get(Input(buffer.name))
@@ -187,7 +187,7 @@ class _Linker:
         parts = [self._part(piece, dtype if whole else "uint8") for piece in pieces]
         if len(parts) > 1:
             parts = [self.builder.op("CONCATENATION", *map(self._flat, parts), axis=0)]
-        return self._reshaped(self._viewed(parts[0], dtype), shape)
+        return self.builder.reshape(self._viewed(parts[0], dtype), shape)
 
     def _part(self, piece: Piece, dtype: str) -> Tensor:
         if piece.source is None:
@@ -218,16 +218,13 @@ class _Linker:
             return tensor
         lanes = _width(dtype) // _width(tensor.dtype)
         if lanes != 1:
-            tensor = self._reshaped(
+            tensor = self.builder.reshape(
                 tensor, (tensor.size // lanes, lanes) if lanes else (tensor.size,)
             )
         return self.builder.op("BITCAST", tensor, dtype=dtype)
 
     def _flat(self, tensor: Tensor) -> Tensor:
-        return self._reshaped(tensor, (tensor.size,))
-
-    def _reshaped(self, tensor: Tensor, shape: Shape) -> Tensor:
-        return tensor if tensor.shape == shape else self.builder.op("RESHAPE", tensor, list(shape))
+        return self.builder.reshape(tensor, (tensor.size,))
 
 
 def _width(dtype: str) -> int:

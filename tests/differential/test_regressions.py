@@ -133,3 +133,24 @@ def test_a_turn_that_reads_what_the_turn_before_scattered():
         at = (abs(i - 2) + k) % 4
         expected[i, at] = max(expected[i, at], expected[i, k] * 0.5)
     each(5, body, "y!").check(expected, y=y)
+
+
+def test_a_hash_whose_constants_outgrow_64_bits():
+    body = """s[t] = t + 1000; workgroupBarrier(); var hash = 1u;
+        for (var k = 0u; k < 8; k++) { hash = hash * s[k] * 31 + x[k]; }
+        y[i] = hash;"""
+    model = each(8, body, "x:u32 y:u32!", more="var<workgroup> s: array<u32, 8>;")
+    expected = 1
+    for k, word in enumerate(WORDS.tolist()):
+        expected = (expected * (k + 1000) * 31 + word) % 2**32
+    model.check(np.full(8, expected), x=WORDS.view(np.int32))
+
+
+def test_the_last_writer_of_a_cell_that_nobody_writes():
+    body = """var cells: array<f32, 4>;
+        for (var k = 0u; k < 3; k++) { cells[min(i * 2 + k, 3u)] = x[k]; }
+        for (var k = 0u; k < 4; k++) { y[i * 4 + k] = cells[k]; }"""
+    x, expected = floats(3), np.zeros((8, 4))
+    for i, k in np.ndindex(8, 3):
+        expected[i, min(i * 2 + k, 3)] = x[k]
+    each(8, body).check(expected, x=x)

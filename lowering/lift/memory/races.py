@@ -19,6 +19,7 @@ from grammar.diagnostics import UndefinedResult
 from lowering.formula.dimensions import dimensions
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.linear import linear, row_major
+from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import substitute
 from lowering.formula.terms import Term, by_age, extent, integer
 from lowering.lift.forcing import Forcer
@@ -32,6 +33,13 @@ Turns = dict[Term, int]
 
 
 @dataclass(frozen=True)
+class _Touch:
+    access: Access
+    cell: int
+    point: dict[Term, int]
+
+
+@dataclass(frozen=True)
 class _Touches:
     """The cells that one access touches, by whom, and the point of each touch."""
 
@@ -41,12 +49,13 @@ class _Touches:
     point: dict[Term, Any]
     live: np.ndarray
 
-    def example(self, number: int) -> dict[Term, int]:
+    def __getitem__(self, number: int) -> _Touch:
         where = np.unravel_index(np.flatnonzero(self.live)[number], self.live.shape)
-        return {
+        point = {
             axis: int(np.broadcast_to(values, self.live.shape)[where])
             for axis, values in self.point.items()
         }
+        return _Touch(self.access, int(self.cells[number]), point)
 
 
 def _intervals(
@@ -55,58 +64,53 @@ def _intervals(
     """The accesses in order, with None at each barrier. A loop that has one runs a few turns."""
     for event in events:
         if isinstance(event, Access):
-            yield from [(event, turns)] * (event.memory.space == space)
+            if event.memory.space == space:
+                yield event, turns
         elif isinstance(event, Barrier):
-            yield from [None] * (event.orders_workgroup_memory or space == "storage")
+            if event.orders_workgroup_memory or space == "storage":
+                yield None
         elif not any(isinstance(inner, Barrier) for inner in flattened(event.events)):
             yield from _intervals(event.events, turns, space)
         else:
             for turn in sorted({0, 1, extent(event.counter) - 1}):
-                yield from [None] * (turn > 2)
+                if turn > 2:  # the turns that are left out have barriers
+                    yield None
                 yield from _intervals(event.events, turns | {event.counter: turn}, space)
 
 
 def check_races(events: Sequence[Event], grid: Grid, forcer: Forcer) -> None:
-    groups = [group for group in grid.groups if group.op == "var"]
-    lanes = grid.sharers("workgroup")
     everything = [event for event in flattened(events) if isinstance(event, Access)]
     risky = {
-        m for m in dict.fromkeys(a.memory for a in everything) if _may_race(m, everything, forcer)
+        m
+        for m in dict.fromkeys(a.memory for a in everything)
+        if _may_race(m, everything, forcer.no_facts)
     }
-    corners = [dict.fromkeys(groups, 0), *([{g: extent(g) - 1 for g in groups}] if groups else [])]
+
+    def is_checked(access: Access) -> bool:
+        return access.memory in risky and _is_static(access)
+
+    def check(accesses: list[tuple[Access, Turns]], owners: Sequence[Term], cause: str) -> None:
+        for mine, theirs in _clashes(accesses, owners) if owners else ():
+            if not _is_harmless(mine, theirs, forcer):
+                raise _race(mine, theirs, grid, cause)
+
+    groups = [group for group in grid.groups if group.op == "var"]
+    first, last = dict.fromkeys(groups, 0), {group: extent(group) - 1 for group in groups}
     ordered = [*_intervals(events, {}, "workgroup"), None, *_intervals(events, {}, "storage")]
-    for is_barrier, run in itertools.groupby(ordered, key=lambda item: item is None):
-        accesses = [
-            item for item in run if item and item[0].memory in risky and _is_static(item[0])
-        ]
-        for corner in [] if is_barrier or not lanes else corners:
-            _check(
-                [(a, corner | turns) for a, turns in accesses],
-                lanes,
-                forcer,
-                grid,
-                "a barrier is missing between them",
-            )
-    across = [
-        (a, Turns())
-        for a in everything
-        if a.memory in risky and a.memory.space == "storage" and _is_static(a)
-    ]
-    if groups:
-        _check(
-            across,
-            groups,
-            forcer,
-            grid,
-            "they are in different workgroups, which no barrier can order",
-        )
+    for _, interval in itertools.groupby(ordered, key=lambda item: item is None):
+        accesses = [item for item in interval if item and is_checked(item[0])]
+        for workgroup in (first, last) if groups else (first,):
+            inside = [(access, workgroup | turns) for access, turns in accesses]
+            check(inside, grid.sharers("workgroup"), "a barrier is missing between them")
+    across = [(a, Turns()) for a in everything if is_checked(a) and a.memory.space == "storage"]
+    check(across, groups, "they are in different workgroups, which no barrier can order")
 
 
 def _is_static(access: Access) -> bool:
     return not access.path.is_data and not access.address.is_data
 
 
-def _may_race(memory: Memory, everything: list[Access], forcer: Forcer) -> bool:
+def _may_race(memory: Memory, everything: list[Access], facts: Facts) -> bool:
     """False where every access is to one address that no two invocations share."""
     accesses = [access for access in everything if access.memory is memory]
     if all(access.value is None or access.is_atomic for access in accesses):
@@ -117,7 +121,7 @@ def _may_race(memory: Memory, everything: list[Access], forcer: Forcer) -> bool:
     ):
         return True
     coefficients = linear(accesses[0].address)[1]
-    found = dimensions(coefficients, forcer.no_facts.given(accesses[0].path))
+    found = dimensions(coefficients, facts.given(accesses[0].path))
     return not coefficients.keys() >= set(memory.sharers) or any(d.index.op != "var" for d in found)
 
 
@@ -153,81 +157,60 @@ def _sampled(size: int, count: int) -> np.ndarray:
     return np.unique(np.concatenate([run, run + len(run), size // 2 + run, size - 1 - run]) % size)
 
 
-def _check(
-    accesses: list[tuple[Access, Turns]],
-    owners: Sequence[Term],
-    forcer: Forcer,
-    grid: Grid,
-    cause: str,
-) -> None:
-    for memory in dict.fromkeys(
-        access.memory for access, _ in accesses if access.value is not None
-    ):
-        distinct = {
-            (a.path, a.address, a.value is None, a.is_atomic, a.op, *turns.items()): (a, turns)
-            for a, turns in reversed(accesses)
-            if a.memory is memory
-        }
-        touches = [_touches(access, turns, owners) for access, turns in reversed(distinct.values())]
+def _clashes(
+    accesses: list[tuple[Access, Turns]], owners: Sequence[Term]
+) -> Iterator[tuple[_Touch, _Touch]]:
+    """Examples of a touch, and a write to the same cell by another owner."""
+    for memory in dict.fromkeys(a.memory for a, _ in accesses if a.value is not None):
+        distinct: dict[object, tuple[Access, Turns]] = {}
+        for a, turns in accesses:
+            if a.memory is memory:
+                key = a.path, a.address, a.value is None, a.is_atomic, a.op, *turns.items()
+                distinct.setdefault(key, (a, turns))
+        touches = [_touches(access, turns, owners) for access, turns in distinct.values()]
         writes = [touch for touch in touches if touch.access.value is not None]
-        cells, who = (
-            np.concatenate([getattr(w, name) for w in writes]) for name in ("cells", "owners")
-        )
-        if not cells.size:
-            continue
-        order = np.lexsort((who, cells))
+        cells = np.concatenate([write.cells for write in writes])
+        writers = np.concatenate([write.owners for write in writes])
+        order = np.lexsort((writers, cells))
         starts = np.cumsum([0, *(len(write.cells) for write in writes)])
-        for touch in touches:
+        for touch in touches if cells.size else ():
             for side in ("left", "right"):  # the least and the greatest writer of each cell
                 found = np.searchsorted(cells[order], touch.cells, side) - (side == "right")
                 rivals = order[np.clip(found, 0, len(order) - 1)]
-                clashes = np.flatnonzero(
-                    (cells[rivals] == touch.cells) & (who[rivals] != touch.owners)
-                )
+                is_clash = (cells[rivals] == touch.cells) & (writers[rivals] != touch.owners)
+                clashes = np.flatnonzero(is_clash)
                 for number in clashes[:: max(1, len(clashes) // _MOST_EXAMPLES)]:
                     which = int(np.searchsorted(starts, rivals[number], "right")) - 1
-                    _judge(
-                        touch,
-                        int(number),
-                        writes[which],
-                        int(rivals[number] - starts[which]),
-                        forcer,
-                        grid,
-                        cause,
-                    )
+                    yield touch[number], writes[which][rivals[number] - starts[which]]
 
 
-def _judge(
-    mine: _Touches,
-    number: int,
-    theirs: _Touches,
-    their_number: int,
-    forcer: Forcer,
-    grid: Grid,
-    cause: str,
-) -> None:
+def _is_harmless(mine: _Touch, theirs: _Touch, forcer: Forcer) -> bool:
+    """Atomics that commute, and stores of one value, give the same in any order."""
     first, second = mine.access, theirs.access
     if (
         first.is_atomic
         and second.is_atomic
         and (first.value is None or first.op and first.op == second.op)
     ):
-        return
-    points = mine.example(number), theirs.example(their_number)
-    if first.value is not None and second.value is not None:
-        values = [
-            forcer(substitute(value, {axis: integer(point.get(axis, 0)) for axis in value.free}))
-            for value, point in zip((first.value, second.value), points, strict=True)
-        ]
-        if values[0] is values[1] and first.op == second.op:
-            return
-    who = [_invocation(point, grid) for point in points]
+        return True
+    if first.value is None or second.value is None or first.op != second.op:
+        return False
+
+    def at(value: Term, point: dict[Term, int]) -> Term:
+        return forcer(substitute(value, {axis: integer(point.get(axis, 0)) for axis in value.free}))
+
+    return at(first.value, mine.point) is at(second.value, theirs.point)
+
+
+def _race(mine: _Touch, theirs: _Touch, grid: Grid, cause: str) -> UndefinedResult:
+    first, second = mine.access, theirs.access
     verb = "reads" if first.value is None else "stores another value to"
-    raise UndefinedResult(
-        f"data race on `{first.memory.name}`: {who[0]} {verb} element {mine.cells[number]}, "
-        f"which {who[1]} writes; {cause}",
+    elsewhere = [(second.span, "the other invocation writes it here")]
+    return UndefinedResult(
+        f"data race on `{first.memory.name}`: {_invocation(mine.point, grid)} {verb} element "
+        f"{mine.cell}, which {_invocation(theirs.point, grid)} writes; {cause}",
         first.span,
-        labels=[(second.span, "the other invocation writes it here")] * (second.span != first.span),
+        labels=elsewhere if second.span != first.span else [],
         help="give each element one writer, or put a barrier between the two accesses",
     )
 

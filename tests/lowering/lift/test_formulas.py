@@ -2,6 +2,7 @@
 
 import pytest
 
+from lowering.formula.budget import Budget, TooMuchWork
 from lowering.lift import MissingSize, lift, smallest_dispatch
 from tests.support.steps import step_of, wgsl
 
@@ -75,3 +76,10 @@ def test_the_smallest_dispatch_covers_the_bounds_checks(size, body, expected):
 
 def test_a_dispatch_short_of_the_bounds_check_writes_less():
     assert lifted("if (i < 100) { y[i] = x[i]; }", (2,)).write_ranges == {"y": (0, 16 * 4)}
+
+
+def test_a_lift_ends_when_its_budget_does():
+    step = step_of(wgsl("var v = x[i];" + "v = sin(v);" * 200 + "y[i] = v;"))
+    assert str(lift(step, Budget(2000))).count("sin") == 200
+    with pytest.raises(TooMuchWork, match="over 500 steps"):
+        lift(step, Budget(500))
