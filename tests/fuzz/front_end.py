@@ -3,13 +3,7 @@
 python -m tests.fuzz.front_end checker --seconds 600 [more seed files or folders]
 """
 
-import argparse
 import random
-import signal
-import sys
-import time
-import traceback
-from collections import Counter
 from pathlib import Path
 
 from grammar import ir
@@ -20,6 +14,7 @@ from grammar.printer import format_module
 from grammar.specialize import specialize
 from grammar.text import decode
 from grammar.walk import reachable
+from tests.fuzz.campaign import fuzz, option_parser
 from tests.fuzz.mutations import NUMBERS, ODD, mutate, random_kernel
 
 SEEDS = Path(__file__).parent / "seeds"
@@ -29,7 +24,6 @@ TARGETS = {
 }
 ENCODINGS = ["utf-8"] * 6 + ["utf-8-sig", "utf-16", "utf-16-be"]
 OVERRIDE_VALUES = [0, 1, 3, 64, -1, 2**32, 0.5, 1e30, True, float("nan")]
-HANG_SECONDS = 10
 
 
 def trial(target, seeds, number):
@@ -77,35 +71,16 @@ def check_entry(entry):
             assert node.variable in entry.variables
 
 
-def on_hang(*_):
-    raise TimeoutError(f"still running after {HANG_SECONDS} s")
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("seeds", nargs="*", type=Path)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     options = parser.parse_intermixed_args()
     extra = [one for path in options.seeds for one in sorted(path.rglob("*.wgsl")) or [path]]
     own = TARGETS[options.target]
     seeds = own * max(1, len(extra) // len(own)) + extra
-
-    signal.signal(signal.SIGVTALRM, on_hang)
-    outcomes, number, end = Counter(), options.first, time.monotonic() + options.seconds
-    while time.monotonic() < end:
-        signal.setitimer(signal.ITIMER_VIRTUAL, HANG_SECONDS)
-        try:
-            outcomes[trial(options.target, seeds, number)] += 1
-        except Exception:
-            outcomes["fault"] += 1
-            print(f"case {number}:\n{traceback.format_exc(limit=-3)}", flush=True)
-        number += 1
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    print(dict(outcomes))
-    return 1 if outcomes["fault"] else 0
+    fuzz(lambda number: trial(options.target, seeds, number), options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
