@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
+from contextlib import suppress
 from dataclasses import replace
 
 from grammar import ir
-from grammar.walk import walk
+from grammar.diagnostics import Unsupported
+from grammar.walk import reachable, walk
 from lowering.formula.budget import Budget
 from lowering.formula.tabulate import extremes
 from lowering.formula.terms import extent
@@ -33,7 +36,31 @@ def smallest_dispatch(
             counts[position] = attempted(replace(step, dispatch=(x, y, z)), count, plan, budget)
             if counts[position]:
                 break
+        else:
+            counts[position] = _far_bound(replace(step, dispatch=(x, y, z)), position, budget)
     return counts[0], counts[1], counts[2]
+
+
+def _far_bound(step: Step, position: int, budget: Budget | None) -> int | None:
+    """The count if a guard ends the axis just at the horizon. One that does so later is refused."""
+    given = [value for parameter in step.parameters for value in parameter.values or ()]
+    written = [n.value for n in reachable(step.entry.function) if isinstance(n, ir.Literal)]
+    numbers = sorted(n for n in (*given, *written) if isinstance(n, int) and n > 0)
+    if math.prod(numbers[-3:]) < _MOST_INVOCATIONS:  # too small to make such a guard
+        return None
+    width, count = step.entry.local_size[position], None
+    x, y, z = ((1 << 32) // width if n == position else step.dispatch[n] for n in range(3))
+    with suppress(Unsupported):  # an index may overflow this far out
+        storing = functools.partial(_workgroups_that_store, position)
+        count = attempted(replace(step, dispatch=(x, y, z)), storing, Plan(), budget)
+    if count and count * width > _MOST_INVOCATIONS:
+        raise Unsupported(
+            f"the kernel's bounds checks ask for {count * width:,} invocations along "
+            f"{'xyz'[position]}; the limit for an inferred dispatch is {_MOST_INVOCATIONS:,}",
+            step.entry.function.span,
+            help="check the sizes, or give --dispatch",
+        )
+    return count
 
 
 def _axes_looked_at(function: ir.Function) -> list[int]:

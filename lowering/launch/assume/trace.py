@@ -149,7 +149,8 @@ class _Tracer(Operators):
     def statement(self, statement: ir.Statement) -> bool:
         if len(self.trace.terms) > MAX_TERMS:
             raise Unsupported(
-                "the kernel is too large to work out its unsaid values",
+                "the kernel is too large to work out its unsaid values; "
+                f"the limit is {MAX_TERMS:,} operations",
                 statement.span,
                 help="give every uniform and override a value",
             )

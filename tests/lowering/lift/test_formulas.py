@@ -67,6 +67,8 @@ def test_a_size_that_the_kernel_asks_for_must_be_given():
         ("4, 2", "if (all(global.xy < vec2(9, 7))) { y[global.y * 9 + i] = 1.0; }", (3, 4, 1)),
         ("4, 1, 2", "if (i < 9 && global.z < 3) { y[global.z * 9 + i] = 1.0; }", (3, 1, 2)),
         (8, "y[i] = 1.0;", (None, 1, 1)),
+        (8, "y[4 * i] = f32(i * 2654435761);", (None, 1, 1)),
+        (8, "if (i < 268435456) { y[i] = 1.0; }", (1 << 25, 1, 1)),
         (8, "if (i < 9) { y[group.y * 9 + i] = 1.0; }", (2, None, 1)),
     ],
 )
