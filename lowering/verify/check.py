@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from grammar.diagnostics import Diagnostic
 from lowering.launch.step import Step
 from lowering.verify.domain import LONGEST_LOOP, Setting, find_domain
+from lowering.verify.edges import Edges
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.expressions import UnknownSize
 from lowering.verify.executor.flow import Role
@@ -26,6 +28,10 @@ UNSIZED_BYTES = 4 * 4099
 """What is drawn for a buffer of unknown size. It repeats as far as the kernel reads."""
 FURTHER_STEPS = 6e5
 """What the trials after the first may cost together: about a tenth of a second."""
+EDGE_STEPS = 1e5
+"""What the trials of edge values may cost together."""
+TRIAL_STEPS = 1.5e4
+"""What the smallest trial costs, for setting up the kernel and calling the model."""
 BYTES_PER_STEP = 16
 DIAGNOSED_WORKGROUPS = 12
 NARROW_WIDTHS = (4, 1, *[2, 3] * 5)
@@ -136,12 +142,11 @@ def _run_trials(
     further = _further_trials(setting, domain, first, seed, is_given)
     narrow = () if is_given else _narrow_trials(setting, domain, first, seed, ledger)
     for trial in chain([first], further, narrow):
-        outcome, data = trial.outcome, trial.data
+        outcome = trial.outcome
         if outcome.stalled:
             continue
-        fields = {name: raw(values) for name, values in data.parameters.items()}
         try:
-            outputs = ports.run(ports.feeds({**data.buffers, **fields}))
+            outputs = _outputs(ports, trial)
         except InterpreterError:
             if not outcome.faults and not any(fault.steered for fault in outcome.dropped):
                 raise
@@ -149,6 +154,36 @@ def _run_trials(
             ledger.obstacle = Diagnostic("warning", cause, ledger.span)
         else:
             trial.judge(ledger, outputs, kept, shader)
+    if not is_given and not ledger.doubt():  # a row of zeros must not settle a doubt
+        for trial in _edge_trials(setting, domain, first, ports):
+            _judge_edge(trial, ports, ledger, kept)
+
+
+def _outputs(ports: Ports, trial: Trial) -> dict[str, np.ndarray]:
+    fields = {name: raw(values) for name, values in trial.data.parameters.items()}
+    return ports.run(ports.feeds({**trial.data.buffers, **fields}))
+
+
+def _judge_edge(trial: Trial, ports: Ports, ledger: Ledger, kept: Collection[str]) -> None:
+    """Floats past 1e30 can only earn a warning.
+
+    The lifter may drop a maximum's seed of that size, and a GPU need not keep infinities.
+    """
+    try:
+        trial.judge(ledger, _outputs(ports, trial), kept, shader=None)
+    except InterpreterError:
+        if not trial.may_be_undefined:
+            raise
+    except Mismatch:
+        data = trial.tamed()
+        if data is None:
+            raise
+        again = Trial.run(trial.kernel, data, trial.workgroups)
+        if not again.outcome.stalled:
+            _judge_edge(replace(again, is_edge=True), ports, ledger, kept)
+        message = "the model differs from the kernel where inputs exceed 1e30 in size"
+        advice = "this concerns masks such as -infinity, mostly when they cover a whole row"
+        ledger.warn(Diagnostic("warning", message, ledger.span, help=advice))
 
 
 def _further_trials(
@@ -206,6 +241,24 @@ def _narrow_trials(
         # Only the wide style spreads scattered indices over all of their range.
         data = setting.draw(domain.narrowed(indices, width), Style.WIDE, MIDDLE, seed + number)
         yield Trial.run(setting.kernel, data, first.workgroups, _budget_after(first))
+
+
+def _edge_trials(setting: Setting, domain: Domain, first: Trial, ports: Ports) -> Iterator[Trial]:
+    """As many edges as are cheap, but for those that break a promise or have no result."""
+    overhead = TRIAL_STEPS + sum(map(len, first.data.buffers.values())) / BYTES_PER_STEP
+    plain, left = first.outcome, EDGE_STEPS
+    if plain.steps + overhead > left:
+        return
+    shapes = {name: port.shape for name, port in ports.inputs.items()}
+    for data in Edges(setting, domain, first.data, shapes):
+        trial = Trial.run(setting.kernel, data, first.workgroups, FURTHER_STEPS / 2)
+        outcome = trial.outcome
+        strays = outcome.strays - plain.strays or len(outcome.dropped) > len(plain.dropped)
+        if not (outcome.stalled or outcome.faults or strays):
+            yield replace(trial, is_edge=True)
+        left -= outcome.steps + overhead
+        if plain.steps + overhead > left:
+            return
 
 
 def _budget_after(first: Trial) -> float:

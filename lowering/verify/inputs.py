@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -66,6 +66,17 @@ def cells_of(type_: Type, scalar: Scalar, size: int) -> np.ndarray | slice:
         return slice(size // size_of(scalar))
     cells = np.concatenate([*_offsets(type_, scalar, 0, size)]) // size_of(scalar)
     return cells[cells < size // size_of(scalar)]
+
+
+def changed(
+    type_: Type, scalar: Scalar, contents: np.ndarray, change: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """A copy of the bytes of a `type_`, with `change` applied to all its `scalar`s at once."""
+    copy = np.zeros(round_up(len(contents), 4), np.uint8)
+    copy[: len(contents)] = contents
+    view, cells = copy.view(STORED[scalar]), cells_of(type_, scalar, len(contents))
+    view[cells] = change(view[cells])
+    return copy[: len(contents)]
 
 
 def _offsets(type_: Type, scalar: Scalar, start: int, end: int) -> Iterator[np.ndarray]:

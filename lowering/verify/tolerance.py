@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lowering.verify.executor.arithmetic import SATURATED
 from lowering.verify.executor.numeric import ACTIVATION_ERROR
 
 EPSILON = 2.0**-23
@@ -92,9 +93,12 @@ class _Comparison:
         self.suspects = (self.counts & (self.error > self.allowed)).nonzero()[0]
 
     def excuse(self, spread: np.ndarray) -> None:
-        """An integer that moves at all sits on a jump, and may land anywhere."""
+        """An integer that moves at all sits on a jump, and may land anywhere, unless saturated."""
         at = self.suspects
-        reach = SPREAD_FACTOR * spread[at] if self.is_float else np.where(spread[at], np.inf, 0)
+        reach = SPREAD_FACTOR * spread[at]
+        if not self.is_float:
+            saturated = np.isin(self.part.expected[at], list(SATURATED.values()))
+            reach[(reach > 0) & ~saturated] = np.inf
         excused = self.error[at] <= self.allowed[at] + reach
         self.counts[at[excused & (reach > 0.1 * self.scale[at])]] = False
         self.suspects = at[~excused]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,26 +17,41 @@ from lowering.verify.executor.numeric import APPROXIMATE
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome, Written
 from lowering.verify.gpu import Shader
 from lowering.verify.gpu_parts import gpu_parts
+from lowering.verify.inputs import changed
 from lowering.verify.ports import NO_BYTES, fitted, scalars_at
 from lowering.verify.results import Ledger, Mismatch
-from lowering.verify.tolerance import Part, Spreads, Tally, compare, distance, jitters, rounding_of
+from lowering.verify.tolerance import (
+    HUGE,
+    Part,
+    Spreads,
+    Tally,
+    compare,
+    distance,
+    jitters,
+    rounding_of,
+)
 
 GPU_ROUNDING = 1e-4
 """WGSL lets a GPU's built-in functions be far less accurate than their last digit."""
 HALF_ROUNDING = 2.0**-10
 """A model may keep or drop each rounding to f16."""
+EDGE_ROUNDING = 1e-3
 DISTURBED_STEPS = 3e6
 _ACTIVATIONS = frozenset(APPROXIMATE) - {"sqrt", "inverseSqrt"}
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """`outcome` is what `workgroups` of `kernel` made of `data`, with f32 in place of f16."""
+    """`outcome` is what `workgroups` of `kernel` made of `data`, with f32 in place of f16.
+
+    Data that `is_edge` is often ill-conditioned, so only a gross difference counts against it.
+    """
 
     kernel: Kernel
     data: Data
     workgroups: np.ndarray
     outcome: Outcome
+    is_edge: bool = False
 
     @classmethod
     def run(
@@ -56,7 +71,8 @@ class Trial:
         cooperates = kernel.flow.uses_subgroups or "workgroupBarrier" in kernel.flow.builtins
         lanes = kernel.width * kernel.workgroups if kernel.flow.entangled else 0
         terms = self.outcome.turns + kernel.width * cooperates + lanes
-        return rounding_of(terms) + HALF_ROUNDING * kernel.flow.rounds_to_half
+        further = HALF_ROUNDING * kernel.flow.rounds_to_half + EDGE_ROUNDING * self.is_edge
+        return rounding_of(terms) + further
 
     def require_defined(self, promises_hold: bool = False) -> None:
         """Refuse a result that is undefined, unless the data broke the caller's promise."""
@@ -198,6 +214,21 @@ class Trial:
             undefined = found & (written.causes[at] != 0)
         return values, undefined
 
+    def tamed(self) -> Data | None:
+        """The data with no float larger than HUGE, or None if it has none already."""
+        data = self._with_floats(_tamed)
+        before = self.data.buffers
+        return None if all(np.array_equal(data.buffers[n], before[n]) for n in before) else data
+
+    def _with_floats(self, change: Callable[[np.ndarray], np.ndarray]) -> Data:
+        buffers = dict(self.data.buffers)
+        for variable in self.kernel.flow.buffers:
+            for scalar in scalar_types(variable.type) if variable.name in buffers else ():
+                if scalar.is_float:
+                    contents = buffers[variable.name]
+                    buffers[variable.name] = changed(variable.type, scalar, contents, change)
+        return replace(self.data, buffers=buffers)
+
     def _spreads(self, parts: Sequence[Part]) -> Spreads:
         def results(outcome: Outcome) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             planes = {(each.buffer, each.values.dtype): each for each in outcome.written}
@@ -208,14 +239,34 @@ class Trial:
 
         firsts, steps = list(results(self.outcome)), self.outcome.steps + 1
         run = partial(
-            self.kernel.run, self.data, self.workgroups, races=False, budget=4 * steps + 1e5
+            self.kernel.run, workgroups=self.workgroups, races=False, budget=4 * steps + 1e5
         )
         precisions = [AS_WRITTEN] if self.kernel.flow.rounds_to_half else []
-        for precision in precisions + list(map(disturbed, jitters(DISTURBED_STEPS / steps))):
-            outcome = run(precision=precision)
+        # Data that can only earn a warning is not worth many runs.
+        affordable = 0 if self.is_edge and self.tamed() else DISTURBED_STEPS / steps
+        for precision in precisions + list(map(disturbed, jitters(affordable))):
+            shake = partial(_shaken, precision.jitter)
+            outcome = run(
+                self._with_floats(shake) if self.is_edge else self.data, precision=precision
+            )
             if not outcome.stalled:
                 pairs = zip(firsts, results(outcome), strict=True)
                 yield [
                     np.where(lost | was_lost, np.inf, distance(first, values))
                     for (first, was_lost), (values, lost) in pairs
                 ]
+
+
+def _shaken(seed: int, values: np.ndarray) -> np.ndarray:
+    """With the values that repeat a neighbour made a few roundings smaller.
+
+    In a row of -1e30, `x - max(x) + 1` is exactly 1, but only if it is added in that order.
+    """
+    repeats = (values == np.roll(values, 1)) | (values == np.roll(values, -1))
+    roundings = np.random.default_rng([abs(seed), seed < 0]).integers(0, 8, len(values))
+    return values * (1 - repeats * roundings * float(np.finfo(values.dtype).eps))
+
+
+def _tamed(values: np.ndarray) -> np.ndarray:
+    largest = min(HUGE, float(np.finfo(values.dtype).max))
+    return np.clip(values, -largest, largest)

@@ -22,6 +22,9 @@ STORED: dict[Scalar, Any] = {
     F16: np.float16,
 }
 
+SATURATED = {I32: 2147483520.0, U32: 4294967040.0}
+"""What too large an f32 is converted to."""
+
 # A few times the largest error of one rounding, so that a disturbed run errs more than a real one.
 DISTURBANCE = {F32: 8 * 2.0**-24, F16: 2 * 2.0**-11}
 
@@ -74,15 +77,18 @@ class Precision:
         if not self.jitter or not scalar.is_float:
             return function
         amplitude, unit = DISTURBANCE[scalar], np.sign(self.jitter) / 2**31
+        is_sum = function in (operator.add, operator.sub)
         salt = np.uint32(abs(self.jitter) * 0x9E3779B1 % 2**32)
 
         def disturb(value: Any, *operands: Any) -> Leaf:
             # The share depends on the value alone, so that what is computed twice stays equal.
-            key = ((value.astype(np.float32).view(np.uint32) >> 9) + salt) * np.uint32(0xCC9E2D51)
+            lost = _absorbed(value, *operands) if is_sum else np.float64(0)
+            bits = (value.astype(np.float32).view(np.uint32) >> 9) + salt
+            key = (bits + (lost.astype(np.float32).view(np.uint32) >> 9)) * np.uint32(0xCC9E2D51)
             share = ((key ^ (key >> 15)) * np.uint32(0x85EBCA6B)).view(np.int32) * unit
             stored = value.astype(STORED[scalar])
             if exact:
-                share = share * (stored != value)
+                share = share * ((stored != value) | (lost != 0))
             reach = amplitude * abs(value)
             moved = value + share * (reach if doubt is None else reach + doubt(value, *operands))
             finite = np.isfinite(stored)
@@ -113,7 +119,7 @@ class Precision:
     def conversion(self, source: Scalar, target: Scalar) -> Operation:
         dtype = self.dtype(target)
         if source.is_float and target in (I32, U32):
-            return strict(lambda value: _saturate(value, source, target))
+            return strict(lambda value: _saturate(value, source, target, bool(self.jitter)))
         if target == F16 and source != F16 and not self.jitter:
             return strict(lambda value: value.astype(np.float16).astype(dtype))
         return self.rounded(strict(lambda value: value.astype(dtype)), target)
@@ -148,9 +154,20 @@ class Real:
         ]
 
 
-def _saturate(value: Any, source: Scalar, target: Scalar) -> Any:
-    """Towards zero, to the nearest integer that both types can hold."""
-    top = 65504.0 if source == F16 else 2147483520.0 if target == I32 else 4294967040.0
+def _absorbed(total: Any, left: Any, right: Any) -> Any:
+    """The size of a term that even a float64 sum loses, as a score is lost in a mask of -1e30."""
+    sizes = abs(left), abs(right)
+    smaller = np.minimum(*sizes)
+    return choose(smaller < abs(total) * 2.0**-50, smaller, np.float64(0))
+
+
+def _saturate(value: Any, source: Scalar, target: Scalar, fully: bool) -> Any:
+    """Towards zero, to the nearest integer that both types can hold, or `fully` that `target` can.
+
+    WGSL asks for the first, and a model's CAST gives the second.
+    """
+    largest = float(np.iinfo(STORED[target]).max) if fully else SATURATED[target]
+    top = 65504.0 if source == F16 else largest
     bottom = 0.0 if target == U32 else -65504.0 if source == F16 else -2147483648.0
     return np.fmin(np.fmax(value, bottom), top).astype(STORED[target])
 

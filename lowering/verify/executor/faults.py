@@ -151,6 +151,11 @@ class Faults:
             self._faults[int(self._numbers[key])] = describe()
         return self._numbers[key]
 
+    def strays(self) -> frozenset[Span]:
+        """Where an index from a buffer was out of range, whatever became of the value."""
+        faults = self._faults.values()
+        return frozenset(f.span for f in faults if isinstance(f, OutOfBounds) and f.steered)
+
     def among(self, causes: np.ndarray) -> list[Fault]:
         present = np.bincount(causes).nonzero()[0].tolist()
         return [self._faults[number] for number in present if number in self._faults]

@@ -38,6 +38,7 @@ class Flow:
     """What a step does with its variables.
 
     `written` are the variables that it may store to, and `roles` the uses of each source.
+    `assigned` has the expressions that each name, variable or function may take its value from.
     `entangled`: what one workgroup writes cannot be told without running all the others.
     """
 
@@ -58,6 +59,7 @@ class Flow:
         self.written: set[ir.Variable] = set()
         self.read: set[ir.Variable] = set()
         self.roles: dict[Source, set[Role]] = defaultdict(set)
+        self.assigned: dict[Carrier, list[ir.Expression]] = defaultdict(list)
         self.entangled = False
         self._plain_words: set[ir.Variable] = set()
         self._bound: dict[ir.Symbol, list[ir.Expression]] = defaultdict(list)
@@ -75,7 +77,7 @@ class Flow:
             self._observe(node)
 
     def sources(self, expression: ir.Expression) -> set[Source]:
-        carriers = self._carriers(expression)
+        carriers = self.carriers(expression)
         return {source for carrier in carriers for source in self._sources.get(carrier, ())}
 
     def results(self, variable: ir.Variable) -> tuple[Scalar, ...]:
@@ -107,7 +109,7 @@ class Flow:
     def _roots(self, pointer: ir.Expression) -> list[ir.Variable]:
         return [node.variable for node in self._path(pointer) if isinstance(node, ir.Address)]
 
-    def _carriers(self, expression: ir.Expression) -> Iterator[Carrier]:
+    def carriers(self, expression: ir.Expression) -> Iterator[Carrier]:
         """What the value is made of. An index chooses a value, and is no part of it."""
         pending: list[object] = [expression]
         while pending:
@@ -127,8 +129,10 @@ class Flow:
                     pending += children(node)
 
     def _connect(self, target: Carrier, value: ir.Expression | None) -> None:
-        for carrier in self._carriers(value) if value is not None else ():
-            self._feeds[carrier].add(target)
+        if value is not None:
+            self.assigned[target].append(value)
+            for carrier in self.carriers(value):
+                self._feeds[carrier].add(target)
 
     def _link(self, node: object) -> None:
         match node:

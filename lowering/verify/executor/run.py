@@ -65,6 +65,7 @@ class Outcome:
     steps: float
     turns: int  # of all loops together, in one batch
     stalled: Span | None
+    strays: frozenset[Span]  # where an index from a buffer was out of range, even harmlessly
 
     def contents(self, buffer: str, before: np.ndarray) -> np.ndarray:
         """The bytes `before`, with what was written over them."""
@@ -194,5 +195,5 @@ def _outcome(machine: Machine, flow: Flow, buffers: list[Memory], stalled: Span 
     faults = tuple(
         (each.buffer, fault) for each in written for fault in machine.faults.among(each.causes)
     )
-    dropped = tuple(machine.dropped.values())
-    return Outcome(written, faults, dropped, machine.steps, machine.turns, stalled)
+    dropped, strays = tuple(machine.dropped.values()), machine.faults.strays()
+    return Outcome(written, faults, dropped, machine.steps, machine.turns, stalled, strays)

@@ -7,49 +7,13 @@ import pytest
 
 from grammar.diagnostics import BadInput, UndefinedResult
 from grammar.frontend import load
-from lowering.emit import serialize
-from lowering.graph.builder import Builder
 from lowering.verify.check import verify_step
 from lowering.verify.executor.run import Kernel
 from lowering.verify.gpu import Shader
 from lowering.verify.ports import raw
-from lowering.verify.results import Mismatch, Options
+from lowering.verify.results import Options
+from tests.support.planted import UNIFORM, F, fails, model, passes
 from tests.support.steps import require_wgpu, step_of, wgsl
-
-F = np.float32
-UNIFORM = "@group(1) @binding(0) var<uniform> n: u32;"
-
-
-def model(build, **inputs):
-    """`build(op, *inputs)` gives `y`. An input is a shape, or a shape and a type."""
-    builder = Builder()
-    specs = {
-        name: spec if isinstance(spec[0], tuple) else (spec, "float32")
-        for name, spec in inputs.items()
-    }
-    tensors = {name: builder.input(*spec, name) for name, spec in specs.items()}
-
-    def lift(value):
-        is_numpy = isinstance(value, np.generic | np.ndarray)
-        return builder.constant(np.asarray(value)) if is_numpy else value
-
-    def op(kind, *operands, **options):
-        return builder.op(kind, *map(lift, operands), **options)
-
-    return serialize(builder.finish(tensors, {"y": build(op, *tensors.values())}))
-
-
-def passes(step, built, **arguments):
-    verification = verify_step(step, built, **arguments)
-    assert (verification.status, verification.warnings) == ("passed", ())
-    return verification
-
-
-def fails(step, built, says="values of `y` differ", **arguments):
-    with pytest.raises(Mismatch, match="compiler bug") as caught:
-        verify_step(step, built, **arguments)
-    assert says in caught.value.detail
-
 
 GELU = "0.5 * v * (1.0 + tanh(0.7978845608 * (v + 0.044715 * v * v * v)))"
 
@@ -134,6 +98,13 @@ def test_argmax_must_break_ties_as_the_kernel_does():
 def test_unsigned_values_use_their_top_bit():
     step = step_of(wgsl("y[i] = max(x[i], 5u);", "x:u32 y:u32!"), (4,))
     fails(step, model(lambda op, x: op("MAXIMUM", x, np.int32(5)), x=((32,), "int32")))
+
+
+def test_a_conversion_may_saturate_at_the_largest_integer():
+    step = step_of(wgsl("y[i] = i32(f32(i / 7u) * 1e20);", "y:i32!"))
+    for top, check in (2**31 - 1, passes), (2**31 - 128, passes), (-(2**31), fails):
+        filled = np.int32([0] * 7 + [top])
+        check(step, model(partial(lambda filled, op: op("MAXIMUM", filled, filled), filled)))
 
 
 def test_the_sine_of_a_huge_angle_means_nothing():
