@@ -68,7 +68,8 @@ def classify(
         for array in formulas.touched
         if sources.is_constant(array)
     }
-    return Fragment(graph, tuple(shared.misses), tuple(shared.promises.values()), reaches)
+    promises = (*formulas.promises, *shared.promises.values())
+    return Fragment(graph, tuple(shared.misses), promises, reaches)
 
 
 def _whole_buffer(lowerer: Lowerer, shared: Shared, output: Output, shape: Shape | None) -> Tensor:

@@ -55,15 +55,22 @@ def loads_in(roots: Iterable[tuple[Term, Facts]]) -> Iterator[tuple[Term, Facts]
         stack += reversed(list(operands(term, facts)))
 
 
-def is_circular(roots: Iterable[Term]) -> bool:
-    """Is some array defined in terms of itself, other than through the state of a loop?"""
+def arrays_behind(roots: Iterable[Term]) -> dict[Array, list[Array]]:
+    """Each array that `roots` depend on, with those that it reads itself."""
     sources: dict[Array, list[Array]] = {}
     pending = _arrays_in(roots)
     while pending:
         if (array := pending.pop()) not in sources:
-            read = _arrays_in(term for term, _ in definition(array))
-            sources[array] = [] if isinstance(array, State | Final) else read
-            pending += read
+            sources[array] = _arrays_in(term for term, _ in definition(array))
+            pending += sources[array]
+    return sources
+
+
+def is_circular(roots: Iterable[Term]) -> bool:
+    """Is some array defined in terms of itself, other than through the state of a loop?"""
+    sources = {
+        a: read for a, read in arrays_behind(roots).items() if not isinstance(a, State | Final)
+    }
     try:
         graphlib.TopologicalSorter(sources).prepare()
     except graphlib.CycleError:

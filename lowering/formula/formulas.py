@@ -17,6 +17,7 @@ class Formulas:
     outputs: tuple[Output, ...]
     touched: dict[Input, tuple[int, int]]
     warnings: tuple[Diagnostic, ...] = ()
+    promises: tuple[Diagnostic, ...] = ()
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from lowering.formula.arrays import Array, Computed, Final, Mapped, Output, Scattered, State
+from lowering.formula.contexts import arrays_behind, definition
 from lowering.formula.linear import affine, exact_quotient, linear, row_major, shifted
 from lowering.formula.terms import BINDERS, TRUE, Term, by_age, extent, walk
 
@@ -23,7 +24,8 @@ class _Printer:
     def __init__(self, roots: Sequence[Term]) -> None:
         self.lines: list[str] = []
         self._names: dict[Term, str] = {}
-        self._uses = Counter(arg for term in walk(*roots) for arg in term.args)
+        terms = [*roots, *(term for array in arrays_behind(roots) for term, _ in definition(array))]
+        self._uses = Counter(arg for term in walk(*terms) for arg in term.args)
         self._arrays: dict[Array, str] = {}
         self._temporaries = itertools.count()
         self._letters = {False: itertools.count(), True: itertools.count()}
@@ -42,7 +44,8 @@ class _Printer:
     def show(self, term: Term, tightness: int = 0, *, define: bool = True) -> str:
         if term.op == "var":
             return self.variable(term)
-        is_shared = self._uses[term] > 1 and term.is_data and term.op not in ("load", "lin")
+        is_short = term.op in ("load", "lin") and not any(arg.is_data for arg in term.args)
+        is_shared = self._uses[term] > 1 and term.is_data and not is_short
         if define and term.args and (term.op in BINDERS or is_shared):
             if term not in self._names:
                 text = self._text(term)[0]

@@ -38,6 +38,7 @@ from lowering.formula.terms import (
 
 _IDEMPOTENT = ("min", "max", "and", "or", "bit_and", "bit_or", "best")
 _FEWEST_TERMS_TO_ROLL = 3
+_MOST_ROUNDS = 6  # a split and a fusion can undo each other for ever
 _MOST_USES_OF_A_PARTIAL = 4
 _LONGEST_BAND = 2048  # past it, the whole square of scores costs too much
 
@@ -87,33 +88,27 @@ class Normalizer:
                 votes[skeleton(term)] += weight
         return max(votes.values(), default=0) >= _FEWEST_TERMS_TO_ROLL
 
-    def _tidied(self, pieces: Iterable[Piece]) -> list[Piece]:
+    def _tidied(self, pieces: Iterable[Piece], rounds: int = _MOST_ROUNDS) -> list[Piece]:
+        """Better variables let a piece simplify, and that may allow better variables again."""
         tidy = []
         for piece in pieces:
-            piece = _anchored(_ascending(piece), self._facts)
-            domain = normalize(piece.axes, piece.guard, (piece.body,), self._facts)
-            changed = domain.axes != piece.axes
-            piece = self._simplified(
-                replace(
-                    piece,
-                    axes=domain.axes,
-                    guard=domain.guard,
-                    body=substitute(piece.body, domain.mapping),
-                )
-            )
+            before = _anchored(_ascending(piece), self._facts)
+            domain = normalize(before.axes, before.guard, (before.body,), self._facts)
+            body = substitute(before.body, domain.mapping)
+            piece = self._simplified(Piece(domain.axes, domain.guard, body, piece.weight))
             if piece.guard is FALSE:
                 continue
             checked = replace(piece, guard=as_bounds_checks(piece.guard, piece.body))
             parts = list(self._splitter.split(checked))
-            if len(parts) == 1 and (parts[0].axes, parts[0].guard) == (piece.axes, piece.guard):
-                settled = (
-                    not changed
-                    or normalize(piece.axes, piece.guard, (parts[0].body,), self._facts).axes
-                    == piece.axes
-                )
-                tidy += [self._counted(parts[0])] if settled else self._tidied(parts)
-            else:
-                tidy += self._tidied(parts)
+            is_settled = [(part.axes, part.guard) for part in parts] == [(piece.axes, piece.guard)]
+            if is_settled and piece.axes != before.axes:
+                again = normalize(piece.axes, piece.guard, (parts[0].body,), self._facts)
+                is_settled = again.axes == piece.axes
+            tidy += (
+                map(self._counted, parts)
+                if is_settled or not rounds
+                else self._tidied(parts, rounds - 1)
+            )
         return [piece for piece in tidy if piece.guard is not FALSE]
 
     def _simplified(self, piece: Piece) -> Piece:
@@ -167,7 +162,8 @@ class Normalizer:
         return [piece for group in groups.values() for piece in self._rolled(group)]
 
     def _rolled(self, group: list[Piece]) -> list[Piece]:
-        if len(group) < 2 and not any(map(_is_irregular, group)):
+        fewest = 2 if any(piece.axes for piece in group) else _FEWEST_TERMS_TO_ROLL
+        if len(group) < fewest and not any(map(_is_irregular, group)):
             return group
         if not group[0].body.is_data and len(group) > 1:
             return [rolled for piece in group for rolled in self._rolled([piece])]

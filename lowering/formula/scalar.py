@@ -159,11 +159,14 @@ def when_ordered(condition: Term, smaller: Term, larger: Term, is_tie: bool = Fa
             if is_tie:
                 return boolean(condition.op != "lt")
             return boolean(condition.op != "eq" and condition.args[0] is smaller)
+        case _ if not condition.is_data:
+            return condition
         case "not":
             return negate(when_ordered(condition.args[0], smaller, larger, is_tie))
         case "and" | "or":
-            parts = (when_ordered(part, smaller, larger, is_tie) for part in condition.args)
-            return (all_of if condition.op == "and" else any_of)(*parts)
+            parts = tuple(when_ordered(part, smaller, larger, is_tie) for part in condition.args)
+            if parts != condition.args:
+                return (all_of if condition.op == "and" else any_of)(*parts)
     return condition
 
 

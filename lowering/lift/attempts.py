@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from grammar.diagnostics import Unsupported
+from grammar.diagnostics import Diagnostic, Unsupported
 from lowering.formula.arrays import Array, Final, Input, Mapped, Output, Scattered, State
 from lowering.formula.budget import MOST_STEPS, Budget, TooMuchWork
 from lowering.formula.contexts import is_circular
@@ -34,7 +34,7 @@ from lowering.lift.networks.forcer import NetworkForcer
 from lowering.lift.outputs import cells_of, output_of, reach_of, unpacked
 from lowering.lift.reach import touched
 
-_MOST_STEPS_WHEN_UNROLLED = 20_000  # past it, a WHILE is the smaller model too
+_MOST_STEPS_WHEN_UNROLLED = 12_000  # past it, a WHILE is the smaller model too
 
 
 Result = TypeVar("Result")
@@ -69,7 +69,7 @@ class Run:
         self.recurrences.finish()
         check_races(self.state.events, self.state.grid, self.forcer)
         outputs: list[Output] = []
-        warnings = list(self.state.promises.values())
+        warnings: list[Diagnostic] = []
         for memory, buffer in self.places.results.items():
             writes = [a for a in accesses_to(memory, self.state.events) if a.value is not None]
             if writes and (
@@ -81,7 +81,8 @@ class Run:
         roots = [(output.value, self._finisher.no_facts) for output in outputs]
         self._require_no_cycle(roots)
         self.recurrences.require_independent_turns(roots)
-        return Formulas(tuple(self.places.inputs), tuple(outputs), touched(roots), tuple(warnings))
+        inputs, promises = tuple(self.places.inputs), tuple(self.state.promises.values())
+        return Formulas(inputs, tuple(outputs), touched(roots), tuple(warnings), promises)
 
     def _require_no_cycle(self, roots: list[tuple[Term, Facts]]) -> None:
         """A look at the turn before must not lead to an array that holds this turn as well."""

@@ -120,7 +120,9 @@ def _occupancy(mass: Term) -> Term | None:
     axes, (guard, body) = opened(mass)
     # Shifted by a maximum that saw all of its data, one exponent is 0, and the sum is not.
     peaks = [part for part in walk(body) if part.op == "reduce" and part.attr[0] == "max"]
-    is_shifted = peaks and _arrays(body) <= _arrays(*peaks)
+    floors = (part for part in walk(body) if part.op == "max" and part.height)
+    has_floor = any(x.op == "const" and not is_sentinel(x) for part in floors for x in part.args)
+    is_shifted = peaks and not has_floor and _arrays(body) <= _arrays(*peaks)
     return reduction("or", axes, guard, TRUE) if is_shifted else None
 
 

@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 
+from lowering.formula.arrays import Array
+from lowering.formula.bits import load
 from lowering.formula.domain import normalize
 from lowering.formula.evaluate import Evaluator, grid
-from lowering.formula.index import floor_divide, modulo
-from lowering.formula.linear import row_major
+from lowering.formula.index import floor_divide, modulo, wrap
+from lowering.formula.linear import combine, row_major
 from lowering.formula.logic import less
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import reduction
+from lowering.formula.scalar import apply
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import TRUE, extent, integer, variable
+from lowering.formula.terms import TRUE, Cell, extent, integer, variable
 from tests.support.terms import for_seeds
 
 
@@ -65,3 +68,14 @@ def test_simplifying_a_guarded_reduction(draw):
     expected = function(np.where(guard.values, body.values, nothing), over, keepdims=True)
     term = reduction(op, [draw.axes[n] for n in over], guard.term, body.term)
     draw.check(Simplifier()(term), expected)
+
+
+def test_a_sum_whose_split_and_fusion_undo_each_other_still_ends():
+    row, k, cell = variable(5), variable(64), Cell(Array("x", None), 32, "float")
+    start = wrap(combine(-64, ((row, 64), (floor_divide(k, 4), 4))), False)
+    index = combine(0, ((floor_divide(start, 4), 4), (modulo(k, 4), 1)))
+    body = apply("mul", load(cell, index), load(cell, k))
+    total = Simplifier()(reduction("add", (k,), TRUE, body))
+    x = np.random.default_rng(0).random((4, 64))
+    sums = Evaluator({row: np.arange(1, 5)}, lambda _, args: x.flat[args[0]])(total)
+    np.testing.assert_allclose(sums, x @ x[0])

@@ -85,3 +85,9 @@ def test_a_lift_ends_when_its_budget_does():
     assert str(lift(step, Budget(2000))).count("sin") == 200
     with pytest.raises(TooMuchWork, match="over 500 steps"):
         lift(step, Budget(500))
+
+
+def test_the_arrays_of_a_long_recurrence_print_each_term_once():
+    turn = "y[2 * i] += sin(y[2 * i + 1]); y[2 * i + 1] += sin(y[2 * i]) * y[2 * i + 1];"
+    text = str(lifted(f"for (var k = 0u; k < 40; k++) {{ {turn * 8} }}", [1], "y!"))
+    assert 16 <= text.count("sin") <= 100
