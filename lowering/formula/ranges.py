@@ -156,7 +156,7 @@ def _box(offset: int, coefficients: Coefficients, of: Callable[[Term], Range]) -
     if len(coefficients) < 2:
         return low, high
     scale, slack_low, slack_high = 1, 0, 0
-    while divisions := [atom for atom, k in coefficients.items() if k and atom.op == "div"]:
+    while divisions := _entangled_divisions(coefficients):
         division = max(divisions, key=lambda atom: (atom.serial, atom.attr))
         divisor, k = division.attr, coefficients[division]
         inner_offset, inner = linear(division.args[0])
@@ -172,6 +172,17 @@ def _box(offset: int, coefficients: Coefficients, of: Callable[[Term], Range]) -
             min(high, (most + slack_high) // scale),
         )
     return low, high
+
+
+def _entangled_divisions(coefficients: Coefficients) -> list[Term]:
+    """A division that shares no variable with another atom is bounded best by its own range."""
+    atoms = [atom for atom, k in coefficients.items() if k]
+    return [
+        atom
+        for atom in atoms
+        if atom.op == "div"
+        and (atom.is_data or any(o is not atom and not o.free.isdisjoint(atom.free) for o in atoms))
+    ]
 
 
 def _structural(term: Term, of: Callable[[Term], Range]) -> Range:

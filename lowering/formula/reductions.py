@@ -90,7 +90,7 @@ class Normalizer:
 
     def _tidied(self, pieces: Iterable[Piece], rounds: int = _MOST_ROUNDS) -> list[Piece]:
         """Better variables let a piece simplify, and that may allow better variables again."""
-        tidy = []
+        tidy: list[Piece] = []
         for piece in pieces:
             before = _anchored(_ascending(piece), self._facts)
             domain = normalize(before.axes, before.guard, (before.body,), self._facts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowering.formula import monoids
-from lowering.formula.algebra import is_sentinel
+from lowering.formula.algebra import SENTINEL, is_sentinel
 from lowering.formula.budget import Budget
 from lowering.formula.counting import is_never_empty
 from lowering.formula.linear import linear, minus, plus, volume
@@ -95,7 +95,7 @@ def _beats_its_seed(peak: Term) -> Term | None:
         return FALSE
     if peak.op == "reduce" and peak.attr[0] == "max":
         axes, (guard, body) = opened(peak)
-        return None if _may_hold_a_mask(body) else reduction("or", axes, guard, TRUE)
+        return None if _may_fall_below(body, -SENTINEL / 2) else reduction("or", axes, guard, TRUE)
     if peak.op in ("max", "select"):
         first, second = map(_beats_its_seed, peak.args[-2:])
         if first and second:
@@ -105,12 +105,13 @@ def _beats_its_seed(peak: Term) -> Term | None:
     return None
 
 
-def _may_hold_a_mask(score: Term) -> bool:
-    """A product of vectors is never as low as a sentinel, but a value from a buffer may be."""
+def _may_fall_below(score: Term, floor: float) -> bool:
+    """Through a mask, that is: one from a buffer, or a constant. A product of vectors does not."""
     parts = walk(score, into=lambda part: part.op in ("add", "mul", "neg", "select", "min", "max"))
     return any(
-        part.op == "load" and part.kind == "float" and part.free or is_sentinel(part)
+        part.op == "load" and part.free or part.op == "const" and part.attr < floor
         for part in parts
+        if part.kind == "float"
     )
 
 
@@ -120,9 +121,13 @@ def _occupancy(mass: Term) -> Term | None:
     axes, (guard, body) = opened(mass)
     # Shifted by a maximum that saw all of its data, one exponent is 0, and the sum is not.
     peaks = [part for part in walk(body) if part.op == "reduce" and part.attr[0] == "max"]
-    floors = (part for part in walk(body) if part.op == "max" and part.height)
-    has_floor = any(x.op == "const" and not is_sentinel(x) for part in floors for x in part.args)
-    is_shifted = peaks and not has_floor and _arrays(body) <= _arrays(*peaks)
+    seeded = (part for part in walk(body) if part.op == "max" and part.height)
+    floors = [
+        x.attr for part in seeded for x in part.args if x.op == "const" and not is_sentinel(x)
+    ]
+    if any(_may_fall_below(peak.args[1], floor) for peak in peaks for floor in floors):
+        return None
+    is_shifted = peaks and _arrays(body) <= _arrays(*peaks)
     return reduction("or", axes, guard, TRUE) if is_shifted else None
 
 

@@ -132,3 +132,13 @@ def test_a_division_by_a_multiplication_and_a_shift():
     model = each(252, "let row = (i * 3121) >> 16; y[i] = x[(i - row * 21) * 12 + row];")
     assert model.ops == ["TRANSPOSE"]
     model.check(floats(21, 12).T, x=floats(21, 12))
+
+
+def test_a_softmax_with_a_floor_keeps_its_test_for_a_masked_row():
+    each_score = "for (var k = 0u; k < 6; k++) { let v = x[i * 6 + k];"
+    body = f"""var top = -1e4; var mass = 0.0;
+        {each_score} top = max(top, v); }} {each_score} mass += exp(v - top); }}
+        {each_score} y[i * 6 + k] = select(0.0, exp(v - top) / mass, mass > 0.0); }}"""
+    is_live = np.array([[True], [False], [True]])
+    x = np.where(is_live, floats(3, 6), np.float32(-1e9))
+    each(3, body).check(softmax(x) * is_live, x=x)

@@ -70,12 +70,13 @@ def test_simplifying_a_guarded_reduction(draw):
     draw.check(Simplifier()(term), expected)
 
 
-def test_a_sum_whose_split_and_fusion_undo_each_other_still_ends():
-    row, k, cell = variable(5), variable(64), Cell(Array("x", None), 32, "float")
-    start = wrap(combine(-64, ((row, 64), (floor_divide(k, 4), 4))), False)
+def test_a_division_beside_a_remainder_does_not_hide_that_nothing_wraps():
+    row, k, cell = variable(16), variable(64), Cell(Array("x", None), 32, "float")
+    start = wrap(combine(0, ((modulo(row, 4), 64), (floor_divide(k, 4), 4))), False)
+    assert start.op != "wrap"
     index = combine(0, ((floor_divide(start, 4), 4), (modulo(k, 4), 1)))
     body = apply("mul", load(cell, index), load(cell, k))
     total = Simplifier()(reduction("add", (k,), TRUE, body))
     x = np.random.default_rng(0).random((4, 64))
-    sums = Evaluator({row: np.arange(1, 5)}, lambda _, args: x.flat[args[0]])(total)
+    sums = Evaluator({row: np.arange(4, 8)}, lambda _, args: x.flat[args[0]])(total)
     np.testing.assert_allclose(sums, x @ x[0])
