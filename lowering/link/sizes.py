@@ -26,7 +26,8 @@ Graphs = tuple[Graph, Graph]
 FAR = 4099
 NEAR, THIRD = 4, 3
 MOST_EXTENTS = 8
-MOST_STEPS_PER_DISPATCH = 14_000
+MOST_STEPS_PER_DISPATCH = 12_000
+SEARCHED_TERMS_PER_STEP = 15
 MOST_EVALUATED_ELEMENTS = 1 << 16
 
 
@@ -76,9 +77,13 @@ class OtherSizes:
     def _compile(self, extents: Extents) -> Sized | None:
         assert self.program.guess is not None
         guess = Guess(self.program.guess.analysis, extents)
-        if self._budget.left < 0 or not guess.is_sound:
+        if self._budget.left < 0:
             return None
         try:
+            is_sound = guess.is_sound
+            self._budget.spend(None, guess.effort // SEARCHED_TERMS_PER_STEP)
+            if not is_sound:
+                return None
             program = follow(self.program.drafts, guess, Collector(), self._budget)
             return Sized(program, *self.graphs_of(program))
         except Exception:

@@ -142,6 +142,7 @@ class Guess:
     def __init__(self, analysis: Analysis, least: Mapping[Unknown, int] | None = None) -> None:
         self.analysis = analysis
         self.least = least
+        self.effort = 0  # the terms that the search for `values` has looked at
         self.assumptions: dict[tuple[str, str], Assumption] = {}
 
     @cached_property
@@ -151,7 +152,9 @@ class Guess:
             return choice.values
         search = Search(self.analysis.trace, choice.roles, self.analysis.size, PROBE_ROOM)
         fixed = {u: n for u, n in choice.values.items() if choice.roles[u] is not Role.PITCH}
-        return search.values_from({**fixed, **self.least})
+        values = search.values_from({**fixed, **self.least})
+        self.effort = search.trials * len(self.analysis.trace.terms)
+        return values
 
     @property
     def is_sound(self) -> bool:

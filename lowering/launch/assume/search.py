@@ -49,7 +49,8 @@ class Search:
         self.size = size
         self.room = room
         self.modes = sum(trace.bits[u] for u, role in roles.items() if role is Role.MODE)
-        self.trials_left = max(EFFORT // (len(trace.terms) + 1), 100)
+        self.trials = 0
+        self._most_trials = max(EFFORT // (len(trace.terms) + 1), 100)
 
     def paddings(self, margins: Sequence[Unknown]) -> list[Unknown]:
         """Those of `margins` that can be zero at no cost."""
@@ -82,7 +83,7 @@ class Search:
         return {unknown: least.get(unknown, first[role]) for unknown, role in self.roles.items()}
 
     def _trial(self, values: Values) -> Trial:
-        self.trials_left -= 1
+        self.trials += 1
         return Trial(self.trace, values, self.size)
 
     def _repaired(self, values: Values, faults_at: Judge) -> Values:
@@ -91,7 +92,7 @@ class Search:
         while faults.blamed:
             blamed = [u for u in self.trace.unknowns(faults.blamed) if u in values]
             for candidate in self._raised(values, blamed):
-                if self.trials_left <= 0:
+                if self.trials >= self._most_trials:
                     return values
                 if (weight := faults_at(candidate).weight) < faults.weight:
                     values = self._lowered(candidate, values, faults_at, weight)
