@@ -175,6 +175,9 @@ class _Follower:
         while True:
             try:
                 lifted = self.lifter.lifted(draft, sizes)
+                # Before classifying, since another binding may write to a part of the same buffer.
+                for name in lifted.buffers_read:
+                    self._note_input(dispatch.binding(name))
                 constants = self._constants(dispatch, lifted)
                 return lifted, self._classify(dispatch, lifted, constants), constants
             except MissingSize as missing:
@@ -223,10 +226,14 @@ class _Follower:
         buffer = self._buffer(binding.buffer)
         return buffer.is_input or any(p.source for p in buffer.known(binding.offset, _end(binding)))
 
-    def _note_read(self, binding: Binding, part: tuple[int, int] | None, command: Command) -> None:
+    def _note_input(self, binding: Binding) -> None:
+        """A buffer that is read before anything is in it is the caller's."""
         buffer = self._buffer(binding.buffer)
         if not buffer.is_written and not buffer.pieces:
             buffer.is_input = True
+
+    def _note_read(self, binding: Binding, part: tuple[int, int] | None, command: Command) -> None:
+        buffer = self._buffer(binding.buffer)
         start, end = (binding.offset + edge for edge in part or (0, binding.size or 0))
         self.program.consumed.update(p.writer for p in buffer.known(start, end) if p.writer)
         if not buffer.is_input and (gaps := buffer.gaps(start, end)):
@@ -256,6 +263,7 @@ class _Follower:
                 f"the size of `{copy.source.buffer}` is not known", help="give the copy a `size`"
             )
         source = replace(copy.source, size=size)
+        self._note_input(source)
         self._note_read(source, None, copy)
         shift, writer = copy.target.offset - source.offset, Result(position, "")
         moved = [

@@ -63,6 +63,12 @@ def test_a_partial_write_keeps_what_an_earlier_step_wrote():
     assert_close(compiled(pipeline)(x=X)["y"], np.r_[2 * X[:2], X[:3], 2 * X[5], 0, 0, X[0]])
 
 
+def test_a_partial_write_keeps_the_input_that_the_same_step_reads():
+    pipeline = Pipeline()
+    place(pipeline, Range("arena", 16), "arena", at=2, count=2)
+    assert_close(compiled(pipeline)(arena=X)["arena"], X[[0, 1, 4, 5, 4, 5]])
+
+
 def test_a_buffer_is_reused_with_another_type():
     pipeline = Pipeline(outputs=["bits"])
     scale(pipeline, "x", "scratch", 2)
