@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from lowering.fuse.resizing import resizable, resized
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.launch.assume.guess import Guess
+from lowering.launch.assume.limits import largest_limit, special_sizes
 from lowering.launch.assume.terms import Unknown
 from lowering.link.listener import Collector
 from lowering.link.program import Program, follow
@@ -103,9 +105,13 @@ class OtherSizes:
         # A short step first: a graph that changes with its sizes may be huge at far ones.
         third = self._third(extents)
         if not (third and _differ_in_sizes_only(template.graph, third.graph)):
-            extents = {e: extents[e] for e in self._agreeing(template.graph, extents, NEAR)}
+            extents = {
+                extent: size
+                for extent, size in extents.items()
+                if _differ_in_sizes_only(template.graph, self._with(extents, extent, size + NEAR))
+            }
         while extents and (template := self._at(extents)):
-            far = self._agreeing(template.graph, extents, FAR)
+            far = {e: graph for e in extents if (graph := self._far(template.graph, extents, e))}
             if len(far) == len(extents):
                 return self._resized(template.graph, extents, far, actual)
             extents = {extent: extents[extent] for extent in far}
@@ -114,41 +120,67 @@ class OtherSizes:
     def _third(self, extents: Extents) -> Sized | None:
         return self._at({extent: size + THIRD for extent, size in extents.items()})
 
-    def _agreeing(self, template: Graph, extents: Extents, rise: int) -> dict[Unknown, Graph]:
-        """For each extent that can rise alone and change nothing else, the graph when it has."""
-        others = {}
-        for extent, size in extents.items():
-            other = self._at({**extents, extent: size + rise})
-            # A size that the kernel's guards turn away has been replaced by one that they let in.
-            is_taken = (
-                other and other.program.guess and other.program.guess.values[extent] == size + rise
-            )
-            if other and is_taken and _differ_in_sizes_only(template, other.graph):
-                others[extent] = other.graph
-        return others
+    def _with(self, extents: Extents, extent: Unknown, size: int) -> Graph | None:
+        other = self._at({**extents, extent: size})
+        guess = other and other.program.guess
+        # A size that the kernel's guards turn away has been replaced by one that they let in.
+        return other.graph if other and guess and guess.values[extent] == size else None
+
+    def _far(self, template: Graph, extents: Extents, extent: Unknown) -> Graph | None:
+        """The graph when `extent` has risen alone, if that and its special sizes change no more."""
+        assert self.program.guess is not None
+        size, trace = extents[extent], self.program.guess.analysis.trace
+        far = self._with(extents, extent, size + self._rise)
+        if not far or not _differ_in_sizes_only(template, far):
+            return None
+        # Inputs that did not keep step were either rounded, or have stopped growing at a limit.
+        if any((far.inputs[n].size - t.size) % self._rise for n, t in template.inputs.items()):
+            further = self._with(extents, extent, size + 2 * self._rise)
+            if not _differ_in_sizes_only(far, further):
+                return None
+        for special in special_sizes(trace, extent, size):
+            other = self._with(extents, extent, special)
+            steps = {extent: Fraction(special - size, self._rise)}
+            if other and not _resized_as(template, {extent: far}, steps, other):
+                return None
+        return far
+
+    @cached_property
+    def _rise(self) -> int:
+        """Past the kernel's own limits, but no further, since some lifts slow down with size."""
+        assert self.program.guess is not None
+        return max(FAR, largest_limit(self.program.guess.analysis.trace) | 1)
 
     def _resized(
         self, template: Graph, extents: Extents, far: Mapping[Unknown, Graph], actual: Graph
     ) -> Resizable | None:
         assert self.program.guess is not None
-        values, marked = self.program.guess.values, resizable(template, list(far.values()))
-        steps = {extent: Fraction(values[extent] - size, FAR) for extent, size in extents.items()}
-        graph = resized(marked, {n: _shape_at(n, template, far, steps) for n in template.inputs})
-        third = self._third(extents)
-        if graph is None or third is None or _port_sizes(graph) != _port_sizes(actual):
+        values = self.program.guess.values
+        steps = {e: Fraction(values[e] - size, self._rise) for e, size in extents.items()}
+        graph, third = _resized_as(template, far, steps, actual), self._third(extents)
+        if graph is None or third is None:
             return None
         shapes = {name: tensor.shape for name, tensor in third.graph.inputs.items()}
         as_third = resized(graph, shapes)
         if as_third is None or _port_sizes(as_third) != _port_sizes(third.graph):
             return None
         is_marked = all(_allows(tensor, shapes[name]) for name, tensor in graph.inputs.items())
-        is_same = is_marked and _agree(graph, actual)
-        return Resizable(graph, third.program, shapes) if is_same else None
+        return Resizable(graph, third.program, shapes) if is_marked else None
 
 
-def _differ_in_sizes_only(template: Graph, other: Graph) -> bool:
-    marked = resizable(template, [other])
+def _differ_in_sizes_only(template: Graph, other: Graph | None) -> bool:
+    marked = other and resizable(template, [other])
     return marked is not None and any(tensor.signature for tensor in marked.inputs.values())
+
+
+def _resized_as(
+    template: Graph, far: Mapping[Unknown, Graph], steps: Mapping[Unknown, Fraction], wanted: Graph
+) -> Graph | None:
+    """`template`, marked and resized by `steps` towards `far`, if it then computes `wanted`."""
+    marked = resizable(template, list(far.values()))
+    graph = resized(marked, {n: _shape_at(n, template, far, steps) for n in template.inputs})
+    is_same = graph and _port_sizes(graph) == _port_sizes(wanted) and _agree(graph, wanted)
+    return graph if is_same else None
 
 
 def _allows(tensor: Tensor, shape: Shape) -> bool:
@@ -161,7 +193,7 @@ def _allows(tensor: Tensor, shape: Shape) -> bool:
 def _shape_at(
     name: str, template: Graph, others: Mapping[Unknown, Graph], steps: Mapping[Unknown, Fraction]
 ) -> Shape:
-    """Takes an axis as a product of factors, each linear in one extent. `steps` count in FAR."""
+    """Takes an axis as a product of factors, each linear in one extent. A full step is 1."""
     shape = []
     for axis, size in enumerate(template.inputs[name].shape):
         growth = {e: Fraction(other.inputs[name].shape[axis], size) for e, other in others.items()}

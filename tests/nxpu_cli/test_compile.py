@@ -50,14 +50,50 @@ def test_an_extent_that_the_result_depends_on_stays_fixed(work):
     assert_close(model.runner(x=A)["y"], A.sum(1) + 5)
 
 
-def test_a_kernel_that_handles_one_workgroup_cannot_be_resized(work):
-    work.compile(kernel("if (i < min(p.n, 64u)) { y[i] = -x[i]; }"), "--symbolic-dim 4")
+@pytest.mark.parametrize(("limit", "size"), [(64, 4), (64, 8), (4096, 1)])
+def test_a_kernel_that_stops_at_a_limit_cannot_be_resized(work, limit, size):
+    body = f"if (i < min(p.n, {limit}u)) {{ y[i] = -x[i]; }}"
+    work.compile(kernel(body), f"--symbolic-dim {size}")
     assert -1 not in work.model().inputs["x"]["shape_signature"]
 
 
 def test_a_kernel_that_turns_some_sizes_away_cannot_be_resized(work):
     work.compile(kernel("if (p.n % 4u == 0u && i < p.n) { y[i] = -x[i]; }"))
     assert -1 not in work.model().inputs["x"]["shape_signature"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "select(x[i], 0.0, i >= 8192u)",
+        "select(x[i], 0.0, i / 256u >= 1024u)",
+        "x[i & 0xffffu]",
+        "x[i] * select(2.0, 3.0, p.n > 10000u)",
+        "x[i] * select(2.0, 3.0, p.n == 64u)",
+        "x[i] * select(2.0, 3.0, p.n == 3u)",
+        "x[i] * select(2.0, 3.0, p.n < 4u)",
+    ],
+)
+def test_a_kernel_that_treats_some_sizes_apart_cannot_be_resized(work, value):
+    work.compile(kernel(f"if (i < p.n) {{ y[i] = -{value}; }}"), "--symbolic-dim 5")
+    assert list(work.model().inputs["x"]["shape_signature"]) == [5]
+
+
+def test_a_kernel_with_a_fixed_share_for_each_invocation_cannot_be_resized(work):
+    body = """if (i >= 64u) { return; }
+    for (var t = 0u; t < 128u; t++) { let j = t * 64u + i; if (j < p.n) { y[j] = -x[j]; } }"""
+    work.compile(kernel(body), "--symbolic-dim 5")
+    assert list(work.model().inputs["x"]["shape_signature"]) == [5]
+
+
+def test_only_the_extent_with_a_limit_stays_fixed(work):
+    body = """if (i >= p.rows) { return; } var sum = 0.0;
+    for (var k = 0u; k < min(p.cols, 8192u); k++) { sum += x[i * p.cols + k]; }
+    if (p.rows == 3u) { y[i] = sum; } else { y[i] = sum * 1.0; }"""
+    work.compile(kernel(body, "rows: u32, cols: u32"), "--symbolic-dim 5")
+    model = work.model()
+    assert list(model.inputs["x"]["shape_signature"]) == [-1, 5]
+    assert_close(model.runner(x=A)["y"], A.sum(1))
 
 
 def test_a_kernel_with_no_bounds_check_is_named_from_whole_rows(work):
