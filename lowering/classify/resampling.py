@@ -31,6 +31,7 @@ _MOST_TERMS = 400
 _MOST_PIXELS = 1 << 22
 _LONGEST_DENSE_SIDE = 256  # past it, a matrix does far more work than a GATHER
 _MOST_UNREAD = 4
+_MOST_ROUNDING = 2e-5
 _ROUNDED = ("to_int", "div", "table")
 _MODES: tuple[dict[str, Any], ...] = ({}, {"half_pixel_centers": True}, {"align_corners": True})
 
@@ -85,6 +86,9 @@ def _filtered(
 
     pixels = np.random.default_rng(0).random(plane.shape, np.float32)
     result = _run(term, outputs, lambda at: pixels[plane.pixel(at)])
+    # A float coordinate rounds its weights, and more coarsely the further it is from the corner.
+    is_rounded = any(part.op == "to_int" for part in walk(term))
+    slack = 2e-6 + is_rounded * min(max(plane.shape) * 2.0**-22, _MOST_ROUNDING)
     kind = "RESIZE_NEAREST_NEIGHBOR" if is_nearest else "RESIZE_BILINEAR"
     # A smaller image does not read the last rows and columns of a larger one.
     unread = (
@@ -93,15 +97,15 @@ def _filtered(
     for spare, mode in itertools.product(itertools.product(*unread), _MODES):
         image = np.pad(pixels, [(0, n) for n in spare])
         resized = Builder().op(kind, image[None, :, :, None], list(result.shape), **mode).data
-        if resized is not None and _agree(resized[0, :, :, 0], result, plane):
+        if resized is not None and np.allclose(resized[0, :, :, 0], result, 0, slack):
             value, positions = source(image.shape)
             return _resize(lowerer, kind, mode, lowerer.masked.value(value), positions, outputs)
-    is_filter = not is_nearest and any(part.op == "to_int" for part in walk(term))
+    is_filter = not is_nearest and any(part.op == "to_float" for part in walk(term))
     if not is_filter or max(plane.shape) > _LONGEST_DENSE_SIDE:
         return None
     down, across = (_matrix(term, outputs, plane, side) for side in (0, 1))
     across = across / (across[:, 0].sum() or 1)
-    if not _agree(down.T @ pixels @ across, result, plane):
+    if not np.allclose(down.T @ pixels @ across, result, 0, slack):
         return None
     value, positions = source(plane.shape)
     for matrix, position, output in zip((down, across), positions, outputs, strict=True):
@@ -182,11 +186,6 @@ def _plane(term: Term, axes: Sequence[Term]) -> tuple[Sequence[Term], _Plane] | 
     is_whole = all(((a - corner) % pitch <= span % pitch).all() for a in seen)
     is_small = math.prod(shape) <= _MOST_PIXELS
     return (axes, _Plane(corner, (pitch, steps[1]), shape)) if is_whole and is_small else None
-
-
-def _agree(got: np.ndarray, expected: np.ndarray, plane: _Plane) -> bool:
-    """A coordinate is a float, so far from the corner a weight is rounded more coarsely."""
-    return np.allclose(got, expected, 0, 2e-6 + max(plane.shape) * 2.0**-22)
 
 
 def _matrix(term: Term, outputs: Sequence[Term], plane: _Plane, side: int) -> np.ndarray:

@@ -104,7 +104,7 @@ def operands(term: Term, facts: Facts) -> Iterator[tuple[Term, Facts]]:
             others = [
                 o if term.op == "and" else negate(o)
                 for o in term.args
-                if o is not part and not o.is_data
+                if o is not part and (not o.is_data or o.op == "ge0" and not o.free)
             ]
             yield part, facts.given(*others)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,25 +21,51 @@ from lowering.lift.memory.accesses import Access, flattened
 from lowering.lift.memory.versions import without_storage_tests
 
 _NEAR_WORKGROUPS, _MOST_INVOCATIONS = 65_535, 1 << 28
+_MARGIN, _MOST_PASSES = 64, 4
 
 
 def smallest_dispatch(
     step: Step, budget: Budget | None = None
 ) -> tuple[int | None, int | None, int | None]:
     """The workgroups along each axis that its guards let store: None if any number would."""
+    axes, plan = _axes_looked_at(step.entry.function), Plan()
     counts: list[int | None] = [1, 1, 1]
-    plan = Plan()
-    for position in _axes_looked_at(step.entry.function):
-        # One axis at a time, and a near horizon first, so that ids do not overflow.
-        for horizon in (_NEAR_WORKGROUPS, _MOST_INVOCATIONS // step.entry.local_size[position]):
-            x, y, z = (horizon if n == position else counts[n] or 1 for n in range(3))
-            count = functools.partial(_workgroups_that_store, position)
-            counts[position] = attempted(replace(step, dispatch=(x, y, z)), count, plan, budget)
-            if counts[position]:
-                break
-        else:
-            counts[position] = _far_bound(replace(step, dispatch=(x, y, z)), position, budget)
+    sizes = [1, 1, 1]
+    for _ in range(_MOST_PASSES):
+        for position in axes:
+            counts[position] = _bound(_with_dispatch(step, sizes), position, plan, budget)
+            sizes[position] = counts[position] or sizes[position]
+        if len(axes) < 2:
+            break
+        # A guard may tie two axes, as a triangle's does, so look beyond along all of them at once.
+        wider = [size + _MARGIN * (n in axes) for n, size in enumerate(sizes)]
+        found = attempted(_with_dispatch(step, wider), _along_each_axis, plan, budget)
+        sizes = [count or most for count, most in zip(found, wider, strict=True)]
+        if all(count is None or size <= count for count, size in zip(counts, sizes, strict=True)):
+            break
     return counts[0], counts[1], counts[2]
+
+
+def _with_dispatch(step: Step, counts: Iterable[int]) -> Step:
+    x, y, z = counts
+    return replace(step, dispatch=(x, y, z))
+
+
+def _stretched(step: Step, position: int, count: int) -> Step:
+    return _with_dispatch(step, (count if n == position else step.dispatch[n] for n in range(3)))
+
+
+def _bound(step: Step, position: int, plan: Plan, budget: Budget | None) -> int | None:
+    """Along one axis. A near horizon comes first, so that ids do not overflow."""
+    storing = functools.partial(_workgroups_that_store, position)
+    for horizon in (_NEAR_WORKGROUPS, _MOST_INVOCATIONS // step.entry.local_size[position]):
+        if count := attempted(_stretched(step, position, horizon), storing, plan, budget):
+            return count
+    return _far_bound(step, position, budget)
+
+
+def _along_each_axis(run: Run) -> list[int | None]:
+    return [_workgroups_that_store(position, run) for position in range(3)]
 
 
 def _far_bound(step: Step, position: int, budget: Budget | None) -> int | None:
@@ -49,10 +76,9 @@ def _far_bound(step: Step, position: int, budget: Budget | None) -> int | None:
     if math.prod(numbers[-3:]) < _MOST_INVOCATIONS:  # too small to make such a guard
         return None
     width, count = step.entry.local_size[position], None
-    x, y, z = ((1 << 32) // width if n == position else step.dispatch[n] for n in range(3))
     with suppress(Unsupported):  # an index may overflow this far out
         storing = functools.partial(_workgroups_that_store, position)
-        count = attempted(replace(step, dispatch=(x, y, z)), storing, Plan(), budget)
+        count = attempted(_stretched(step, position, (1 << 32) // width), storing, Plan(), budget)
     if count and count * width > _MOST_INVOCATIONS:
         raise Unsupported(
             f"the kernel's bounds checks ask for {count * width:,} invocations along "

@@ -15,7 +15,7 @@ from lowering.formula.tabulate import witness
 from lowering.formula.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn
 from lowering.lift.memory.versions import Contents, Read, Reader, Store, Version, Write
-from lowering.lift.recurrences.slots import as_reduction
+from lowering.lift.recurrences.slots import as_reduction, assignment, mentions
 
 SolveCell = Callable[[Term, Term, Term, Forcer, Facts], Term | None]
 """(the cell at the top of a turn, at its end, before the loop) to the cell after the loop."""
@@ -206,9 +206,15 @@ class Closed(Version):
         )
         if after is None:
             raise head.failure()
-        value = select(path, after, before)
+        # A cell that is only ever assigned is, where no turn does so, one that nobody wrote.
+        assigned, unwritten = assignment(following, top), head.previous.at(cell, is_result=True)
+        is_only_assigned = assigned and not mentions(assigned[0], top)
+        last = transform(after, {before: unwritten}.get) if is_only_assigned else after
+        values = {False: select(path, after, before), True: select(path, last, unwritten)}
         return Contents(
-            self.memory, lambda at, _: substitute(value, {cell: at}), value.free - {cell}
+            self.memory,
+            lambda at, is_result: substitute(values[is_result], {cell: at}),
+            values[False].free - {cell},
         )
 
 

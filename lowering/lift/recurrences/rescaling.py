@@ -213,15 +213,15 @@ def _noise(sources: dict[object, int], term: Term, args: Sequence[Any]) -> Any:
     return (low + noise * (high - low + 1)).astype(np.int64)
 
 
-def _points(step: Term, raised: Term, old: Term, facts: Facts) -> dict[Term, np.ndarray]:
-    """Random points where `facts` hold, and one on each side of each index test around `old`."""
+def _points(step: Term, raised: Term, facts: Facts) -> dict[Term, np.ndarray]:
+    """Random points where `facts` hold, and one on each side of each index test."""
     random = np.random.default_rng(0)
     known = all_of(*(fact for fact in facts.ordered if not fact.is_data))
     axes = by_age(step.free | raised.free | known.free)
     many = {axis: (random.random(1 << 12) ** 3 * extent(axis)).astype(np.int64) for axis in axes}
     valid = np.flatnonzero(np.broadcast_to(Evaluator(many)(known), 1 << 12))[:_POINTS]
     selects = (t for t in walk(step, into=lambda t: t.op not in BINDERS) if t.op == "select")
-    tests = [t.args[0] for t in selects if not t.args[0].is_data and mentions(t, old)]
+    tests = [t.args[0] for t in selects if t.is_data and not t.args[0].is_data]
     sides = [witness(all_of(known, side)) for test in tests for side in (test, negate(test))]
     rare = [point for point in sides if point is not None]
     return {
@@ -235,7 +235,7 @@ def _rescaling_rate(
 ) -> float | None:
     """c, if step * exp(c(m' - top)) == old * exp(c(m - top)) + contribution at random points."""
     old, peak, top = state
-    random, points = np.random.default_rng(1), _points(step, raised, old, facts)
+    random, points = np.random.default_rng(1), _points(step, raised, facts)
     count = max(map(len, points.values()), default=_POINTS)
     peaks, olds = random.normal(size=count) * 2 - 1, random.random(count) + 0.5
     noise, tosses = functools.partial(_noise, {}), _coin_tosses(step, state, count)
@@ -254,7 +254,8 @@ def _rescaling_rate(
         tops = new_peaks + random.random(count)
         got = value(step, olds) * np.exp(rate * (new_peaks - tops))
         expected = olds * np.exp(rate * (peaks - tops)) + value(contribution, olds, tops)
-    return float(np.float32(rate)) if rate > 0 and np.allclose(got, expected, 1e-7, 1e-9) else None
+    agrees = 0 < rate < math.inf and np.allclose(got, expected, 1e-7, 1e-9)
+    return float(np.float32(rate)) if agrees else None
 
 
 def _ownership_tests(turn: Turn, following: Term) -> list[Term]:

@@ -5,7 +5,7 @@ Such a loop is the same as one that starts from the operation's identity and nee
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowering.formula.counting import interval
 from lowering.formula.logic import all_of, less, negate
@@ -19,20 +19,20 @@ _OPS = ("max", "min", "add", "mul")
 
 @dataclass(frozen=True)
 class Reseeded:
-    """`slot` now starts from an identity, but is `initial` until a turn has `entered`."""
+    """`twin` starts from an identity. `slot` is the same once a turn has `entered`."""
 
     slot: Slot
-    initial: Term
+    twin: Slot
     entered: Term
 
     def restore(self) -> None:
-        slot, counter = self.slot, self.slot.turn.counter
-        if slot.after is None or slot.before is None:
+        slot, twin, counter = self.slot, self.twin, self.slot.turn.counter
+        if twin.after is None or twin.before is None:
             return
         guard, now = all_of(slot.turn.guard, self.entered), variable(extent(counter))
         earlier = reduction("or", (counter,), all_of(guard, less(counter, now)), TRUE)
-        slot.before = select(substitute(earlier, {now: counter}), slot.before, self.initial)
-        slot.after = select(reduction("or", (counter,), guard, TRUE), slot.after, self.initial)
+        slot.before = select(substitute(earlier, {now: counter}), twin.before, slot.initial)
+        slot.after = select(reduction("or", (counter,), guard, TRUE), twin.after, slot.initial)
 
 
 def reseed(slots: list[Slot]) -> list[Reseeded]:
@@ -50,14 +50,14 @@ def reseed(slots: list[Slot]) -> list[Reseeded]:
             others = (slot for slot in slots if slot not in users and slot is not flag)
             if any(mentions(slot.following, term) for slot in others for term in seeds):
                 continue
-            found = [Reseeded(slot, slot.initial, entered) for slot in leaders]
-            for slot in users:
-                slot.initial = seeds.get(slot.term, slot.initial)
-                slot.following = _known(slot.following, is_first, FALSE)
+            twins = {slot: replace(slot, initial=seeds[slot.term]) for slot in leaders}
+            renamed = {slot.term: twin.term for slot, twin in twins.items()}
+            for user in (twins.get(slot, slot) for slot in users):
+                user.following = transform(_known(user.following, is_first, FALSE), renamed.get)
             if flag:
                 stays = all_of(is_first, negate(entered))
                 flag.following = stays if is_first is flag.term else negate(stays)
-            return found
+            return [Reseeded(slot, twin, entered) for slot, twin in twins.items()]
     return []
 
 

@@ -49,6 +49,8 @@ def solve(slots: list[Slot], facts: Facts) -> None:
         functools.partial(_solve_plainly, uses_prefixes=True),
     )
     reseeded = reseed(slots)
+    twins = {each.slot: each.twin for each in reseeded}
+    slots = [twins.get(slot, slot) for slot in slots]
     while any(rule(slot, slots, facts) for rule in rules for slot in slots if slot.after is None):
         pass
     for each in reseeded:

@@ -79,3 +79,10 @@ def test_a_blend_along_the_diagonal_is_no_resize():
     r, q, share = down.astype(int), across.astype(int), (down % 1) * (across % 1)
     far = x[:, np.minimum(r + 1, before[0] - 1), np.minimum(q + 1, before[1] - 1)]
     model.check(x[:, r, q] * (1 - share) + far * share, x=x)
+
+
+def test_weights_of_eight_bits_are_not_those_of_a_resize():
+    body = """let at = i * 4410 * 256 / 4800; let left = at / 256;
+        y[i] = mix(x[left], x[min(left + 1, 4409)], f32(at % 256) / 256.0);"""
+    x, at = floats(4410), np.arange(3000) * 4410 * 256 // 4800
+    each(3000, body, shapes={"x": [4410]}).check(np.interp(at / 256, np.arange(4410), x), x=x)

@@ -91,3 +91,18 @@ def test_the_arrays_of_a_long_recurrence_print_each_term_once():
     turn = "y[2 * i] += sin(y[2 * i + 1]); y[2 * i + 1] += sin(y[2 * i]) * y[2 * i + 1];"
     text = str(lifted(f"for (var k = 0u; k < 40; k++) {{ {turn * 8} }}", [1], "y!"))
     assert 16 <= text.count("sin") <= 100
+
+
+@pytest.mark.parametrize(
+    ("size", "test", "expected"),
+    [
+        ("8, 8", "c <= r && r < 999", (125, 125, 1)),
+        ("16, 1", "r >= 1 && r < 19 && c < 40", (3, 19, 1)),
+        ("1, 1", "r >= 1 && c >= 1 && r < 5 && c < 7", (7, 5, 1)),
+        ("8, 1", "r < 2 && c < select(8u, 40u, r == 1)", (5, 2, 1)),
+    ],
+    ids=["triangle", "interior rows", "interior", "rows of two widths"],
+)
+def test_a_guard_that_ties_two_axes(size, test, expected):
+    body = f"let r = global.y; let c = global.x; if ({test}) {{ y[r * 999 + c] = 1.0; }}"
+    assert smallest_dispatch(step_of(wgsl(body, size=size))) == expected

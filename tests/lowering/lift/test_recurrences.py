@@ -144,3 +144,25 @@ def test_a_buffer_that_is_reset_only_sometimes_is_an_input():
         for column in X.T:
             expected = np.tanh(expected + column / 50)
         model.check(expected, x=X, reset=[reset], y=floats(5))
+
+
+def test_a_count_of_records_includes_the_first():
+    step = "if (k == 0 || v > top) { top = v; count += 1.0; }"
+    peaks = np.maximum.accumulate(X - 9, 1)
+    scan("var top = 0.0; var count = 0.0;", step, "count").check((peaks == X - 9).sum(1), x=X - 9)
+
+
+def test_the_record_before_the_last_is_no_rescaled_sum():
+    step = "if (v > top) { before = top; top = v; }"
+    expected = [np.unique(np.append(-9, np.maximum.accumulate(row)))[-2] for row in X]
+    scan("var top = -9.0; var before = -9.0;", step, "before").check(np.array(expected), x=X)
+
+
+def test_stores_that_overlap_from_turn_to_turn_read_nothing():
+    body = """for (var k = 0u; k < 9; k++) {
+        let v = x[i * 9 + k]; let at = i * 30 + 3 * k;
+        y[at + 1] = v; y[at + 3] = exp(v); y[at] = -v; y[at + 2] = sin(v); }"""
+    model, x = each(3, body, shapes={"y": [90]}), floats(3, 9)
+    assert list(model.inputs) == ["x"]
+    rows = np.stack([-x, x, np.sin(x)], 2).reshape(3, 27)
+    model.check(np.hstack([rows, np.exp(x[:, -1:]), np.zeros((3, 2))]), x=x)
