@@ -24,6 +24,11 @@ class Table:
     label: str = ""
     path: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        for key, item in self.items.items():
+            if any(isinstance(text, str) and "\0" in text for text in (key, *_listed(item))):
+                raise self.error(key, "a name cannot hold a null character, where LiteRT ends it")
+
     def span(self, key: str | None = None) -> Span | None:
         """Where `key` is written, as nearly as a search of the text can tell."""
         if not self.lines:

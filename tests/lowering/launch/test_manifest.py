@@ -69,6 +69,8 @@ def test_a_kernel_is_loaded_once(read):
         (" y =", " yy =", (8, "yy"), "no such binding did you mean `y`?"),
         ("offset = 256, size", "offset = 3, size", (8, "offset"), "`bind.y.offset`: 3 is odd"),
         ('"0.0" =', 'x = "a", "0.0" =', (8, "0.0"), "`x` is bound twice"),
+        ('"0.0" = "layer.in"', r'"0.0" = "layer\u0000"', (8, "0.0"), "null character"),
+        ("0.5", r'"g\u0000"', (7, "gain"), "null character"),
         ("scale.wgsl", "gone.wgsl", (5, "kernel"), "cannot read"),
         ("scale.wgsl", "two.wgsl", (5, "kernel"), "set `entry` to one of `main`, `other`"),
         ('to = "out", ', "", (11, "copy"), "step 2: `copy`: the key `to` is missing"),
