@@ -9,14 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from lowering.formula.scalar import apply
-from lowering.formula.terms import (
-    REAL_ONE,
-    REAL_ZERO,
-    Term,
-    located,
-    real,
-    walk,
-)
+from lowering.formula.terms import REAL_ONE, REAL_ZERO, Term, located, real, walk
 
 SENTINEL = float(np.float32(1e30))
 LOWEST = real(float(np.finfo(np.float32).min))

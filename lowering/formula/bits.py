@@ -6,15 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowering.formula.index import WORD, floor_divide, in_ring, modulo, wrap
-from lowering.formula.linear import (
-    combine,
-    common_divisor,
-    linear,
-    minus,
-    plus,
-    scaled,
-    shifted,
-)
+from lowering.formula.linear import combine, common_divisor, linear, minus, plus, scaled, shifted
 from lowering.formula.logic import all_of, at_least_zero, is_zero, negate
 from lowering.formula.ranges import Facts, bounds, range_of_bits, within
 from lowering.formula.scalar import folded, select

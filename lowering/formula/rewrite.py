@@ -8,16 +8,7 @@ from lowering.formula import bits, index, logic, scalar
 from lowering.formula.evaluate import OPERATIONS
 from lowering.formula.linear import combine
 from lowering.formula.ranges import Facts
-from lowering.formula.terms import (
-    BINDERS,
-    FALSE,
-    Axis,
-    Term,
-    extent,
-    located,
-    node,
-    variable,
-)
+from lowering.formula.terms import BINDERS, FALSE, Axis, Term, extent, located, node, variable
 
 
 def rebuild(term: Term, args: Sequence[Term], facts: Facts | None = None) -> Term:

@@ -15,13 +15,7 @@ from lowering.lift.loops.effects import EffectFinder
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
 from lowering.lift.loops.shapes import Shape, shape_of
 from lowering.lift.loops.summary import summarize
-from lowering.lift.loops.turns import (
-    assign,
-    exits_to,
-    forget,
-    run_turn,
-    scalars_of,
-)
+from lowering.lift.loops.turns import assign, exits_to, forget, run_turn, scalars_of
 from lowering.lift.machine.cooperation import found_in_cell
 from lowering.lift.machine.machine import Machine
 from lowering.lift.machine.state import Arrival
@@ -54,11 +48,8 @@ class Loops:
         if self._effects(loop).returns and machine.state.path is not FALSE:
             returned = machine.state.registers[frame.has_returned]
             assert isinstance(returned, Term)
-            returned = (
-                returned
-                if returned.is_data
-                else machine.state.simplify(returned, machine.state.facts)
-            )
+            if not returned.is_data:
+                returned = machine.state.simplify(returned, machine.state.facts)
             machine.branch(returned, machine.leave_function, lambda: None)
             machine.state.registers[frame.has_returned] = FALSE
 
@@ -76,17 +67,9 @@ class Loops:
         self, machine: Machine, loop: ir.Loop, keys: list[Hashable], memories: list[Memory]
     ) -> None:
         if self._effects(loop).retries:
-            # A constant is only a first guess, which the retries replace with what the cell holds.
-            guesses: list[Hashable] = [key for key in keys if key in self._effects(loop).guesses]
-            first = scalars_of(machine, guesses)
-            assign(
-                machine,
-                guesses,
-                [found_in_cell(loop.span, x.kind) if x.op == "const" else x for x in first],
+            _exchange_once(
+                machine, loop, [key for key in keys if key in self._effects(loop).guesses]
             )
-            machine.is_retrying = True
-            _unroll(machine, loop, 1)
-            machine.is_retrying = False
             return
         plan, shape = self._plan, shape_of(machine, loop, keys, memories)
         turns = shape.turns
@@ -94,16 +77,28 @@ class Loops:
         if turns == 0:
             return
         _refuse_if_endless(loop, shape, machine.state.path)
+        can_unroll = shape.is_concrete if turns is None else turns <= MOST_UNROLLED_TURNS
         if loop in plan.generic:
             self._as_recurrence(machine, loop, shape, plan.generic[loop])
         elif turns and turns > 1 and shape.is_complete and loop not in plan.recurrent:
             summarize(machine, loop, shape)
-        elif turns <= MOST_UNROLLED_TURNS if turns else shape.is_concrete:
+        elif can_unroll:
             if not shape.is_complete and not shape.is_concrete:
                 plan.recurrent.setdefault(loop, _unbounded(loop))
             _unroll(machine, loop, turns or MOST_CONCRETE_TURNS, is_bound=turns is not None)
         else:
             self._as_recurrence(machine, loop, shape, _unbounded(loop))
+
+
+def _exchange_once(machine: Machine, loop: ir.Loop, guesses: list[Hashable]) -> None:
+    """A compare-exchange loop, as its one turn that succeeds."""
+    # A constant is only a first guess, which the retries replace with what the cell holds.
+    first = scalars_of(machine, guesses)
+    seen = [found_in_cell(loop.span, x.kind) if x.op == "const" else x for x in first]
+    assign(machine, guesses, seen)
+    machine.is_retrying = True
+    _unroll(machine, loop, 1)
+    machine.is_retrying = False
 
 
 def _refuse_if_endless(loop: ir.Loop, shape: Shape, path: Term) -> None:

@@ -14,11 +14,7 @@ from lowering.formula.terms import ZERO, Term, variable
 from lowering.lift.forcing import Turn, lazy
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS
 from lowering.lift.loops.shapes import Shape
-from lowering.lift.loops.turns import (
-    assign,
-    run_turn_to_its_end,
-    scalars_of,
-)
+from lowering.lift.loops.turns import assign, run_turn_to_its_end, scalars_of
 from lowering.lift.machine.machine import Machine
 from lowering.lift.memory.accesses import Repeat
 from lowering.lift.memory.carried import Closed, Head

@@ -21,7 +21,8 @@ from lowering.lift.machine.operators import exact
 from lowering.lift.machine.places import Places
 from lowering.lift.machine.state import State
 from lowering.lift.machine.values import Pointer, Value, as_term, lanewise, scalar_of
-from lowering.lift.memory.versions import Memory, Store, Version, Write, filled
+from lowering.lift.memory.versions import Memory, Store, Version, filled
+from lowering.lift.memory.writes import Write
 from lowering.lift.recurrences.slots import Update, as_reduction, mentions
 
 _ATOMIC_OPS = {

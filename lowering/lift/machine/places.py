@@ -34,7 +34,8 @@ from lowering.lift.machine.values import (
     scalar_of,
 )
 from lowering.lift.memory.accesses import Access
-from lowering.lift.memory.versions import Contents, Memory, Store, Version, Write, filled
+from lowering.lift.memory.versions import Contents, Memory, Store, Version, filled
+from lowering.lift.memory.writes import Write
 from lowering.lift.recurrences.slots import Update, as_reduction, mentions
 
 _MOST_SKIPPED_STORES = 256

@@ -16,11 +16,7 @@ from lowering.formula.linear import exact_quotient, linear, shifted
 from lowering.formula.ranges import bounds
 from lowering.formula.terms import ZERO, Cell, Term, constant, integer
 from lowering.launch.step import Parameter
-from lowering.lift.machine.values import (
-    as_term,
-    element,
-    kind_of,
-)
+from lowering.lift.machine.values import as_term, element, kind_of
 
 
 def open_input(parameter: Parameter) -> Input | None:

@@ -14,7 +14,8 @@ from lowering.formula.scalar import join, select
 from lowering.formula.tabulate import witness
 from lowering.formula.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn
-from lowering.lift.memory.versions import Contents, Read, Reader, Store, Version, Write
+from lowering.lift.memory.versions import Contents, Read, Reader, Store, Version
+from lowering.lift.memory.writes import Write
 from lowering.lift.recurrences.slots import as_reduction, assignment, mentions
 
 SolveCell = Callable[[Term, Term, Term, Forcer, Facts], Term | None]

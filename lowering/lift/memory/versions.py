@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,9 +19,9 @@ from lowering.formula.linear import combine, linear, minus, row_major, scaled, s
 from lowering.formula.logic import all_of, in_range, less, negate
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, reduction, substitute
-from lowering.formula.scalar import join, select
+from lowering.formula.scalar import select
 from lowering.formula.tabulate import extremes, refitted
-from lowering.formula.templates import Pattern, pattern_of, roll
+from lowering.formula.templates import Pattern, pattern_of
 from lowering.formula.terms import (
     FALSE,
     TRUE,
@@ -38,7 +37,7 @@ from lowering.formula.terms import (
 )
 from lowering.lift.forcing import Forcer, lazy
 from lowering.lift.memory.inverse import Inverse, invert, invert_on_table, overwritten
-from lowering.lift.recurrences.slots import Update
+from lowering.lift.memory.writes import Write, as_lanes, stay_apart
 
 _MOST_INLINED_LOADS = 6
 
@@ -123,31 +122,6 @@ class Contents(Version):
 
 def filled(memory: Memory, value: Term | None = None) -> Contents:
     return Contents(memory, lambda *_: value or constant(0, memory.kind))
-
-
-@dataclass(frozen=True)
-class Write:
-    """For each point of `axes` (loops outermost first) where `guard` holds, store `value`.
-
-    With an `op`, `value` is combined into the cell instead, as an `Update` is. `update` is the one
-    that a plain write amounts to, and `old` the term for what the cell held.
-    """
-
-    axes: tuple[Term, ...]
-    guard: Term
-    address: Term
-    value: Term
-    span: Span
-    op: str | None = None
-    signed: bool | None = None
-    update: Update | None = None
-    old: Term | None = None
-    epoch: int = 0
-
-    def combined(self, old: Term, change: Term) -> Term:
-        assert self.op
-        old = Update(self.op, change, self.signed).start(bits.as_kind(old, change.kind))
-        return join(self.op, old, change)
 
 
 class Store(Version):
@@ -351,7 +325,7 @@ def _with_lanes_rolled(top: Store) -> Version:
     if len(groups) in (0, len(run)):
         return top
     version = run[-1].previous
-    for write in itertools.chain.from_iterable(map(_as_one, groups.values())):
+    for write in itertools.chain.from_iterable(map(as_lanes, groups.values())):
         version = store = Store(version, write)
         store.is_rolled = True
     return version
@@ -372,41 +346,9 @@ def _lanes_of(top: Store) -> list[Store]:
             gap.op != "const"
             or gap.attr in offsets
             or is_in_loop
-            and not _stay_apart(write, gap.attr)
+            and not stay_apart(write, gap.attr)
         ):
             break
         offsets.add(gap.attr)
         run.append(store)
     return run
-
-
-def _as_one(lanes: list[tuple[Write, Pattern]]) -> list[Write]:
-    writes = [write for write, _ in lanes]
-    rolled = roll([pattern for _, pattern in lanes]) if len(lanes) > 1 else None
-    if rolled is None or not rolled.is_affine:
-        return writes
-    if any(term.op == "table" for term in walk(rolled.guard)):
-        guards = dict.fromkeys(write.guard for write in writes)
-        if 1 < len(guards) < len(writes) - 1:  # such as whole vectors, and a tail
-            return [
-                w for g in guards for w in _as_one([lane for lane in lanes if lane[0].guard is g])
-            ]
-    first, (address, value, change) = writes[0], rolled.terms
-    update = first.update and replace(first.update, change=change)
-    axes = (*first.axes, *rolled.axes)
-    return [
-        replace(
-            first,
-            axes=axes,
-            guard=rolled.guard,
-            address=address,
-            value=value,
-            update=update,
-            old=None,
-        )
-    ]
-
-
-def _stay_apart(write: Write, gap: int) -> bool:
-    """Whether two stores `gap` cells apart, each in a loop of its own, never meet."""
-    return write.op is not None or abs(gap) < math.gcd(*linear(write.address)[1].values())

@@ -16,19 +16,9 @@ from lowering.formula.linear import linear
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import reduction
 from lowering.formula.scalar import apply
-from lowering.formula.terms import (
-    REAL_ONE,
-    REAL_ZERO,
-    ZERO,
-    Term,
-    walk,
-)
+from lowering.formula.terms import REAL_ONE, REAL_ZERO, ZERO, Term, walk
 from lowering.lift.forcing import Turn
-from lowering.lift.recurrences.slots import (
-    Slot,
-    mentions,
-    slots_in,
-)
+from lowering.lift.recurrences.slots import Slot, mentions, slots_in
 
 _WELFORD_TURNS = 5
 _COUNTING = ("const", "var", "lazy", "lin", "wrap", "to_float", "add")

@@ -13,16 +13,7 @@ from lowering.formula.logic import all_of, any_of, less, negate
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import reduction, substitute, transform
 from lowering.formula.scalar import join, select, update_of
-from lowering.formula.terms import (
-    FALSE,
-    TRUE,
-    Term,
-    extent,
-    located,
-    node,
-    variable,
-    walk,
-)
+from lowering.formula.terms import FALSE, TRUE, Term, extent, located, node, variable, walk
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn, lazy
 
 _OPS = {

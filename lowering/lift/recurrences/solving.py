@@ -14,12 +14,7 @@ from lowering.formula.logic import all_of, at_least_zero, less
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import Substitution, transform
 from lowering.formula.scalar import select
-from lowering.formula.terms import (
-    REAL_ZERO,
-    TRUE,
-    ZERO,
-    Term,
-)
+from lowering.formula.terms import REAL_ZERO, TRUE, ZERO, Term
 from lowering.lift.forcing import Turn
 from lowering.lift.recurrences.moments import solve_moments
 from lowering.lift.recurrences.rescaling import solve_rescaled_slot

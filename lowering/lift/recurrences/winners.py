@@ -11,12 +11,7 @@ from lowering.formula.logic import all_of, less, negate, without
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import reduction, substitute, transform
 from lowering.formula.scalar import apply, identity, join, select, when_ordered
-from lowering.formula.terms import (
-    FALSE,
-    TRUE,
-    Term,
-    located,
-)
+from lowering.formula.terms import FALSE, TRUE, Term, located
 from lowering.lift.recurrences.slots import (
     Slot,
     assignment,
