@@ -37,7 +37,8 @@ def view(lowerer: Lowerer, flat: Tensor, index: Term, name: str) -> Labelled:
         may_wrap = found[0].index.is_data and found[0].high > INT32[1]  # a negative i32 in a u32
         low = first if may_wrap else max(found[0].low, first)
         high = min(found[0].high, (flat.size - 1 - inner) // found[0].unit)
-        low -= lowerer.is_masked and low > found[0].low and inner % found[0].unit > 0
+        if low > found[0].low and inner % found[0].unit + _width(found[1:]) >= found[0].unit:
+            low -= 1  # the step before starts outside the tensor, but its inner digits reach in
         found[0] = replace(found[0], low=low, high=max(high, low))
     axes = [d.index if d.index.op == "var" else variable(d.high - d.low + 1) for d in found]
     start = offset + sum(d.unit * d.low for d in found)

@@ -14,6 +14,7 @@ from lowering.formula.terms import TRUE, Term, extent, integer, variable, walk
 
 _MOST_ROUNDS = 4
 _MOST_CASES = 16
+_MOST_TERMS = 1000  # a larger value is an unrolled recurrence, and each case would copy it
 
 
 def framed(
@@ -45,8 +46,9 @@ def framed(
 
 def _with_cases_merged(axes: Sequence[Term], value: Term, simplify: Simplifier) -> Term:
     """Lanes that were stored one by one, and are one function of the lane after all."""
-    tested = {t.args[0].free for t in walk(value) if t.op == "select" and not t.args[0].is_data}
-    for axis in axes:
+    terms = list(walk(value))
+    tested = {t.args[0].free for t in terms if t.op == "select" and not t.args[0].is_data}
+    for axis in axes if len(terms) <= _MOST_TERMS else ():
         if extent(axis) <= _MOST_CASES and frozenset((axis,)) in tested:
             cases = [simplify(substitute(value, {axis: integer(n)})) for n in range(extent(axis))]
             if all(case.is_data for case in cases) and (found := as_function(cases)):

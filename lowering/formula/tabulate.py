@@ -13,7 +13,17 @@ from lowering.formula.linear import affine, combine, linear, row_major, shifted,
 from lowering.formula.logic import all_of
 from lowering.formula.ranges import Facts, Range, conjuncts
 from lowering.formula.rewrite import transform
-from lowering.formula.terms import FALSE, TRUE, Term, by_age, constant, extent, variable, walk
+from lowering.formula.terms import (
+    DATA_SOURCES,
+    FALSE,
+    TRUE,
+    Term,
+    by_age,
+    constant,
+    extent,
+    variable,
+    walk,
+)
 
 MOST_POINTS = 1 << 18
 _SAMPLES = 1 << 14
@@ -52,16 +62,24 @@ def with_limits_as_variables(terms: Sequence[Term]) -> list[Term]:
     return [transform(term, stand_in) for term in terms]
 
 
+def _has_limits(term: Term) -> bool:
+    """Is all the data in `term` run-time scalars with stated limits?"""
+    for part in walk(term, into=lambda part: part.is_data and part.op != "load"):
+        is_limited = part.op == "load" and not part.free and part.attr.array.limits
+        if part.op in DATA_SOURCES and not is_limited:
+            return False
+    return True
+
+
 def extremes(term: Term, facts: Facts) -> Range | None:
     """The least and greatest value under `facts`: exact where tables are small, else bounds.
 
     None means that the facts hold nowhere.
     """
     outer = facts.bounds(term)
-    term, *conditions = with_limits_as_variables([term, *facts.ordered])
+    term, *conditions = with_limits_as_variables([term, *filter(_has_limits, facts.ordered)])
     offset, coefficients = linear(term)
     low = high = offset
-    conditions = [condition for condition in conditions if not condition.is_data]
     for variables, members in components([*coefficients, *conditions]):
         part = affine(0, {m: coefficients[m] for m in members if m.kind == "int"})
         holds = all_of(*(member for member in members if member.kind == "bool"))

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 Kind = Literal["int", "float", "bool", "tuple"]
 BINDERS = ("reduce", "argmax", "softmax")
 _VARIABLES = ("var", "hole")
-_DATA_SOURCES = ("load", "lazy", "unknown", "tuple", "argmax")  # none can be tabulated
+DATA_SOURCES = ("load", "lazy", "unknown", "tuple", "argmax")  # none can be tabulated
 _NO_VARIABLES: frozenset[Term] = frozenset()
 
 
@@ -61,7 +61,7 @@ class Term:
         self.skeleton: int | None = None
         self.negation: Term | None = None
         self.opened: tuple[tuple[Term, ...], tuple[Term, ...]] | None = None
-        free, is_data, is_lazy, height = _NO_VARIABLES, op in _DATA_SOURCES, op == "lazy", 0
+        free, is_data, is_lazy, height = _NO_VARIABLES, op in DATA_SOURCES, op == "lazy", 0
         for arg in args:
             if not arg.free <= free:
                 free = free | arg.free if free else arg.free

@@ -154,3 +154,11 @@ def test_the_last_writer_of_a_cell_that_nobody_writes():
     for i, k in np.ndindex(8, 3):
         expected[i, min(i * 2 + k, 3)] = x[k]
     each(8, body).check(expected, x=x)
+
+
+def test_an_index_whose_outer_digit_starts_before_the_array():
+    x, by = floats(12), np.array([2])
+    model = each(
+        4, "y[i] = x[(3 * i + min(by[0], 2) + 2) % 12];", "x by:u32 y!", shapes={"x": [12]}
+    )
+    model.check(x[(3 * np.arange(4) + 4) % 12], x=x, by=by)
