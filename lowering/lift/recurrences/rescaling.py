@@ -44,7 +44,8 @@ from lowering.lift.recurrences.slots import (
     slots_in,
 )
 
-_POINTS = 48
+_POINTS = 32
+_CELLS = 8191  # a prime, so that no stride meets the same few values
 _RESCALED = "rescaled sum"
 _TESTS = ("lt", "le", "eq", "ge0", "eq0")
 
@@ -200,13 +201,18 @@ def _at_the_top(term: Term, top: Term) -> Term:
     return transform(term, rule)
 
 
+@functools.cache
+def _random_cells() -> np.ndarray:
+    return np.random.default_rng(3).random(_CELLS)
+
+
 def _noise(sources: dict[object, int], term: Term, args: Sequence[Any]) -> Any:
     """A repeatable random value for each cell of each array. `sources` numbers the arrays."""
     source = term.attr.array if term.op == "load" else term.attr
-    mixed: Any = np.float64(sources.setdefault(source, len(sources)) * math.pi)
-    for number, arg in enumerate(args):
-        mixed = mixed + np.asarray(arg) % 9973 * math.sqrt(2 + number)
-    noise = np.sin(mixed * 12.9898) * 437.585 % 1
+    mixed: Any = sources.setdefault(source, len(sources))
+    for arg in args:
+        mixed = mixed * 1_000_003 + np.asarray(arg, np.int64)
+    noise = _random_cells().take(mixed % _CELLS)
     if term.kind != "int":
         return noise - 0.5 if term.kind == "float" else noise < 0.5
     low, high = (term.attr.array.limits if term.op == "load" else None) or (0, 7)
@@ -240,20 +246,20 @@ def _rescaling_rate(
     peaks, olds = random.normal(size=count) * 2 - 1, random.random(count) + 0.5
     noise, tosses = functools.partial(_noise, {}), _coin_tosses(step, state, count)
 
-    def value(term: Term, old_value: Any, top_value: Any = 0.0) -> np.ndarray:
-        given = {**points, **tosses, old: old_value, peak: peaks, top: top_value}
-        return np.broadcast_to(Evaluator(given, noise, np.float64)(term), peaks.shape)
-
-    new_peaks = value(raised, olds)
+    # Twice the old value goes along in a second row, to show what a turn multiplies it by.
+    given = {**points, **tosses, old: np.stack([olds, 2 * olds]), peak: peaks}
+    evaluate = Evaluator(given, noise, np.float64)
+    new_peaks = np.broadcast_to(evaluate(raised), (2, count))[0]
     moved = new_peaks > peaks + 1e-3
     if not moved.any():
         return None
+    once, twice = np.broadcast_to(evaluate(step), (2, count))
+    tops = new_peaks + random.random(count)
+    fresh = Evaluator({**given, old: olds, top: tops}, noise, np.float64)(contribution)
     with np.errstate(all="ignore"):
-        shrink = (value(step, 2 * olds) - value(step, olds)) / olds
-        rate = float(np.median(np.log(shrink[moved]) / (peaks - new_peaks)[moved]))
-        tops = new_peaks + random.random(count)
-        got = value(step, olds) * np.exp(rate * (new_peaks - tops))
-        expected = olds * np.exp(rate * (peaks - tops)) + value(contribution, olds, tops)
+        rate = float(np.median((np.log((twice - once) / olds) / (peaks - new_peaks))[moved]))
+        got = once * np.exp(rate * (new_peaks - tops))
+        expected = olds * np.exp(rate * (peaks - tops)) + fresh
     agrees = 0 < rate < math.inf and np.allclose(got, expected, 1e-7, 1e-9)
     return float(np.float32(rate)) if agrees else None
 
