@@ -58,10 +58,10 @@ def loads_in(roots: Iterable[tuple[Term, Facts]]) -> Iterator[tuple[Term, Facts]
 def arrays_behind(roots: Iterable[Term]) -> dict[Array, list[Array]]:
     """Each array that `roots` depend on, with those that it reads itself."""
     sources: dict[Array, list[Array]] = {}
-    pending = _arrays_in(roots)
+    pending = arrays_in(roots)
     while pending:
         if (array := pending.pop()) not in sources:
-            sources[array] = _arrays_in(term for term, _ in definition(array))
+            sources[array] = arrays_in(term for term, _ in definition(array))
             pending += sources[array]
     return sources
 
@@ -78,7 +78,7 @@ def is_circular(roots: Iterable[Term]) -> bool:
     return False
 
 
-def _arrays_in(terms: Iterable[Term]) -> list[Array]:
+def arrays_in(terms: Iterable[Term]) -> list[Array]:
     return [term.attr.array for term in walk(*terms) if term.op == "load"]
 
 

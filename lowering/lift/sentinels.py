@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lowering.formula import monoids
 from lowering.formula.algebra import SENTINEL, is_sentinel
+from lowering.formula.contexts import arrays_in
 from lowering.formula.counting import is_never_empty
 from lowering.formula.logic import any_of
 from lowering.formula.ranges import Facts
@@ -76,9 +77,5 @@ def occupancy(mass: Term) -> Term | None:
     ]
     if any(_may_fall_below(peak.args[1], floor) for peak in peaks for floor in floors):
         return None
-    is_shifted = peaks and _arrays(body) <= _arrays(*peaks)
+    is_shifted = peaks and set(arrays_in([body])) <= set(arrays_in(peaks))
     return reduction("or", axes, guard, TRUE) if is_shifted else None
-
-
-def _arrays(*terms: Term) -> set[object]:
-    return {part.attr.array for part in walk(*terms) if part.op == "load"}

@@ -9,10 +9,17 @@ from dataclasses import dataclass, replace
 
 from lowering.formula.counting import interval
 from lowering.formula.logic import all_of, less, negate
-from lowering.formula.rewrite import reduction, substitute, transform
+from lowering.formula.rewrite import reduction, transform
 from lowering.formula.scalar import apply, identity, select
-from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Term, extent, variable, walk
-from lowering.lift.recurrences.slots import Slot, assignment, mentions, only_where, slots_in
+from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Term, walk
+from lowering.lift.recurrences.slots import (
+    Slot,
+    assignment,
+    before_and_after,
+    mentions,
+    only_where,
+    slots_in,
+)
 
 _OPS = ("max", "min", "add", "mul")
 
@@ -29,10 +36,13 @@ class Reseeded:
         slot, twin, counter = self.slot, self.twin, self.slot.turn.counter
         if twin.after is None or twin.before is None:
             return
-        guard, now = all_of(slot.turn.guard, self.entered), variable(extent(counter))
-        earlier = reduction("or", (counter,), all_of(guard, less(counter, now)), TRUE)
-        slot.before = select(substitute(earlier, {now: counter}), twin.before, slot.initial)
-        slot.after = select(reduction("or", (counter,), guard, TRUE), twin.after, slot.initial)
+
+        def has_entered(guard: Term) -> Term:
+            return reduction("or", (counter,), all_of(guard, self.entered), TRUE)
+
+        earlier, ever = before_and_after(slot.turn, has_entered)
+        slot.before = select(earlier, twin.before, slot.initial)
+        slot.after = select(ever, twin.after, slot.initial)
 
 
 def reseed(slots: list[Slot]) -> list[Reseeded]:

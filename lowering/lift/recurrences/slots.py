@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lowering.formula.algebra import addends, total
@@ -56,10 +56,14 @@ class Slot:
 
     def settle(self, closed: functools.partial[Term]) -> None:
         """`closed(guard)` is the value after the turns at which the guard holds."""
-        counter, guard = self.turn.counter, self.turn.guard
-        now = variable(extent(counter))
-        self.after = closed(guard)
-        self.before = substitute(closed(all_of(guard, less(counter, now))), {now: counter})
+        self.before, self.after = before_and_after(self.turn, closed)
+
+
+def before_and_after(turn: Turn, closed: Callable[[Term], Term]) -> tuple[Term, Term]:
+    """`closed` of a guard for the turns before this one, and of the guard for all of them."""
+    counter, now = turn.counter, variable(extent(turn.counter))
+    after = closed(turn.guard)
+    return substitute(closed(all_of(turn.guard, less(counter, now))), {now: counter}), after
 
 
 def slots_in(term: Term, turn: Turn) -> list[Slot]:
