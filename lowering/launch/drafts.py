@@ -89,9 +89,14 @@ class Drafts:
         fields = tuple((p.name, p.path, p.offsets, p.maximum) for p in parameters)
         key = dispatch.entry, fields, tuple(overrides), values, dispatch.workgroups, *sizes.items()
         if key not in self._drafts:
-            subgroup_size = self.pipeline.subgroup_size
             self._drafts[key] = Draft(
-                dispatch.entry, parameters, overrides, dispatch.workgroups, sizes, subgroup_size
+                dispatch.entry,
+                parameters,
+                overrides,
+                dispatch.workgroups,
+                sizes,
+                self.pipeline.subgroup_size,
+                self.pipeline.assume_finite,
             )
         return self._drafts[key]
 

@@ -35,6 +35,7 @@ class Launch:
     dynamic: Mapping[str, int] = field(default_factory=dict)
     weights: Mapping[str, Stored] = field(default_factory=dict)
     subgroup_size: int | None = None
+    assume_finite: bool = False
     defines: Mapping[str, str] = field(default_factory=dict)
     include: tuple[Path, ...] = ()
 
@@ -96,6 +97,7 @@ def entry_pipeline(kernel: Kernel, launch: Launch) -> Pipeline:
         dynamic=launch.dynamic,
         weights=launch.weights,
         subgroup_size=launch.subgroup_size,
+        assume_finite=launch.assume_finite,
     )
 
 

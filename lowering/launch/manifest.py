@@ -91,6 +91,7 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
         dynamic={**{n: dynamic.integer(n, 0, MAX_EXTENT) for n in dynamic.items}, **launch.dynamic},
         weights={**weights, **launch.weights},
         subgroup_size=launch.subgroup_size or subgroup_size,
+        assume_finite=launch.assume_finite,
         manifest=top.file,
         samples=_path(folder, top.string("samples")) if "samples" in top.items else None,
     )

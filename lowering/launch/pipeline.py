@@ -103,6 +103,7 @@ class Pipeline:
     dynamic: Mapping[str, int] = field(default_factory=dict)
     weights: Mapping[str, Stored] = field(default_factory=dict)
     subgroup_size: int | None = None
+    assume_finite: bool = False
     manifest: str | None = None
     samples: Path | None = None
 

@@ -38,6 +38,7 @@ class Draft:
     workgroups: tuple[int, int, int] | None
     sizes: Mapping[str, int]
     subgroup_size: int | None
+    assume_finite: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,7 @@ class Step:
     A resource that has `parameters` is read through them; any other is a buffer, known by its
     variable's name. `sizes` has the bytes of each buffer whose size was given or assumed.
     `subgroup_size` is None where the user named none, so the result must not depend on it.
+    `assume_finite` is the user's promise that every input is finite and of ordinary size.
     """
 
     entry: EntryPoint
@@ -54,3 +56,4 @@ class Step:
     parameters: tuple[Parameter, ...] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
     subgroup_size: int | None = None
+    assume_finite: bool = False

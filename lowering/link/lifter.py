@@ -87,7 +87,10 @@ class Lifter:
             overrides = {**draft.overrides, **{o: self.guess.override(o) for o in unset}}
         entry = specialize(draft.entry, overrides)
         workgroups = draft.workgroups or (1, 1, 1)
-        return Step(entry, workgroups, parameters, draft.sizes, draft.subgroup_size), overrides
+        step = Step(
+            entry, workgroups, parameters, draft.sizes, draft.subgroup_size, draft.assume_finite
+        )
+        return step, overrides
 
     def _dispatch(self, step: Step) -> tuple[int, int, int]:
         counts = smallest_dispatch(step, self._budget)

@@ -48,3 +48,7 @@ class Settings:
     @property
     def needs_calibration(self) -> bool:
         return self.precision in ("int8", "int16x8")
+
+    @property
+    def is_all_integer(self) -> bool:
+        return self.needs_calibration and not self.keep_float

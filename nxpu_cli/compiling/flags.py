@@ -46,6 +46,7 @@ class Flags(TypedDict, total=False):
     dynamic: Mapping[str, int] | None
     channels_last: Sequence[str]
     subgroup_size: int | None
+    assume_finite: bool
     weights: Weights | Sequence[Weights] | None
     defines: Mapping[str, str | float] | None
     include: Sequence[FilePath]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +50,10 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
         reference=flags.get("reference", "builtin"),
         per_op_error=per_op_error,
     )
-    return Request(_launch(flags), options, flags.get("split", False), vela)
+    launch = _launch(flags)
+    if options.precision.is_all_integer:  # an integer tensor cannot hold a NaN
+        launch = replace(launch, assume_finite=True)
+    return Request(launch, options, flags.get("split", False), vela)
 
 
 def _targets(flags: Flags) -> Targets | None:
@@ -95,6 +98,7 @@ def _launch(flags: Flags) -> Launch:
         dynamic={name: whole("--dynamic", most, least=0) for name, most in maxima.items()},
         weights=_weights(_listed(flags.get("weights"))),
         subgroup_size=flags.get("subgroup_size"),
+        assume_finite=flags.get("assume_finite", False),
         defines={name: _macro(value) for name, value in defines.items()},
         include=tuple(map(Path, _listed(flags.get("include")))),
     )

@@ -111,6 +111,12 @@ launch_options = options(
         "--subgroup-size", type=int, metavar="N", help="For a kernel whose result depends on it."
     ),
     click.option(
+        "--assume-finite",
+        is_flag=True,
+        help="Promise that every input, read or not, is finite and of ordinary size. "
+        "Some graphs are then cheaper.",
+    ),
+    click.option(
         "--weights",
         multiple=True,
         type=PATH,
