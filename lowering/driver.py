@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.emit import serialize
-from lowering.fuse import optimize
+from lowering.fuse import Promises, optimize
 from lowering.fuse.channels_last import channels_last
 from lowering.fuse.naming import classification
 from lowering.graph.check import check
@@ -102,7 +102,9 @@ def _graphs(program: Program, options: Options) -> Graphs:
     ports = {*linked.inputs, *linked.outputs}
     turned = [name for name in options.channels_last if name in ports]
     graph = channels_last(linked, turned) if turned else linked
-    return linked, optimize(graph, fixed_shapes=[*program.pipeline.shapes, *turned])
+    promises = Promises(program.pipeline.assume_finite, options.precision.is_all_integer)
+    fixed_shapes = [*program.pipeline.shapes, *turned]
+    return linked, optimize(graph, fixed_shapes=fixed_shapes, promises=promises)
 
 
 def check_layouts(models: Sequence[Model], options: Options) -> None:

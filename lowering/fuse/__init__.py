@@ -1,5 +1,6 @@
 """Makes a graph smaller and faster without changing what it computes."""
 
 from lowering.fuse.optimizer import optimize
+from lowering.fuse.promises import Promises
 
-__all__ = ["optimize"]
+__all__ = ["Promises", "optimize"]

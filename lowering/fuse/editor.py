@@ -9,9 +9,13 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from lowering.fuse.bounds import Analysis
+from lowering.fuse.jumps import BLURS, is_jump
+from lowering.fuse.promises import NO_PROMISES, Promises
 from lowering.graph.builder import Builder, Operand
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.operation import require
+from lowering.identities.graphs import justification
 
 Rewrite = Callable[["Editor", Op], Tensor | None]
 
@@ -23,6 +27,9 @@ class Rule:
     kinds: tuple[str, ...]
     rewrite: Rewrite
 
+    def __post_init__(self) -> None:
+        justification(self.rewrite)
+
 
 def rule(*kinds: str) -> Callable[[Rewrite], Rule]:
     return lambda rewrite: Rule(kinds, rewrite)
@@ -31,8 +38,15 @@ def rule(*kinds: str) -> Callable[[Rewrite], Rule]:
 class Editor(Builder):
     """Ops are visited in order, and again when an operand changes or loses its other readers."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(
+        self, graph: Graph, promises: Promises = NO_PROMISES, *, is_loop: bool = False
+    ) -> None:
         super().__init__()
+        self.promises = promises
+        self.bounds = Analysis(self, assume_finite=False)
+        # "Of ordinary size" is no number, so these only tell data from masks and seeds.
+        self.promised = Analysis(self, assume_finite=True) if promises.finite else self.bounds
+        self._before_jumps: set[Tensor] = set()
         self.inputs = graph.inputs
         self._readers: defaultdict[Tensor, dict[Op, None]] = defaultdict(dict)
         self._ranks: dict[Op, tuple[int, int]] = {}
@@ -47,6 +61,8 @@ class Editor(Builder):
             values.update(zip(op.outputs, self.adopt(op, operands), strict=True))
         self.outputs = {key: values.get(tensor, tensor) for key, tensor in graph.outputs.items()}
         self._exposed = Counter(self.outputs.values())
+        if is_loop:
+            self._mark_before_jumps(self.outputs.values())
         self._sweep()
 
     def rewrite(self, rules: Iterable[Rule]) -> Editor:
@@ -85,6 +101,10 @@ class Editor(Builder):
     def is_private(self, tensor: Tensor) -> bool:
         """Whether one op reads it and nothing else does, so it may vanish into that op."""
         return len(self._readers[tensor]) == 1 and not self.is_output(tensor)
+
+    def feeds_a_jump(self, tensor: Tensor) -> bool:
+        """Whether an op rounds or compares it, however far on, with no product in between."""
+        return tensor in self._before_jumps
 
     def made_by(self, tensor: Tensor, *kinds: str) -> Op | None:
         op = self.producer(tensor)
@@ -129,6 +149,8 @@ class Editor(Builder):
             old = stack.pop()
             new = _latest(moved, old)
             self._suspects.append(old)
+            if self.feeds_a_jump(old):
+                self._mark_before_jumps([new])
             if uses := self._exposed.pop(old, 0):
                 self._exposed[new] += uses
                 self.outputs = {key: new if t is old else t for key, t in self.outputs.items()}
@@ -172,6 +194,17 @@ class Editor(Builder):
             self._readers[tensor][op] = None
         self._suspects.append(op.output)
         self._revisit(op)
+        if is_jump(op) or (op.kind not in BLURS and any(map(self.feeds_a_jump, op.outputs))):
+            self._mark_before_jumps(op.operands)
+
+    def _mark_before_jumps(self, tensors: Iterable[Tensor]) -> None:
+        stack = list(tensors)
+        while stack:
+            tensor = stack.pop()
+            if tensor not in self._before_jumps:
+                self._before_jumps.add(tensor)
+                if (op := self.producer(tensor)) and op.kind not in BLURS:
+                    stack.extend(op.operands)
 
     def _remove(self, op: Op) -> None:
         super()._remove(op)

@@ -6,18 +6,20 @@ import math
 
 import numpy as np
 
+from lowering.fuse.bounds import PRODUCTS, Bounds
 from lowering.fuse.editor import Editor
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import ELEMENTWISE
+from lowering.graph.kinds import NAMED_CLAMPS, VIEWS
 from lowering.graph.shapes import without_units
-from lowering.graph.table import OPERATIONS
 
 # Accelerators, and older runtimes, stop here.
 PREFERRED_RANK = 4
-# A fill or a seed this low stands for minus infinity.
-LOWEST = -1e30
-JUMPS = frozenset({"FLOOR", "CEIL", "ROUND", "SIGN", "FLOOR_DIV", "FLOOR_MOD"})
-SEARCHED_OPS = 24
+# A fill this low is minus infinity: LiteRT's own arithmetic turns one into the other.
+LOWEST = -3e38
+# No data is this large.
+EXTREME = 1e29
+# The results of these are rounded to their own size, unless the data is special.
+ROUNDING_OPS = frozenset({*PRODUCTS, "MUL", "DIV", "EXP", "LOG", "TANH", "LOGISTIC", "GELU"})
 # The relative error of a float32 constant after two or three roundings.
 ROUNDING = 2e-7
 
@@ -57,13 +59,24 @@ def split_constant(op: Op) -> tuple[Tensor, np.ndarray] | None:
     return None
 
 
-def feeds_a_jump(graph: Editor, tensor: Tensor) -> bool:
-    """Whether a nearby op rounds or compares it, so that its last bit can change a result."""
-    reached = graph.readers(tensor)[:SEARCHED_OPS]
-    for op in reached:  # grows as the search goes on
-        moves = OPERATIONS[op.kind].moves
-        if op.kind in JUMPS or not (moves or op.output.dtype.startswith("float")):
-            return True
-        if (moves or op.kind in ELEMENTWISE) and len(reached) < SEARCHED_OPS:
-            reached.extend(graph.readers(op.output))
-    return False
+def bounds_against(graph: Editor, tensor: Tensor, limit: float) -> Bounds:
+    """Its bounds for a comparison with `limit`. Promises count only against a mask or a seed."""
+    return (graph.promised if abs(limit) >= EXTREME else graph.bounds).of(tensor)
+
+
+def multiplies_exactly(factors: np.ndarray | float) -> bool:
+    """Whether each is zero or a power of two."""
+    return bool(np.isin(np.abs(np.frexp(factors)[0]), (0, 0.5)).all())
+
+
+def is_rounded(graph: Editor, tensor: Tensor) -> bool:
+    """Whether the kernel has just rounded it, so that one more error of its own size is small.
+
+    An input is not: its difference from a nearby number is exact.
+    """
+    while (op := graph.producer(tensor)) and op.kind in (*VIEWS, *NAMED_CLAMPS, "MAX_POOL_2D"):
+        tensor = op.operands[0]
+    if not op or op.kind not in ROUNDING_OPS:
+        return False
+    split = split_constant(op) if op.kind in ("MUL", "DIV") else None
+    return not (split and multiplies_exactly(split[1]))

@@ -9,6 +9,7 @@ from lowering.fuse.boundary import absorb_reshapes
 from lowering.fuse.editor import Editor
 from lowering.fuse.layout.images import border_after_transposing
 from lowering.fuse.layout.propagation import propagate_layouts
+from lowering.fuse.promises import NO_PROMISES, Promises
 from lowering.fuse.rules import (
     affine,
     clamps,
@@ -22,6 +23,7 @@ from lowering.fuse.rules import (
     pointwise,
     products,
     reductions,
+    roots,
     shapes,
     slices,
     softmax,
@@ -41,9 +43,17 @@ SIMPLIFY = (
     *reductions.RULES,
     *products.RULES,
     *softmax.RULES,
+    *masks.RULES,
 )
 # Weights are scaled only once the chain after them is merged, so that they are copied once.
-FOLD = (*SIMPLIFY, *folding.RULES, *factors.RULES, *stencils.RULES, *masks.RULES)
+FOLD = (
+    *SIMPLIFY,
+    *folding.RULES,
+    *roots.RULES,
+    *factors.RULES,
+    *stencils.RULES,
+    masks.add_the_mask,
+)
 # These hide an op inside another, where the rules above would not see it.
 FUSE = (
     *shapes.RULES,
@@ -57,23 +67,34 @@ FUSE = (
 )
 
 
-def optimize(graph: Graph, *, fixed_shapes: Collection[str] = ()) -> Graph:
+def optimize(
+    graph: Graph, *, fixed_shapes: Collection[str] = (), promises: Promises = NO_PROMISES
+) -> Graph:
     """An equal graph. Inputs and outputs keep keys and bytes, and in `fixed_shapes` shapes too."""
-    return separate_outputs(_optimize(graph, fixed_shapes))
+    return separate_outputs(_optimize(graph, fixed_shapes, promises))
 
 
-def _optimize(graph: Graph, fixed_shapes: Collection[str]) -> Graph:
+def _optimize(
+    graph: Graph, fixed_shapes: Collection[str], promises: Promises, is_loop: bool = False
+) -> Graph:
     graph = prune(graph)
-    graph = replace(graph, ops=tuple(map(_optimize_subgraphs, graph.ops)))
-    graph = Editor(graph).rewrite([*SIMPLIFY, border_after_transposing]).graph()
-    graph = propagate_layouts(graph)
-    graph = Editor(graph).rewrite([*gelu.RULES, *SIMPLIFY]).rewrite(FOLD).rewrite(FUSE).graph()
+    graph = replace(graph, ops=tuple(_optimize_subgraphs(op, promises) for op in graph.ops))
+    editor = Editor(graph, promises, is_loop=is_loop)
+    graph = propagate_layouts(editor.rewrite([*SIMPLIFY, border_after_transposing]).graph())
+    # A mask goes in before the scale of the scores moves away, so that the two can merge.
+    editor = Editor(graph, promises, is_loop=is_loop)
+    editor.rewrite([*gelu.RULES, *SIMPLIFY, masks.add_the_mask])
+    graph = editor.rewrite(FOLD).rewrite(FUSE).graph()
     return prevent_overwrites(absorb_reshapes(graph, fixed_shapes))
 
 
-def _optimize_subgraphs(op: Op) -> Op:
+def _optimize_subgraphs(op: Op, promises: Promises) -> Op:
+    # A loop's state is no input of the model, and may be a seed of minus infinity.
+    promises = replace(promises, finite=False)
     optimized = {
-        key: separate_outputs(_optimize(graph, {*graph.inputs, *graph.outputs}), is_loop=True)
+        key: separate_outputs(
+            _optimize(graph, {*graph.inputs, *graph.outputs}, promises, is_loop=True), is_loop=True
+        )
         for key, graph in op.subgraphs.items()
     }
     return replace(op, options={**op.options, **optimized}) if optimized else op

@@ -15,6 +15,7 @@ from lowering.graph.kinds import WEIGHTED, bias_position, channel_axis
 
 # Weights that another op reads too are copied only up to this many elements.
 LARGEST_DUPLICATE = 1 << 16
+SMALLEST_WEIGHT = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +54,22 @@ class Layer:
             return None
         if weights.data is not None and weights.dtype == "float32":
             along = scale.astype(np.float32).reshape(-1, *[1] * (weights.rank - 1 - axis))
-            return graph.constant(np.multiply(weights.data, along, order="C"), name=weights.name)
+            scaled = scaled_in_range(weights.data, along)
+            return None if scaled is None else graph.constant(scaled, name=weights.name)
         unpack = graph.made_by(graph.before_reshapes(weights), "DEQUANTIZE")
         packed = unpack and _rescaled(unpack.operands[0], weights, axis, scale)
         if not unpack or not packed:
             return None
         return graph.reshape(graph.remake(unpack, [packed]), weights.shape)
+
+
+def scaled_in_range(weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
+    """The product, unless it overflows, or its largest element is so small that others vanish."""
+    with np.errstate(all="ignore"):
+        scaled = np.multiply(weights, scale.astype(np.float32), order="C")
+    largest = max(scaled.max(initial=0), -scaled.min(initial=0))
+    fits = SMALLEST_WEIGHT <= largest < math.inf or not (weights.any() and scale.any())
+    return scaled if fits else None
 
 
 def layer_of(op: Op | None) -> Layer | None:
@@ -98,6 +109,8 @@ def _rescaled(packed: Tensor, weights: Tensor, axis: int, scale: np.ndarray) -> 
     elif axis == old.axis == 0 and scales.size % scale.size == 0:
         scales = scales * np.repeat(scale, scales.size // scale.size)  # several blocks a channel
     else:
+        return None
+    if scaled_in_range(scales.astype(np.float32), np.ones(())) is None:
         return None
     zero_points = np.broadcast_to(zero_points, scales.size)
     return replace(packed, quantization=Quantization(scales.astype(np.float32), zero_points, axis))

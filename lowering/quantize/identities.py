@@ -13,6 +13,7 @@ from lowering.graph.edit import Expansion
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import WEIGHTED, bias_position
 from lowering.graph.operation import NO_ACTIVATION
+from lowering.identities.graphs import justified
 from lowering.quantize.grid import HUGE
 from lowering.quantize.operators import bias_of
 
@@ -42,9 +43,13 @@ def select_constant(out: Builder, op: Op) -> Tensor | None:
         return None
     largest = np.finfo(np.float32).max
     result = out.op("MINIMUM", value, np.where(keeps, largest, fill.data))
-    if fill.data.max() <= -HUGE:
+    if is_below_every_grid(fill.data):
         return result
     return out.op("MAXIMUM", result, np.where(keeps, -largest, fill.data))
+
+
+def is_below_every_grid(fill: np.ndarray) -> bool:
+    return bool(fill.max() <= -HUGE)
 
 
 def cumulative_sum(out: Builder, op: Op) -> Tensor | None:
@@ -116,25 +121,29 @@ def square_the_difference(out: Builder, op: Op) -> Tensor:
     return out.op("MUL", difference, difference)
 
 
-ALWAYS: Mapping[str, Expansion] = {
-    "NEG": definitions.as_product,  # the int8 NEG ignores zero points
-    "SQUARE": definitions.as_product,
-    "SQRT": square_root,
-    "LOG_SOFTMAX": definitions.log_softmax_by_sum,
-    "SELECT": select_constant,
-    "SELECT_V2": select_constant,
-    "BROADCAST_TO": definitions.broadcast_as_tile,
-    "CUMSUM": cumulative_sum,
-    "MEAN": awkward_mean,
-    "DEPTH_TO_SPACE": rearrange_blocks,
-    "SPACE_TO_DEPTH": rearrange_blocks,
-    **dict.fromkeys(WEIGHTED, separate_bias),
-}
-FOR_INT16: Mapping[str, Expansion] = {
-    "SQUARED_DIFFERENCE": square_the_difference,
-    "RELU_N1_TO_1": definitions.clamp_by_bounds,
-    "RELU_0_TO_1": definitions.clamp_by_bounds,
-    "HARD_SWISH": hard_swish,
-    "ELU": two_sided,
-    "PRELU": two_sided,
-}
+ALWAYS: Mapping[str, Expansion] = justified(
+    {
+        "NEG": definitions.as_product,  # the int8 NEG ignores zero points
+        "SQUARE": definitions.as_product,
+        "SQRT": square_root,
+        "LOG_SOFTMAX": definitions.log_softmax_by_sum,
+        "SELECT": select_constant,
+        "SELECT_V2": select_constant,
+        "BROADCAST_TO": definitions.broadcast_as_tile,
+        "CUMSUM": cumulative_sum,
+        "MEAN": awkward_mean,
+        "DEPTH_TO_SPACE": rearrange_blocks,
+        "SPACE_TO_DEPTH": rearrange_blocks,
+        **dict.fromkeys(WEIGHTED, separate_bias),
+    }
+)
+FOR_INT16: Mapping[str, Expansion] = justified(
+    {
+        "SQUARED_DIFFERENCE": square_the_difference,
+        "RELU_N1_TO_1": definitions.clamp_by_bounds,
+        "RELU_0_TO_1": definitions.clamp_by_bounds,
+        "HARD_SWISH": hard_swish,
+        "ELU": two_sided,
+        "PRELU": two_sided,
+    }
+)

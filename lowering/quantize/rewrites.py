@@ -12,7 +12,8 @@ from lowering.graph.definitions import below_peak, row_sum
 from lowering.graph.edit import Expansion, expand_ops
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS
-from lowering.quantize.grid import Range, hull
+from lowering.identities.graphs import justified
+from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.identities import ALWAYS, FOR_INT16, by_logarithm
 from lowering.quantize.observe import Statistics, observe
 from lowering.quantize.operators import real_operands
@@ -62,19 +63,35 @@ def _reciprocal(out: Builder, positive: Tensor) -> Tensor:
     return out.op("MUL", root, root)
 
 
+def calibrated_range(context: Context, tensor: Tensor) -> Range:
+    """The values that the user's samples give it. A quantized model holds only for those."""
+    return context.seen[tensor].seen
+
+
 def divide(out: Builder, op: Op, context: Context) -> Tensor | None:
     """a / d == a * rsqrt(d)², when d > 0."""
     dividend, divisor = op.operands
-    seen = context.seen[divisor].seen
-    if divisor.data is not None and divisor.data.all():
+    seen, root = calibrated_range(context, divisor), _root_of(divisor, context)
+    if divisor.data is not None and (abs(divisor.data) >= 1 / HUGE).all():
         inverse = out.constant(1 / divisor.data)
+    elif root and seen.low > 0:
+        inverse = out.reshape(out.op("RSQRT", root.operands[0]), divisor.shape)
     elif seen.low > 0:
         inverse = _reciprocal(out, divisor)
     elif seen.high < 0:
         inverse = out.op("MUL", _reciprocal(out, out.op("MUL", divisor, -1.0)), -1.0)
     else:
         return None
+    is_one = dividend.data is not None and dividend.size == 1 and dividend.data.item() == 1
+    if is_one and op.activation == "NONE":
+        return inverse
     return out.op("MUL", dividend, inverse, fused_activation_function=op.activation)
+
+
+def _root_of(tensor: Tensor, context: Context) -> Op | None:
+    while (op := context.producers.get(tensor)) and op.kind == "RESHAPE":
+        tensor = op.operands[0]
+    return op if op and op.kind == "SQRT" else None
 
 
 def power(out: Builder, op: Op, context: Context) -> Tensor | None:
@@ -87,7 +104,7 @@ def power(out: Builder, op: Op, context: Context) -> Tensor | None:
             result = out.op("MUL", result, result)
             result = out.op("MUL", result, base) if bit == "1" else result
         return result
-    lowest = context.seen[base].seen.low
+    lowest = calibrated_range(context, base).low
     if lowest > 0 or (lowest == 0 and fixed > 0):
         return by_logarithm(out, base, exponent)
     return None
@@ -143,11 +160,13 @@ def near_extreme(out: Builder, op: Op, context: Context) -> Tensor | None:
     return out.op("ARG_MAX", out.op("MAXIMUM", behind, -window), axis, dtype=op.output.dtype)
 
 
-BY_RANGE: Mapping[str, Callable[..., Tensor | None]] = {
-    "DIV": divide,
-    "POW": power,
-    "SOFTMAX": flat_softmax,
-    **dict.fromkeys(COMPARISONS, compare),
-    **dict.fromkeys(ARG_REDUCTIONS, near_extreme),
-}
-IN_CONTEXT = {**BY_RANGE, "LOG": softplus}
+BY_RANGE: Mapping[str, Callable[..., Tensor | None]] = justified(
+    {
+        "DIV": divide,
+        "POW": power,
+        "SOFTMAX": flat_softmax,
+        **dict.fromkeys(COMPARISONS, compare),
+        **dict.fromkeys(ARG_REDUCTIONS, near_extreme),
+    }
+)
+IN_CONTEXT = justified({**BY_RANGE, "LOG": softplus})

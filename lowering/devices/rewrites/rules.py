@@ -12,6 +12,7 @@ from lowering.graph.edit import Expansion
 from lowering.graph.ir import Op
 from lowering.graph.kinds import NAMED_CLAMPS
 from lowering.graph.table import OPERATIONS
+from lowering.identities.graphs import justification
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,9 @@ class Rule:
     expansion: Expansion
     unquantized: bool = False
     error: float = 0.0
+
+    def __post_init__(self) -> None:
+        justification(self.expansion)
 
     def suits(self, op: Op) -> bool:
         return op.kind in self.kinds and not (self.unquantized and op.output.quantization)

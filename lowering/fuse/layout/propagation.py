@@ -26,6 +26,7 @@ from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ELEMENTWISE, IMAGE_OPS, POOLS, REDUCTIONS, SOFTMAXES, VIEWS
 from lowering.graph.table import OPERATIONS
+from lowering.identities.graphs import justified
 
 # Of equally cheap policies the first wins, since an op that ends beside its convolution can fuse.
 POLICIES = (Policy.IF_FREE, Policy.ALWAYS, Policy.NEVER)
@@ -41,16 +42,18 @@ def _carry_view(walk: Walk, op: Op) -> list[Value]:
 
 
 # Each gives an op's results, computed where its operands lie, or None if it needs them in order.
-CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = {
-    **dict.fromkeys(VIEWS, _carry_view),
-    **dict.fromkeys(ELEMENTWISE, carry_elementwise),
-    **dict.fromkeys(REDUCTIONS, carry_reduction),
-    **dict.fromkeys((*PER_AXIS, *ONE_AXIS), carry_along_axes),
-    **dict.fromkeys(SOFTMAXES, carry_softmax),
-    **dict.fromkeys(POOLS, carry_pool),
-    "FULLY_CONNECTED": carry_fully_connected,
-    "BATCH_MATMUL": carry_batch_matmul,
-}
+CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = justified(
+    {
+        **dict.fromkeys(VIEWS, _carry_view),
+        **dict.fromkeys(ELEMENTWISE, carry_elementwise),
+        **dict.fromkeys(REDUCTIONS, carry_reduction),
+        **dict.fromkeys((*PER_AXIS, *ONE_AXIS), carry_along_axes),
+        **dict.fromkeys(SOFTMAXES, carry_softmax),
+        **dict.fromkeys(POOLS, carry_pool),
+        "FULLY_CONNECTED": carry_fully_connected,
+        "BATCH_MATMUL": carry_batch_matmul,
+    }
+)
 
 
 def propagate_layouts(graph: Graph) -> Graph:

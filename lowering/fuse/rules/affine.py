@@ -7,13 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import feeds_a_jump, float_source, split_constant
+from lowering.fuse.facts import (
+    float_source,
+    is_rounded,
+    multiplies_exactly,
+    split_constant,
+)
 from lowering.graph.ir import Op, Tensor
 
 KINDS = ("ADD", "SUB", "MUL", "DIV", "NEG")
 # Scales in this range can be multiplied together, or into weights, far from overflow.
 SMALLEST_SCALE, LARGEST_SCALE = 1e-12, 1e12
-# Regrouping a sum costs the rounding of its largest term. A shift up to this costs 2e-5.
+# Those in this range can change places with a run-time factor, which may itself be tiny or huge.
+MILDEST_SCALE = 1e6
+# Regrouping a sum costs the rounding of its largest term, which may be this many times its own.
+LARGEST_GROWTH = 64.0
+# Beside a value that is rounded anyway, a shift up to this may move. It costs 2e-5.
 LARGEST_SHIFT = 256.0
 # Ops above have been merged already, so a longer chain has nothing more to give.
 LONGEST_CHAIN = 4
@@ -76,27 +85,47 @@ def is_moderate(scale: np.ndarray | float) -> bool:
     return bool(np.all((size == 0) | ((size >= SMALLEST_SCALE) & (size <= LARGEST_SCALE))))
 
 
-def can_regroup(shift: np.ndarray, then: Affine) -> bool:
-    """Whether (x + shift) * scale + shift' may be x * scale + (...) without losing digits.
+def is_mild(scale: np.ndarray | float) -> bool:
+    size = np.abs(scale)
+    return bool(np.all((size == 0) | ((size >= 1 / MILDEST_SCALE) & (size <= MILDEST_SCALE))))
 
-    This keeps `x + 2**23 - 2**23`, which rounds, and any mask of -1e30 or minus infinity.
+
+def can_regroup(graph: Editor, first: Affine, then: Affine) -> bool:
+    """Whether (x + a) * s + b may be x * s + (a * s + b), at the loss of a few bits at most.
+
+    It may if a * s is not far above b, as in a batch norm. This keeps `(x - origin) * s`,
+    `(1 - mask) * -1e9`, and `x + 2**23 - 2**23`, which rounds.
     """
-    if not (np.all(np.isfinite(shift)) and np.all(np.isfinite(then.shift))):
-        return not np.any(shift)
-    if np.all(np.abs(shift) <= LARGEST_SHIFT):
+    if not first.shifts or (not then.shifts and multiplies_exactly(then.scale)):
         return True
-    largest = LARGEST_SHIFT * min(np.abs(then.shift).max(), 1.0)
-    return bool(np.all(np.abs(shift * then.scale) <= largest))
+    moved = first.shift * then.scale
+    if not (np.all(np.isfinite(moved)) and np.all(np.isfinite(then.shift))):
+        return False
+    if _typical(moved) > LARGEST_GROWTH * _typical(moved + then.shift):
+        return False
+    largest = np.abs(moved).max()
+    if largest <= LARGEST_GROWTH * _typical(then.shift):
+        return True
+    if graph.promises.quantized:
+        return bool(min(largest, np.abs(first.shift).max()) <= LARGEST_SHIFT)
+    is_inexact = not multiplies_exactly(first.scale) or is_rounded(graph, first.x)
+    return is_inexact and bool(largest <= LARGEST_GROWTH)
 
 
-def _composed(first: Affine, then: Affine) -> Affine | None:
+def _typical(values: np.ndarray) -> float:
+    """A size that a few masked elements do not change."""
+    sizes = np.sort(np.abs(values), axis=None)
+    return float(sizes[(sizes.size - 1) // 2])
+
+
+def _composed(graph: Editor, first: Affine, then: Affine) -> Affine | None:
     constants = first.scale, first.shift, then.scale, then.shift
     # A constant for each row and one for each column would merge into one for each element.
     if np.broadcast(*constants).size > max(constant.size for constant in constants):
         return None
-    if not (
-        is_moderate(first.scale) and is_moderate(then.scale) and can_regroup(first.shift, then)
-    ):
+    if not (is_moderate(first.scale) and is_moderate(then.scale)):
+        return None
+    if not can_regroup(graph, first, then):
         return None
     return Affine(first.x, first.scale * then.scale, first.shift * then.scale + then.shift)
 
@@ -148,9 +177,9 @@ def merge_affine_chain(graph: Editor, op: Op) -> Tensor | None:
         above = graph.producer(merged.x)
         if not above or not (first := affine_of(above)):
             return None
-        merged = _composed(first, merged)
+        merged = _composed(graph, first, merged)
         chain.append(above)
-        if merged and merged.cost < len(chain) and not feeds_a_jump(graph, op.output):
+        if merged and merged.cost < len(chain) and not graph.feeds_a_jump(op.output):
             for link in chain:
                 graph.credit(link)
             return apply(graph, merged)

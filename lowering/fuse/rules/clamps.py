@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import split_constant
+from lowering.fuse.facts import bounds_against, split_constant
 from lowering.graph.ir import ACTIVATION, Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS, VIEWS
 from lowering.graph.operation import CLAMPS, FUSIBLE
@@ -26,16 +26,8 @@ def clamp_of(op: Op) -> tuple[Tensor, Interval] | None:
     return x, (bound, EVERYTHING[1]) if op.kind == "MAXIMUM" else (EVERYTHING[0], bound)
 
 
-def bounds(graph: Editor, tensor: Tensor) -> Interval:
-    """An interval that holds every element, as far as the op that made it shows."""
-    while (op := graph.producer(tensor)) and op.kind in (*VIEWS, "SLICE", "MAX_POOL_2D"):
-        if op.activation != "NONE":
-            break
-        tensor = op.operands[0]
-    if op is None:
-        return EVERYTHING
-    clamp = clamp_of(op)
-    return clamp[1] if clamp else CLAMPS[op.activation]
+def is_within(graph: Editor, x: Tensor, low: float, high: float = EVERYTHING[1]) -> bool:
+    return low <= bounds_against(graph, x, low).low and bounds_against(graph, x, high).high <= high
 
 
 def _name(first: Interval, then: Interval) -> str | None:
@@ -50,8 +42,7 @@ def simplify_clamp(graph: Editor, op: Op) -> Tensor | None:
     if not (clamp := clamp_of(op)):
         return None
     x, interval = clamp
-    known = bounds(graph, x)
-    if interval[0] <= known[0] and known[1] <= interval[1]:
+    if is_within(graph, x, *interval):
         return x
     above = graph.producer(x)
     if above and (first := clamp_of(above)) and (name := _name(first[1], interval)):

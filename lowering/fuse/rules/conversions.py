@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import feeds_a_jump
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Op, Tensor
 
@@ -37,17 +36,18 @@ def drop_cast_round_trip(graph: Editor, op: Op) -> Tensor | None:
     outer, inner = np.dtype(op.output.dtype), np.dtype(first.output.dtype)
     keeps_bits = outer.kind in "iu" and inner.kind in "iu" and inner.itemsize >= outer.itemsize
     exact = keeps_bits or np.can_cast(outer, inner, "safe")
-    return first.operands[0] if exact or _only_stores_halves(graph, first, op) else None
+    return first.operands[0] if exact or is_finer_than_the_model(graph, first, op) else None
 
 
-def _only_stores_halves(graph: Editor, first: Op, second: Op) -> bool:
-    """One step writes f16 and the next reads it, in a model whose results are all f16 anyway."""
+def is_finer_than_the_model(graph: Editor, first: Op, second: Op) -> bool:
+    """One step writes f16 and the next reads it, in a model that integers will round anyway."""
     return (
-        (first.output.dtype, second.output.dtype) == ("float16", "float32")
+        graph.promises.quantized
+        and (first.output.dtype, second.output.dtype) == ("float16", "float32")
         and bool(first.steps)
         and set(first.steps).isdisjoint(second.steps)
         and all(tensor.dtype == "float16" for tensor in graph.outputs.values())
-        and not feeds_a_jump(graph, second.output)
+        and not graph.feeds_a_jump(second.output)
     )
 
 

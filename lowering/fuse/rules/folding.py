@@ -7,14 +7,21 @@ import math
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import feeds_a_jump
+from lowering.fuse.facts import is_rounded, multiplies_exactly
 from lowering.fuse.rules import affine
-from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, can_regroup, is_moderate
+from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, is_mild, is_moderate
 from lowering.fuse.rules.clamps import clamp_of
-from lowering.fuse.weights import Layer, layer_of, linear_layer
+from lowering.fuse.weights import Layer, layer_of, linear_layer, scaled_in_range
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import VIEWS
 from lowering.graph.shapes import without_leading_units
+
+# Adding a number of this size rounds to a whole number, or nearly, and kernels use it for that.
+ROUNDING_SHIFTS = 2.0**19, 2.0**26
+# How many deviations from zero the mean of a batch norm before a layer may be.
+MOST_DEVIATIONS = 16.0
+# One scale for all channels is less sure to be a deviation: it may only change the unit.
+MOST_SHARED_DEVIATIONS = 2.0
 
 
 def _per_channel(constant: np.ndarray, shape: Shape, channels: int) -> np.ndarray | None:
@@ -26,13 +33,26 @@ def _per_channel(constant: np.ndarray, shape: Shape, channels: int) -> np.ndarra
     return np.resize(np.broadcast_to(constant.reshape(varying), period), channels)
 
 
+def bias_can_absorb(layer: Layer, scale: np.ndarray, shift: np.ndarray) -> bool:
+    """A layer starts its sum from its bias, so a large one must stay where the kernel has it."""
+    bias, weights, size = np.asarray(layer.bias), layer.weights.data, np.abs(shift)
+    if np.any((size >= ROUNDING_SHIFTS[0]) & (size <= ROUNDING_SHIFTS[1])):
+        return False
+    if not np.all(np.isfinite(bias)):
+        return False
+    if np.all(np.abs(bias * scale) <= LARGEST_SHIFT):
+        return True
+    is_inexact = weights is not None and not multiplies_exactly(weights)
+    return is_inexact and bool(np.all(np.abs(bias) <= LARGEST_SHIFT))
+
+
 def _folded(graph: Editor, layer: Layer, step: Affine) -> Tensor | None:
     scale, shift = (
         _per_channel(part, step.x.shape, layer.channels) for part in (step.scale, step.shift)
     )
     if scale is None or shift is None or layer.bias is None or not is_moderate(scale):
         return None
-    if not can_regroup(layer.bias, Affine(step.x, scale, shift)):
+    if not bias_can_absorb(layer, scale, shift):
         return None
     weights = layer.scaled_weights(graph, scale) if step.scales else layer.weights
     return weights and layer.with_parameters(graph, weights, layer.bias * scale + shift)
@@ -44,7 +64,7 @@ def fold_into_layer(graph: Editor, op: Op) -> Tensor | None:
     step = affine_of(op)
     path = graph.private_path(step.x, ("RESHAPE",)) if step else []
     layer = linear_layer(path[-1]) if path else None
-    if not step or not layer or (step.scales and feeds_a_jump(graph, op.output)):
+    if not step or not layer or (step.scales and graph.feeds_a_jump(op.output)):
         return None
     folded = _folded(graph, layer, step)
     return folded and graph.reshape(folded, op.output.shape)
@@ -54,7 +74,9 @@ def fold_into_layer(graph: Editor, op: Op) -> Tensor | None:
 def scale_an_earlier_layer(graph: Editor, op: Op) -> Tensor | None:
     """(q @ k) * s == (q * s) @ k, so a number goes into the weights that made q."""
     step = affine_of(op)
-    if not step or step.scale.size != 1 or feeds_a_jump(graph, op.output):
+    if not step or step.scale.size != 1 or not is_mild(step.scale):
+        return None
+    if graph.feeds_a_jump(op.output):
         return None
     path = graph.private_path(step.x, (*VIEWS, "BATCH_MATMUL"))
     if not path or any(len(set(link.operands)) < len(link.operands) for link in path[:-1]):
@@ -69,12 +91,12 @@ def scale_the_smaller_side(graph: Editor, op: Op) -> Tensor | None:
     """(q @ k) * s == (q * s) @ k, and a long sequence has far more scores than queries."""
     step = affine_of(op)
     product = graph.made_by(step.x, "BATCH_MATMUL") if step and graph.is_private(step.x) else None
-    if not step or not product or step.scale.size != 1 or not is_moderate(step.scale):
+    if not step or not product or step.scale.size != 1 or not is_mild(step.scale):
         return None
     operands = list(product.operands)
     side = operands.index(min(operands, key=lambda x: 0 if x.data is not None else x.size))
     is_cheaper = operands[side].data is not None or 2 * operands[side].size <= op.output.size
-    if not is_cheaper or operands[side].dtype != "float32" or feeds_a_jump(graph, op.output):
+    if not is_cheaper or operands[side].dtype != "float32" or graph.feeds_a_jump(op.output):
         return None
     if operands[side].data is None and any(map(clamp_of, graph.readers(op.output))):
         return None  # the activation fuses into this op, and not into the product
@@ -90,8 +112,14 @@ def fold_from_before(graph: Editor, op: Op) -> Tensor | None:
     step = affine_of(above) if above else None
     if not step or not x.rank or graph.is_output(x) or not is_moderate(step.scale):
         return None
+    if not shift_can_enter(graph, step):
+        return None
+    if (whole := as_batch_norm(graph, step)) and all(
+        _can_absorb(graph, reader, x, whole) for reader in graph.readers(x)
+    ):
+        step = whole
     scale, shift = (_per_channel(part, x.shape, x.shape[-1]) for part in (step.scale, step.shift))
-    if scale is None or shift is None or not np.all(np.abs(shift) <= LARGEST_SHIFT):
+    if scale is None or shift is None:
         return None
     if not all(_can_absorb(graph, reader, x, step) for reader in graph.readers(x)):
         return None
@@ -100,10 +128,33 @@ def fold_from_before(graph: Editor, op: Op) -> Tensor | None:
     assert above and weights is not None and bias is not None
     graph.credit(above)
     moved = weights @ shift.astype(np.float32)
-    if step.scales:
-        weights = np.multiply(weights, scale.astype(np.float32), order="C")
+    scaled = scaled_in_range(weights, scale) if step.scales else weights
+    if scaled is None:
+        return None
     bias = bias + moved.reshape(layer.channels, -1).sum(axis=1)
-    return graph.remake(op, [step.x, graph.constant(weights, name=layer.weights.name), bias])
+    return graph.remake(op, [step.x, graph.constant(scaled, name=layer.weights.name), bias])
+
+
+def shift_can_enter(graph: Editor, step: Affine) -> bool:
+    """Whether w @ (x + t) may be w @ x + w @ t. Not if x + t is exact, and may be far below t."""
+    if not np.all(np.abs(step.shift) <= LARGEST_SHIFT):
+        return False
+    cast = graph.made_by(graph.before_reshapes(step.x), "CAST")
+    is_whole = cast is not None and not cast.operands[0].dtype.startswith("float")
+    return not step.shifts or graph.promises.quantized or is_whole or is_rounded(graph, step.x)
+
+
+def as_batch_norm(graph: Editor, step: Affine) -> Affine | None:
+    """(x - mean) * scale as one step, if the scale shows that the mean is near zero."""
+    above = graph.producer(step.x) if graph.is_private(step.x) else None
+    first = affine_of(above) if above else None
+    if not first or first.scales or step.shifts or first.shift.shape != step.scale.shape:
+        return None
+    shift = first.shift * step.scale
+    most = MOST_DEVIATIONS if np.ptp(step.scale) else MOST_SHARED_DEVIATIONS
+    if not np.all(np.abs(shift) <= most):
+        return None
+    return Affine(first.x, step.scale, shift)
 
 
 def _can_absorb(graph: Editor, op: Op, x: Tensor, step: Affine) -> bool:
@@ -116,7 +167,7 @@ def _can_absorb(graph: Editor, op: Op, x: Tensor, step: Affine) -> bool:
     if not is_plain or weights.shape[-1:] != x.shape[-1:] or not layer.may_copy_weights(graph):
         return False
     is_padded = op.options.get("padding") == "SAME"
-    return not (is_padded and step.shifts) and not feeds_a_jump(graph, op.output)
+    return not (is_padded and step.shifts) and not graph.feeds_a_jump(op.output)
 
 
 @rule("ADD")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from lowering.fuse.editor import Editor, rule
+from lowering.fuse.enclosure import Curve, stays_close
 from lowering.fuse.facts import scalar
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.table import OPERATIONS
@@ -15,26 +18,38 @@ CURVES = frozenset({"EXP", "TANH", "LOGISTIC"})
 ALLOWED = CURVES | {"ADD", "SUB", "MUL", "DIV", "NEG", "ABS", "SIGN", "SQUARE", "POW"}
 FEWEST_OPS, MOST_OPS = 4, 40
 TOLERANCE = 1e-6
+# Both forms have a second derivative below 1, and are straight to float64 beyond this.
+STRAIGHT = 16.0
 
 
 @rule("MUL", "DIV", "ADD", "SUB")
 def recognise_gelu(graph: Editor, op: Op) -> Tensor | None:
-    """A function of one tensor is GELU if it is within 1e-6 of it on a dense grid and far out."""
+    """A function of one tensor that is proved to be within 1e-6 of GELU."""
     for x, ops in _functions_of_one_tensor(graph, op):
         if len(ops) < FEWEST_OPS or CURVES.isdisjoint(part.kind for part in ops):
             continue
-        far = np.logspace(1, 6, 50)
-        grid = np.concatenate([np.linspace(-10, 10, 2001), far, -far])
-        values = _evaluate(ops, x, grid)
         for approximate in (True, False):
-            gelu = OPERATIONS["GELU"].reference(
-                Op("GELU", (), (), {"approximate": approximate}), grid
-            )
-            if np.all(np.abs(values - gelu) <= TOLERANCE * np.maximum(1, np.abs(gelu))):
+            if is_gelu(ops[::-1], x, approximate):
                 for part in ops:
                     graph.credit(part)
                 return graph.op("GELU", x, approximate=approximate)
     return None
+
+
+def is_gelu(ops: Sequence[Op], x: Tensor, approximate: bool) -> bool:
+    return stays_close(ops, x, partial(_gelu, approximate=approximate))
+
+
+def _gelu(x: np.ndarray, radius: np.ndarray, approximate: bool) -> Curve:
+    value = OPERATIONS["GELU"].reference(Op("GELU", (), (), {"approximate": approximate}), x)
+    nearest = np.abs(x) - radius
+    if approximate:
+        inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+        density = (1 + 3 * 0.044715 * x**2) / math.sqrt(2 * math.pi) / np.cosh(inner) ** 2
+    else:
+        density = np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
+    size = np.where(x > 0, nearest, np.minimum(nearest, 1))
+    return Curve(value, value / x + x * density, 1.0 * (nearest < STRAIGHT), TOLERANCE * size)
 
 
 def _functions_of_one_tensor(graph: Editor, last: Op) -> Iterator[tuple[Tensor, list[Op]]]:
@@ -58,16 +73,6 @@ def _is_scalar_function(op: Op) -> bool:
     )
     is_plain = op.kind in ALLOWED and op.activation == "NONE"
     return is_plain and op.output.dtype == "float32" and all(fits)
-
-
-def _evaluate(ops: Sequence[Op], x: Tensor, grid: np.ndarray) -> np.ndarray:
-    """In float64, so that only the function is compared and not its rounding."""
-    values = {x: grid}
-    with np.errstate(all="ignore"):
-        for op in reversed(ops):
-            operands = [values.get(tensor, scalar(tensor)) for tensor in op.operands]
-            values[op.output] = OPERATIONS[op.kind].reference(op, *map(np.asarray, operands))
-    return values[ops[0].output]
 
 
 RULES = (recognise_gelu,)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lowering.fuse.editor import Editor, rule
 from lowering.fuse.facts import LOWEST
-from lowering.fuse.rules.clamps import bounds
+from lowering.fuse.rules.clamps import is_within
 from lowering.fuse.rules.slices import fill_of, margins_of, picked_by
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import POOLS
@@ -60,7 +60,7 @@ def _neutral_pad(graph: Editor, op: Op) -> Op | None:
     if not pad or fill is None or op.options["padding"] != "VALID" or margins_of(pad)[[0, 3]].any():
         return None
     if op.kind == "MAX_POOL_2D":
-        return pad if fill <= max(LOWEST, bounds(graph, pad.operands[0])[0]) else None
+        return pad if fill <= LOWEST or is_within(graph, pad.operands[0], fill) else None
     return pad if fill == 0 else None
 
 
@@ -84,7 +84,7 @@ def pad_implicitly(graph: Editor, op: Op) -> Tensor | None:
 def pad_with_zeros(graph: Editor, op: Op) -> Tensor | None:
     """Beside values that are not negative, zero is as low as minus infinity, and PAD is common."""
     pad = _neutral_pad(graph, op)
-    if not pad or pad.kind != "PADV2" or bounds(graph, pad.operands[0])[0] < 0:
+    if not pad or pad.kind != "PADV2" or not is_within(graph, pad.operands[0], 0):
         return None
     sizes = [slide.size for slide in slides(op.options, None)]
     if np.any(margins_of(pad)[1:3].max(axis=1) >= sizes):

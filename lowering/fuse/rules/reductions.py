@@ -6,14 +6,12 @@ import math
 
 from lowering.fuse.editor import Editor, rule
 from lowering.fuse.facts import (
-    LOWEST,
     PREFERRED_RANK,
-    feeds_a_jump,
     float_source,
     is_same_float,
 )
 from lowering.fuse.layout.strides import labels_for, merged_runs
-from lowering.fuse.rules.affine import affine_of, is_moderate, scaling_of
+from lowering.fuse.rules.affine import affine_of, is_mild, scaling_of
 from lowering.fuse.rules.slices import fill_of
 from lowering.fuse.runs import Runs, composed, extents_of, reduced_runs, runs_along
 from lowering.graph.ir import Op, Shape, Tensor
@@ -84,24 +82,20 @@ def merge_reductions(graph: Editor, op: Op) -> Tensor | None:
             return None
         graph.credit(first)
         return _reduce(graph, kind, x, runs, shape)
-    if x.dtype != "float32" or x.size > LONGEST_SUM * op.output.size or not is_moderate(scale):
+    if x.dtype != "float32" or x.size > LONGEST_SUM * op.output.size or not is_mild(scale):
+        return None
+    if _weight(first) * scale != 1 and graph.feeds_a_jump(op.output):
         return None
     graph.credit(first)
     return _scaled_sum(graph, x, runs, _weight(first) * scale * _weight(op), shape)
 
 
-def _is_neutral(kind: str, fill: float) -> bool:
-    if kind in SUMS:
-        return fill == 0
-    return fill <= LOWEST if kind == "REDUCE_MAX" else fill >= -LOWEST
-
-
 @rule(*SUMS, *OPPOSITES)
 def reduce_without_padding(graph: Editor, op: Op) -> Tensor | None:
-    """Zeros add nothing to a sum, nor minus infinity to a maximum."""
+    """Zeros add nothing to a sum, and the fill under a maximum counts once."""
     pad = float_source(graph, op.operands[0], "PAD", "PADV2", private=True)
     fill = fill_of(pad) if pad else None
-    if not pad or fill is None or not _is_neutral(op.kind, fill) or not pad.operands[0].size:
+    if not pad or fill is None or (op.kind in SUMS and fill != 0) or not pad.operands[0].size:
         return None
     x, labels = pad.operands[0], labels_for(pad.output.shape, reduced_runs(op))
     if labels is None:
@@ -112,7 +106,10 @@ def reduce_without_padding(graph: Editor, op: Op) -> Tensor | None:
     runs = merged_runs(zip(x.shape, map(bool, labels), strict=True))
     if op.kind in SUMS:
         return _scaled_sum(graph, x, runs, _weight(op), op.output.shape)
-    return _reduce(graph, op.kind, x, runs, op.output.shape)
+    if x.size == pad.output.size:
+        return None
+    extreme = _reduce(graph, op.kind, x, runs, op.output.shape)
+    return graph.op("MAXIMUM" if op.kind == "REDUCE_MAX" else "MINIMUM", extreme, float(fill))
 
 
 @rule(*OPPOSITES)
@@ -135,7 +132,7 @@ def divide_into_mean(graph: Editor, op: Op) -> Tensor | None:
     x = total.operands[0]
     if not is_same_float(step.scale.item(), total.output.size / x.size):
         return None
-    if feeds_a_jump(graph, op.output):
+    if graph.feeds_a_jump(op.output):
         return None
     graph.credit(total)
     return _reduce(graph, "MEAN", x, reduced_runs(total), op.output.shape)

@@ -6,8 +6,16 @@ import math
 from collections.abc import Iterator
 
 from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import PREFERRED_RANK, float_source, is_plain_float, scalar, split_constant
-from lowering.fuse.rules.affine import is_moderate, scaling_of
+from lowering.fuse.facts import (
+    PREFERRED_RANK,
+    float_source,
+    is_plain_float,
+    is_rounded,
+    multiplies_exactly,
+    scalar,
+    split_constant,
+)
+from lowering.fuse.rules.affine import is_mild, scaling_of
 from lowering.fuse.runs import Runs, extents_of, reduced_runs, repeated_runs, runs_along
 from lowering.graph.ir import Op, Tensor
 
@@ -154,12 +162,19 @@ def _unshifted(graph: Editor, logits: Tensor, rows: Runs) -> Tensor:
     Any other shift stays: a large one rounds the logits, and the kernel's result shows that.
     """
     shifted, scale = scaling_of(graph, logits, private=False)
-    if scale <= 0 or not is_moderate(scale) or not (parts := _difference(graph, shifted, rows)):
+    if scale <= 0 or not is_mild(scale) or not (parts := _difference(graph, shifted, rows)):
         return logits
     x, shift = parts
-    if not _is_maximum(graph, shift, x, rows):
+    if not _is_maximum(graph, shift, x, rows) or not can_scale_first(graph, x, scale):
         return logits
     return x if scale == 1 else graph.op("MUL", x, scale)
+
+
+def can_scale_first(graph: Editor, x: Tensor, scale: float) -> bool:
+    """x - max(x) is exact where x is large, and s * x is not. A lowest float must not overflow."""
+    if graph.promises.quantized or (scale <= 1 and multiplies_exactly(scale)):
+        return True
+    return is_rounded(graph, x)
 
 
 def _is_maximum(graph: Editor, shift: Tensor, x: Tensor, rows: Runs) -> bool:

@@ -13,7 +13,8 @@ from lowering.graph.kinds import ELEMENTWISE
 PICKS = ("SLICE", "STRIDED_SLICE", "MIRROR_PAD", "RESHAPE")
 
 
-@rule(*sorted(ELEMENTWISE))
+# FLOOR_DIV stops the interpreter at a divisor of zero, even in an element that is not picked.
+@rule(*sorted(ELEMENTWISE - {"FLOOR_DIV"}))
 def compute_before_shifting(graph: Editor, op: Op) -> Tensor | None:
     """f(x[a]), f(x[b]) == f(x)[a], f(x)[b], which is less work if each takes most of x."""
     varying = {tensor for tensor in op.operands if tensor.data is None or tensor.size > 1}

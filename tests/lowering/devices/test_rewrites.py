@@ -223,7 +223,10 @@ def test_the_erf_form_says_that_it_is_approximate_and_keeps_its_bound():
 
 
 def test_a_wrong_rule_is_caught_and_not_used():
-    wrong = Rule("doubling", ["SQUARE"], lambda out, op: out.op("ADD", *op.operands * 2))
+    def as_product(out, op):
+        return out.op("ADD", *op.operands * 2)
+
+    wrong = Rule("doubling", ["SQUARE"], as_product)
     graph = chain("SQUARE")
     rewritten, (note,) = rewrite(graph, targets("nnapi"), [wrong])
     assert (rewritten.ops[0].kind, note.level) == ("SQUARE", "warning")

@@ -60,9 +60,9 @@ def twice_a_softmax(s):
     return s.MUL(s.DIV(2.0, along(s, "SUM", powers)), powers)
 
 
-@becomes("MUL SOFTMAX")
+@becomes("TANH MUL SOFTMAX")
 def softmax_with_a_temperature(s):
-    return normalized(s, s.DIV(shifted(s, s.x(3, 5)), 0.7))
+    return normalized(s, s.DIV(shifted(s, s.TANH(s.x(3, 5))), 0.7))
 
 
 def scaled_apart(s, factor):
@@ -237,7 +237,7 @@ def a_maximum_in_two_stages(s):
     return s.REDUCE_MAX(in_blocks(s, "REDUCE_MAX", s.x(5, 10), -np.inf), [0])
 
 
-@becomes("PAD REDUCE_MAX")
+@becomes("REDUCE_MAX RELU")
 def zeros_count_in_a_maximum(s):
     return s.REDUCE_MAX(in_blocks(s, "REDUCE_MAX", s.fed(-s.positive(5, 10)), 0.0), [0])
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lowering.fuse import optimize
+from lowering.fuse import Promises, optimize
 from lowering.graph.ir import Quantization
 from tests.support.graphs import Sketch, assert_equivalent, kinds
 
@@ -11,9 +11,9 @@ AROUND = [[0, 0], [1, 1], [1, 1], [0, 0]]
 CASES = {}
 
 
-def becomes(expected):
+def becomes(expected, **promises):
     def register(build):
-        CASES[build.__name__] = build, expected.split()
+        CASES[build.__name__] = build, expected.split(), Promises(**promises)
         return build
 
     return register
@@ -291,13 +291,13 @@ def rounding_to_half(s):
     return s.CAST(s.CAST(s.x(9), dtype="float16"), dtype="float32")
 
 
-@becomes("BATCH_MATMUL ADD SOFTMAX")
+@becomes("BATCH_MATMUL ADD SOFTMAX", finite=True)
 def a_causal_mask_whose_first_row_is_all_masked(s):
     scores = s.BATCH_MATMUL(s.fed(s.normal(2, 4, 3) * 30), s.x(2, 3, 4))
     return s.SOFTMAX(s.SELECT_V2(np.tri(4, k=-1, dtype=bool), scores, -1e9))
 
 
-@becomes("BATCH_MATMUL SELECT_V2 ADD SOFTMAX")
+@becomes("BATCH_MATMUL SELECT_V2 ADD SOFTMAX", finite=True)
 def a_run_time_mask_is_made_once_for_all_rows(s):
     scores = s.BATCH_MATMUL(s.x(70, 3), s.x(3, 70))
     return s.SOFTMAX(s.SELECT_V2(s.fed(s.normal(70) > 0), -1e9, scores))
@@ -354,11 +354,11 @@ def each_output_has_a_tensor_of_its_own(s):
 
 @pytest.mark.parametrize("name", CASES)
 def test_rewrite(name):
-    build, expected = CASES[name]
+    build, expected, promises = CASES[name]
     sketch = Sketch()
     outputs = build(sketch)
     graph = sketch.done(*(outputs if isinstance(outputs, list | tuple) else [outputs]))
-    optimized = optimize(graph)
+    optimized = optimize(graph, promises=promises)
     assert kinds(optimized) == expected
     assert_equivalent(graph, optimized, sketch.feeds)
 
@@ -387,14 +387,16 @@ def test_loop_state_may_be_swapped_repeated_or_constant():
     assert_equivalent(graph, optimize(graph), s.feeds)
 
 
-def test_halves_between_steps_stay_float32_only_in_a_model_of_halves():
+def test_halves_between_steps_stay_float32_only_in_a_quantized_model():
     s = Sketch()
     s.steps = (0,)
     stored = s.CAST(s.TANH(s.x(4)), dtype="float16")
     s.steps = (1,)
     result = s.EXP(s.CAST(stored, dtype="float32"))
     assert kinds(optimize(s.done(result))) == ["TANH", "CAST", "CAST", "EXP"]
-    assert kinds(optimize(s.done(s.CAST(result, dtype="float16")))) == ["TANH", "EXP", "CAST"]
+    halves = s.done(s.CAST(result, dtype="float16"))
+    assert kinds(optimize(halves)) == ["TANH", "CAST", "CAST", "EXP", "CAST"]
+    assert kinds(optimize(halves, promises=Promises(quantized=True))) == ["TANH", "EXP", "CAST"]
 
 
 def test_a_fused_op_credits_every_step():

@@ -1,0 +1,16 @@
+"""What the optimizer may take for granted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Promises:
+    """`finite` is `--assume-finite`. A `quantized` model will round every tensor coarsely."""
+
+    finite: bool = False
+    quantized: bool = False
+
+
+NO_PROMISES = Promises()
