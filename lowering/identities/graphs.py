@@ -74,9 +74,10 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "reduce_without_padding": TO_ROUNDING,
     "negate_after_reducing": EXACT,
     "divide_into_mean": Provided("feeds_a_jump"),
+    "divide_before_rounding": TO_ROUNDING,
     "choose_keep_dims": EXACT,
     # Operators in pieces. Where a softmax's pieces give a number at all, it is the op's.
-    "join_softmax": Provided("_is_maximum", "can_scale_first"),
+    "join_softmax": Provided("_is_maximum", "can_scale_first", "is_tested_for_nan"),
     "join_log_softmax": Provided("_is_maximum", "can_scale_first"),
     "undo_the_logarithm": TO_ROUNDING,
     "recognise_gelu": Provided("is_gelu"),

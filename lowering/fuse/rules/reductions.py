@@ -8,14 +8,18 @@ from lowering.fuse.editor import Editor, rule
 from lowering.fuse.facts import (
     PREFERRED_RANK,
     float_source,
+    is_plain_float,
     is_same_float,
+    multiplies_exactly,
 )
+from lowering.fuse.jumps import JUMPS, is_jump
 from lowering.fuse.layout.strides import labels_for, merged_runs
 from lowering.fuse.rules.affine import affine_of, is_mild, scaling_of
+from lowering.fuse.rules.clamps import clamp_of
 from lowering.fuse.rules.slices import fill_of
 from lowering.fuse.runs import Runs, composed, extents_of, reduced_runs, runs_along
 from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.kinds import POOLS, REDUCTIONS
+from lowering.graph.kinds import POOLS, REDUCTIONS, VIEWS
 from lowering.graph.shapes import without_units
 
 # The interpreter may add terms one by one, so a longer sum is more exact in two stages.
@@ -84,7 +88,7 @@ def merge_reductions(graph: Editor, op: Op) -> Tensor | None:
         return _reduce(graph, kind, x, runs, shape)
     if x.dtype != "float32" or x.size > LONGEST_SUM * op.output.size or not is_mild(scale):
         return None
-    if _weight(first) * scale != 1 and graph.feeds_a_jump(op.output):
+    if not multiplies_exactly(_weight(first) * scale) and graph.feeds_a_jump(op.output):
         return None
     graph.credit(first)
     return _scaled_sum(graph, x, runs, _weight(first) * scale * _weight(op), shape)
@@ -132,10 +136,32 @@ def divide_into_mean(graph: Editor, op: Op) -> Tensor | None:
     x = total.operands[0]
     if not is_same_float(step.scale.item(), total.output.size / x.size):
         return None
-    if graph.feeds_a_jump(op.output):
+    if graph.feeds_a_jump(op.output) and not multiplies_exactly(step.scale):
         return None
     graph.credit(total)
     return _reduce(graph, "MEAN", x, reduced_runs(total), op.output.shape)
+
+
+@rule("MEAN")
+def divide_before_rounding(graph: Editor, op: Op) -> Tensor | None:
+    """mean(x) == sum(x) / n. MEAN multiplies by 1 / n, so that of 41 ones would floor to 0."""
+    x = op.operands[0]
+    if not is_plain_float(op) or not op.output.size or graph.promises.quantized:
+        return None
+    count = x.size / op.output.size
+    if multiplies_exactly(count) or not _is_made_whole(graph, op.output):
+        return None
+    return graph.op("DIV", graph.op("SUM", *op.operands, **op.options), count)
+
+
+def _is_made_whole(graph: Editor, tensor: Tensor) -> bool:
+    """Whether it is rounded to a whole number as it stands, or after a clamp."""
+    return any(
+        op.kind in JUMPS
+        or (op.kind == "CAST" and is_jump(op))
+        or ((op.kind in VIEWS or clamp_of(op)) and _is_made_whole(graph, op.output))
+        for op in graph.readers(tensor)
+    )
 
 
 @rule("RESHAPE")
@@ -154,5 +180,6 @@ RULES = (
     reduce_without_padding,
     negate_after_reducing,
     divide_into_mean,
+    divide_before_rounding,
     choose_keep_dims,
 )

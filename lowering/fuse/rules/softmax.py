@@ -15,6 +15,7 @@ from lowering.fuse.facts import (
     scalar,
     split_constant,
 )
+from lowering.fuse.jumps import BLURS, is_jump
 from lowering.fuse.rules.affine import is_mild, scaling_of
 from lowering.fuse.runs import Runs, extents_of, reduced_runs, repeated_runs, runs_along
 from lowering.graph.ir import Op, Tensor
@@ -30,6 +31,8 @@ def join_softmax(graph: Editor, op: Op) -> Tensor | None:
         total = _sum_of_powers(graph, divisor)
         if not total or _count_readers(graph, graph.before_reshapes(total.operands[0])) != 2:
             continue
+        if is_tested_for_nan(graph, op.output):
+            return None
         if result := _divided(graph, dividend, rows, total, MOST_PRODUCTS):
             return graph.reshape(result, op.output.shape)
     return None
@@ -65,6 +68,18 @@ def undo_the_logarithm(graph: Editor, op: Op) -> Tensor | None:
         return None
     graph.credit(log)
     return graph.reshape(graph.op("SOFTMAX", log.operands[0]), op.output.shape)
+
+
+def is_tested_for_nan(graph: Editor, tensor: Tensor) -> bool:
+    """Far below the seed of their maximum, the pieces give 0 / 0 where the op gives numbers."""
+    reached = graph.readers(tensor) if graph.feeds_a_jump(tensor) else []
+    for op in reached:  # grows as the search goes on
+        reads_bits = op.kind == "BITCAST" and op.output.dtype in ("int32", "uint32")
+        if reads_bits or (op.kind in ("EQUAL", "NOT_EQUAL") and len(set(op.operands)) == 1):
+            return True
+        if op.kind not in BLURS and not is_jump(op):
+            reached.extend(set(graph.readers(op.output)).difference(reached))
+    return False
 
 
 def _quotients(graph: Editor, op: Op) -> Iterator[tuple[Tensor, Tensor, Runs]]:

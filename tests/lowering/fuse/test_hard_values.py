@@ -16,6 +16,7 @@ from lowering.fuse.rules import (
     folding,
     gelu,
     masks,
+    reductions,
     roots,
     softmax,
 )
@@ -126,6 +127,18 @@ def a_root_that_a_shift_brings_to_zero(s):
 @guarded_by(softmax, "can_scale_first")
 def a_temperature_on_large_logits(s):
     return normalized(s, s.DIV(shifted(s, near(s, 1e6, 1, 3, 5)), 0.7))
+
+
+@guarded_by(softmax, "is_tested_for_nan", lambda *_: False)
+def a_row_far_below_the_seed_of_its_maximum(s):
+    x = s.fed(np.float32([[1, 2, 3], [-1e9] * 3]))
+    y = normalized(s, s.SUB(x, s.MAXIMUM(along(s, "REDUCE_MAX", x), -1e4)))
+    return s.SELECT_V2(s.NOT_EQUAL(y, y), 0.0, y)
+
+
+@guarded_by(reductions, "_is_made_whole", lambda *_: False)
+def a_mean_that_is_floored(s):
+    return s.FLOOR(s.MEAN(s.fed(np.ones((3, 41), np.float32)), [1]))
 
 
 @guarded_by(masks, "hides_no_operand")
