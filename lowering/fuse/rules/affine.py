@@ -108,8 +108,12 @@ def can_regroup(graph: Editor, first: Affine, then: Affine) -> bool:
         return True
     if graph.promises.quantized:
         return bool(min(largest, np.abs(first.shift).max()) <= LARGEST_SHIFT)
-    is_inexact = not multiplies_exactly(first.scale) or is_rounded(graph, first.x)
-    return is_inexact and bool(largest <= LARGEST_GROWTH)
+    if largest > LARGEST_GROWTH:
+        return False
+    if not multiplies_exactly(first.scale) or is_rounded(graph, first.x):
+        return True
+    known = graph.bounds.of(first.x)
+    return known.is_finite and known.low <= 0 < known.high  # a table or integers, with no offset
 
 
 def _typical(values: np.ndarray) -> float:
