@@ -46,6 +46,7 @@ def verify_program(
                 keep=pipeline.inout,
                 shader=_shader(step, options),
                 options=settings,
+                is_inferred=_is_inferred(program, step),
             )
     from lowering.verify.pipeline import verify_pipeline
 
@@ -56,6 +57,13 @@ def verify_program(
         options=settings,
         progress=partial(listener.progress, "verifying"),
     )
+
+
+def _is_inferred(program: Program, step: Lowered) -> bool:
+    """From the kernel's own guards. An assumed dispatch is not meant to cover everything."""
+    assumed = program.guess.assumptions if program.guess else {}
+    is_assumed = any(("--dispatch", name) in assumed for name in ("", step.dispatch.entry.name))
+    return program.drafts.of(step.dispatch).workgroups is None and not is_assumed
 
 
 def _shader(step: Lowered, options: Options) -> Shader | None:
@@ -75,6 +83,7 @@ def _commands(program: Program, options: Options) -> Iterator[commands.Command]:
                     subject_of([command]),
                     bindings=command.bind,
                     shader=_shader(step, options),
+                    is_inferred=_is_inferred(program, step),
                 )
             case Copy(source, target):
                 size = program.copies[position]

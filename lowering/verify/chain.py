@@ -12,11 +12,12 @@ from lowering.graph.arrays import byte_size
 from lowering.graph.evaluate import evaluate
 from lowering.launch.pipeline import Binding, Clear, Copy
 from lowering.verify.commands import Command, Dispatch
+from lowering.verify.disturbance import Disturbance
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.run import Kernel
 from lowering.verify.inputs import cells_of
 from lowering.verify.ports import NO_BYTES, fitted, raw, tensor
-from lowering.verify.tolerance import typical_size
+from lowering.verify.tolerance import meaningful, typical_size
 
 
 class Bytes:
@@ -43,6 +44,8 @@ class Bytes:
 class Chain:
     """One run. With a `jitter`, each step's floats are moved by up to half its `roundings`.
 
+    That would hide what hard data is there to show, so for such data a `disturbance` moves each op.
+
     `widths` has, for each byte that a step wrote, the size of the float it belongs to, or 0.
     """
 
@@ -52,9 +55,10 @@ class Chain:
         contents: Mapping[str, np.ndarray],
         jitter: int = 0,
         roundings: Mapping[Dispatch, float] | None = None,
+        disturbance: Disturbance | None = None,
     ) -> None:
         self.buffers, self.widths = Bytes(contents), Bytes({})
-        self._kernels = kernels
+        self._kernels, self._evaluate = kernels, disturbance.evaluate if disturbance else evaluate
         self._jitter, self._roundings = jitter, roundings or {}
         self._rng = np.random.default_rng(abs(jitter))
 
@@ -84,7 +88,8 @@ class Chain:
                 contents = self.buffers.read(dispatch.binding(name), byte_size(port))
                 contents = self._disturbed(dispatch, _variable(dispatch, name), contents)
             feeds[name] = tensor(contents, port.shape, port.dtype)
-        return {name: raw(value).copy() for name, value in evaluate(dispatch.graph, feeds).items()}
+        results = self._evaluate(dispatch.graph, feeds)
+        return {name: raw(value).copy() for name, value in results.items()}
 
     def store(self, dispatch: Dispatch, results: Mapping[str, np.ndarray]) -> None:
         for name, contents in results.items():
@@ -93,6 +98,17 @@ class Chain:
             self.widths.write(
                 place, _widths(variable, self._floats(dispatch, variable), len(contents))
             )
+
+    def has_lost(self, dispatch: Dispatch) -> bool:
+        """Is the step given a NaN, or an overflow, that an earlier step left?"""
+        for name, port in dispatch.graph.inputs.items():
+            if port.dtype in ("float32", "float16") and name not in dispatch.fields:
+                place, size = dispatch.binding(name), byte_size(port)
+                values = tensor(self.buffers.read(place, size), (port.size,), port.dtype)
+                is_result = self.widths.read(place, size)[:: values.itemsize] != 0
+                if (is_result & ~meaningful(values)).any():
+                    return True
+        return False
 
     def _floats(self, dispatch: Dispatch, variable: Variable) -> list[Scalar]:
         return [each for each in self._kernels[dispatch].flow.results(variable) if each.is_float]

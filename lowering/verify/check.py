@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, zip_longest
 
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
 from lowering.launch.step import Step
+from lowering.verify import poison
+from lowering.verify.coverage import require_covered
 from lowering.verify.domain import LONGEST_LOOP, Setting, find_domain
 from lowering.verify.edges import Edges
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.expressions import UnknownSize
-from lowering.verify.executor.flow import Role
-from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel
+from lowering.verify.executor.flow import STEERING, Role
+from lowering.verify.executor.run import LONGEST_RUN, STEP_BUDGET, Data, Kernel
 from lowering.verify.gpu import Shader
 from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Style
 from lowering.verify.interpreter import InterpreterError, Model, Session
+from lowering.verify.landmarks import find_landmarks
+from lowering.verify.magnitudes import magnitudes
 from lowering.verify.ports import Ports, raw, single_scalars
 from lowering.verify.results import Ledger, Mismatch, Options, Verification, summary
 from lowering.verify.sampling import affordable, sample
@@ -28,8 +32,11 @@ UNSIZED_BYTES = 4 * 4099
 """What is drawn for a buffer of unknown size. It repeats as far as the kernel reads."""
 FURTHER_STEPS = 6e5
 """What the trials after the first may cost together: about a tenth of a second."""
-EDGE_STEPS = 1e5
-"""What the trials of edge values may cost together."""
+HARD_STEPS = 2e5
+"""What the hard trials of a small kernel may cost together."""
+FEWEST_HARD = 8
+"""So many are tried on any kernel, as far as MOST_HARD_STEPS pay for them."""
+MOST_HARD_STEPS = 2e7
 TRIAL_STEPS = 1.5e4
 """What the smallest trial costs, for setting up the kernel and calling the model."""
 BYTES_PER_STEP = 16
@@ -46,11 +53,13 @@ def verify_step(
     keep: Collection[str] = (),
     shader: Shader | None = None,
     options: Options | None = None,
+    is_inferred: bool = False,
 ) -> Verification:
     """Compare `model` with the kernel, run by the executor or, given its `shader`, by wgpu.
 
     `constants` are the bytes of the weights, and `keep` the buffers that keep what is not written.
-    Raises Mismatch, UndefinedResult, or BadInput if the result depends on the subgroup size.
+    Raises Mismatch, Inconclusive or UndefinedResult, and BadInput if the result depends on the
+    subgroup size, or a dispatch that `is_inferred` is too small.
     """
     options = options or Options()
     with Session(model, runtime=options.runtime, xnnpack=options.xnnpack) as session:
@@ -61,7 +70,7 @@ def verify_step(
             ports = Ports(session, options, scalars)
             setting = _setting(kernel, ports, constants or {}, keep)
             kept = {*keep, *ports.inputs, *(constants or ())}
-            _run_trials(setting, ports, ledger, kept, shader, options.seed)
+            _run_trials(setting, ports, ledger, kept, shader, options.seed, is_inferred)
         except InterpreterError as error:
             raise Mismatch(str(error), ledger.span) from None
     return summary([ledger], "wgpu" if shader else "builtin")
@@ -79,7 +88,7 @@ def diagnose(
         if variable in kernel.flow.read and variable.name not in fixed.buffers
     }
     try:
-        _, trial = _first_trial(Setting(kernel, fixed, drawn), 0, DIAGNOSED_WORKGROUPS)
+        _, trial = _first_trial(Setting(kernel, fixed, drawn), 0, DIAGNOSED_WORKGROUPS, STEP_BUDGET)
     except UnknownSize:
         return ()
     trial.require_defined()
@@ -118,10 +127,8 @@ def _setting(
     return Setting(kernel, fixed, drawn)
 
 
-def _first_trial(setting: Setting, seed: int, count: int = 0) -> tuple[Domain, Trial]:
-    workgroups = sample(setting.kernel, seed, count)
-    domain, data, outcome = find_domain(setting, workgroups, MIDDLE, seed)
-    return domain, Trial(setting.kernel, data, workgroups, outcome)
+def _first_trial(setting: Setting, seed: int, count: int, budget: float) -> tuple[Domain, Trial]:
+    return find_domain(setting, sample(setting.kernel, seed, count), MIDDLE, seed, budget)
 
 
 def _run_trials(
@@ -131,8 +138,9 @@ def _run_trials(
     kept: Collection[str],
     shader: Shader | None,
     seed: int,
+    is_inferred: bool,
 ) -> None:
-    domain, first = _first_trial(setting, seed)
+    domain, first = _first_trial(setting, seed, 0, LONGEST_RUN)
     fixed = {*setting.fixed.buffers, *setting.fixed.parameters}
     # A model that takes nothing must still be tried on whatever the kernel reads.
     is_given = fixed.issuperset(ports.inputs) if ports.inputs else not setting.drawn
@@ -154,9 +162,17 @@ def _run_trials(
             ledger.obstacle = Diagnostic("warning", cause, ledger.span)
         else:
             trial.judge(ledger, outputs, kept, shader)
+            if is_inferred and trial is first:
+                require_covered(trial, outputs)
+            if not setting.kernel.step.assume_finite:
+                _judge_poisoned(trial, ports, ledger, kept)
     if not is_given and not ledger.doubt():  # a row of zeros must not settle a doubt
-        for trial in _edge_trials(setting, domain, first, ports):
-            _judge_edge(trial, ports, ledger, kept)
+        for trial in _hard_trials(setting, domain, first, ports):
+            try:
+                trial.judge(ledger, _outputs(ports, trial), kept, shader=None)
+            except InterpreterError:
+                if not trial.may_be_undefined:
+                    raise
 
 
 def _outputs(ports: Ports, trial: Trial) -> dict[str, np.ndarray]:
@@ -164,26 +180,17 @@ def _outputs(ports: Ports, trial: Trial) -> dict[str, np.ndarray]:
     return ports.run(ports.feeds({**trial.data.buffers, **fields}))
 
 
-def _judge_edge(trial: Trial, ports: Ports, ledger: Ledger, kept: Collection[str]) -> None:
-    """Floats past 1e30 can only earn a warning.
-
-    The lifter may drop a maximum's seed of that size, and a GPU need not keep infinities.
-    """
+def _judge_poisoned(trial: Trial, ports: Ports, ledger: Ledger, kept: Collection[str]) -> None:
+    """What a sample leaves unread includes what all leave unread, so it is tried first."""
+    if not (sick := poison.poisoned(trial, ports.inputs)):
+        return
     try:
-        trial.judge(ledger, _outputs(ports, trial), kept, shader=None)
-    except InterpreterError:
-        if not trial.may_be_undefined:
-            raise
+        sick.judge(replace(ledger, tallies=[]), _outputs(ports, sick), kept, shader=None)
     except Mismatch:
-        data = trial.tamed()
-        if data is None:
+        if trial.is_whole:
             raise
-        again = Trial.run(trial.kernel, data, trial.workgroups)
-        if not again.outcome.stalled:
-            _judge_edge(replace(again, is_edge=True), ports, ledger, kept)
-        message = "the model differs from the kernel where inputs exceed 1e30 in size"
-        advice = "this concerns masks such as -infinity, mostly when they cover a whole row"
-        ledger.warn(Diagnostic("warning", message, ledger.span, help=advice))
+        if whole := poison.completed(trial):
+            _judge_poisoned(whole, ports, ledger, kept)
 
 
 def _further_trials(
@@ -197,11 +204,14 @@ def _further_trials(
     dynamic = {each.name for each in kernel.step.parameters if each.maximum is not None}
     dynamic -= set(setting.fixed.parameters)
     overhead = sum(setting.drawn.values()) / BYTES_PER_STEP
+    # Unless a run-time value steers it, a kernel reads the same bytes in every trial.
+    probed = setting.drawn if dynamic or setting.sources(STEERING, floats=False) else ()
 
     def run(number: int, style: Style, reach: float, allowance: float) -> Trial:
         count = affordable(kernel, len(first.workgroups), steps, allowance)
         data = setting.draw(domain, style, reach, seed + number)
-        return Trial.run(kernel, data, sample(kernel, seed + number, count), _budget_after(first))
+        workgroups = sample(kernel, seed + number, count)
+        return Trial.run(kernel, data, workgroups, _budget_after(first), probed)
 
     if is_given:
         if not first.is_whole:
@@ -243,23 +253,23 @@ def _narrow_trials(
         yield Trial.run(setting.kernel, data, first.workgroups, _budget_after(first))
 
 
-def _edge_trials(setting: Setting, domain: Domain, first: Trial, ports: Ports) -> Iterator[Trial]:
-    """As many edges as are cheap, but for those that break a promise or have no result."""
+def _hard_trials(setting: Setting, domain: Domain, first: Trial, ports: Ports) -> Iterator[Trial]:
+    """Those that keep the caller's promise and have a result."""
     overhead = TRIAL_STEPS + sum(map(len, first.data.buffers.values())) / BYTES_PER_STEP
-    plain, left = first.outcome, EDGE_STEPS
-    if plain.steps + overhead > left:
-        return
     shapes = {name: port.shape for name, port in ports.inputs.items()}
-    for data in Edges(setting, domain, first.data, shapes):
-        trial = Trial.run(setting.kernel, data, first.workgroups, FURTHER_STEPS / 2)
-        outcome = trial.outcome
-        strays = outcome.strays - plain.strays or len(outcome.dropped) > len(plain.dropped)
-        if not (outcome.stalled or outcome.faults or strays):
-            yield replace(trial, is_edge=True)
-        left -= outcome.steps + overhead
-        if plain.steps + overhead > left:
+    marks = find_landmarks(setting.kernel)
+    edges = Edges(setting, domain, first.data, shapes, marks)
+    series = edges.of_values(), magnitudes(setting, first, marks), edges.of_places()
+    spent = 0.0
+    for number, variation in enumerate(filter(None, chain.from_iterable(zip_longest(*series))), 1):
+        trial = first.varied(variation)
+        if trial.is_as_defined_as(first):
+            yield trial
+        spent += trial.outcome.steps + overhead
+        if spent > (MOST_HARD_STEPS if number < FEWEST_HARD else HARD_STEPS):
             return
 
 
 def _budget_after(first: Trial) -> float:
-    return min(STEP_BUDGET, LONGEST_LOOP * first.outcome.steps + 1e5)
+    steps = first.outcome.steps
+    return max(min(STEP_BUDGET, LONGEST_LOOP * steps + 1e5), 4 * steps)

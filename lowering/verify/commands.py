@@ -20,6 +20,7 @@ class Dispatch:
     label: str
     bindings: Mapping[str, Binding] = field(default_factory=dict)
     shader: Shader | None = None
+    is_inferred: bool = False
 
     @property
     def fields(self) -> dict[str, Parameter]:

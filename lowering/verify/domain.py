@@ -11,18 +11,18 @@ import numpy as np
 
 from grammar.diagnostics import Span
 from grammar.types import I32
-from lowering.verify.executor.arithmetic import SINGLE, STORED
+from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.faults import OutOfBounds
-from lowering.verify.executor.flow import Role, Source
+from lowering.verify.executor.flow import STEERING, Role, Source
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome
 from lowering.verify.inputs import PACKED, Domain, Drawing, Style, cells_of
 from lowering.verify.tolerance import meaningful
+from lowering.verify.trial import Trial
 
 LONGEST_LOOP = 300
 """The largest value drawn for a buffer that bounds a loop."""
 SEARCH_STEPS = 1.5e6
 POSITIVE, UNIT, ABOVE_ONE = (0.1, 3.0), (0.05, 0.95), (1.05, 4.0)
-STEERING = {Role.INDEX, Role.CONDITION, Role.LOOP_BOUND}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,25 +55,28 @@ class Setting:
 
 
 def find_domain(
-    setting: Setting, workgroups: np.ndarray, reach: float, seed: int
-) -> tuple[Domain, Data, Outcome]:
-    """A domain, with a plain draw from it and what the kernel made of that."""
+    setting: Setting, workgroups: np.ndarray, reach: float, seed: int, budget: float = STEP_BUDGET
+) -> tuple[Domain, Trial]:
+    """A domain, and a trial on a plain draw from it."""
     roles = setting.kernel.flow.roles
 
-    def attempt(domain: Domain) -> tuple[Domain, Data, Outcome]:
+    def attempt(domain: Domain) -> tuple[Domain, Trial]:
         data = setting.draw(domain, Style.PLAIN, reach, seed)
-        return domain, data, setting.kernel.run(data, workgroups, precision=SINGLE)
+        # A loop that drawn data bounds may be long only because the domain is not found yet.
+        is_open = not domain.ranges and setting.sources({Role.LOOP_BOUND}, floats=False)
+        allowed = min(budget, STEP_BUDGET) if is_open else budget
+        return domain, Trial.run(setting.kernel, data, workgroups, allowed, setting.drawn)
 
     steering = setting.sources(STEERING, floats=False)
     indices = setting.sources({Role.INDEX, Role.LOOP_BOUND}, floats=False)
     indices = [source for source in indices if not roles[source] & PACKED]
     best = attempt(_RangeSearch(setting, indices, workgroups).domain() if indices else Domain())
-    if _troubles(best[2]) and steering != indices:
+    if _troubles(best[1].outcome) and steering != indices:
         best = attempt(_RangeSearch(setting, steering, workgroups).domain())
     for domain in _narrower(setting, best[0]):
-        if best[2].stalled or _soundness(best[2]) > 0.99:
+        if best[1].outcome.stalled or _soundness(best[1].outcome) > 0.99:
             break
-        best = max(best, attempt(domain), key=lambda found: _soundness(found[2]))
+        best = max(best, attempt(domain), key=lambda found: _soundness(found[1].outcome))
     return best
 
 

@@ -15,16 +15,17 @@ import numpy as np
 
 from grammar import ir
 from grammar.types import scalar_types
-from grammar.walk import reachable
 from lowering.verify.domain import LONGEST_LOOP, Setting
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.flow import Role, Source
 from lowering.verify.executor.run import Data
 from lowering.verify.inputs import PACKED, Domain, cells_of, changed
-from lowering.verify.landmarks import Landmarks, find_landmarks
+from lowering.verify.landmarks import MASK_SIZE, Landmarks
+from lowering.verify.trial import Variation
 
-MASK_SIZE = 1e4
-"""A constant of this size is a mask, or the seed of a maximum or minimum."""
+USUAL_MASKS = (-1e9, -1e30)
+ORDINARY = 1e10
+"""No larger value is drawn once the user has promised inputs of ordinary size."""
 MOST_CONSTANTS = 4
 FEW_CELLS = 4
 """An integer buffer no longer than this holds sizes and modes rather than data."""
@@ -59,6 +60,20 @@ def _nearly_tied(rows: np.ndarray) -> np.ndarray:
     return 1 + rows * 4e-6
 
 
+def _switched(rows: np.ndarray) -> np.ndarray:
+    """Ones, with a zero in every third place and in the last quarter of each row."""
+    places = np.arange(rows.size).reshape(rows.shape)
+    is_padding = places % rows.shape[1] >= max(1, rows.shape[1] * 3 // 4)
+    return ((places % 3 != 1) & ~is_padding).astype(rows.dtype)
+
+
+def _repeated(rows: np.ndarray) -> np.ndarray:
+    """The last third is the first again."""
+    flat, third = rows.flatten(), -(-rows.size // 3)
+    flat[-third:] = flat[:third]
+    return flat.reshape(rows.shape)
+
+
 def _by_rows(width: int, patterns: Sequence[Pattern], values: np.ndarray) -> np.ndarray:
     rows = values.reshape(-1, width).copy()
     for number, pattern in enumerate(patterns):
@@ -70,25 +85,37 @@ def _nearest_zero(constants: set[float]) -> list[float]:
     return sorted(constants - {0}, key=lambda value: (abs(value), value))[:MOST_CONSTANTS]
 
 
-def _float_patterns(marks: Landmarks, largest: float) -> list[Pattern]:
-    constants = {value for value in marks.constants if abs(value) <= largest}
+def _float_patterns(marks: Landmarks, largest: float, is_ordinary: bool) -> list[Pattern]:
+    """With `is_ordinary`, none goes beyond the masks that the kernel itself names."""
+    patterns: list[Pattern] = [_switched] if marks.is_gate else []
+    if marks.may_be_nan and not is_ordinary:
+        patterns.append(partial(_sprinkled, [np.nan, np.inf, np.nan, -np.inf]))
+    if not marks.is_tested:
+        return [*patterns, np.zeros_like] if patterns else []
+    limit = min(largest, ORDINARY) if is_ordinary else largest
+    constants = {value for value in marks.constants if abs(value) <= limit}
     huge = {value for value in constants if abs(value) >= MASK_SIZE}
     masks = sorted(huge, key=abs)[:2]
-    if marks.is_score or any(mask < 0 for mask in masks):
+    if not is_ordinary and any(mask > 0 for mask in masks):
+        masks.insert(0, largest)
+    if marks.is_score and largest > -USUAL_MASKS[0]:
+        masks += [mask for mask in USUAL_MASKS if mask not in masks and -mask <= limit]
+    if not is_ordinary and (marks.is_score or any(mask < 0 for mask in masks)):
         # Half the largest float can still be scaled by log2(e), and is above a seed of -3.4e38.
-        masks = [-largest / 2, *masks, -np.inf]
-    patterns: list[Pattern] = [partial(_filled, mask) for mask in masks]
-    patterns += [_negative, np.zeros_like]
+        masks = [-np.inf, -largest / 2, *masks]
+    patterns += [partial(_filled, mask) for mask in masks[:1]]
+    patterns += [partial(_padded, mask) for mask in masks[:1]]
+    patterns += [np.zeros_like, _negative, *(partial(_filled, mask) for mask in masks[1:])]
     if marks.is_ranked:
         patterns.append(_nearly_tied)
     if thresholds := _nearest_zero(constants - huge):
-        patterns.append(partial(_sprinkled, thresholds))
-    if masks:
-        patterns.append(partial(_padded, masks[-1]))
-    return patterns
+        patterns.append(partial(_sprinkled, [*thresholds, *(4 * each for each in thresholds)]))
+    return patterns + [partial(_padded, mask) for mask in masks[1:][-1:]]
 
 
 def _integer_patterns(marks: Landmarks) -> list[Pattern]:
+    if not marks.is_tested:
+        return [_switched, np.zeros_like] if marks.is_gate else []
     values = [int(value) for value in _nearest_zero(marks.constants) if abs(value) < 1 << 32]
     neighbours = [value + step for step in (0, -1, 1) for value in values]
     patterns: list[Pattern] = [partial(_filled, value) for value in (0, *values)]
@@ -100,39 +127,63 @@ def _integer_patterns(marks: Landmarks) -> list[Pattern]:
 class Edges:
     """Variations on the `plain` draw. `shapes` are the model's, and tell what a row is.
 
-    Some may send an index out of range. Whoever runs them must drop those.
+    Whoever runs them must drop those for which the kernel has no result.
     """
 
     def __init__(
-        self, setting: Setting, domain: Domain, plain: Data, shapes: Mapping[str, tuple[int, ...]]
+        self,
+        setting: Setting,
+        domain: Domain,
+        plain: Data,
+        shapes: Mapping[str, tuple[int, ...]],
+        marks: Mapping[Source, Landmarks],
     ) -> None:
         self._flow, self._domain = setting.kernel.flow, domain
         self._setting, self._plain, self._shapes = setting, plain, shapes
+        self._marks = marks
         self._types = {variable.name: variable.type for variable in self._flow.buffers}
-        nodes = reachable(setting.kernel.step.entry.function)
         self._is_elementwise = not (
             self._flow.entangled
             or self._flow.uses_subgroups
-            or any(isinstance(node, ir.Loop) for node in nodes)
+            or any(isinstance(node, ir.Loop) for node in self._flow.nodes)
         )
-        # Scattered indices must stay distinct, and packed floats finite.
+        # Scattered indices get only repeats, and packed floats must stay finite.
         self._sources = [
             (name, scalar)
             for name in setting.drawn
             for scalar in scalar_types(self._types[name])
             if len(self._cells((name, scalar)))
-            and not self._has((name, scalar), Role.STORE_INDEX, *PACKED)
+            and not self._has(
+                (name, scalar), Role.STORE_INDEX, *(() if scalar.is_float else PACKED)
+            )
         ]
 
-    def __iter__(self) -> Iterator[Data]:
+    def of_values(self) -> Iterator[Variation]:
         """The likeliest to show a fault come first: one for each source, and then their others."""
-        tested = find_landmarks(self._setting.kernel)
-        sources = [each for each in self._sources if each in tested and not self._ascends(each)]
-        series = [self._of_source(each, marks) for each in sources if (marks := tested[each])]
+        sources = [
+            each for each in self._sources if each in self._marks and not self._ascends(each)
+        ]
+        series = {each: self._patterns(each) for each in sources}
+        turns = zip_longest(*(self._in_turn(*each) for each in series.items()), self._repeats())
+        yield from filter(None, chain.from_iterable(turns))
         # Zeros are for the guards of divisions: no variance, no norm, nothing counted.
-        zeros = (self._in_turn(each, [np.zeros_like]) for each in sources if not tested[each])
-        turns = zip_longest(*series, self._lengths(), self._offsets())
-        return chain(filter(None, chain.from_iterable(turns)), chain.from_iterable(zeros))
+        for source in sources:
+            if self._marks[source].may_be_zero and not series[source]:
+                yield from self._in_turn(source, [np.zeros_like])
+
+    def of_places(self) -> Iterator[Variation]:
+        """These may send an index out of range."""
+        lengths = (Variation("lengths at their limits", data) for data in self._lengths())
+        offsets = (Variation("an index of -1", data) for data in self._offsets())
+        return filter(None, chain.from_iterable(zip_longest(lengths, offsets)))
+
+    def _repeats(self) -> Iterator[Variation]:
+        scattered = self._setting.sources({Role.STORE_INDEX}, floats=False)
+        for source in scattered:
+            if len(self._cells(source)) > 1 and not self._has(source, Role.LOOP_BOUND, *PACKED):
+                yield Variation(
+                    "repeated indices", self._edited(self._plain, [source], [_repeated])
+                )
 
     def _lengths(self) -> Iterator[Data]:
         """Run-time lengths at the extents of the model's inputs, which are their likely limits."""
@@ -167,17 +218,19 @@ class Edges:
     def _integers(self) -> list[Source]:
         return [source for source in self._sources if not source[1].is_float]
 
-    def _of_source(self, source: Source, marks: Landmarks) -> Iterator[Data]:
-        if source[1].is_float:
-            largest = float(np.finfo(STORED[source[1]]).max)
-            return self._in_turn(source, _float_patterns(marks, largest))
-        return self._in_turn(source, _integer_patterns(marks))
+    def _patterns(self, source: Source) -> list[Pattern]:
+        if not source[1].is_float:
+            return _integer_patterns(self._marks[source])
+        largest = float(np.finfo(STORED[source[1]]).max)
+        is_ordinary = self._setting.kernel.step.assume_finite
+        return _float_patterns(self._marks[source], largest, is_ordinary)
 
-    def _in_turn(self, source: Source, patterns: list[Pattern]) -> Iterator[Data]:
+    def _in_turn(self, source: Source, patterns: list[Pattern]) -> Iterator[Variation]:
         """In as few variations as the rows of `source` allow. A spare row stays plain."""
         rows = len(self._cells(source)) // self._width(source)
         for start in range(0, len(patterns), rows):
-            yield self._edited(self._plain, [source], [*patterns[start : start + rows], np.copy])
+            data = self._edited(self._plain, [source], [*patterns[start : start + rows], np.copy])
+            yield Variation(f"masks, zeros or the kernel's own constants in `{source[0]}`", data)
 
     def _offsets(self) -> Iterator[Data]:
         """An index of -1, which may be an offset, or padding that a zero elsewhere turns off."""

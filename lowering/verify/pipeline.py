@@ -20,16 +20,20 @@ from lowering.graph.arrays import byte_size
 from lowering.graph.operation import InvalidGraph
 from lowering.launch.pipeline import Binding
 from lowering.verify.chain import Bytes, Chain
+from lowering.verify.check import TRIAL_STEPS
 from lowering.verify.commands import Command, Dispatch
-from lowering.verify.executor.run import Data, Kernel
+from lowering.verify.coverage import require_covered
+from lowering.verify.disturbance import Disturbance
+from lowering.verify.executor.run import LONGEST_RUN, Data, Kernel
 from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Drawing, Style
 from lowering.verify.interpreter import InterpreterError, Model, Session
+from lowering.verify.pipeline_hard import HardInputs, Inputs
 from lowering.verify.pipeline_inputs import PipelineInputs
 from lowering.verify.ports import Ports, fitted, single_scalars
-from lowering.verify.results import Ledger, Mismatch, Options, Verification, summary
+from lowering.verify.results import Ledger, Mismatch, Options, Verification, on, summary
 from lowering.verify.sampling import sample
 from lowering.verify.tolerance import Part, Spreads, Tally, compare, distance, jitters, rounding_of
-from lowering.verify.trial import Trial
+from lowering.verify.trial import HARD_ROUNDING, Trial, floor_of
 
 SMALL_PIPELINE = 1 << 20
 """With fewer elements than this in all its tensors, a pipeline is cheap to run several times."""
@@ -37,6 +41,10 @@ FURTHER_STEPS = 3e5
 """Further styles of input are tried until the executor has spent this."""
 REPEAT_STEPS = 1.5e6
 """A step that repeats another with its own weights is checked until it has spent this."""
+FEWEST_HARD = 6
+"""So many runs on hard data are made of any pipeline, and more while that is cheap."""
+HARD_STEPS = 4e5
+ELEMENTS_PER_STEP = 16
 _BY_WIDTH: dict[int, np.dtype] = {4: np.dtype("f4"), 2: np.dtype("f2"), 0: np.dtype("u1")}
 
 Progress = Callable[[int, int], None]
@@ -103,6 +111,9 @@ class _PipelineCheck:
         self.elements = sum(tensor.size for op in ops for tensor in (*op.operands, *op.outputs))
         self.roundings = dict.fromkeys(self.ledgers, 0.0)
         self.steps = 0.0
+        self.trials: dict[Dispatch, Trial] = {}  # of the latest run
+        self.plain: dict[Dispatch, Trial] = {}  # of the run that hard data is made from
+        self.places: Mapping[Dispatch, Mapping[str, Binding]] = {}
 
     def scalars(self) -> dict[str, Scalar]:
         """The type of each buffer that is only ever bound as one."""
@@ -115,12 +126,35 @@ class _PipelineCheck:
 
     def run(self, ports: Ports) -> Verification:
         inputs = PipelineInputs(self.commands, self.kernels, self.constants, ports)
+        self.places = inputs.places
+        first = None
         for number, plan in enumerate(self._plans(inputs.is_random)):
-            contents = {**self.constants, **inputs.draw(*plan, self.seed + number)}
-            if chain := self._follow(contents, is_first=number == 0):
-                self._judge(contents, chain, ports.run(ports.feeds(contents)))
+            plain = Inputs({**self.constants, **inputs.draw(*plan, self.seed + number)})
+            if self._try(plain, ports, is_first=number == 0) and not (first or self._is_in_doubt()):
+                first = plain, self.trials
+        if first and inputs.is_random:
+            hard = HardInputs(self.commands, self.kernels, inputs.places, *first)
+            self._try_hard(iter(hard), ports, first[1])
         reference = "wgpu" if any(dispatch.shader for dispatch in self.kernels) else "builtin"
         return summary([*self.ledgers.values(), self.final], reference)
+
+    def _is_in_doubt(self) -> bool:
+        return any(ledger.doubt() for ledger in [*self.ledgers.values(), self.final])
+
+    def _try(self, inputs: Inputs, ports: Ports, is_first: bool = False) -> bool:
+        if chain := self._follow(inputs, is_first):
+            self._judge(inputs, chain, ports.run(ports.feeds(inputs.contents)))
+        return chain is not None
+
+    def _try_hard(
+        self, series: Iterator[Inputs], ports: Ports, plain: dict[Dispatch, Trial]
+    ) -> None:
+        self.plain, self.steps = plain, 0.0
+        for number, inputs in enumerate(series, 1):
+            self._try(inputs, ports)
+            self.steps += self.elements / ELEMENTS_PER_STEP + TRIAL_STEPS * len(self.ledgers)
+            if number >= FEWEST_HARD and self.steps > HARD_STEPS:
+                return
 
     def _plans(self, is_random: bool) -> Iterator[tuple[Style, float, float]]:
         """The style, the reach of dynamic parameters, and the scale of floats, for each run."""
@@ -129,7 +163,7 @@ class _PipelineCheck:
         if not is_random:
             return
         for style, smaller in (Style.PLAIN, 0.1), (Style.TIES, 0.01):
-            if any(ledger.doubt() for ledger in [*self.ledgers.values(), self.final]):
+            if self._is_in_doubt():
                 scale = smaller
                 yield style, MIDDLE, scale
         if any(each.maximum is not None for d in self.kernels for each in d.step.parameters):
@@ -139,10 +173,11 @@ class _PipelineCheck:
                 yield style, reach, scale
 
     def _follow(
-        self, contents: Mapping[str, np.ndarray], is_first: bool = False, is_thorough: bool = False
+        self, inputs: Inputs, is_first: bool = False, is_thorough: bool = False
     ) -> Chain | None:
         """Run the chain, checking steps on the way. None if the inputs are outside its domain."""
-        chain, seen = Chain(self.kernels, contents), set[object]()
+        chain, seen = Chain(self.kernels, inputs.contents), set[object]()
+        self.trials = {}
         for position, command in enumerate(self.commands):
             if is_first:
                 self.progress(position, len(self.commands))
@@ -152,13 +187,16 @@ class _PipelineCheck:
             try:
                 results = chain.evaluate(command)
             except InvalidGraph as error:
-                self._explain(command, chain.buffers, error)
+                if not inputs.hard:
+                    self._explain(command, chain.buffers, error)
                 return None
             kernel = self.kernels[command]
             is_worth = is_first and command.graph not in seen and self.steps < REPEAT_STEPS
-            if kernel not in seen or is_worth or is_thorough:
+            is_due = kernel not in seen or is_worth or is_thorough
+            if is_due and not (inputs.hard and chain.has_lost(command)):
                 seen |= {kernel, command.graph}
-                self._check_step(command, chain.buffers, results, is_first)
+                if not self._check_step(command, chain.buffers, results, is_first, inputs):
+                    return None
             chain.store(command, results)
         return chain
 
@@ -173,7 +211,9 @@ class _PipelineCheck:
         for name in fields.keys() & dispatch.graph.inputs.keys():
             fields[name] = buffers.read(Binding(name), fields[name].nbytes).view(fields[name].dtype)
         data = Data(contents, fields)
-        trial = Trial.run(kernel, data, sample(kernel, self.seed))
+        drawn = self.places.get(dispatch, ())
+        trial = Trial.run(kernel, data, sample(kernel, self.seed), LONGEST_RUN, drawn)
+        self.trials[dispatch] = trial
         self.steps += trial.outcome.steps
         self.roundings[kernel] = max(self.roundings[kernel], trial.rounding)
         return trial
@@ -187,35 +227,43 @@ class _PipelineCheck:
         self.final.obstacle = Diagnostic("warning", cause, span)
 
     def _check_step(
-        self, dispatch: Dispatch, buffers: Bytes, results: Mapping[str, np.ndarray], is_first: bool
-    ) -> None:
+        self,
+        dispatch: Dispatch,
+        buffers: Bytes,
+        results: Mapping[str, np.ndarray],
+        is_first: bool,
+        inputs: Inputs,
+    ) -> bool:
+        """False if hard data leaves the step without a result."""
         ledger = self.ledgers[self.kernels[dispatch]]
         is_repeat = ledger.label != dispatch.label
         ledger = replace(ledger, label=dispatch.label) if is_repeat else ledger
         with _naming(ledger):
-            trial = self._trial(dispatch, buffers)
+            trial = replace(self._trial(dispatch, buffers), what=inputs.what, hard=inputs.hard)
+            if inputs.hard and not trial.is_as_defined_as(self.plain.get(dispatch, trial)):
+                return False
             if is_first and not is_repeat:
                 trial.examine(ledger)
             if not trial.outcome.stalled:
+                shader = None if inputs.hard else dispatch.shader
                 weights = (n for n in results if dispatch.binding(n).buffer in self.constants)
-                trial.judge(ledger, results, {*dispatch.graph.inputs, *weights}, dispatch.shader)
+                trial.judge(ledger, results, {*dispatch.graph.inputs, *weights}, shader)
+                if is_first and not is_repeat and dispatch.is_inferred:
+                    require_covered(trial, results)
+        return True
 
-    def _judge(
-        self, contents: Mapping[str, np.ndarray], chain: Chain, outputs: Mapping[str, np.ndarray]
-    ) -> None:
-        tally = self._compare(contents, chain, outputs)
+    def _judge(self, inputs: Inputs, chain: Chain, outputs: Mapping[str, np.ndarray]) -> None:
+        tally = self._compare(inputs, chain, outputs)
         if tally.difference:
-            self._follow(contents, is_thorough=True)
+            self._follow(inputs, is_thorough=True)
             raise Mismatch(
                 "each step agrees with its kernel, but the whole model disagrees with the steps "
-                f"run one by one: {tally.difference}",
+                f"run one by one{on(inputs.what)}: {tally.difference}",
                 self.final.span,
             )
         self.final.tallies.append(tally)
 
-    def _compare(
-        self, contents: Mapping[str, np.ndarray], chain: Chain, outputs: Mapping[str, np.ndarray]
-    ) -> Tally:
+    def _compare(self, inputs: Inputs, chain: Chain, outputs: Mapping[str, np.ndarray]) -> Tally:
         def left_by(run: Chain, name: str, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
             return run.buffers.read(Binding(name), round_up(len(outputs[name]), 4)).view(dtype)[
                 cells
@@ -233,9 +281,14 @@ class _PipelineCheck:
         def spreads() -> Spreads:
             for jitter in jitters(64 * SMALL_PIPELINE / (self.elements + 1)):
                 with suppress(InvalidGraph):
-                    run = Chain(self.kernels, contents, jitter, roundings).run(self.commands)
+                    if inputs.hard:
+                        run = Chain(self.kernels, inputs.contents, disturbance=Disturbance(jitter))
+                    else:
+                        run = Chain(self.kernels, inputs.contents, jitter, roundings)
+                    run.run(self.commands)
                     moved = (left_by(run, p.buffer, p.expected.dtype, p.cells) for p in parts)
                     yield list(map(distance, (part.expected for part in parts), moved))
 
         rounding = math.hypot(rounding_of(0), *roundings.values())
-        return compare(parts, rounding, spreads(), approximates=True)
+        rounding += HARD_ROUNDING * bool(inputs.hard)
+        return compare(parts, rounding, spreads(), approximates=True, floor=floor_of(inputs.hard))

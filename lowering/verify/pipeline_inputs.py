@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,8 +14,8 @@ from lowering.graph.arrays import byte_size
 from lowering.launch.pipeline import Binding, Copy
 from lowering.verify.chain import Bytes
 from lowering.verify.commands import Command, Dispatch
-from lowering.verify.domain import STEERING, Setting, find_domain
-from lowering.verify.executor.flow import Role
+from lowering.verify.domain import Setting, find_domain
+from lowering.verify.executor.flow import STEERING, Role
 from lowering.verify.executor.run import Data, Kernel
 from lowering.verify.inputs import MIDDLE, Domain, Drawing, Style
 from lowering.verify.ports import Ports, raw
@@ -44,7 +45,10 @@ class _Reader:
 
 
 class PipelineInputs:
-    """Finds the kernels that read each input, through copies too, and draws for them."""
+    """Finds the kernels that read each input, through copies too, and draws for them.
+
+    `places` has, for each step, where in the model's inputs its variables lie.
+    """
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class PipelineInputs:
         origins = {name: Binding(name) for name in ports.inputs if name not in self._given}
         self.is_random = bool(origins)
         domains: dict[_Reader, Domain] = {}
+        self.places: dict[Dispatch, dict[str, Binding]] = defaultdict(dict)
         searched: dict[Hashable, Domain] = {}
         for command in commands:
             if isinstance(command, Copy) and (origin := origins.get(command.source.buffer)):
@@ -65,6 +70,7 @@ class PipelineInputs:
                 origins.setdefault(command.target.buffer, Binding(origin.buffer, shift))
             elif isinstance(command, Dispatch):
                 for reader in self._readers_in(command, origins):
+                    self.places[command][reader.variable.name] = reader.place
                     is_limited = reader.roles & {*STEERING, Role.RESTRICTED}
                     if is_limited and reader.kernel not in searched:
                         searched[reader.kernel] = self._domain(command)

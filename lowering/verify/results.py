@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from grammar.diagnostics import CompilerBug, Diagnostic, Span
+from grammar.diagnostics import CompileError, CompilerBug, Diagnostic, Span
 from lowering.verify.tolerance import Tally
 
 
@@ -37,11 +37,19 @@ class Mismatch(CompilerBug):
         self.detail = detail
 
 
+class Inconclusive(CompileError):
+    """Too few values could be compared to say that the model is right."""
+
+
+def on(what: str) -> str:
+    """The words that name a kind of hard data in a message."""
+    return f" on inputs with {what}" if what else ""
+
+
 @dataclass(frozen=True, slots=True)
 class Verification:
     """`worst_error` is relative to an element's size plus its buffer's typical one."""
 
-    status: Literal["passed", "inconclusive"]
     compared: int
     worst_error: float
     trials: int
@@ -52,7 +60,7 @@ class Verification:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "status": self.status,
+            "status": "passed",
             "reference": self.reference,
             "trials": self.trials,
             "values_compared": self.compared,
@@ -90,21 +98,28 @@ class Ledger:
             if any(tally.total for tally in self.tallies)
             else "the workgroups that were run write nothing",
             self.span,
-            help="compare the model on real data with `nxpu verify`",
+            help="check the sizes and values that were given",
         )
         return replace(cause, message=self.named(f"verification is inconclusive: {cause.message}"))
 
 
 def summary(ledgers: list[Ledger], reference: str) -> Verification:
-    doubts = [doubt for ledger in ledgers if (doubt := ledger.doubt())]
+    """Raises Inconclusive if any of them is in doubt."""
+    for doubt in filter(None, map(Ledger.doubt, ledgers)):
+        unchecked = (
+            "`--verify load` writes the model unchecked, and `nxpu verify --input` then "
+            "compares it on your own data"
+        )
+        raise Inconclusive(
+            doubt.message, doubt.span, help="; ".join(filter(None, [doubt.help, unchecked]))
+        )
     tallies = [tally for ledger in ledgers for tally in ledger.tallies]
     return Verification(
-        status="inconclusive" if doubts else "passed",
         compared=sum(tally.compared for tally in tallies),
         worst_error=max((tally.worst_error for tally in tallies), default=0.0),
         trials=max(len(ledger.tallies) for ledger in ledgers),
         workgroups_run=sum(ledger.workgroups_run for ledger in ledgers),
         workgroups=sum(ledger.workgroups for ledger in ledgers),
         reference=reference,
-        warnings=(*(warning for ledger in ledgers for warning in ledger.warnings), *doubts),
+        warnings=tuple(warning for ledger in ledgers for warning in ledger.warnings),
     )

@@ -1,8 +1,9 @@
 """Decides whether two results differ by more than rounding.
 
 Nearly every right model is within a few roundings of the kernel. For the values that are not, the
-reference is run again with its roundings disturbed, and each value may be off by twice as much as
-that moves it. This follows cancellation, and the jumps of `floor`, comparisons and argmax.
+reference is run again in float64, with its roundings disturbed, and each value may be off by twice
+as much as that moves it. This follows cancellation, and the jumps of `floor`, comparisons and
+argmax. On hard data a plain float64 run comes first, and gives the kernel's own error.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ EPSILON = 2.0**-23
 HUGE = 1e30
 """Beyond this all values count as equal: a maximum's seed may be dropped, an infinity clamped."""
 SPREAD_FACTOR = 2.0
-RUNS_BEFORE_GIVING_UP = 8
+POOLED_FACTOR = 4.0
+RUNS_BEFORE_GIVING_UP = 9
 
 Spreads = Iterator[Sequence[np.ndarray]]
 """For each disturbed run, how far each value of each part moved: infinitely if it became NaN."""
@@ -75,8 +77,16 @@ def typical_size(values: np.ndarray) -> float:
     return float(sizes[(len(sizes) - 1) * 3 // 4]) if len(sizes) else 0.0
 
 
+def pooled(part: Part, errors: np.ndarray) -> np.ndarray:
+    """The kernel's own errors, with none smaller than a few times what is usual among them."""
+    known = np.sort(errors[np.isfinite(errors)])
+    if part.expected.dtype.kind != "f" or not len(known):
+        return errors
+    return POOLED_FACTOR * np.maximum(errors, known[len(known) * 3 // 4])
+
+
 class _Comparison:
-    def __init__(self, part: Part, rounding: float, approximates: bool) -> None:
+    def __init__(self, part: Part, rounding: float, approximates: bool, floor: float) -> None:
         self.part, self.error = part, distance(part.expected, part.got)
         self.is_float = part.expected.dtype.kind == "f"
         self.counts = meaningful(part.expected)
@@ -87,7 +97,7 @@ class _Comparison:
             size = np.abs(_clipped(np.where(self.counts, part.expected, 0)))
             self.scale = size + typical + np.finfo(np.float32).tiny / EPSILON
             stored = float(limits.eps) * size + float(limits.smallest_subnormal)
-            self.allowed = rounding * self.scale + stored
+            self.allowed = rounding * self.scale + stored + floor
             if approximates:
                 self.allowed += ACTIVATION_ERROR * (size + min(1.0, 10 * typical))
         self.suspects = (self.counts & (self.error > self.allowed)).nonzero()[0]
@@ -112,10 +122,14 @@ class _Comparison:
 
 
 def compare(
-    parts: Sequence[Part], rounding: float, spreads: Spreads, approximates: bool = False
+    parts: Sequence[Part],
+    rounding: float,
+    spreads: Spreads,
+    approximates: bool = False,
+    floor: float = 0.0,
 ) -> Tally:
     """`approximates`: the kernel has a function that the model may replace by an activation."""
-    comparisons = [_Comparison(part, rounding, approximates) for part in parts]
+    comparisons = [_Comparison(part, rounding, approximates, floor) for part in parts]
 
     def suspects() -> int:
         return sum(len(comparison.suspects) for comparison in comparisons)

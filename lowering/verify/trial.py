@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 
 import numpy as np
@@ -11,23 +12,23 @@ import numpy as np
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.types import round_up, scalar_types, size_of
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE
-from lowering.verify.executor.arithmetic import AS_WRITTEN, SINGLE, STORED, disturbed
-from lowering.verify.executor.flow import Role
+from lowering.verify.executor.arithmetic import AS_WRITTEN, DOUBLE, SINGLE, STORED, disturbed
+from lowering.verify.executor.flow import STEERING, Role
 from lowering.verify.executor.numeric import APPROXIMATE
+from lowering.verify.executor.probe import Probe
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome, Written
 from lowering.verify.gpu import Shader
 from lowering.verify.gpu_parts import gpu_parts
-from lowering.verify.inputs import changed
 from lowering.verify.ports import NO_BYTES, fitted, scalars_at
-from lowering.verify.results import Ledger, Mismatch
+from lowering.verify.results import Ledger, Mismatch, on
 from lowering.verify.tolerance import (
-    HUGE,
     Part,
     Spreads,
     Tally,
     compare,
     distance,
     jitters,
+    pooled,
     rounding_of,
 )
 
@@ -35,30 +36,71 @@ GPU_ROUNDING = 1e-4
 """WGSL lets a GPU's built-in functions be far less accurate than their last digit."""
 HALF_ROUNDING = 2.0**-10
 """A model may keep or drop each rounding to f16."""
-EDGE_ROUNDING = 1e-3
+HARD_ROUNDING = 1e-3
+"""Hard data is often ill-conditioned, so only a gross difference counts."""
+FOLDED_SHIFT = 2.0**-15
+"""What a shift may cost where the result's scale is 1, if folding it loses only a few bits."""
 DISTURBED_STEPS = 3e6
 _ACTIVATIONS = frozenset(APPROXIMATE) - {"sqrt", "inverseSqrt"}
 
 
+class Hard(Enum):
+    EDGE = auto()
+    OFFSET = auto()  # all elements are alike, so the kernel's error in one speaks for the others
+
+
+@dataclass(frozen=True, slots=True)
+class Variation:
+    """Hard `data`, and `what` it holds, in words that follow "with"."""
+
+    what: str
+    data: Data
+    hard: Hard = Hard.EDGE
+
+
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """`outcome` is what `workgroups` of `kernel` made of `data`, with f32 in place of f16.
-
-    Data that `is_edge` is often ill-conditioned, so only a gross difference counts against it.
-    """
+    """`outcome` is what `workgroups` of `kernel` made of `data`, with f32 in place of f16."""
 
     kernel: Kernel
     data: Data
     workgroups: np.ndarray
     outcome: Outcome
-    is_edge: bool = False
+    probe: Probe | None = None
+    what: str = ""
+    hard: Hard | None = None
 
     @classmethod
     def run(
-        cls, kernel: Kernel, data: Data, workgroups: np.ndarray, budget: float = STEP_BUDGET
+        cls,
+        kernel: Kernel,
+        data: Data,
+        workgroups: np.ndarray,
+        budget: float = STEP_BUDGET,
+        drawn: Collection[str] = (),
+        races: bool = True,
     ) -> Trial:
-        outcome = kernel.run(data, workgroups, precision=SINGLE, budget=budget)
-        return cls(kernel, data, workgroups, outcome)
+        """The buffers that are `drawn` are probed."""
+        probe = Probe(drawn) if drawn else None
+        outcome = kernel.run(
+            data, workgroups, precision=SINGLE, budget=budget, probe=probe, races=races
+        )
+        return cls(kernel, data, workgroups, outcome, probe)
+
+    def varied(self, variation: Variation) -> Trial:
+        """Races that this trial did not have can only come of data that steers the kernel."""
+        races = bool(self.outcome.faults) or any(
+            roles & STEERING for roles in self.kernel.flow.roles.values()
+        )
+        budget = 4 * self.outcome.steps + 3e5
+        trial = Trial.run(self.kernel, variation.data, self.workgroups, budget, races=races)
+        return replace(trial, what=variation.what, hard=variation.hard)
+
+    def is_as_defined_as(self, plain: Trial) -> bool:
+        """It ended, had no race, and sent no further index out of range, even to no effect."""
+        outcome, before = self.outcome, plain.outcome
+        strays = outcome.strays - before.strays or len(outcome.dropped) > len(before.dropped)
+        return not (outcome.stalled or outcome.faults or strays or outcome.divergence)
 
     @property
     def is_whole(self) -> bool:
@@ -71,7 +113,7 @@ class Trial:
         cooperates = kernel.flow.uses_subgroups or "workgroupBarrier" in kernel.flow.builtins
         lanes = kernel.width * kernel.workgroups if kernel.flow.entangled else 0
         terms = self.outcome.turns + kernel.width * cooperates + lanes
-        further = HALF_ROUNDING * kernel.flow.rounds_to_half + EDGE_ROUNDING * self.is_edge
+        further = HALF_ROUNDING * kernel.flow.rounds_to_half + HARD_ROUNDING * bool(self.hard)
         return rounding_of(terms) + further
 
     def require_defined(self, promises_hold: bool = False) -> None:
@@ -97,6 +139,8 @@ class Trial:
 
     def examine(self, ledger: Ledger, promises_hold: bool = False) -> None:
         """Refuse a kernel that has no one result, and note what else is amiss with it."""
+        if self.outcome.divergence:
+            raise self.outcome.divergence
         self.require_defined(promises_hold)
         self._require_any_subgroup_size()
         ledger.obstacle = self.stall()
@@ -150,7 +194,9 @@ class Trial:
         tally = self._against_gpu(outputs, kept, shader) if shader else self._against(outputs, kept)
         if tally.difference:
             other = "the kernel on wgpu" if shader else "the kernel"
-            detail = ledger.named(f"the model disagrees with {other}: {tally.difference}")
+            detail = ledger.named(
+                f"the model disagrees with {other}{on(self.what)}: {tally.difference}"
+            )
             raise Mismatch(detail, ledger.span)
         ledger.tallies.append(tally)
         ran = self.kernel.workgroups if shader else len(self.workgroups)
@@ -167,7 +213,9 @@ class Trial:
         if self.is_whole:
             parts += [self._strays(name, outputs[name], name in kept) for name in outputs]
         approximates = bool(self.kernel.flow.builtins & _ACTIVATIONS)
-        tally = compare(parts, self.rounding, self._spreads(parts), approximates)
+        tally = compare(
+            parts, self.rounding, self._spreads(parts), approximates, floor_of(self.hard)
+        )
         return replace(tally, total=tally.total + undefined)
 
     def _strays(self, name: str, output: np.ndarray, is_kept: bool) -> Part:
@@ -214,21 +262,6 @@ class Trial:
             undefined = found & (written.causes[at] != 0)
         return values, undefined
 
-    def tamed(self) -> Data | None:
-        """The data with no float larger than HUGE, or None if it has none already."""
-        data = self._with_floats(_tamed)
-        before = self.data.buffers
-        return None if all(np.array_equal(data.buffers[n], before[n]) for n in before) else data
-
-    def _with_floats(self, change: Callable[[np.ndarray], np.ndarray]) -> Data:
-        buffers = dict(self.data.buffers)
-        for variable in self.kernel.flow.buffers:
-            for scalar in scalar_types(variable.type) if variable.name in buffers else ():
-                if scalar.is_float:
-                    contents = buffers[variable.name]
-                    buffers[variable.name] = changed(variable.type, scalar, contents, change)
-        return replace(self.data, buffers=buffers)
-
     def _spreads(self, parts: Sequence[Part]) -> Spreads:
         def results(outcome: Outcome) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             planes = {(each.buffer, each.values.dtype): each for each in outcome.written}
@@ -242,31 +275,22 @@ class Trial:
             self.kernel.run, workgroups=self.workgroups, races=False, budget=4 * steps + 1e5
         )
         precisions = [AS_WRITTEN] if self.kernel.flow.rounds_to_half else []
-        # Data that can only earn a warning is not worth many runs.
-        affordable = 0 if self.is_edge and self.tamed() else DISTURBED_STEPS / steps
-        for precision in precisions + list(map(disturbed, jitters(affordable))):
-            shake = partial(_shaken, precision.jitter)
-            outcome = run(
-                self._with_floats(shake) if self.is_edge else self.data, precision=precision
-            )
-            if not outcome.stalled:
-                pairs = zip(firsts, results(outcome), strict=True)
-                yield [
-                    np.where(lost | was_lost, np.inf, distance(first, values))
-                    for (first, was_lost), (values, lost) in pairs
-                ]
+        if self.hard:
+            precisions.insert(0, DOUBLE)
+        seeds = jitters(DISTURBED_STEPS / steps)
+        for precision in [*precisions, *(disturbed(seed, bool(self.hard)) for seed in seeds)]:
+            outcome = run(self.data, precision=precision)
+            if outcome.stalled:
+                continue
+            pairs = zip(firsts, results(outcome), strict=True)
+            moved = [
+                np.where(lost | was_lost, np.inf, distance(first, values))
+                for (first, was_lost), (values, lost) in pairs
+            ]
+            is_alike = precision is DOUBLE and self.hard is Hard.OFFSET
+            yield list(map(pooled, parts, moved)) if is_alike else moved
 
 
-def _shaken(seed: int, values: np.ndarray) -> np.ndarray:
-    """With the values that repeat a neighbour made a few roundings smaller.
-
-    In a row of -1e30, `x - max(x) + 1` is exactly 1, but only if it is added in that order.
-    """
-    repeats = (values == np.roll(values, 1)) | (values == np.roll(values, -1))
-    roundings = np.random.default_rng([abs(seed), seed < 0]).integers(0, 8, len(values))
-    return values * (1 - repeats * roundings * float(np.finfo(values.dtype).eps))
-
-
-def _tamed(values: np.ndarray) -> np.ndarray:
-    largest = min(HUGE, float(np.finfo(values.dtype).max))
-    return np.clip(values, -largest, largest)
+def floor_of(hard: Hard | None) -> float:
+    """The absolute error that is always allowed."""
+    return FOLDED_SHIFT if hard is Hard.OFFSET else 0.0

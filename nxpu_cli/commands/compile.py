@@ -201,7 +201,7 @@ def _summary(built: Built, folder: Path, options: Options) -> str:
     signatures = built.model.signatures
     count = sum(len(signature.graph.ops) for signature in signatures)
     facts = [f"{count} op{'s' * (count != 1)}", f"{len(built.model.data):,} bytes"]
-    if all(each.verification and each.verification.status == "passed" for each in signatures):
+    if all(each.verification for each in signatures):
         is_quantized = options.precision.changes_model
         facts.append("verified before quantization" if is_quantized else "verified")
     return ", ".join([f"{folder / built.file_name} ({', '.join(facts)})", *built.companions])

@@ -57,7 +57,7 @@ def command(
     from lowering.emit import read
     from lowering.link.checking import verify_program
     from lowering.model import recorded_entries
-    from lowering.verify.results import Mismatch
+    from lowering.verify.results import Inconclusive, Mismatch
     from nxpu_cli.compiling.inputs import named_input, read_pipeline, stem_of
     from nxpu_cli.compiling.request import request_from
     from nxpu_cli.running.feeds import open_feeds, typed
@@ -87,10 +87,11 @@ def command(
             mismatch.diagnostic.span,
             help=_advice(program, graphs[key], model),
         ) from None
+    except Inconclusive as doubt:
+        doubt.diagnostic = replace(doubt.diagnostic, help="give real data with --input")
+        raise
     for warning in result.warnings:
         console.show(warning)
-    if result.status != "passed":
-        raise CompileError("the comparison was inconclusive", help="give real data with --input")
     console.info(f"{model} matches {path} ({result.compared:,} values compared)")
 
 

@@ -33,7 +33,7 @@ def model(build, **inputs):
 
 def passes(step, built, **arguments):
     verification = verify_step(step, built, **arguments)
-    assert (verification.status, verification.warnings) == ("passed", ())
+    assert verification.compared and not verification.warnings
     return verification
 
 

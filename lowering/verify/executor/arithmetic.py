@@ -27,6 +27,7 @@ SATURATED = {I32: 2147483520.0, U32: 4294967040.0}
 
 # A few times the largest error of one rounding, so that a disturbed run errs more than a real one.
 DISTURBANCE = {F32: 8 * 2.0**-24, F16: 2 * 2.0**-11}
+SMALLEST_NORMAL = 2.0**-126
 
 _EXACT_OPERATORS: dict[str, Operation] = {
     "+": operator.add,
@@ -49,12 +50,18 @@ class Precision:
     """The types in which f32 and f16 are computed.
 
     With a `jitter`, every result that would be rounded is moved by a small pseudo-random share of
-    itself, and one that would not be finite is tainted. `-jitter` moves each the other way.
+    itself, and one that would not be finite is tainted. `-jitter` moves each the other way,
+    and flushes denormals.
+
+    A run `on_hard_data` tells apart values that are only a few roundings apart, takes a sum of
+    three or more terms to be as uncertain as any other order would make it, and lets 1 / 0 be
+    infinity.
     """
 
     single: Any = np.float32
     half: Any = np.float16
     jitter: int = 0
+    on_hard_data: bool = False
 
     def dtype(self, scalar: Scalar) -> Any:
         return self.single if scalar == F32 else self.half if scalar == F16 else STORED[scalar]
@@ -69,6 +76,7 @@ class Precision:
         *,
         exact: bool = True,
         doubt: Operation | None = None,
+        reordered: bool = False,
     ) -> Operation:
         """`function`, whose result rounds. Unless `exact`, even a representable one may be off.
 
@@ -83,18 +91,26 @@ class Precision:
         def disturb(value: Any, *operands: Any) -> Leaf:
             # The share depends on the value alone, so that what is computed twice stays equal.
             lost = _absorbed(value, *operands) if is_sum else np.float64(0)
-            bits = (value.astype(np.float32).view(np.uint32) >> 9) + salt
+            bits = value.astype(np.float32).view(np.uint32)
+            bits = (bits if self.on_hard_data else bits >> 9) + salt
             key = (bits + (lost.astype(np.float32).view(np.uint32) >> 9)) * np.uint32(0xCC9E2D51)
             share = ((key ^ (key >> 15)) * np.uint32(0x85EBCA6B)).view(np.int32) * unit
             stored = value.astype(STORED[scalar])
-            if exact:
-                share = share * ((stored != value) | (lost != 0))
             reach = amplitude * abs(value)
+            if reordered:
+                left, right = map(abs, operands)
+                reach = amplitude * np.maximum(left, right) * ((left != 0) & (right != 0))
+            elif exact:
+                share = share * ((stored != value) | (lost != 0))
             moved = value + share * (reach if doubt is None else reach + doubt(value, *operands))
+            if self.jitter < 0:
+                moved = moved * (abs(value) >= SMALLEST_NORMAL)
             finite = np.isfinite(stored)
             if np.count_nonzero(finite) == finite.size:
                 return moved
             inherited = reduce(operator.or_, map(np.isinf, operands)) & np.isinf(value)
+            if self.on_hard_data:
+                inherited |= _is_pole(value, operands)
             return taint(choose(finite, moved, value), (~finite & ~inherited) * NOT_FINITE)
 
         def apply(*leaves: Leaf) -> Leaf:
@@ -102,6 +118,16 @@ class Precision:
             return taint(disturb(plain(result), *map(plain, leaves)), causes_of(result))
 
         return apply
+
+    def accumulation(self, token: str, scalar: Scalar) -> Operation:
+        """As `operator`, where an operand is itself a sum."""
+        reordered = self.on_hard_data and token in ("+", "-")
+        return self.rounded(_EXACT_OPERATORS[token], scalar, reordered=reordered)
+
+    def floored_quotient(self) -> Operation:
+        """An f32 division whose last digit decides a `floor`, and so must be the kernel's own."""
+        dtype = self.single
+        return strict(lambda a, b: (a / b).astype(np.float32).astype(dtype))
 
     def operator(self, token: str, scalar: Scalar) -> Operation:
         """A binary operator whose left operand is a `scalar`."""
@@ -120,17 +146,18 @@ class Precision:
         dtype = self.dtype(target)
         if source.is_float and target in (I32, U32):
             return strict(lambda value: _saturate(value, source, target, bool(self.jitter)))
-        if target == F16 and source != F16 and not self.jitter:
-            return strict(lambda value: value.astype(np.float16).astype(dtype))
+        if target == F16 and source != F16:
+            return self.rounded(strict(lambda value: value.astype(np.float16).astype(dtype)), F16)
         return self.rounded(strict(lambda value: value.astype(dtype)), target)
 
 
 AS_WRITTEN = Precision()
 SINGLE = Precision(half=np.float32)
+DOUBLE = Precision(np.float64, np.float64)
 
 
-def disturbed(jitter: int) -> Precision:
-    return Precision(np.float64, np.float64, jitter)
+def disturbed(jitter: int, on_hard_data: bool = False) -> Precision:
+    return Precision(np.float64, np.float64, jitter, on_hard_data)
 
 
 class Real:
@@ -139,10 +166,11 @@ class Real:
     def __init__(self, precision: Precision, scalar: Scalar) -> None:
         self.add, self.sub, self.mul, self.div = (precision.operator(op, scalar) for op in "+-*/")
         self.sqrt = precision.rounded(strict(np.sqrt), scalar)
+        self._accumulate = precision.accumulation("+", scalar)
         self.number = precision.dtype(scalar)
 
     def dot(self, left: Sequence[Leaf], right: Sequence[Leaf]) -> Leaf:
-        return reduce(self.add, map(self.mul, left, right))
+        return reduce(self._accumulate if len(left) > 2 else self.add, map(self.mul, left, right))
 
     def product(self, left: list[Leaf], right: list[Leaf], depth: int) -> list[Leaf]:
         """Of two matrices stored by column, where `left` has `depth` columns."""
@@ -152,6 +180,12 @@ class Real:
             for start in range(0, len(right), depth)
             for row in range(rows)
         ]
+
+
+def _is_pole(value: Any, operands: Sequence[Any]) -> Any:
+    """1 / 0 or log(0). A negative quotient is left out: its sign is that of a zero."""
+    at_zero = (operands[-1] == 0) & ~np.signbit(operands[-1])
+    return at_zero & (np.isposinf(value) if len(operands) > 1 else np.isinf(value))
 
 
 def _absorbed(total: Any, left: Any, right: Any) -> Any:

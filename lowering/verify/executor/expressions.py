@@ -13,7 +13,7 @@ import numpy as np
 from grammar import ir
 from grammar.constants.numbers import flatten
 from grammar.diagnostics import BadInput, Span, Unsupported
-from grammar.types import U32, Array, Matrix, Pointer, Type, Vector, scalars_of, stride_of
+from grammar.types import U32, Array, Matrix, Pointer, Scalar, Type, Vector, scalars_of, stride_of
 from grammar.walk import walk
 from lowering.verify.executor import atomics, bits, numeric, subgroups
 from lowering.verify.executor.arithmetic import Real
@@ -219,10 +219,35 @@ class Expressions(ABC):
             product, depth = Real(self.precision, scalar).product, left.count
             first, second = self.value(node.left), self.value(node.right)
             return lambda: product(first(), second(), depth)
-        function = self.precision.operator(node.op, scalar)
+        function = self._operator(node, scalar)
         if is_leaf(node.type) and not scalar.is_float:
             return _remembering(function, self.value(node.left), self.value(node.right))
         return self._mapped(function, node, [node.left, node.right])
+
+    def _operator(self, node: ir.Binary, scalar: Scalar) -> Operation:
+        flow, machine, precision = self.program.flow, self.machine, self.precision
+        is_sum = scalar.is_float and node.op in ("+", "-")
+        if node in flow.floored:
+            function = precision.floored_quotient()
+        elif is_sum and precision.on_hard_data and flow.continues_sum(node):
+            function = precision.accumulation(node.op, scalar)
+        else:
+            function = precision.operator(node.op, scalar)
+        probe = machine.probe
+        if probe is None or not (is_sum or node in flow.floored):
+            return function
+        sides = [
+            any(name in probe.drawn for name, _ in flow.sources(each))
+            for each in (node.left, node.right)
+        ]
+        if sides[0] == sides[1] or (sides[1] and not is_sum):
+            return function
+
+        def noted(left: Leaf, right: Leaf) -> Leaf:
+            probe.note(node, machine.mask, *((left, right) if sides[0] else (right, left)))
+            return function(left, right)
+
+        return noted
 
     def _short_circuit(self, node: ir.Binary) -> Code:
         machine, is_and = self.machine, node.op == "&&"
@@ -249,7 +274,7 @@ class Expressions(ABC):
     def _builtin(self, node: ir.Builtin) -> Code:
         name, arguments = node.name, node.arguments
         if name.endswith("Barrier"):
-            return self._barrier(name)
+            return self._barrier(name, node.span)
         if arguments and isinstance(arguments[0].type, Pointer):
             return self._on_pointer(node)
         if name == "subgroupBallot":
@@ -286,7 +311,7 @@ class Expressions(ABC):
             return _of_plain_leaves(packing)
         raise Unsupported(f"the executor does not know the built-in `{node.name}`", node.span)
 
-    def _barrier(self, name: str) -> Code:
+    def _barrier(self, name: str, span: Span) -> Code:
         machine = self.machine
         shared = [
             memory
@@ -295,6 +320,8 @@ class Expressions(ABC):
         ]
 
         def barrier() -> None:
+            if name != "subgroupBarrier":
+                machine.require_uniform(span)
             machine.barriers += 1
             machine.storage_barriers += name == "storageBarrier"
             for memory in shared if name == "workgroupBarrier" else ():
@@ -312,7 +339,8 @@ class Expressions(ABC):
             return self._load(place, node.span)
         if node.name != "workgroupUniformLoad":
             return self.atomic(node, place, used=True)
-        barrier, load = self._barrier("workgroupBarrier"), loader(self.machine, place, None)
+        barrier = self._barrier("workgroupBarrier", node.span)
+        load = loader(self.machine, place, None)
 
         def uniform_load() -> Value:
             barrier()

@@ -135,6 +135,14 @@ class AbsentLane:
         )
 
 
+def divergent_barrier(span: Span, who: Invocation) -> UndefinedResult:
+    return UndefinedResult(
+        f"this barrier is not reached uniformly: {who} skips it while others of its workgroup wait",
+        span,
+        help="move the barrier out of the branch or loop that depends on the invocation",
+    )
+
+
 Fault = OutOfBounds | Race | AbsentLane
 
 

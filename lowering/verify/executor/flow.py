@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 
 from grammar import ir
@@ -29,6 +29,7 @@ class Role(Enum):
     RESTRICTED = auto()  # given to a function that is not defined for every number
 
 
+STEERING = {Role.INDEX, Role.CONDITION, Role.LOOP_BOUND}
 _RESTRICTED = {"sqrt", "inverseSqrt", "log", "log2", "pow", "asin", "acos", "acosh", "atanh"}
 _ON_BITS = ("unpack", "dot4", "extractBits", "count", "reverseBits", "first")
 _SUBGROUP_VALUES = {"subgroup_size", "subgroup_invocation_id", "subgroup_id", "num_subgroups"}
@@ -39,6 +40,7 @@ class Flow:
 
     `written` are the variables that it may store to, and `roles` the uses of each source.
     `assigned` has the expressions that each name, variable or function may take its value from.
+    `floored` are the f32 divisions whose result is rounded to a whole number.
     `entangled`: what one workgroup writes cannot be told without running all the others.
     """
 
@@ -49,7 +51,7 @@ class Flow:
             for variable in step.entry.variables
             if variable.space in ("storage", "uniform") and variable not in with_parameters
         )
-        nodes = list(reachable(step.entry.function))
+        self.nodes = nodes = list(reachable(step.entry.function))
         self.builtins = frozenset(node.name for node in nodes if isinstance(node, ir.Builtin))
         self.uses_subgroups = any(map(is_collective, self.builtins)) or any(
             parameter.builtin in _SUBGROUP_VALUES for parameter in step.entry.function.parameters
@@ -61,6 +63,7 @@ class Flow:
         self.roles: dict[Source, set[Role]] = defaultdict(set)
         self.assigned: dict[Carrier, list[ir.Expression]] = defaultdict(list)
         self.entangled = False
+        self.floored: set[ir.Binary] = set()
         self._plain_words: set[ir.Variable] = set()
         self._bound: dict[ir.Symbol, list[ir.Expression]] = defaultdict(list)
         self._feeds: dict[Carrier, set[Carrier]] = defaultdict(set)
@@ -85,6 +88,43 @@ class Flow:
         scalars = scalar_types(variable.type)
         is_floats = variable in self.written and variable not in self._plain_words
         return (F32,) if is_floats and scalars in ((I32,), (U32,)) else scalars
+
+    def continues_sum(self, node: ir.Binary) -> bool:
+        """May an operand be a sum, or a difference, itself?"""
+        values = self._values((node.left, node.right), lambda _: ())
+        return any(isinstance(each, ir.Binary) and each.op in ("+", "-") for each in values)
+
+    def _values(
+        self,
+        expressions: Iterable[ir.Expression],
+        through: Callable[[ir.Expression], Iterable[ir.Expression]],
+    ) -> set[ir.Expression]:
+        """What `expressions` may be, behind names, variables, calls and what `through` opens."""
+        pending, seen = list(expressions), set()
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            match node:
+                case ir.Use() | ir.Call() | ir.Load():
+                    for carrier in self.carriers(node):
+                        pending += self.assigned.get(carrier, ())
+                case ir.Index() | ir.Field() | ir.Swizzle():
+                    pending.append(node.base)
+                case ir.Construct():
+                    pending += node.parts
+                case _:
+                    pending += through(node)
+        return seen
+
+    def _note_floor(self, operand: ir.Expression) -> None:
+        if scalar_type(operand.type) == F32:
+            values = self._values([operand], _shifted_or_clamped)
+            self.floored.update(
+                n
+                for n in values
+                if isinstance(n, ir.Binary) and n.op == "/" and scalar_type(n.type) == F32
+            )
 
     def _bind(self, node: object) -> None:
         if isinstance(node, ir.Let):
@@ -211,12 +251,16 @@ class Flow:
                 self._use(Role.BITS, node.left)
             case ir.Binary(op="&") if scalar_type(node.type) != BOOL:
                 self._use(Role.BITS, node.left, node.right)
+            case ir.Convert() if scalar_type(node.type) in (I32, U32):
+                self._note_floor(node.operand)
             case ir.Builtin():
                 self._observe_builtin(node)
 
     def _observe_builtin(self, call: ir.Builtin) -> None:
         if call.name in _RESTRICTED:
             self._use(Role.RESTRICTED, call.arguments[0])
+        elif call.name in ("floor", "ceil", "trunc", "round", "fract"):
+            self._note_floor(call.arguments[0])
         elif call.name == "unpack2x16float":
             self._use(Role.HALVES, *call.arguments)
         elif call.name.startswith(_ON_BITS):
@@ -224,6 +268,15 @@ class Flow:
         elif call.name == "bitcast" and scalar_type(call.type) in (F16, F32):
             role = Role.HALVES if scalar_type(call.type) == F16 else Role.FLOAT_BITS
             self._use(role, *call.arguments)
+
+
+def _shifted_or_clamped(node: ir.Expression) -> tuple[ir.Expression, ...]:
+    match node:
+        case ir.Binary(op="+" | "-"):
+            return node.left, node.right
+        case ir.Builtin(name="min" | "max" | "clamp" | "abs"):
+            return node.arguments
+    return ()
 
 
 def _is_call(node: ir.Expression, name: str) -> bool:

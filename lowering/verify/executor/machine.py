@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from grammar.diagnostics import Span
+from grammar.diagnostics import Span, UndefinedResult
 from lowering.launch.step import Step
 from lowering.verify.executor.arithmetic import Precision
-from lowering.verify.executor.faults import Faults, Invocation, OutOfBounds
+from lowering.verify.executor.faults import Faults, Invocation, OutOfBounds, divergent_barrier
+from lowering.verify.executor.probe import Probe
 from lowering.verify.executor.values import NOBODY, Leaf, Mask, Tainted, Value, collapsed, taint
 
 LANES_PER_STEP = 1024
@@ -39,12 +40,15 @@ class Machine:
         subgroup_size: int,
         budget: float,
         faults: Faults,
+        probe: Probe | None,
     ) -> None:
         self.step, self.workgroups, self.precision = step, workgroups, precision
         self.subgroup_size, self.budget, self.faults = subgroup_size, budget, faults
         self.width = math.prod(step.entry.local_size)
-        self.steps = 0.0
+        self.probe, self.steps = probe, 0.0
+        self.is_at_once = False  # values have a row for each of many turns
         self.dropped: dict[Span, OutOfBounds] = {}
+        self.divergence: UndefinedResult | None = None
         self.barriers = self.storage_barriers = self.accesses = 0
         self.begin(workgroups[:1], 0)
 
@@ -54,6 +58,7 @@ class Machine:
         self.pace = 1 + self.lanes / LANES_PER_STEP
         self.mask = Mask(np.ones(self.lanes, bool), self.lanes)
         self.slots, self.local_index = np.divmod(np.arange(self.lanes), self.width)
+        self.returned = np.zeros(self.lanes, bool)
         self.control: Any = None
         self.turns = 0
 
@@ -61,6 +66,20 @@ class Machine:
         self.steps += nodes * self.pace
         if self.steps > self.budget:
             raise OutOfSteps(span)
+
+    def spend_rows(self, nodes: int, elements: int, span: Span) -> None:
+        """For turns that ran at once, on arrays of so many `elements`."""
+        self.steps += nodes * (4 + elements / LANES_PER_STEP)
+        self.spend(0, span)
+
+    def require_uniform(self, span: Span) -> None:
+        """At a barrier: each workgroup is here with all that have not returned, or not at all."""
+        if self.mask.count == self.living or self.control is not None:
+            return
+        here = self.mask.bits.reshape(-1, self.width)
+        absent = ~(here | self.returned.reshape(here.shape)) & here.any(axis=1, keepdims=True)
+        if absent.any():
+            self.divergence = divergent_barrier(span, self.who(self.first_lane + absent.argmax()))
 
     def split(self, condition: Leaf) -> tuple[Mask, Mask]:
         """The running lanes where `condition` holds, and those where it does not."""

@@ -12,7 +12,16 @@ from grammar.types import Array, Scalar, round_up, scalar_types, size_of
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.machine import Machine
 from lowering.verify.executor.races import Entry, Hazards, Site, find_hazards, shared_cells
-from lowering.verify.executor.values import Leaf, Mask, Tainted, causes_of, is_leaf, plain, taint
+from lowering.verify.executor.values import (
+    Irregular,
+    Leaf,
+    Mask,
+    Tainted,
+    causes_of,
+    is_leaf,
+    plain,
+    taint,
+)
 
 LARGEST_BUFFER = 1 << 32
 """In bytes. A buffer of unknown size grows to hold whatever is touched, up to this."""
@@ -20,16 +29,20 @@ LONGEST_REPEAT = 1 << 26
 """What a buffer gains repeats its first contents for this many cells, and is zero after that."""
 LOGGED_LANES = 1 << 21
 """How many accesses of one site, between two barriers, are searched for races."""
+SINGLY_WATCHED_STEPS = 3e6
+"""Until a run has cost this, a loop that loads what may race takes its turns one by one."""
 
 
 class RaceWatch:
     """A first run logs accesses and collects `hazards`; a `replay` taints those accesses.
 
-    A load can race with a store that comes later, so one run cannot know what to taint.
+    A load can race with a store that comes later, so one run cannot know what to taint. The
+    replay counts accesses, so it needs a log that `is_complete`.
     """
 
-    def __init__(self, hazards: Hazards | None = None) -> None:
+    def __init__(self, hazards: Hazards | None = None, is_complete: bool = False) -> None:
         self.replay = hazards is not None
+        self.is_complete, self.has_gaps = is_complete or self.replay, False
         self.hazards: Hazards = hazards or {}
 
 
@@ -47,6 +60,7 @@ class Plane:
         self._widen = None if working is self.dtype else working
         self.data: np.ndarray = np.zeros(0, self.dtype)
         self.written: np.ndarray | None = None
+        self.seen: np.ndarray | None = None
         self.causes: np.ndarray | None = None
         self._log: dict[Site, list[Entry]] = defaultdict(list)
         self._stored = False
@@ -61,12 +75,33 @@ class Plane:
         if self.causes is not None:
             causes = self.causes[fixed] if spread is None else self.causes[fixed:].take(spread)
             value = taint(value, causes * self.machine.mask.bits)
-        if site is not None:
-            return self.watch(site, fixed, spread, value, self.machine.mask, None, None)
-        return value
+        if self.seen is not None:
+            self._see(self.seen, fixed, spread)
+        if site is None or (self.machine.is_at_once and self._goes_unwatched()):
+            return value
+        return self.watch(site, fixed, spread, value, self.machine.mask, None, None)
+
+    def _goes_unwatched(self) -> bool:
+        """A load of many turns cannot be logged. A long run does without, and others step back."""
+        watch = self.memory.watch
+        if watch.is_complete or self.machine.steps < SINGLY_WATCHED_STEPS:
+            raise Irregular
+        watch.has_gaps = True
+        return True
+
+    def _see(self, seen: np.ndarray, fixed: int, spread: Any) -> None:
+        mask = self.machine.mask
+        if spread is None:
+            seen[fixed] = True
+        elif mask.full or spread.shape[-1] == 1:
+            seen[fixed:][spread] = True
+        else:
+            seen[fixed:][spread.take(mask.lanes, axis=-1)] = True
 
     def _read_outside(self, site: Site | None, fixed: int, spread: Tainted) -> Leaf:
         machine, mask = self.machine, self.machine.mask
+        if spread.value.ndim > 1:
+            raise Irregular
         machine.mask = machine.within(spread)
         inside = np.maximum(spread.value, 0)
         value = self.read(site, fixed, inside) if machine.mask.count else self.read(None, 0, None)
@@ -168,6 +203,13 @@ class Memory:
             count = max(-(-max(self.size, self.pitch) // plane.itemsize), len(given))
             plane.data = given if len(given) == count and not writable else _padded(given, count)
             plane.written = np.zeros(count, bool) if writable else None
+            if self.machine.probe and self.variable.name in self.machine.probe.drawn:
+                plane.seen = np.zeros(count, bool)
+
+    def report_reads(self) -> None:
+        for scalar, plane in self.planes.items():
+            if self.machine.probe and plane.seen is not None:
+                self.machine.probe.read[self.variable.name, scalar] = plane.seen
 
     def grow(self, size: int) -> None:
         self.size = min(max(size, self.size * 3 // 2), LARGEST_BUFFER)
@@ -183,6 +225,8 @@ class Memory:
                 plane.data[: len(old)] = old
             if plane.written is not None:
                 plane.written = _padded(plane.written, count)
+            if plane.seen is not None:
+                plane.seen = _padded(plane.seen, count)
             if plane.causes is not None:
                 plane.causes = _padded(plane.causes, count)
 

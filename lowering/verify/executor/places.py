@@ -16,6 +16,7 @@ from lowering.verify.executor.memory import LARGEST_BUFFER, Memory, Plane
 from lowering.verify.executor.races import Site
 from lowering.verify.executor.values import (
     Code,
+    Irregular,
     Leaf,
     Mask,
     Tainted,
@@ -178,6 +179,8 @@ class _Indexing:
 
     def _doubtful(self, index: Leaf) -> Any:
         """The slow way: grow a buffer of unknown size, and taint what is still outside."""
+        if np.ndim(plain(index)) > 1:
+            raise Irregular
         running = self.machine.mask.bits
         numbers = plain(index).view(np.int32) * running.astype(np.intp)
         if self.growing is not None:
@@ -266,11 +269,25 @@ def _local_loader(machine: Machine, place: Place, local: Local) -> Code:
         fixed, spread = locate()
         if spread is None:
             return leaves[fixed] if single else leaves[fixed : fixed + count]
+        if np.ndim(plain(spread)) > 1:
+            found = [_stacked(leaves, spread, fixed + delta) for delta in range(count)]
+            return found[0] if single else found
         found = _gather(machine.mask, leaves, np.maximum(plain(spread), 0) + fixed, count)
         found = [taint(leaf, causes_of(spread)) for leaf in found]
         return found[0] if single else found
 
     return load
+
+
+def _stacked(leaves: list[Leaf], column: Any, start: int) -> np.ndarray:
+    """A row for each turn, where all lanes name the same leaf in each."""
+    if type(column) is Tainted or column.shape[1] > 1:
+        raise Irregular
+    rows = [leaves[start + offset] for offset in column.ravel().tolist()]
+    kinds = set(map(type, rows))
+    if Tainted in kinds or any(row.ndim > 1 for row in rows):
+        raise Irregular
+    return np.array(np.broadcast_arrays(*rows) if len(kinds) > 1 else rows).reshape(len(rows), -1)
 
 
 def _gather(mask: Mask, leaves: list[Leaf], offsets: np.ndarray, count: int) -> list[Leaf]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from grammar.check.properties import has_atomic
-from grammar.diagnostics import Span
+from grammar.diagnostics import Span, UndefinedResult
 from grammar.ir import Variable
 from grammar.limits import recursion_room
 from grammar.types import Scalar, round_up, size_of
@@ -22,10 +22,13 @@ from lowering.verify.executor.flow import Flow
 from lowering.verify.executor.machine import Machine, OutOfSteps
 from lowering.verify.executor.memory import Memory, Plane, RaceWatch
 from lowering.verify.executor.places import Local
+from lowering.verify.executor.probe import Probe
 from lowering.verify.executor.statements import Routine
 
 STEP_BUDGET = 30e6
 """Several seconds. A step is one node of the program, run on a small batch."""
+LONGEST_RUN = 10 * STEP_BUDGET
+"""For the one run without which a kernel cannot be checked at all."""
 BATCH_LANES = 1 << 15
 CONTENDED_BATCH_LANES = 128
 """A compare-exchange loop lets one lane through each turn, so its cost is a batch's square."""
@@ -66,6 +69,7 @@ class Outcome:
     turns: int  # of all loops together, in one batch
     stalled: Span | None
     strays: frozenset[Span]  # where an index from a buffer was out of range, even harmlessly
+    divergence: UndefinedResult | None  # a barrier that only part of a workgroup reached
 
     def contents(self, buffer: str, before: np.ndarray) -> np.ndarray:
         """The bytes `before`, with what was written over them."""
@@ -94,6 +98,7 @@ class Kernel:
         subgroup_size: int | None = None,
         races: bool = True,
         budget: float = STEP_BUDGET,
+        probe: Probe | None = None,
     ) -> Outcome:
         """Run `workgroups`, numbered x first (default: all)."""
         chosen = np.arange(self.workgroups) if workgroups is None else np.asarray(workgroups)
@@ -101,11 +106,13 @@ class Kernel:
         faults, watch = Faults(), RaceWatch()
 
         def attempt(watch: RaceWatch) -> Outcome:
-            machine = Machine(self.step, chosen, precision, size, budget, faults)
+            machine = Machine(self.step, chosen, precision, size, budget, faults, probe)
             with np.errstate(all="ignore"), recursion_room():
                 return self._execute(machine, data, watch, races)
 
         outcome = attempt(watch)
+        if watch.hazards and watch.has_gaps:
+            outcome = attempt(watch := RaceWatch(is_complete=True))
         return attempt(RaceWatch(watch.hazards)) if watch.hazards else outcome
 
     def _execute(self, machine: Machine, data: Data, watch: RaceWatch, races: bool) -> Outcome:
@@ -141,6 +148,8 @@ class Kernel:
         buffers = [memories[variable] for variable in self.flow.buffers]
         for memory in () if stalled else buffers:
             memory.settle()
+        for memory in buffers if machine.probe else ():
+            memory.report_reads()
         return _outcome(machine, self.flow, buffers, stalled)
 
     def _may_race(self, variable: Variable) -> bool:
@@ -196,4 +205,5 @@ def _outcome(machine: Machine, flow: Flow, buffers: list[Memory], stalled: Span 
         (each.buffer, fault) for each in written for fault in machine.faults.among(each.causes)
     )
     dropped, strays = tuple(machine.dropped.values()), machine.faults.strays()
-    return Outcome(written, faults, dropped, machine.steps, machine.turns, stalled, strays)
+    steps, turns = machine.steps, machine.turns
+    return Outcome(written, faults, dropped, steps, turns, stalled, strays, machine.divergence)

@@ -19,6 +19,7 @@ from grammar.walk import Node, children
 from lowering.verify.executor.atomics import UPDATES
 from lowering.verify.executor.expressions import Expressions, Program
 from lowering.verify.executor.places import Local, Place
+from lowering.verify.executor.turns import Turns, counting
 from lowering.verify.executor.values import (
     NOBODY,
     Code,
@@ -86,7 +87,7 @@ class Routine(Expressions):
         return call
 
     def _block(self, block: ir.Block) -> Action:
-        machine, actions = self.machine, [self._statement(statement) for statement in block]
+        machine, actions = self.machine, [self.statement(statement) for statement in block]
         if len(actions) == 1:
             return actions[0]
 
@@ -98,7 +99,7 @@ class Routine(Expressions):
 
         return run
 
-    def _statement(self, node: ir.Statement) -> Action:
+    def statement(self, node: ir.Statement) -> Action:
         match node:
             case ir.Let():
                 return self._let(node)
@@ -171,6 +172,7 @@ class Routine(Expressions):
         def leave() -> None:
             if self._is_entry:
                 machine.living -= machine.mask.count
+                machine.returned |= machine.mask.bits
             elif value is not None:
                 new = value() if machine.control is None else list(map(machine.controlled, value()))
                 if result:
@@ -246,7 +248,8 @@ class Routine(Expressions):
         break_if = None if node.break_if is None else self.value(node.break_if)
         self._breaks.pop()
         self._continues.pop()
-        cost = _cost(children(node))
+        cost, shape = _cost(children(node)), counting(node)
+        at_once = shape and Turns(self, node, shape, cost)
 
         def keep(staying: Mask, leaving: Mask) -> None:
             machine.mask = staying
@@ -254,7 +257,7 @@ class Routine(Expressions):
                 ends.append(leaving)
 
         def loop() -> None:
-            mask, control, turns = machine.mask, machine.control, 0
+            mask, control, turns = machine.mask, machine.control, at_once.run() if at_once else 0
             while True:
                 value = condition()
                 if value is not true:

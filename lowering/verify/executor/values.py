@@ -22,6 +22,10 @@ Code = Callable[[], Value]
 Operation = Callable[..., Any]
 
 
+class Irregular(Exception):
+    """Turns that were being run at once, with a row for each, must be run one by one."""
+
+
 def _carrying(function: Operation) -> tuple[Operation, Operation]:
     """An operator and its reflection, whose result is as undefined as their operands."""
     return (

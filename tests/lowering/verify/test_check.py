@@ -7,11 +7,11 @@ import pytest
 
 from grammar.diagnostics import BadInput, UndefinedResult
 from grammar.frontend import load
+from lowering.verify import check
 from lowering.verify.check import verify_step
-from lowering.verify.executor.run import Kernel
 from lowering.verify.gpu import Shader
 from lowering.verify.ports import raw
-from lowering.verify.results import Options
+from lowering.verify.results import Inconclusive, Options
 from tests.support.planted import UNIFORM, F, fails, model, passes
 from tests.support.steps import require_wgpu, step_of, wgsl
 
@@ -77,13 +77,13 @@ def test_a_long_sum_may_be_reordered_but_not_shortened():
 
 
 def test_values_on_a_jump_may_fall_either_way():
-    step = step_of(wgsl("y[i] = floor(x[i] * 1000.0 / 0.3);", size=64), (64,))
+    step = step_of(wgsl("y[i] = floor(x[i] * 1000.1 * 3.3);", size=64), (64,))
 
     def floored(scale, op, x):
         return op("FLOOR", op("MUL", x, F(scale)))
 
-    assert passes(step, model(partial(floored, 1000 / 0.3), x=(4096,))).worst_error < 1e-3
-    fails(step, model(partial(floored, 1000.1 / 0.3), x=(4096,)))
+    assert passes(step, model(partial(floored, 1000.1 * 3.3), x=(4096,))).worst_error < 1e-3
+    fails(step, model(partial(floored, 1000.2 * 3.3), x=(4096,)))
 
 
 def test_argmax_must_break_ties_as_the_kernel_does():
@@ -102,16 +102,16 @@ def test_unsigned_values_use_their_top_bit():
 
 def test_a_conversion_may_saturate_at_the_largest_integer():
     step = step_of(wgsl("y[i] = i32(f32(i / 7u) * 1e20);", "y:i32!"))
-    for top, check in (2**31 - 1, passes), (2**31 - 128, passes), (-(2**31), fails):
+    for top, expect in (2**31 - 1, passes), (2**31 - 128, passes), (-(2**31), fails):
         filled = np.int32([0] * 7 + [top])
-        check(step, model(partial(lambda filled, op: op("MAXIMUM", filled, filled), filled)))
+        expect(step, model(partial(lambda filled, op: op("MAXIMUM", filled, filled), filled)))
 
 
 def test_the_sine_of_a_huge_angle_means_nothing():
     step = step_of(wgsl("y[i] = sin(f32(x[i]));", "x:i32 y!"), (8,))
-    for kind, check in ("SIN", passes), ("COS", fails):
+    for kind, expect in ("SIN", passes), ("COS", fails):
         wave = partial(lambda kind, op, x: op(kind, op("CAST", x, dtype="float32")), kind)
-        check(step, model(wave, x=((64,), "int32")))
+        expect(step, model(wave, x=((64,), "int32")))
 
 
 def test_a_sample_includes_the_ragged_end():
@@ -227,17 +227,17 @@ def test_channels_last_and_resized_inputs(fed):
 
 def test_a_result_that_is_never_finite_is_inconclusive():
     step = step_of(wgsl("y[i] = sqrt(-1.0 - x[i] * x[i]);"))
-    verification = verify_step(step, model(lambda op, x: op("NEG", x), x=(8,)))
-    assert verification.status == "inconclusive"
-    assert "not finite" in verification.warnings[0].message
+    with pytest.raises(Inconclusive, match="not finite") as caught:
+        verify_step(step, model(lambda op, x: op("NEG", x), x=(8,)))
+    assert "--verify load" in caught.value.diagnostic.help
 
 
 def test_an_endless_loop_is_inconclusive(monkeypatch):
-    monkeypatch.setitem(Kernel.run.__kwdefaults__, "budget", 1e4)
+    monkeypatch.setattr(check, "LONGEST_RUN", 1e4)
     step = step_of(wgsl("y[i] = x[i];\nwhile (i < 9u) {}"))
-    (warning,) = verify_step(step, model(lambda op, x: op("NEG", x), x=(8,))).warnings
-    assert "inconclusive: this code never ends" in warning.message
-    assert warning.span.line == 2
+    with pytest.raises(Inconclusive, match="this code never ends") as caught:
+        verify_step(step, model(lambda op, x: op("NEG", x), x=(8,)))
+    assert caught.value.diagnostic.span.line == 2
 
 
 def test_a_racy_kernel_has_no_right_model():

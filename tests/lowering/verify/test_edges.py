@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from lowering.verify.check import verify_step
 from tests.support.planted import UNIFORM, F, fails, model, passes
 from tests.support.steps import step_of, wgsl
 
@@ -32,21 +31,20 @@ def test_a_row_of_masks():
 
 
 @pytest.mark.parametrize("seed", ["-1e30", "-3.4e38"])
-def test_a_difference_past_1e30_is_a_warning(seed):
+def test_a_difference_past_1e30_is_a_fault(seed):
     step = softmax(seed, "select(0.0, exp(v - m) / s, s > 0.0)")
-    verification = verify_step(step, model(lambda op, x: op("SOFTMAX", x), x=(8, 6)))
-    (warning,) = verification.warnings
-    assert verification.status == "passed" and "exceed 1e30" in warning.message
+    fails(step, model(lambda op, x: op("SOFTMAX", x), x=(8, 6)))
 
 
-def test_the_order_in_which_a_mask_cancels_does_not_count():
+def test_a_mask_must_cancel_before_anything_is_added_to_it():
     def summed_first(op, x):
         top = op("REDUCE_MAX", x, [1], keep_dims=True)
         total = op("SUM", op("EXP", op("SUB", x, top)), [1], keep_dims=True)
         return op("SUB", x, op("ADD", top, op("LOG", total)))
 
-    passes(softmax("-1e30", "v - m - log(s)"), model(summed_first, x=(8, 6)))
+    fails(softmax("-1e30", "v - m - log(s)"), model(summed_first, x=(8, 6)))
     native = model(lambda op, x: op("LOG_SOFTMAX", x), x=(8, 6))
+    passes(softmax("-1e30", "v - m - log(s)"), native)
     passes(softmax("-1e30", "v - (m + log(s))"), native)
 
 
@@ -97,9 +95,9 @@ def test_flags_that_are_all_zero():
         y[0] = s / max(count, 1.0);"""
 
     def mean(floor, op, x, keep):
-        kept = op("CAST", op("NOT_EQUAL", keep, np.int32(0)), dtype="float32")
-        count = op("MAXIMUM", op("SUM", kept, [1]), F(floor))
-        return op("DIV", op("SUM", op("MUL", x, kept), [1]), count)
+        kept = op("NOT_EQUAL", keep, np.int32(0))
+        count = op("MAXIMUM", op("SUM", op("CAST", kept, dtype="float32"), [1]), F(floor))
+        return op("DIV", op("SUM", op("SELECT_V2", kept, x, F(0)), [1]), count)
 
     step = step_of(wgsl(body, "x keep:u32 y!", 1))
     inputs = {"x": (1, 64), "keep": ((1, 64), "int32")}

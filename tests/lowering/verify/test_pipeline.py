@@ -61,7 +61,7 @@ FOLDED = WEIGHTS["w1"] * WEIGHTS["w2"] * (np.arange(8) >= 2)
 
 def test_a_right_pipeline_passes_on_inputs_in_its_domain(fed):
     verification = verify(commands(), FOLDED)
-    assert (verification.status, verification.warnings) == ("passed", ())
+    assert verification.compared and not verification.warnings
     assert fed[0]["ids"].max() == 19
     assert fed[0]["table"].min() > 0
 
@@ -99,7 +99,7 @@ def test_rounding_may_grow_along_the_chain():
     for amount, is_right in (1.0, True), (1.02, False):
         whole = serialize(shift(amount).graph)
         if is_right:
-            assert verify_pipeline(steps, whole).status == "passed"
+            assert verify_pipeline(steps, whole).compared
         else:
             pytest.raises(Mismatch, verify_pipeline, steps, whole)
 
@@ -123,4 +123,4 @@ def test_unused_fields_of_two_steps_may_share_a_name():
 
     steps = [negate("vec4f", y=Binding("middle")), negate("vec2i", x=Binding("middle"))]
     whole = graph(lambda b, x: b.op("NEG", b.op("NEG", x)), x=8)
-    assert verify_pipeline(steps, serialize(whole)).status == "passed"
+    assert verify_pipeline(steps, serialize(whole)).compared
