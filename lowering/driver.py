@@ -27,6 +27,7 @@ from lowering.link import remarks
 from lowering.link.linker import link
 from lowering.link.listener import Collector, Listener, tell
 from lowering.link.neighbours import fused_groups
+from lowering.link.positions import with_positions
 from lowering.link.program import Program, follow
 from lowering.link.sizes import Graphs, OtherSizes, Sized
 from lowering.model import Model, Signature, metadata
@@ -58,11 +59,11 @@ def separate_models(pipeline: Pipeline, options: Options, listener: Listener) ->
 
 def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
     """Fill in what was left unsaid, then lift and classify each step."""
-    drafts = Drafts(pipeline)
+    size = max(options.symbolic_dim, 1)
+    drafts = with_positions(Drafts(pipeline), size, listener)
     if pipeline.manifest:
         return follow(drafts, None, listener)
-    size = max(options.symbolic_dim, 1)
-    guess = Guess(Analysis([drafts.of(dispatch) for dispatch in pipeline.dispatches], size))
+    guess = Guess(Analysis(list(map(drafts.of, pipeline.dispatches)), size, pipeline.shapes))
     try:
         return follow(drafts, guess, listener)
     finally:

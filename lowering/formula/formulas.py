@@ -11,13 +11,17 @@ from lowering.formula.printing import show_outputs
 
 @dataclass(frozen=True)
 class Formulas:
-    """What one dispatch computes. `touched` has the range of bytes read of each input."""
+    """What one dispatch computes. `touched` has the range of bytes read of each input.
+
+    `appended` names the buffers that are written at a place which a position chooses at run time.
+    """
 
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     touched: dict[Input, tuple[int, int]]
     warnings: tuple[Diagnostic, ...] = ()
     promises: tuple[Diagnostic, ...] = ()
+    appended: tuple[str, ...] = ()
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -198,13 +198,17 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
 def _open_gguf(path: Path) -> dict[str, Stored]:
     whole = _mapped(path)
     arrays = {}
-    for name, start, size, kind in gguf.tensors(whole.data):
+    for name, shape, start, size, kind in gguf.tensors(whole.data):
         block = _view(whole, start, np.dtype(np.uint8), size)
         if kind == gguf.BFLOAT16:
-            arrays[name] = Stored(str(path), partial(_widened, block.view("<u2")), is_bfloat16=True)
+            bits = block.view("<u2").reshape(shape)
+            arrays[name] = Stored(str(path), partial(_widened, bits), is_bfloat16=True)
+        elif kind in gguf.PLAIN_TYPES:
+            arrays[name] = Stored(str(path), block.view(gguf.PLAIN_TYPES[kind]).reshape(shape).view)
         else:
-            dtype = gguf.PLAIN_TYPES.get(kind)
-            arrays[name] = Stored(str(path), partial(block.view, dtype or np.uint8), dtype is None)
+            # A row is whole blocks, so it keeps its place among the bytes.
+            rows = block.reshape(*shape[:-1], -1) if kind in gguf.BLOCKS and size else block
+            arrays[name] = Stored(str(path), rows.view, is_raw=True)
     return arrays
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -33,6 +33,12 @@ class Drafts:
         self._fields: dict[Kernel, list[Parameter]] = {}
         self._drafts: dict[Hashable, Draft] = {}
         self._weights: dict[str, np.ndarray] = {}
+        self.weight_shapes: dict[str, tuple[int, ...]] = {}  # of those that have been read
+
+    def with_dynamic(self, bounds: Mapping[str, int]) -> Drafts:
+        drafts = Drafts(replace(self.pipeline, dynamic={**self.pipeline.dynamic, **bounds}))
+        drafts._weights, drafts.weight_shapes = self._weights, self.weight_shapes
+        return drafts
 
     @cached_property
     def scalars(self) -> dict[str, list[Scalar]]:
@@ -61,6 +67,9 @@ class Drafts:
     def weight(self, buffer: str) -> np.ndarray:
         if buffer not in self._weights:
             stored = self.pipeline.weights[buffer]
+            values = stored.values()
+            stored = replace(stored, values=lambda: values)  # a compressed one is read once
+            self.weight_shapes[buffer] = values.shape
             self._weights[buffer] = buffer_bytes(buffer, stored, self.scalars.get(buffer, []))
         return self._weights[buffer]
 

@@ -69,8 +69,8 @@ class _Cursor:
                 self.skip(self.number("I"), self.number("Q"))
 
 
-def tensors(data: memoryview) -> Iterator[tuple[str, int, int, int]]:
-    """Each tensor's name, first byte, size in bytes, and ggml type number."""
+def tensors(data: memoryview) -> Iterator[tuple[str, tuple[int, ...], int, int, int]]:
+    """Each tensor's name, shape in row-major order, first byte, bytes, and ggml type number."""
     cursor = _Cursor(data)
     if cursor.take(4) != b"GGUF" or cursor.number("I") not in (2, 3):
         raise ValueError("it does not begin as version 2 or 3 does")
@@ -87,15 +87,15 @@ def tensors(data: memoryview) -> Iterator[tuple[str, int, int, int]]:
         name, rank = cursor.string(), cursor.number("I")
         if rank > 8:
             raise ValueError(f"`{name}` has {rank} dimensions")
-        count = math.prod(cursor.number("Q") for _ in range(rank))
-        table.append((name, count, cursor.number("I"), cursor.number("Q")))
+        shape = tuple(cursor.number("Q") for _ in range(rank))[::-1]
+        table.append((name, shape, cursor.number("I"), cursor.number("Q")))
     first = round_up(cursor.position, alignment)
     starts = sorted({offset for *_, offset in table} | {len(data) - first})
     following = dict(zip(starts, starts[1:], strict=False))
-    for name, count, kind, offset in table:
+    for name, shape, kind, offset in table:
         if kind in BLOCKS:
             elements, block_bytes = BLOCKS[kind]
-            size = count // elements * block_bytes
+            size = math.prod(shape) // elements * block_bytes
         else:
             size = following.get(offset, offset) - offset
-        yield name, first + offset, size, kind
+        yield name, shape, first + offset, size, kind

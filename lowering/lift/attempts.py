@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from lowering.formula.rewrite import Substitution
 from lowering.formula.simplify import Simplifier
 from lowering.formula.terms import Term, walk
 from lowering.launch.step import Step
+from lowering.lift.appends import appends
 from lowering.lift.finishing import Finisher
 from lowering.lift.forcing import NoClosedForm
 from lowering.lift.loops.choice import Loops
@@ -29,7 +30,7 @@ from lowering.lift.machine.machine import Machine
 from lowering.lift.machine.places import Places
 from lowering.lift.memory.accesses import accesses_to
 from lowering.lift.memory.races import check_races
-from lowering.lift.memory.versions import Memory
+from lowering.lift.memory.versions import Memory, without_storage_tests
 from lowering.lift.networks.forcer import NetworkForcer
 from lowering.lift.outputs import cells_of, output_of, reach_of, unpacked
 from lowering.lift.reach import touched
@@ -82,7 +83,19 @@ class Run:
         self._require_no_cycle(roots)
         self.recurrences.require_independent_turns(roots)
         inputs, promises = tuple(self.places.inputs), tuple(self.state.promises.values())
-        return Formulas(inputs, tuple(outputs), touched(roots), tuple(warnings), promises)
+        read, appended = touched(roots), tuple(self._appended())
+        return Formulas(inputs, tuple(outputs), read, tuple(warnings), promises, appended)
+
+    def _appended(self) -> Iterator[str]:
+        for memory, buffer in self.places.results.items():
+            if any(
+                appends(
+                    self.forcer(access.address), self.forcer(without_storage_tests(access.path))
+                )
+                for access in accesses_to(memory, self.state.events)
+                if access.value is not None and (access.address.is_data or access.path.is_data)
+            ):
+                yield buffer.name
 
     def _require_no_cycle(self, roots: list[tuple[Term, Facts]]) -> None:
         """A look at the turn before must not lead to an array that holds this turn as well."""

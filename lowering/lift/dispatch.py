@@ -21,7 +21,6 @@ from lowering.lift.memory.accesses import Access, flattened
 from lowering.lift.memory.versions import without_storage_tests
 
 _NEAR_WORKGROUPS, _MOST_INVOCATIONS = 65_535, 1 << 28
-_MARGIN, _MOST_PASSES = 64, 4
 
 
 def smallest_dispatch(
@@ -31,19 +30,35 @@ def smallest_dispatch(
     axes, plan = _axes_looked_at(step.entry.function), Plan()
     counts: list[int | None] = [1, 1, 1]
     sizes = [1, 1, 1]
-    for _ in range(_MOST_PASSES):
-        for position in axes:
-            counts[position] = _bound(_with_dispatch(step, sizes), position, plan, budget)
-            sizes[position] = counts[position] or sizes[position]
-        if len(axes) < 2:
-            break
-        # A guard may tie two axes, as a triangle's does, so look beyond along all of them at once.
-        wider = [size + _MARGIN * (n in axes) for n, size in enumerate(sizes)]
-        found = attempted(_with_dispatch(step, wider), _along_each_axis, plan, budget)
-        sizes = [count or most for count, most in zip(found, wider, strict=True)]
-        if all(count is None or size <= count for count, size in zip(counts, sizes, strict=True)):
-            break
+    for position in axes:
+        counts[position] = _bound(_with_dispatch(step, sizes), position, plan, budget)
+        sizes[position] = counts[position] or sizes[position]
+    if len(axes) > 1 and any(counts[position] for position in axes):
+        counts = _jointly(step, axes, counts, plan, budget)
     return counts[0], counts[1], counts[2]
+
+
+def _jointly(
+    step: Step, axes: list[int], alone: list[int | None], plan: Plan, budget: Budget | None
+) -> list[int | None]:
+    """A guard may tie two axes, as a triangle's does, so look along all of them at once.
+
+    An axis that ends whatever the others do is held there, which may show the end of another.
+    """
+    sizes = [max((alone[n] or 0) + 1, _NEAR_WORKGROUPS) if n in axes else 1 for n in range(3)]
+    pending = [position for position in axes if alone[position]]
+    while pending:
+        found = attempted(_with_dispatch(step, sizes), _along_each_axis, plan, budget)
+        if not any(found[position] for position in pending):
+            raise Unsupported(
+                f"cannot tell how many workgroups along {'xyz'[pending[0]]} have work to do",
+                step.entry.function.span,
+                help="give --dispatch, or the step's `dispatch`",
+            )
+        for position in pending:
+            sizes[position] = found[position] or sizes[position]
+        pending = [position for position in pending if not found[position]]
+    return [count and max(count, size) for count, size in zip(alone, sizes, strict=True)]
 
 
 def _with_dispatch(step: Step, counts: Iterable[int]) -> Step:
@@ -58,10 +73,20 @@ def _stretched(step: Step, position: int, count: int) -> Step:
 def _bound(step: Step, position: int, plan: Plan, budget: Budget | None) -> int | None:
     """Along one axis. A near horizon comes first, so that ids do not overflow."""
     storing = functools.partial(_workgroups_that_store, position)
-    for horizon in (_NEAR_WORKGROUPS, _MOST_INVOCATIONS // step.entry.local_size[position]):
+    width = step.entry.local_size[position]
+    # A guard may let a second range of ids through, beyond a gap. Its own numbers say how far out.
+    named = max((number for number in _numbers(step) if number < _MOST_INVOCATIONS), default=0)
+    near = max(_NEAR_WORKGROUPS, min(2 * named, _MOST_INVOCATIONS) // width)
+    for horizon in (near, _MOST_INVOCATIONS // width):
         if count := attempted(_stretched(step, position, horizon), storing, plan, budget):
             return count
     return _far_bound(step, position, budget)
+
+
+def _numbers(step: Step) -> list[int]:
+    given = [value for parameter in step.parameters for value in parameter.values or ()]
+    written = [n.value for n in reachable(step.entry.function) if isinstance(n, ir.Literal)]
+    return sorted(n for n in (*given, *written) if isinstance(n, int) and n > 0)
 
 
 def _along_each_axis(run: Run) -> list[int | None]:
@@ -70,10 +95,7 @@ def _along_each_axis(run: Run) -> list[int | None]:
 
 def _far_bound(step: Step, position: int, budget: Budget | None) -> int | None:
     """The count if a guard ends the axis just at the horizon. One that does so later is refused."""
-    given = [value for parameter in step.parameters for value in parameter.values or ()]
-    written = [n.value for n in reachable(step.entry.function) if isinstance(n, ir.Literal)]
-    numbers = sorted(n for n in (*given, *written) if isinstance(n, int) and n > 0)
-    if math.prod(numbers[-3:]) < _MOST_INVOCATIONS:  # too small to make such a guard
+    if math.prod(_numbers(step)[-3:]) < _MOST_INVOCATIONS:  # too small to make such a guard
         return None
     width, count = step.entry.local_size[position], None
     with suppress(Unsupported):  # an index may overflow this far out

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grammar.diagnostics import BadInput, Unsupported
@@ -10,6 +10,8 @@ from grammar.ir import Override, Variable
 from grammar.specialize import specialize
 from lowering.formula.budget import Budget
 from lowering.launch.assume.guess import Analysis, Guess, unset_overrides
+from lowering.launch.assume.room import Counts, filling_counts, spanned_buffers
+from lowering.launch.names import quoted
 from lowering.launch.step import Draft, Step
 from lowering.launch.values import Number
 from lowering.lift import Formulas, MissingSize, lift, smallest_dispatch
@@ -52,6 +54,19 @@ class Lifter:
             raise result
         return result
 
+    def workgroups(self, draft: Draft, to_fill: Mapping[str, int]) -> Counts:
+        """The dispatch that `draft` gets, if only the buffers `to_fill` have a say in it."""
+        step, overrides = self._complete(draft)
+        while True:
+            try:
+                return self._dispatch(step, to_fill, overrides)[0]
+            except MissingSize as missing:
+                if missing.buffer in step.sizes:
+                    raise
+                variable = next(v for v in draft.entry.resources if v.name == missing.buffer)
+                size = self.assumed_size(variable)
+                step = replace(step, sizes={**step.sizes, variable.name: size})
+
     def assumed_size(self, variable: Variable) -> int:
         if self.guess is None:
             raise BadInput(
@@ -67,9 +82,13 @@ class Lifter:
         step, overrides = self._steps[draft]
         step = replace(step, sizes={**step.sizes, **sizes})
         try:
+            filled: list[str] = []
             if draft.workgroups is None:
-                step = replace(step, dispatch=self._dispatch(step))
-            return Lifted(step, lift(step, self._budget), overrides)
+                counts, filled = self._dispatch(step, draft.sizes, overrides)
+                step = replace(step, dispatch=counts)
+            formulas = lift(step, self._budget)
+            _require_filled(step, formulas, filled)
+            return Lifted(step, formulas, overrides)
         except Unsupported:
             if self._budget is None:  # running the kernel may show a truer reason
                 from lowering.verify.check import diagnose
@@ -92,7 +111,10 @@ class Lifter:
         )
         return step, overrides
 
-    def _dispatch(self, step: Step) -> tuple[int, int, int]:
+    def _dispatch(
+        self, step: Step, sizes: Mapping[str, int], overrides: Mapping[Override, Number]
+    ) -> tuple[Counts, list[str]]:
+        """The counts, and the buffers among those of given `sizes` that they are meant to fill."""
         counts = smallest_dispatch(step, self._budget)
         unbounded = " and ".join(name for name, n in zip("xyz", counts, strict=True) if n is None)
         guess, local_size = self.guess, step.entry.local_size
@@ -106,8 +128,26 @@ class Lifter:
             count or (guess.workgroups(axis, local_size[axis]) if guess else 1)
             for axis, count in enumerate(counts)
         )
+        filled: list[str] = []
         if unbounded and guess:
+            axes = [axis for axis, count in enumerate(counts) if count is None]
+            draft = Draft(step.entry, step.parameters, overrides, None, sizes, step.subgroup_size)
+            if sizes and (filled := spanned_buffers(draft, axes)):
+                x, y, z = filling_counts(draft, (x, y, z), axes, filled, local_size)
             name = step.entry.name if len(guess.analysis.drafts) > 1 else ""
-            role = f"nothing bounds {unbounded}"
+            role = f"to fill {quoted(filled)}" if filled else f"nothing bounds {unbounded}"
             guess.note("--dispatch", name, (x, y, z), role, step.entry.function.span)
-        return x, y, z
+        return (x, y, z), filled
+
+
+def _require_filled(step: Step, formulas: Formulas, names: Sequence[str]) -> None:
+    """The counts came from an estimate. No workgroup's share of a buffer may be left over."""
+    ranges = formulas.read_ranges | formulas.write_ranges
+    for name in (name for name in names if name in ranges):
+        start, end = ranges[name]
+        if (step.sizes[name] - end) * max(step.dispatch) >= end - start:
+            raise BadInput(
+                f"cannot tell how many workgroups cover the shape of `{name}`",
+                step.entry.function.span,
+                help="give --dispatch",
+            )

@@ -16,6 +16,7 @@ from lowering.graph.arrays import byte_size
 from lowering.graph.ir import Shape, Tensor
 from lowering.launch.assume.guess import Guess
 from lowering.launch.drafts import Drafts
+from lowering.launch.names import quoted
 from lowering.launch.pipeline import (
     MAX_BUFFER_BYTES,
     Binding,
@@ -27,7 +28,10 @@ from lowering.launch.pipeline import (
     placed,
     within,
 )
+from lowering.launch.step import Draft
 from lowering.lift import MissingSize
+from lowering.link.axes import Pitches, misfit, pitches_of, pitches_read, slab_shape
+from lowering.link.coverage import covering_counts
 from lowering.link.lifter import Lifted, Lifter
 from lowering.link.listener import Listener
 from lowering.link.memory import Buffer, Piece, Result, Weight
@@ -80,11 +84,20 @@ def follow(
     """
     follower = _Follower(Program(drafts.pipeline, drafts, guess), listener, budget)
     commands = drafts.pipeline.commands
-    for position, command in enumerate(commands):
+    position = 0
+    while position < len(commands):
         listener.progress("lifting", position, len(commands))
-        with within(command):
-            follower.run(position, command)
+        try:
+            with within(commands[position]):
+                follower.run(position, commands[position])
+            position += 1
+        except _LateState:
+            follower.program, position = Program(follower.pipeline, drafts, guess), 0
     return follower.program
+
+
+class _LateState(Exception):
+    """A buffer has turned out to be state after a step wrote to it as if it were not."""
 
 
 class _Follower:
@@ -95,6 +108,8 @@ class _Follower:
         self.budget = budget
         self.lifter = Lifter(program.guess, budget)
         self.fragments: dict[Hashable, Fragment] = {}
+        self.pitches: dict[Lifted, dict[str, list[Pitches]]] = {}
+        self.covering: dict[Draft, Draft] = {}
         self.told: set[Diagnostic] = set()
         self.bindings_of = Counter(b.buffer for c in self.pipeline.commands for b in c.bindings())
 
@@ -171,6 +186,8 @@ class _Follower:
 
     def _lower(self, dispatch: Dispatch) -> tuple[Lifted, Fragment, dict[str, np.ndarray]]:
         draft = self.program.drafts.of(dispatch)
+        if self.pipeline.manifest:
+            draft = self._covering(dispatch, draft)
         sizes: dict[str, int] = {}
         while True:
             try:
@@ -178,6 +195,8 @@ class _Follower:
                 # Before classifying, since another binding may write to a part of the same buffer.
                 for name in lifted.buffers_read:
                     self._note_input(dispatch.binding(name))
+                for name in lifted.formulas.appended:
+                    self._note_append(dispatch, lifted, name)
                 constants = self._constants(dispatch, lifted)
                 return lifted, self._classify(dispatch, lifted, constants), constants
             except MissingSize as missing:
@@ -186,6 +205,23 @@ class _Follower:
                 variable = next(v for v in dispatch.entry.resources if v.name == missing.buffer)
                 known = self._remaining(dispatch.binding(variable.name))
                 sizes[variable.name] = known or self.lifter.assumed_size(variable)
+
+    def _covering(self, dispatch: Dispatch, draft: Draft) -> Draft:
+        """A recording's counts are extended. Those that a user wrote are theirs to change."""
+        if draft not in self.covering:
+            counts = covering_counts(draft)
+            self.covering[draft] = draft
+            if counts and draft.workgroups and counts != draft.workgroups:
+                names = quoted(field.name for field in draft.parameters if field.maximum)
+                message = (
+                    f"{list(draft.workgroups)} workgroups do not cover the limit of {names}, "
+                    f"which needs {list(counts)}"
+                )
+                if not self.pipeline.samples:
+                    raise BadInput(message, help="raise the step's `dispatch`, or lower the limit")
+                self._tell(Diagnostic("info", f"{message}; the model uses those"), dispatch)
+                self.covering[draft] = replace(draft, workgroups=counts)
+        return self.covering[draft]
 
     def _constants(self, dispatch: Dispatch, lifted: Lifted) -> dict[str, np.ndarray]:
         """The bindings that are a range of one weight."""
@@ -199,7 +235,58 @@ class _Follower:
                     data = self.program.used_weights[piece.source.buffer]
                     constants[name] = data[piece.offset : piece.offset + piece.size]
                     self.program.consumed.update(filter(None, [piece.writer]))
+                    self._check_axes(dispatch, lifted, name, piece.source.buffer, piece)
         return constants
+
+    def _check_axes(
+        self, dispatch: Dispatch, lifted: Lifted, name: str, weight: str, piece: Piece
+    ) -> None:
+        stored, whole = self.program.drafts.weight_shapes[weight], self.program.used_weights[weight]
+        shape = len(stored) > 1 and slab_shape(stored, whole.size, piece.offset, piece.size)
+        if not shape:
+            return
+        if lifted not in self.pitches:
+            self.pitches[lifted] = pitches_read(lifted.formulas)
+        bits, is_whole = 8 * piece.size, lifted.formulas.read_ranges[name] == (0, piece.size)
+        uses = list(self.pitches[lifted].get(name, ()))
+        if piece.size == whole.size and weight in self.pipeline.shapes:
+            uses.append(pitches_of(self.pipeline.shapes[weight], bits))
+        for pitches in uses:
+            if wanted := misfit(shape, bits, pitches, is_whole):
+                raise BadInput(
+                    f"wrong shape: `{weight}` is {list(stored)} in "
+                    f"{self.pipeline.weights[weight].origin}, but is indexed as {list(wanted)}",
+                    next(v.span for v in dispatch.entry.resources if v.name == name),
+                    help="transpose it; or, if its elements are already in that order, "
+                    "reshape it or save it flat",
+                )
+
+    def _note_append(self, dispatch: Dispatch, lifted: Lifted, name: str) -> None:
+        """A buffer that is appended to is state, unless the pipeline has filled it."""
+        binding, pipeline = dispatch.binding(name), self.pipeline
+        buffer = self._buffer(binding.buffer)
+        # A recording has seen what each buffer holds, and lists its own state.
+        if buffer.name in pipeline.inout or buffer.name in pipeline.weights or pipeline.samples:
+            return
+        reach = (binding.offset + edge for edge in lifted.formulas.write_ranges.get(name, (0, 0)))
+        if not self._is_left_open(buffer, *reach):
+            return
+        self.pipeline = replace(pipeline, inout=(*pipeline.inout, buffer.name))
+        self.program.pipeline, buffer.is_input = self.pipeline, True
+        message = f"`{buffer.name}` is appended to, so it is an input too, and keeps the rest"
+        self._tell(Diagnostic("info", message), dispatch)
+        if buffer.is_written:
+            raise _LateState
+
+    def _is_left_open(self, buffer: Buffer, start: int, end: int) -> bool:
+        """Has the range bytes that no command stored? A result pads its stores with zeros."""
+        for piece in buffer.known(start, end):
+            if isinstance(source := piece.source, Result) and piece.writer == source:
+                formulas = self.program.steps[source.position].lifted.formulas
+                first, last = formulas.write_ranges[source.variable]
+                if piece.offset < first or piece.offset + piece.size > last:
+                    return True
+        return bool(buffer.gaps(start, end))
 
     def _classify(
         self, dispatch: Dispatch, lifted: Lifted, constants: Mapping[str, np.ndarray]

@@ -15,7 +15,7 @@ from lowering.fuse.resizing import resizable, resized
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.launch.assume.guess import Guess
-from lowering.launch.assume.limits import largest_limit, special_sizes
+from lowering.launch.assume.limits import largest_limit
 from lowering.launch.assume.terms import Unknown
 from lowering.link.listener import Collector
 from lowering.link.program import Program, follow
@@ -92,14 +92,19 @@ class OtherSizes:
             return None
 
     def resizable(self, actual: Graph) -> Resizable | None:
-        """`actual` again, with the extents marked on which the graphs at several sizes agree.
+        """`actual` again, with each extent marked that the kernel treats alike at every size.
 
+        Compiles at other sizes then show which axes it is, and that no constant depends on it.
         A graph at size 1 has lost its axes, so it is made at the probe sizes and resized.
         """
         dispatches = self.program.pipeline.dispatches
         if len(self.extents) > MOST_EXTENTS or any(each.workgroups for each in dispatches):
             return None
-        template, extents = self.probe, dict(self.extents)
+        template, guess = self.probe, self.program.guess
+        if template is None or guess is None:
+            return None
+        extents = {e: size for e, size in self.extents.items() if guess.analysis.is_uniform_in(e)}
+        template = self._at(extents) if extents else None
         if template is None or any(s.fragment.misses for s in template.program.steps.values()):
             return None
         # A short step first: a graph that changes with its sizes may be huge at far ones.
@@ -127,9 +132,8 @@ class OtherSizes:
         return other.graph if other and guess and guess.values[extent] == size else None
 
     def _far(self, template: Graph, extents: Extents, extent: Unknown) -> Graph | None:
-        """The graph when `extent` has risen alone, if that and its special sizes change no more."""
-        assert self.program.guess is not None
-        size, trace = extents[extent], self.program.guess.analysis.trace
+        """The graph when `extent` has risen alone, if nothing but its sizes changes."""
+        size = extents[extent]
         far = self._with(extents, extent, size + self._rise)
         if not far or not _differ_in_sizes_only(template, far):
             return None
@@ -137,11 +141,6 @@ class OtherSizes:
         if any((far.inputs[n].size - t.size) % self._rise for n, t in template.inputs.items()):
             further = self._with(extents, extent, size + 2 * self._rise)
             if not _differ_in_sizes_only(far, further):
-                return None
-        for special in special_sizes(trace, extent, size):
-            other = self._with(extents, extent, special)
-            steps = {extent: Fraction(special - size, self._rise)}
-            if other and not _resized_as(template, {extent: far}, steps, other):
                 return None
         return far
 

@@ -15,11 +15,12 @@ from nxpu_cli.capture.events import Buffer, Event
 from nxpu_cli.capture.kernels import Kernels
 from nxpu_cli.capture.memory import Foreign, Piece, Written, from_host, same_bytes
 from nxpu_cli.capture.outputs import Output, find_outputs
+from nxpu_cli.capture.readings import readings_of
 from nxpu_cli.capture.replay import Launch, Timeline, replay
 from nxpu_cli.capture.runs import Routine, find_routines, first_difference
 from nxpu_cli.capture.sources import Kind, Role, Site, Source, Sources, Values
 from nxpu_cli.capture.true_reads import TrueReads
-from nxpu_cli.capture.uniforms import Knob, Setting, Uniforms, fixed, readings_of
+from nxpu_cli.capture.uniforms import Knob, Setting, Uniforms, fixed
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Bound:
     before: Values
     is_loaded: bool
     is_stored: bool
+    is_kept: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +156,9 @@ class Inference:
             if loaded and use.is_stored and not (kept or self.sources.holds_results(site)):
                 loaded = self.true_reads.includes(use.variable, launch, settings)
             before = self.sources.contents(site, loaded or kept)
-            bindings.append(Bound(use.variable.name, site.name, before, loaded, use.is_stored))
+            bindings.append(
+                Bound(use.variable.name, site.name, before, loaded, use.is_stored, kept)
+            )
         return Step(number, launch, tuple(settings), tuple(bindings))
 
     def moves(
@@ -177,6 +181,8 @@ class Inference:
         outputs = self.chosen(find_outputs(self.sources))
         steps, sources = self.needed(piece for output in outputs for piece in output.values)
         knobs = [knob for step in steps for setting in step.settings for knob in setting.knobs]
+        for step in steps:
+            self.check_counts(step)
         self.check_choices()
         check_sources(sources)
         program = Program(
@@ -228,13 +234,31 @@ class Inference:
         ordered = [source for source in self.sources.found.values() if source in sources]
         return [self.steps[number] for number in sorted(numbers)], ordered
 
+    def check_counts(self, step: Step) -> None:
+        """A model has fixed workgroup counts, so they must not follow from its inputs."""
+        entry = step.launch.kernel.entry.name
+        if not step.launch.computed_counts or entry in self.choices.constants:
+            return
+        steps, sources = self.needed(step.launch.computed_counts)
+        names = [source.name for source in sources if source.role is not Role.WEIGHT]
+        names += [knob.name for each in steps for s in each.settings for knob in s.knobs]
+        if names:
+            raise Unsupported(
+                f"a kernel computes the workgroup counts of '{entry}' from {quoted(names)}, "
+                "and a model has fixed counts",
+                help=f"if the recorded counts are right for every input, give `--constant {entry}`",
+            )
+
     def check_choices(self) -> None:
+        indirect = [
+            s.launch.kernel.entry.name for s in self.steps.values() if s.launch.computed_counts
+        ]
         buffers = [source.name for source in self.sources.found.values()]
         written = [b.name for step in self.steps.values() for b in step.bindings if b.is_stored]
         fields = sorted(self.uniforms.known)
         for flag, names, known in (
             ("--input", self.choices.inputs, buffers + fields),
-            ("--constant", self.choices.constants, buffers + fields),
+            ("--constant", self.choices.constants, buffers + fields + indirect),
             ("--state", self.choices.state, written),
             ("--dynamic", self.choices.dynamic, fields),
         ):

@@ -126,7 +126,7 @@ class Planner:
             return name if is_whole_weight else place(name, only.offset, size)
         else:
             self.homes[value] = self.wanted.get(value) or self.names.claim(bound.name)
-            if bound.is_loaded or not isinstance(only.origin, Zeros):
+            if bound.is_loaded or bound.is_kept or not isinstance(only.origin, Zeros):
                 self.assemble(self.homes[value], bound.before)
         return place(self.homes[value], 0, size)
 

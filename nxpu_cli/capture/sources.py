@@ -90,7 +90,8 @@ def versions_of(cells: Sequence[Cell]) -> tuple[Pieces, ...]:
 
 
 def is_constant(cell: Cell) -> bool:
-    return same_bytes((piece,) for piece in cell)
+    """Was it uploaded once? What is uploaded again may change, even if it never did."""
+    return len(set(cell)) == 1
 
 
 def is_zero(cell: Cell) -> bool:
@@ -270,7 +271,10 @@ class Sources:
         if versions not in self.found:
             role = Role.STATE if kind is Kind.CARRIED else Role.UNKNOWN
             if kind is Kind.HOST:
-                role = Role.WEIGHT if same_bytes(versions) else Role.INPUT
+                # A uniform that is sent again unchanged holds sizes, as a rule.
+                is_uniform = site.uses[0].variable.space == "uniform"
+                is_fixed = same_bytes(versions) if is_uniform else len(set(versions)) == 1
+                role = Role.WEIGHT if is_fixed else Role.INPUT
             name = self.names.claim(site.name_of(versions[0][0].origin, role))
             source = Source(name, role, kind, site.uses[0].range.buffer, versions, following)
             self.found[versions] = self.corrected(source)

@@ -8,7 +8,7 @@ from grammar.diagnostics import Diagnostic
 from nxpu_cli.capture.choices import Choices
 from nxpu_cli.capture.folder import Sample
 from nxpu_cli.capture.inference import Program
-from nxpu_cli.capture.sources import Kind, Role
+from nxpu_cli.capture.sources import Role
 
 MAX_LISTED = 12
 
@@ -40,30 +40,12 @@ def findings(program: Program) -> Iterator[str]:
 
 def doubts(program: Program, samples: list[Sample], choices: Choices) -> Iterator[tuple[str, str]]:
     for knob in program.knobs:
-        if knob.maximum is not None and not knob.aliases & choices.dynamic.keys():
+        is_guessed = knob.maximum is not None and knob.room is None
+        if is_guessed and not knob.aliases & choices.dynamic.keys():
             yield (
                 f"`{knob.name}` changes from run to run, and is taken to be at most "
                 f"{knob.maximum}, the most that was seen",
                 f"give its real limit with `--dynamic {knob.name}=MAX`, or in the manifest",
-            )
-    repeated = [
-        source.name
-        for source in program.having(Role.WEIGHT)
-        if source.kind is Kind.HOST
-        and len(set(source.versions)) > 1
-        and source.name not in choices.constants
-    ]
-    if repeated:
-        yield (
-            f"uploaded again with the same bytes, and taken as weights: {listed(repeated)}",
-            "name any that is an input with --input, or record runs in which it changes",
-        )
-    for step in program.steps:
-        if step.launch.computed_counts:
-            yield (
-                f"a kernel computes the workgroup counts of '{step.launch.kernel.entry.name}'; "
-                f"the model always uses the recorded {list(step.launch.workgroups or ())}",
-                "the model is right only for inputs that give those counts",
             )
     if not samples:
         yield (

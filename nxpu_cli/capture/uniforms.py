@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from grammar.diagnostics import BadInput
-from grammar.types import Scalar, size_of
-from lowering.launch.parameters import fields_of, holds_parameters, tails
+from grammar.types import Scalar
+from lowering.launch.parameters import holds_parameters, tails
 from lowering.launch.step import Parameter
-from lowering.launch.values import FORMATS
-from nxpu_cli.capture.choices import Choices, Names
-from nxpu_cli.capture.effects import Effects, covers
-from nxpu_cli.capture.memory import bytes_of, cut, from_host, same_bytes
-from nxpu_cli.capture.replay import Launch, Use
+from nxpu_cli.capture.choices import Choices, Names, plain
+from nxpu_cli.capture.readings import Origins, Reading, Series, numbers, picked_rooms, readings_of
+from nxpu_cli.capture.replay import Launch
 
 MAX_DYNAMIC = 2**31 - 1
-Series = tuple[bytes, ...]
-"""The bytes of one or more scalars, in each run."""
 
 
 @dataclass(eq=False, slots=True)
 class Knob:
-    """A model input that stands for uniform fields. With a `maximum` it is a dynamic value."""
+    """A model input that stands for uniform fields. With a `maximum` it is a dynamic value.
+
+    One that never changed but picks a part of an input has the `room` that this input leaves it.
+    """
 
     name: str
     scalar: Scalar
@@ -31,6 +29,7 @@ class Knob:
     aliases: set[str] = field(default_factory=set)
     shapes: bool = False
     maximum: int | None = None
+    room: int | None = None
 
     @property
     def seen(self) -> list[int | float]:
@@ -50,53 +49,6 @@ class Setting:
         return [item for item in self.items if isinstance(item, Knob)]
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """The recorded bytes of a field, by scalar."""
-
-    field: Parameter
-    lanes: tuple[Series, ...]
-    used: bool
-    shapes: bool
-
-    @property
-    def changes(self) -> bool:
-        return self.used and any(len(set(lane)) > 1 for lane in self.lanes)
-
-
-def numbers(data: bytes, scalar: Scalar) -> list[int | float]:
-    return [number for (number,) in struct.iter_unpack(FORMATS[scalar.name], data)]
-
-
-def has_params(uses: Sequence[Use], effects: Effects) -> bool:
-    """Whether a binding is given as params, not as a buffer. A constant table of sizes is."""
-    variable = uses[0].variable
-    fields = fields_of(variable)
-    if not fields or not all(from_host(use.before) for use in uses):
-        return False
-    shapes = any(
-        not field.scalar.is_float and covers(effects.shaping, variable, field.offsets[0])
-        for field in fields
-    )
-    return holds_parameters(variable) or (shapes and same_bytes(use.before for use in uses))
-
-
-def readings_of(runs: Sequence[Launch]) -> Iterator[Reading]:
-    """The fields of one step, given its launch in each run."""
-    effects = runs[0].kernel.effects
-    for uses in zip(*(launch.uses for launch in runs), strict=True):
-        if not has_params(uses, effects):
-            continue
-        variable = uses[0].variable
-        size = size_of(variable.type)
-        records = [bytes_of(cut(use.before, 0, size)).ljust(size, b"\0") for use in uses]
-        for member in fields_of(variable):
-            width, start = size_of(member.scalar), member.offsets[0]
-            lanes = tuple(tuple(data[at : at + width] for data in records) for at in member.offsets)
-            shapes = not member.scalar.is_float and covers(effects.shaping, variable, start)
-            yield Reading(member, lanes, covers(effects.used, variable, start), shapes)
-
-
 class Uniforms:
     """The settings of all steps. Fields that change alike in every run share one knob."""
 
@@ -107,9 +59,22 @@ class Uniforms:
         self.names = names
         self.knobs: dict[tuple[object, ...], Knob] = {}
         self.frozen: list[Knob] = []
-        readings = {number: list(readings_of(runs)) for number, runs in steps.items()}
+        readings = {
+            number: list(readings_of(runs, choices.constants)) for number, runs in steps.items()
+        }
         every = [reading for step in readings.values() for reading in step]
         self.known = {tail for reading in every for tail in tails(reading.field.path)}
+        self.known |= {
+            plain(use.range.buffer.label)
+            for number, runs in steps.items()
+            for use in runs[0].uses
+            if not holds_parameters(use.variable)
+            and any(reading.field.variable is use.variable for reading in readings[number])
+        }
+        self.rooms: dict[Origins, int] = {}
+        for number, runs in steps.items():
+            for origins, room in picked_rooms(runs, readings[number]):
+                self.rooms[origins] = min(room, self.rooms.get(origins, room))
         opened = {id(r): self.opened(r, "") for r in every if r.changes}
         changing = {alias for knob in self.knobs.values() for alias in knob.aliases}
         asked = {*choices.inputs, *choices.dynamic} - changing
@@ -117,6 +82,8 @@ class Uniforms:
             name = next((tail for tail in tails(reading.field.path) if tail in asked), None)
             if name and reading.used and not reading.changes:
                 opened[id(reading)] = self.opened(reading, name)
+            elif not reading.changes and self.is_offered(reading):
+                opened[id(reading)] = self.opened(reading, "")
         for knob in self.knobs.values():
             self.known |= knob.aliases
             self.settle(knob)
@@ -125,23 +92,37 @@ class Uniforms:
             for number, step in readings.items()
         }
 
+    def is_offered(self, reading: Reading) -> bool:
+        """Whether a field that never changed is an input: it picks, or is data in storage."""
+        is_data = reading.field.variable.space == "storage" and not reading.shapes
+        return reading.is_sent_again and (
+            is_data or not self.rooms.keys().isdisjoint(reading.origins)
+        )
+
     def opened(self, reading: Reading, asked_as: str) -> tuple[int | float | Knob, ...]:
         """Lanes that shape the kernel open one by one, so that the others stay known."""
         if not reading.shapes or len(reading.lanes) == 1:
             series = tuple(map(b"".join, zip(*reading.lanes, strict=True)))
-            return (self.knob(reading, series, "", asked_as),)
+            return (self.knob(reading, series, reading.origins[0], "", asked_as),)
         return tuple(
-            self.knob(reading, lane, f"_{index}", asked_as)
-            if asked_as or len(set(lane)) > 1
+            self.knob(reading, lane, origins, f"_{index}", asked_as)
+            if asked_as or len(set(lane)) > 1 or origins in self.rooms
             else numbers(lane[0], reading.field.scalar)[0]
-            for index, lane in enumerate(reading.lanes)
+            for index, (lane, origins) in enumerate(
+                zip(reading.lanes, reading.origins, strict=True)
+            )
         )
 
-    def knob(self, reading: Reading, series: Series, suffix: str, asked_as: str) -> Knob:
+    def knob(
+        self, reading: Reading, series: Series, origins: Origins, suffix: str, asked_as: str
+    ) -> Knob:
         scalar, aliases = reading.field.scalar, tails(reading.field.path)
-        key = series, scalar if scalar.is_float else None, asked_as and asked_as + suffix
+        # Two fields that never changed are not shown to be one by having the same value.
+        identity = asked_as + suffix if asked_as else len(set(series)) == 1 and origins
+        key = series, scalar if scalar.is_float else None, identity
         if key not in self.knobs:
-            self.knobs[key] = Knob(self.names.claim(aliases[0] + suffix), scalar, series)
+            name = self.names.claim(aliases[0] + suffix)
+            self.knobs[key] = Knob(name, scalar, series, room=self.rooms.get(origins))
         knob = self.knobs[key]
         knob.aliases |= {knob.name, *aliases}
         knob.shapes |= reading.shapes
@@ -155,7 +136,7 @@ class Uniforms:
         given = next((self.choices.dynamic[n] for n in names if n in self.choices.dynamic), None)
         if given is None:
             fits = all(0 <= number <= MAX_DYNAMIC for number in knob.seen)
-            knob.maximum = int(max(knob.seen)) if knob.shapes and fits else None
+            knob.maximum = int(max(*knob.seen, knob.room or 0)) if knob.shapes and fits else None
         elif knob.scalar.is_float:
             raise BadInput(f"--dynamic is for integers, and `{knob.name}` is {knob.scalar}")
         elif outside := [number for number in knob.seen if not 0 <= number <= given]:

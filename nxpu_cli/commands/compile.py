@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -110,7 +111,7 @@ def command(
     INPUT is a .wgsl file, - for standard input, or a .toml manifest. Several kernel files give a
     model each. Several manifests give one model, with a signature each.
     """
-    from nxpu_cli.compiling.build import build, plan
+    from nxpu_cli.compiling.build import build, plan, require_distinct
     from nxpu_cli.compiling.depfile import files_read, make_rule
     from nxpu_cli.compiling.inputs import named_input
     from nxpu_cli.compiling.request import request_from
@@ -136,6 +137,7 @@ def command(
         _deny_warnings(console)
 
     files = {folder / name: data for built in models for name, data in built.files.items()}
+    require_distinct(map(os.path.abspath, [*files, *set(reports), *filter(None, [depfile])]))
     if check:
         _check_up_to_date(files)
     writes_models = not (check or dry_run or only_prints)

@@ -59,8 +59,10 @@ def command(
     """
     from statistics import median
 
+    from lowering.emit import DEFAULT_SIGNATURE, read
+    from lowering.model import recorded_bounds
     from lowering.verify.interpreter import Session
-    from nxpu_cli.running.feeds import feeds_for, open_feeds, output_files
+    from nxpu_cli.running.feeds import check_bounds, feeds_for, open_feeds, output_files
 
     session: Session | PlanSession
     if path.suffix.lower() == ".json":
@@ -69,11 +71,18 @@ def command(
         session = PlanSession(path, xnnpack=not no_xnnpack, **settings)
         for diagnostic in session.diagnostics:
             console.show(diagnostic)
+        bounds = session.bounds
     else:
-        session = Session(read_bytes(path), xnnpack=not no_xnnpack, **settings)
+        data = read_bytes(path)
+        contents = read(data, str(path))
+        keys = list(contents.signatures)
+        key = signature or (keys[0] if len(keys) == 1 else DEFAULT_SIGNATURE)
+        bounds = recorded_bounds(contents.metadata, key)
+        session = Session(data, xnnpack=not no_xnnpack, **settings)
     with session:
         ports = session.signature(signature)
         feeds = feeds_for(ports.inputs, open_feeds([*more_inputs, *inputs], list(ports.inputs)))
+        check_bounds(feeds, bounds)
         outputs = session.run(feeds, signature)
         times = [1e3 * s for s in session.time(feeds, repeat, signature)] if repeat else []
     write_all(output_files(outputs, output))

@@ -6,7 +6,7 @@ What only some compiles need is imported where it is used, to keep the others qu
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from lowering.emit import serialize
 from lowering.launch.pipeline import Pipeline
 from lowering.link.listener import Listener, tell
 from lowering.link.remarks import unused_weights
-from lowering.model import Model, Signature
+from lowering.model import Bounds, Model, Signature, partition_metadata
 from lowering.options import Options
 from lowering.quantize.settings import Settings
 from nxpu_cli.compiling.inputs import Input, distinct_stems, is_manifest, read_pipelines
@@ -89,16 +89,30 @@ def build(planned: Planned, request: Request, listener: Listener) -> list[Built]
         precisions = [_precision(model, signature, options) for signature in model.signatures]
         model = driver.final_model(model, options, precisions, listener)
 
-        prefix = f"{stem}." if len(planned) > 1 else ""
-        companions = _quant_params(model, prefix)
+        companions = _quant_params(model, stem)
         if request.split:
-            companions |= _plans(model, stem, prefix)
+            companions |= _plans(model, stem)
         vela = _vela(model, request.vela, listener) if request.vela else None
         if vela:
             companions[f"{stem}_vela.tflite"] = vela.model
         built.append(Built(stem, model, companions, recordings, vela))
     driver.check_layouts([each.model for each in built], options)
+    require_distinct(name for each in built for name in each.files)
     return built
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    """Some file systems ignore case."""
+    seen = set()
+    for name in names:
+        if name.casefold() in seen:
+            raise BadInput(f"two files would be written as {name}", help="rename one of them")
+        seen.add(name.casefold())
+
+
+def _companion(stem: str, name: str) -> str:
+    """Only the model with the default name has companions that are not named after it."""
+    return name if stem == DEFAULT_STEM else f"{stem}.{name}"
 
 
 def _check_recordings(model: Model, options: Options, listener: Listener) -> dict[str, str]:
@@ -134,36 +148,41 @@ def _precision(model: Model, signature: Signature, options: Options) -> Settings
     return replace(settings, calibration=calibration)
 
 
-def _quant_params(model: Model, prefix: str) -> dict[str, bytes]:
+def _quant_params(model: Model, stem: str) -> dict[str, bytes]:
     graphs = [signature.graph for signature in model.signatures]
     if not any(tensor.quantization for graph in graphs for tensor in graph.tensors()):
         return {}
     from lowering.quantize.params import quant_params_json
 
     text = quant_params_json(*graphs)
-    return {f"{prefix}quant_params.json": text.encode()} if text else {}
+    return {_companion(stem, "quant_params.json"): text.encode()} if text else {}
 
 
-def _plans(model: Model, stem: str, prefix: str) -> dict[str, bytes]:
+def _plans(model: Model, stem: str) -> dict[str, bytes]:
     """With several signatures, each has its own plan, and its name in that of every file."""
     files: dict[str, bytes] = {}
     for signature in model.signatures:
         assert signature.placement is not None
         own = [signature.name] if len(model.signatures) > 1 else []
-        plan_name = prefix + ".".join([*own, "plan.json"])
-        files |= plan_files(signature.placement, ".".join([stem, *own]), plan_name)
+        files |= plan_files(signature.placement, ".".join([stem, *own]), signature.bounds)
     return files
 
 
 def plan_files(
-    placement: Placement, stem: str = DEFAULT_STEM, plan_name: str = "plan.json"
+    placement: Placement, stem: str = DEFAULT_STEM, bounds: Bounds | None = None
 ) -> dict[str, bytes]:
     """What `--split` writes: the model of each partition and the plan, by file name."""
     from lowering.devices.plan import split
 
     contents, graphs = split(placement, stem)
-    models = {name: serialize(graph) for name, graph in graphs.items()}
-    return {**models, plan_name: f"{json.dumps(contents, indent=2)}\n".encode()}
+    if bounds:
+        contents["bounds"] = dict(bounds)
+    by_tensor = {contents["inputs"][key]: most for key, most in (bounds or {}).items()}
+    files = {
+        name: serialize(graph, metadata=partition_metadata(graph, by_tensor))
+        for name, graph in graphs.items()
+    }
+    return {**files, _companion(stem, "plan.json"): f"{json.dumps(contents, indent=2)}\n".encode()}
 
 
 def _vela(model: Model, config: str, listener: Listener) -> VelaResult:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from grammar.diagnostics import BadInput
 from lowering.launch.pipeline import Pipeline
 from lowering.options import Options
 from nxpu_cli.compiling.build import Planned
@@ -37,11 +39,25 @@ def _pipeline_files(pipeline: Pipeline) -> Iterator[Path]:
 
 def make_rule(targets: Iterable[Path], sources: Iterable[Path]) -> bytes:
     """Only what exists is listed: standard input is no file."""
-    found = dict.fromkeys(_escaped(source) for source in sources if os.path.exists(source))
-    rule = " \\\n  ".join([" ".join(map(_escaped, targets)) + ":", *found])
+    found = list(dict.fromkeys(_escaped(source) for source in sources if os.path.exists(source)))
+    # make takes `a: b=c` for an assignment, and ninja knows no escape for `=`. But ninja skips
+    # `$^`, and to make it is an empty word that comes first.
+    listed = ["$^", *found] if found and "=" in found[0] else found
+    rule = " \\\n  ".join([" ".join(_target(_escaped(each)) for each in targets) + ":", *listed])
     # Without a rule of its own, a source that has since been deleted would stop make.
-    return os.fsencode("\n".join([rule, *(f"{source}:" for source in found), ""]))
+    return os.fsencode("\n".join([rule, *(f"{_target(source)}:" for source in found), ""]))
+
+
+def _target(name: str) -> str:
+    """Before the colon, `%` would make a pattern, and `=` an assignment unless it is expanded."""
+    name = name.replace("%", r"\%")
+    return f"${{strip {name}}}" if "=" in name else name
 
 
 def _escaped(path: Path) -> str:
-    return re.sub(r"([ #:])", r"\\\1", path.as_posix().replace("\n", " ")).replace("$", "$$")
+    name = path.as_posix()
+    if re.search(r"[\t\n\r;]|\\$", name):
+        raise BadInput(f"--depfile: make and ninja cannot name the file {name!r}", help="rename it")
+    if set(glob.glob(name)) - {name}:  # make would take the files that the name matches
+        name = re.sub(r"[][*?]", r"\\\g<0>", name)
+    return re.sub(r"(\\*)([ #:|])", r"\1\1\\\2", name).replace("$", "$$")

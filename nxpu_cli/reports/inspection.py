@@ -21,6 +21,7 @@ from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.printer import format_type
 from lowering.graph.table import OPERATIONS, version
 from lowering.launch.reading import parse_json
+from lowering.model import Bounds, recorded_bounds
 from nxpu_cli.columns import columns
 
 SCHEMA_VERSION = 1
@@ -52,6 +53,8 @@ def as_json(model: Model, placements: Placements) -> dict[str, Any]:
     signatures = []
     for key, graph in model.signatures.items():
         signatures.append({"key": key, **_graph_record(graph)})
+        if bounds := recorded_bounds(model.metadata, key):
+            signatures[-1]["bounds"] = bounds
         if key in placements:
             signatures[-1]["placement"] = placement_report(placements[key])
     return {
@@ -127,7 +130,8 @@ def as_text(model: Model, placements: Placements) -> str:
     sections = [_section("description", [(model.description,)] if model.description else [])]
     sections.append(_section("metadata", list(_metadata_rows(model))))
     for key, graph in model.signatures.items():
-        sections += _graph_sections(key, graph, placements.get(key))
+        bounds = recorded_bounds(model.metadata, key)
+        sections += _graph_sections(key, graph, bounds, placements.get(key))
     return "\n\n".join(filter(None, sections))
 
 
@@ -146,9 +150,14 @@ def _metadata_rows(model: Model) -> Iterator[tuple[str, str]]:
             yield f"{name}.{key}", shown
 
 
-def _graph_sections(key: str, graph: Graph, placement: Placement | None) -> Iterator[str]:
+def _graph_sections(
+    key: str, graph: Graph, bounds: Bounds, placement: Placement | None
+) -> Iterator[str]:
     names = tensor_names(graph)
-    ends = [("input", name, format_type(t)) for name, t in graph.inputs.items()]
+    limits = {name: f", from 0 to {most}" for name, most in bounds.items()}
+    ends = [
+        ("input", name, format_type(t) + limits.get(name, "")) for name, t in graph.inputs.items()
+    ]
     ends += [("output", name, format_type(t)) for name, t in graph.outputs.items()]
     yield _section(f"signature {key}", ends)
     constants = [tensor for tensor in graph.tensors() if tensor.data is not None]

@@ -62,6 +62,7 @@ def _model(built: Built, signature: Signature, verify: Verify) -> dict[str, Any]
         "outputs": _ports(graph.outputs),
         "ops": [op.kind for op in graph.ops],
         "assumed": dict(map(_assumed, signature.assumptions)),
+        "bounds": dict(signature.bounds),
         "promises": [as_json(promise) for promise in promises],
         "verification": verification.as_json() if verification else unchecked,
     }

@@ -64,6 +64,16 @@ def feeds_for(ports: Mapping[str, Port], given: Mapping[str, Stored]) -> dict[st
     return {name: _fitted(name, given[name], port) for name, port in ports.items()}
 
 
+def check_bounds(feeds: Mapping[str, np.ndarray], bounds: Mapping[str, int]) -> None:
+    """Past its bound a model gives a wrong result and no sign of it."""
+    for name, values in feeds.items():
+        if name in bounds and (outside := values[(values < 0) | (values > bounds[name])]).size:
+            raise BadInput(
+                f"`{name}` is {outside[0]}, but the model is for values from 0 to {bounds[name]}",
+                help=f"to raise the bound, compile with --dynamic {name}=MAX",
+            )
+
+
 def _fitted(name: str, stored: Stored, port: Port) -> np.ndarray:
     """In the port's type. Its shape is the port's too, unless it resizes the model."""
     values, dtype = typed(name, stored, port.dtype), np.dtype(port.dtype)

@@ -32,6 +32,10 @@ class PlanSession:
         self._path, self._options, self._plan = path, options, parse_plan(table)
         self._models = [read_bytes(path.parent / step.model) for step in self._plan.steps]
         self.diagnostics = tuple(map(never_checked, unchecked_devices(table)))
+        bounds = table.table("bounds")
+        self.bounds: Mapping[str, int] = {
+            key: bounds.integer(key, 0, (1 << 32) - 1) for key in bounds.items
+        }
         ports = self._ports()
         inputs, outputs = (
             {key: ports[name] for key, name in side.items()}

@@ -14,7 +14,6 @@ from tests.support.webgpu_host import Host, ManifestOnGpu
 
 FINDINGS = {
     apps.plain: ["inputs: x\n", "outputs: y\n", "weights (64 bytes): w"],
-    apps.fresh_buffers: ["inputs: x\n", "warning: uploaded again with the same bytes"],
     apps.pool: ["inputs: a\n", "weights (64 bytes): b_1"],
     apps.arena: ["inputs: w\n", "weights (512 bytes): w_2"],
     apps.in_place: ["inputs: x\n", "outputs: x\n"],
@@ -29,7 +28,7 @@ FINDINGS = {
     apps.cache_by_kernel: ["dynamic: position (0 to 2)\n", "state: cache\n", "at most 2"],
     apps.cache_by_copy: ["dynamic: row (0 to 2)\n", "state: cache\n"],
     apps.cache_by_binding: ["dynamic: row (0 to 2)\n", "state: cache\n"],
-    apps.indirect: ["always uses the recorded [2, 1, 1]"],
+    apps.indirect: ["inputs: x\n"],
     apps.overrides: ["inputs: x\n"],
     apps.uniform_from_kernel: ["inputs: x\ninfo: outputs"],
     apps.dynamic_offsets: ["inputs: x\n", "outputs: y"],
@@ -83,6 +82,12 @@ def test_one_run_needs_its_inputs_named(capture, device, tmp_path):
     assert not (tmp_path / "out").exists()
     capture(apps.plain, runs=1, inputs=("x",))
     assert_runs_alike(device, tmp_path / "out", apps.plain)
+
+
+def test_what_is_uploaded_again_is_an_input_unless_it_is_frozen(capture, device, tmp_path):
+    assert "inputs: x, w\n" in capture(apps.fresh_buffers)
+    assert "inputs: x\n" in capture(apps.fresh_buffers, constants=("w",))
+    assert_runs_alike(device, tmp_path / "out", apps.fresh_buffers)
 
 
 def test_flags_correct_what_was_inferred(capture, tmp_path):

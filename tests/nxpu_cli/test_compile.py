@@ -89,7 +89,7 @@ def test_a_kernel_with_a_fixed_share_for_each_invocation_cannot_be_resized(work)
 def test_only_the_extent_with_a_limit_stays_fixed(work):
     body = """if (i >= p.rows) { return; } var sum = 0.0;
     for (var k = 0u; k < min(p.cols, 8192u); k++) { sum += x[i * p.cols + k]; }
-    if (p.rows == 3u) { y[i] = sum; } else { y[i] = sum * 1.0; }"""
+    if (p.rows > 0u) { y[i] = sum; }"""
     work.compile(kernel(body, "rows: u32, cols: u32"), "--symbolic-dim 5")
     model = work.model()
     assert list(model.inputs["x"]["shape_signature"]) == [-1, 5]

@@ -12,10 +12,13 @@ from grammar.diagnostics import BadInput, Diagnostic, Span
 from grammar.ir import Override, Variable
 from grammar.types import BOOL, U32, is_runtime_sized, runtime_array, scalar_types, size_of
 from lowering.launch.assume.faults import Trial
+from lowering.launch.assume.linear import Forms
 from lowering.launch.assume.roles import Role, Roles, roles_in
+from lowering.launch.assume.room import fitted_extents
 from lowering.launch.assume.search import Choice, Search, Values, smallest
 from lowering.launch.assume.terms import LOADED, Trace, Unknown
 from lowering.launch.assume.trace import trace_kernels
+from lowering.launch.assume.uniformity import is_uniform_in
 from lowering.launch.names import quoted
 from lowering.launch.step import Draft, Parameter
 from lowering.launch.values import Number, fit, spell
@@ -56,11 +59,22 @@ def unset_overrides(draft: Draft) -> list[Override]:
 
 
 class Analysis:
-    """What some drafts do with their unknowns. It is worked out only if a question needs it."""
+    """What some drafts do with their unknowns. It is worked out only if a question needs it.
 
-    def __init__(self, drafts: Sequence[Draft], size: int) -> None:
+    `shapes_given` are by variable name. `positions` are about to become inputs, and count as 0.
+    """
+
+    def __init__(
+        self,
+        drafts: Sequence[Draft],
+        size: int,
+        shapes_given: Mapping[str, tuple[int, ...]] | None = None,
+        positions: Sequence[Unknown] = (),
+    ) -> None:
         self.drafts = drafts
         self.size = size
+        self.shapes_given = shapes_given or {}
+        self.positions = positions
 
     @cached_property
     def trace(self) -> Trace:
@@ -72,7 +86,13 @@ class Analysis:
 
     @cached_property
     def choice(self) -> Choice:
-        return smallest(self.trace, self.roles, self.size)
+        choice = smallest(self.trace, self.roles, self.size)
+        choice.values.update(dict.fromkeys(self.positions, 0))
+        choice.roles.update(dict.fromkeys(self.positions, Role.OFFSET))
+        if not self.shapes_given:
+            return choice
+        sizes = {name: size for draft in self.drafts for name, size in draft.sizes.items()}
+        return fitted_extents(self.trace, choice, sizes, self.shapes_given)
 
     def unknowns(self, field: Parameter) -> list[Unknown]:
         return [Unknown(field.variable, field.scalar, offset) for offset in field.offsets]
@@ -117,6 +137,18 @@ class Analysis:
                 labels=[(shaping[0].variable.span, "the uniform")],
             )
 
+    def is_uniform_in(self, extent: Unknown) -> bool:
+        """Does the kernel do the same at every value of `extent`? If that is not known, no."""
+        roles = self.choice.roles
+        pitches = [unknown for unknown in roles if roles[unknown] is Role.PITCH]
+        sizes = (Role.EXTENT, Role.PITCH)
+        fixed = {
+            unknown: value
+            for unknown, value in self.choice.values.items()
+            if roles[unknown] not in sizes or isinstance(unknown.owner, Override)
+        }
+        return is_uniform_in(self.trace, [extent, *pitches], Forms(fixed))
+
     def probe(self) -> dict[Unknown, int]:
         """Small, different sizes for the extents: none of them makes an operation degenerate."""
         divisors = subtracted = 0
@@ -128,7 +160,11 @@ class Analysis:
                     subtracted |= term.operands[1].sources
         bits, roles = self.trace.bits, self.choice.roles
         extents = [
-            u for u in roles if roles[u] is Role.EXTENT and not isinstance(u.owner, Override)
+            u
+            for u in roles
+            if roles[u] is Role.EXTENT
+            and not isinstance(u.owner, Override)
+            and u not in self.choice.settled
         ]
         # What is subtracted from another size gets a smaller one.
         extents.sort(key=lambda unknown: not bits[unknown] & subtracted)

@@ -5,31 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from lowering.launch.assume.linear import Forms, Linear
+from lowering.launch.assume.linear import LONGEST_SHIFT, Forms, Linear
 from lowering.launch.assume.ranges import Regions
-from lowering.launch.assume.terms import LOADED, Term, Trace, Unknown
+from lowering.launch.assume.terms import LOADED, Term, Trace
 
-LIMITING = ("<", "==", "min", "max", "%", "/", "&")
+LIMITING = ("<", "==", "min", "max", "%", "/", "&", ">>")
 # No buffer is this long, so such a constant is a sentinel or a mask of bits.
 UNREACHABLE = 1 << 28
 SCALAR_BYTES = 4
 
 
-def special_sizes(trace: Trace, extent: Unknown, usual: int) -> list[int]:
-    """Those that a test such as `n == 64` or `n < 4` sets apart from `usual` and above."""
-    sizes = set()
-    for term, side, constant, _ in _with_constants(trace, Forms({})):
-        if term.op in ("==", "<") and not term.varies and term.sources & trace.bits[extent]:
-            size = constant - side if term.op == "<" else constant
-            if size > 0 and (term.op == "==" or size < usual):
-                sizes.add(size)
-    return sorted(sizes)
-
-
 def largest_limit(trace: Trace) -> int:
     """The 8192 of `min(n, 8192)`, of `i / 256 < 32`, or of 32 turns by each of 256 invocations."""
     forms = Forms({})
-    limits = [constant * _divisor(other) for _, _, constant, other in _with_constants(trace, forms)]
+    limits = [limit for term in trace.terms for limit in _limits(term, forms)]
     regions = Regions(forms)
     for access in trace.accesses:
         region, parts = regions.at(access.path), forms.of(access.address).parts
@@ -38,14 +27,16 @@ def largest_limit(trace: Trace) -> int:
     return max((limit for limit in limits if limit < UNREACHABLE), default=0)
 
 
-def _with_constants(trace: Trace, forms: Forms) -> Iterator[tuple[Term, int, int, Linear]]:
-    """Each limiting op on an index and a constant: the constant's side and value, and the index."""
-    for term in trace.terms:
-        if term.op in LIMITING and not (term.sources & LOADED or term.operands[0].scalar.is_float):
-            left, right = map(forms.of, term.operands)
-            for side, (own, other) in enumerate([(left, right), (right, left)]):
-                if other.parts and not own.parts:
-                    yield term, side, int(own.constant), other
+def _limits(term: Term, forms: Forms) -> Iterator[int]:
+    """The sizes from which each number in a limiting op on an index may show."""
+    if term.op not in LIMITING or term.sources & LOADED or term.operands[0].scalar.is_float:
+        return
+    left, right = map(forms.of, term.operands)
+    if term.op == ">>" and not right.parts:
+        right = Linear((), 1 << min(right.constant, LONGEST_SHIFT))
+    if (both := left - right).parts:
+        numbers = [both.constant, *(factor for _, factor in both.parts)]
+        yield from (abs(int(number)) * _divisor(both) for number in numbers)
 
 
 def _divisor(form: Linear) -> int:

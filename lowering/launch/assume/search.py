@@ -25,8 +25,11 @@ EFFORT = 3_000_000
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """The `settled` values follow from shapes that were given, so no others would do."""
+
     values: Values
     roles: dict[Unknown, Role]
+    settled: frozenset[Unknown] = frozenset()
 
 
 def smallest(trace: Trace, roles: Roles, size: int) -> Choice:
@@ -65,11 +68,11 @@ class Search:
 
     def values_from(self, least: Mapping[Unknown, int]) -> Values:
         """First what makes the kernel do its work, then what keeps its buffers in order."""
-        values = self._dense(self._repaired(self._start(least), self.work_faults))
+        values = self.dense(self._repaired(self._start(least), self.work_faults))
         repaired = self._repaired(values, self._all_faults)
         if repaired == values:
             return values
-        dense = self._dense(repaired)
+        dense = self.dense(repaired)
         return self._repaired({u: max(n, dense[u]) for u, n in repaired.items()}, self._all_faults)
 
     def work_faults(self, values: Values) -> Faults:
@@ -140,7 +143,7 @@ class Search:
             values = values | {unknown: high}
         return values
 
-    def _dense(self, values: Values) -> Values:
+    def dense(self, values: Values) -> Values:
         """Each pitch just past what the faster digits cover, the fastest first."""
         pitches = [unknown for unknown, role in self.roles.items() if role is Role.PITCH]
         ones = values | dict.fromkeys(pitches, 1)

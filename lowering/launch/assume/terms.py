@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,13 +58,14 @@ class Id:
     """From 0 to `count` - 1, or without end. Where nothing bounds it, it has `usual` values.
 
     The smaller its `pace`, the more often it changes as the kernel runs. `axis` is the
-    dispatch's axis that it runs along.
+    dispatch's axis that it runs along. One that `is_dynamic` is an input of the model.
     """
 
     count: Term | None
     usual: Term | None
     pace: float
     axis: int | None = None
+    is_dynamic: bool = False
 
 
 Path = tuple[Term, ...]
@@ -131,3 +133,15 @@ def plain(term: Term) -> Term:
     while term.op == "same":
         term = term.operands[0]
     return term
+
+
+def behind(terms: Iterable[Term]) -> set[Term]:
+    """`terms` and all that they are made of. A load is not made of its address."""
+    pending = list(terms)
+    found = set(pending)
+    while pending:
+        term = pending.pop()
+        fresh = set(() if term.op == "load" else term.operands) - found
+        found |= fresh
+        pending += fresh
+    return found

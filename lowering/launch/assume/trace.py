@@ -119,7 +119,8 @@ class _Tracer(Operators):
                 if field.values is not None:
                     scalars[offset] = self.const(field.values[index], field.scalar)
                 elif field.maximum is not None:
-                    scalars[offset] = self._id(self.const(field.maximum + 1), None, AXIS_PACE**3)
+                    value = Id(self.const(field.maximum + 1), None, AXIS_PACE**3, is_dynamic=True)
+                    scalars[offset] = self.trace.term("id", U32, value=value)
                 else:
                     unknown = Unknown(variable, field.scalar, offset)
                     scalars[offset] = self.trace.term("unknown", field.scalar, value=unknown)
