@@ -9,6 +9,7 @@ from grammar.diagnostics import BadInput, Diagnostic
 from grammar.types import is_runtime_sized, size_of
 from lowering.launch.assume.guess import Analysis, Guess
 from lowering.launch.assume.picks import maxima, pickers
+from lowering.launch.assume.roles import Role
 from lowering.launch.assume.terms import Unknown
 from lowering.launch.drafts import Drafts
 from lowering.launch.pipeline import Dispatch, within
@@ -31,6 +32,9 @@ def with_positions(drafts: Drafts, extent: int, listener: Listener) -> Drafts:
                 continue
             seen.add(key)
             analysis = Analysis([draft], extent, {} if pipeline.manifest else pipeline.shapes)
+            for name in _sized_by_assumption(analysis):
+                if dispatch.binding(name).buffer in pipeline.weights:
+                    del sizes[name]  # that it is longer is then more likely a size left out
             for field, most in _positions(analysis, sizes):
                 bounds[field.name] = min(most, bounds.get(field.name, most))
     for name, most in bounds.items():
@@ -55,10 +59,21 @@ def _known_sizes(drafts: Drafts, dispatch: Dispatch) -> Iterator[tuple[str, int]
             yield variable.name, size_of(variable.type)
 
 
+def _sized_by_assumption(analysis: Analysis) -> set[str]:
+    """The buffers of no given size whose rows are as long as some unsaid value makes them."""
+    trace, (draft,) = analysis.trace, analysis.drafts
+    others = pickers(trace, analysis.unfitted, [access.buffer.name for access in trace.accesses])
+    roles = analysis.unfitted.roles
+    extents = (u for u in roles if roles[u] in (Role.EXTENT, Role.PITCH) and u not in others)
+    bits = sum(trace.bits[unknown] for unknown in extents)
+    names = {access.buffer.name for access in trace.accesses if access.address.sources & bits}
+    return names - draft.sizes.keys()
+
+
 def _positions(analysis: Analysis, sizes: Mapping[str, int]) -> Iterator[tuple[Parameter, int]]:
     (draft,) = analysis.drafts
     # Without the shapes first: a position that also bounds a loop must not be fitted to them.
-    unknowns = pickers(analysis.trace, Analysis([draft], analysis.size).choice, sizes)
+    unknowns = pickers(analysis.trace, analysis.unfitted, sizes)
     if not unknowns:
         return
     analysis = Analysis([draft], analysis.size, analysis.shapes_given, unknowns)

@@ -140,7 +140,9 @@ class Inference:
     def step(self, number: int) -> Step:
         launches = self.launches(number)
         launch = launches[0]
-        settings = self.uniforms.settings.get(number) or [*map(fixed, readings_of([launch]))]
+        settings = self.uniforms.settings.get(number)
+        if settings is None:  # a step of the set-up
+            settings = [*map(fixed, readings_of([launch]))]
         given = {setting.field.variable for setting in settings}
         ordinal = abs(number - self.routine.starts[0]) + 1
         sites = [

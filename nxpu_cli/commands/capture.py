@@ -69,7 +69,7 @@ def print_script(context: click.Context, _: click.Parameter, wanted: bool) -> No
     help="Which repeated sequence of dispatches to take. 1 has the most dispatches in all.",
 )
 @names_option("--input", "inputs", "Make this buffer or uniform field an input.")
-@names_option("--constant", "constants", "Keep this buffer or field as the first run had it.")
+@names_option("--constant", "constants", "Keep this buffer, field or indirect dispatch as it was.")
 @names_option("--state", "state", "Carry this partly written buffer from run to run.")
 @names_option("--result", "outputs", "Make this buffer an output, in place of the readbacks.")
 @assignments_option(

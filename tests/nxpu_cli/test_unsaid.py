@@ -192,6 +192,11 @@ def test_two_uniforms_pick_a_window():
     assert_close(model(x=TABLE, r=5, c=9)["y"], TABLE[5:, 9:])
 
 
+def test_a_row_length_that_is_left_out_is_not_hidden_by_a_pick():
+    with pytest.raises(nxpu.CompileError, match="wrong size"):
+        compiled(ROW, weights={"x": TABLE})
+
+
 def test_an_offset_with_no_choice_is_zero():
     assert list(compiled(ROW, params={"n": 12}, shapes={"x": 12}).inputs) == ["x"]
 

@@ -85,14 +85,20 @@ class Analysis:
         return roles_in(self.trace)
 
     @cached_property
+    def unfitted(self) -> Choice:
+        """The smallest values that work, whatever shapes were given."""
+        least = smallest(self.trace, self.roles, self.size)
+        return Choice(
+            least.values | dict.fromkeys(self.positions, 0),
+            least.roles | dict.fromkeys(self.positions, Role.OFFSET),
+        )
+
+    @cached_property
     def choice(self) -> Choice:
-        choice = smallest(self.trace, self.roles, self.size)
-        choice.values.update(dict.fromkeys(self.positions, 0))
-        choice.roles.update(dict.fromkeys(self.positions, Role.OFFSET))
         if not self.shapes_given:
-            return choice
+            return self.unfitted
         sizes = {name: size for draft in self.drafts for name, size in draft.sizes.items()}
-        return fitted_extents(self.trace, choice, sizes, self.shapes_given)
+        return fitted_extents(self.trace, self.unfitted, sizes, self.shapes_given)
 
     def unknowns(self, field: Parameter) -> list[Unknown]:
         return [Unknown(field.variable, field.scalar, offset) for offset in field.offsets]
