@@ -107,6 +107,7 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
 
     # max(x, 1e-9) is close to RELU, but it is written to keep a logarithm or a quotient finite.
     is_clamp = all(node.op in _PIECEWISE for node in nodes) or _ends_with_a_limit(term)
+    is_cut = any(node.op in _PIECEWISE for node in nodes)
     for sign, rough in zip((1, -1), values(np.stack([_ROUGH, -_ROUGH])), strict=True):
         for kind, options, function in _candidates(rough):
             coarseness = _HALF_ROUNDING if kind == "GELU" and _is_half(operand, nodes) else 0
@@ -121,12 +122,23 @@ def _matched(term: Term, operand: Term, nodes: list[Term]) -> Activation | None:
             overflows = ~np.isfinite(single) & (np.abs(x) > 8)
             floor = 1e-15 * any(node.op in _SMOOTH for node in nodes)
             slack = _ROUNDING * np.abs(x) * (kind in ("GELU", "SILU")) + coarseness
+            if (
+                is_cut
+                and kind in ("LOGISTIC", "SILU")
+                and not keeps_the_tail(exact, scale * expected)
+            ):
+                continue
             if (overflows | _close(exact, expected, scale, slack)).all() and (
                 not is_clamp
                 or (overflows | np.isclose(exact, scale * expected, _EXACT, floor)).all()
             ):
                 return Activation(kind, operand, scale, sign, options)
     return None
+
+
+def keeps_the_tail(got: np.ndarray, expected: np.ndarray) -> bool:
+    """A clamp that keeps a sigmoid from zero shows in its logarithm, however small it is."""
+    return bool((~np.isfinite(got) | np.isclose(got, expected, 1e-5, 1e-38)).all())
 
 
 @functools.cache

@@ -1,18 +1,18 @@
-"""Element-wise float arithmetic."""
+"""Element-wise float arithmetic, in the kernel's own order. The optimizer regroups what it may."""
 
 from __future__ import annotations
 
-import functools
+import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lowering.classify.activations import Activation, activation_of, operands_of
 from lowering.classify.labelled import Labelled
-from lowering.classify.sums import scaled_sum
-from lowering.formula.algebra import factors, product
-from lowering.formula.linear import volume
-from lowering.formula.scalar import apply
-from lowering.formula.terms import REAL_ONE, Term, located, real
+from lowering.classify.sums import scaled_pool
+from lowering.formula.algebra import factors, product, with_factors
+from lowering.formula.scalar import LOG2_OF_E, apply
+from lowering.formula.terms import REAL_ONE, Term, real
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
@@ -21,27 +21,33 @@ _KINDS = {
     "min": "MINIMUM", "max": "MAXIMUM", "abs": "ABS", "sign": "SIGN", "floor": "FLOOR",
     "ceil": "CEIL", "round": "ROUND", "sqrt": "SQRT", "rsqrt": "RSQRT", "exp": "EXP", "log": "LOG",
     "pow": "POW", "sin": "SIN", "cos": "COS", "tanh": "TANH", "atan2": "ATAN2", "lt": "LESS",
-    "le": "LESS_EQUAL", "eq": "EQUAL",
+    "le": "LESS_EQUAL", "eq": "EQUAL", "mul": "MUL", "divide": "DIV", "neg": "NEG",
 }  # fmt: skip
 
 
 def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
     if term.op == "add":
         return _sum(lowerer, *term.args)
-    if term.op in ("mul", "divide", "neg"):
-        return _product(lowerer, term)
-    if term.op in ("floor", "ceil", "round"):
-        return lowerer.layout.apply(_KINDS[term.op], _before_rounding(lowerer, term.args[0]))
-    return lowerer.layout.apply(_KINDS[term.op], *map(lowerer.value, term.args))
+    operands = term.args
+    if term.op in ("mul", "divide"):
+        if found := _with_activation(lowerer, term) or scaled_pool(lowerer, term):
+            return found
+        if LOG2_OF_E in operands and any(map(lowerer.is_stepped, operands)):
+            return _exact_log2(lowerer, *operands)
+    if term.op == "mul" and lowerer.is_constant(operands[0]):
+        operands = operands[::-1]
+    return lowerer.layout.apply(_KINDS[term.op], *map(lowerer.value, operands))
 
 
-def _before_rounding(lowerer: Lowerer, term: Term) -> Labelled:
-    """A division stays one: times the reciprocal, a whole quotient can fall just short."""
-    if term.op == "abs":
-        return lowerer.layout.apply("ABS", _before_rounding(lowerer, term.args[0]))
-    if term.op == "divide":
-        return lowerer.layout.apply("DIV", *map(lowerer.value, term.args))
-    return lowerer.value(term)
+def _exact_log2(lowerer: Lowerer, log: Term, scale: Term) -> Labelled:
+    """A GPU's log2 is exact at the powers of two, where log(x) / log(2) may fall short."""
+    op = lowerer.layout.apply
+    near = op("MUL", lowerer.value(log), lowerer.value(scale))
+    if log.op != "log":
+        return near
+    whole = op("ROUND", near)
+    is_power = op("EQUAL", op("POW", lowerer.value(real(2)), whole), lowerer.value(log.args[0]))
+    return op("SELECT_V2", is_power, whole, near)
 
 
 def activate(lowerer: Lowerer, found: Activation) -> Labelled:
@@ -57,103 +63,50 @@ def _negated(term: Term) -> Term | None:
     """-term, if that is simpler than `term`."""
     if term.op == "neg":
         return term.args[0]
-    coefficient, above, below = factors(term)
-    return product(1, above, below) if coefficient == -1 and term.is_data else None
+    if term.op in ("mul", "divide"):
+        left, right = term.args
+        for operands in ((_negated(left), right), (left, _negated(right))):
+            if operands[0] and operands[1]:
+                return apply(term.op, operands[0], operands[1])
+    return REAL_ONE if term is real(-1) else None
 
 
 def _sum(lowerer: Lowerer, left: Term, right: Term) -> Labelled:
     for kept, other in ((left, right), (right, left)):
-        if (subtrahend := _negated(other)) is not None and not lowerer.is_constant(other):
+        if not lowerer.is_constant(other) and (subtrahend := _negated(other)) is not None:
             return lowerer.layout.apply("SUB", lowerer.value(kept), lowerer.value(subtrahend))
     if lowerer.is_constant(left):
         left, right = right, left
     return lowerer.layout.apply("ADD", lowerer.value(left), lowerer.value(right))
 
 
-def _product(lowerer: Lowerer, term: Term) -> Labelled:
-    coefficient, above, below = factors(term, functools.partial(_is_scaled_sum, lowerer))
-    if len(above) + len(below) > 32:
-        kind = {"mul": "MUL", "divide": "DIV", "neg": "NEG"}[term.op]
-        return lowerer.layout.apply(kind, *map(lowerer.value, term.args))
-    layout = lowerer.layout
-    ready: list[Labelled] = []
-    for found in _activations_among(above, below):
-        ready.append(activate(lowerer, found))
-        coefficient *= found.scale
-    for root in [divisor for divisor in below if divisor.op == "sqrt"]:
-        below.remove(root)
-        above.append(located(apply("rsqrt", root.args[0]), root.span))
-
-    # What is known at compile time is one factor, which a sum may take in as a mean's divisor.
-    known = product(
-        coefficient, [t for t in above if not t.is_data], [t for t in below if not t.is_data]
-    )
-    above, below = [t for t in above if t.is_data], [t for t in below if t.is_data]
-    sums = [t for t in above if t.op == "reduce" and t.attr[0] == "add" and known.free <= t.free]
-    if sums and known is not REAL_ONE:
-        above.remove(sums[0])
-        ready.append(scaled_sum(lowerer, sums[0], known))
-        known = REAL_ONE
-    multipliers = [
-        *ready,
-        *map(lowerer.value, above),
-        *([] if known is REAL_ONE else [lowerer.value(known)]),
-    ]
-    divisors = [lowerer.value(t) for t in below]
-    if len(multipliers) == 2 and not divisors and known is real(-1):
-        return layout.apply("NEG", multipliers[0])
-    return _multiplied(lowerer, multipliers, divisors)
-
-
-def _multiplied(
-    lowerer: Lowerer, multipliers: list[Labelled], divisors: list[Labelled]
-) -> Labelled:
-    """Small factors are combined first, where that makes none of them larger."""
-    layout, one = lowerer.layout, lowerer.layout.scalar(1, "float32")
-    items = [(value, 1) for value in multipliers] + [(value, -1) for value in divisors]
-
-    def combined(first: tuple[Labelled, int], second: tuple[Labelled, int]) -> tuple[Labelled, int]:
-        if first[1] == second[1]:
-            return layout.apply("MUL", first[0], second[0]), first[1]
-        top, bottom = (first, second) if first[1] > 0 else (second, first)
-        return layout.apply("DIV", top[0], bottom[0]), 1
-
-    largest = max(volume(value.axes) for value, _ in items)
-    groups: list[tuple[Labelled, int]] = []
-    for item in sorted(
-        items, key=lambda item: (item[0].is_constant, -volume(item[0].axes), -item[1])
-    ):
-        hosts = [
-            n
-            for n, (host, _) in enumerate(groups)
-            if set(item[0].axes) <= set(host.axes)
-            and (volume(host.axes) < largest or host.is_constant)
-        ]
-        if hosts:
-            groups[hosts[-1]] = combined(groups[hosts[-1]], item)
-        else:
-            groups.append(item)
-    groups.sort(key=lambda item: item[1] < 0)
-    return functools.reduce(combined, groups if groups[0][1] > 0 else [(one, 1), *groups])[0]
-
-
-def _activations_among(above: list[Term], below: list[Term]) -> list[Activation]:
+def _with_activation(lowerer: Lowerer, term: Term) -> Labelled | None:
     """Takes the factors of an activation out of a product such as `up * g / (1 + exp(-g))`."""
-    found = []
-    for factor in [*below, *above]:
-        if factor not in above and factor not in below or factor.op in ("load", "reduce"):
-            continue
+    if any(activation_of(operand) for operand in term.args if operand.op in ("mul", "divide")):
+        return None
+    coefficient, above, below = factors(term)
+    for factor in (f for f in (*below, *above) if f.op not in ("load", "reduce", "const")):
         for tops, bottoms in _parts_with(factor, above, below):
-            if (tops, bottoms) != ([factor], []) and (
-                known := activation_of(product(1, tops, bottoms))
-            ):
-                found.append(known)
-                for term in tops:
-                    above.remove(term)
-                for term in bottoms:
-                    below.remove(term)
-                break
-    return found
+            is_alone = (tops, bottoms) == ([factor], [])
+            if not is_alone and (found := activation_of(product(1, tops, bottoms))):
+                rest = _without_factors(term, Counter((*tops, *bottoms)))
+                return _scaled(lowerer, activate(lowerer, found), rest, coefficient * found.scale)
+    return None
+
+
+def _without_factors(term: Term, taken: Counter[Term]) -> Term:
+    def unless_taken(factor: Term) -> Term:
+        taken[factor] -= 1
+        return REAL_ONE if taken[factor] >= 0 else factor
+
+    return with_factors(term, unless_taken)
+
+
+def _scaled(lowerer: Lowerer, value: Labelled, factor: Term, scale: float) -> Labelled:
+    for each in (factor, REAL_ONE if math.isclose(scale, 1, rel_tol=2e-7) else real(scale)):
+        if each is not REAL_ONE:
+            value = lowerer.layout.apply("MUL", value, lowerer.value(each))
+    return value
 
 
 def _parts_with(
@@ -165,11 +118,3 @@ def _parts_with(
         yield tops, bottoms
         if factor in below:
             yield [], [factor]
-
-
-def _is_scaled_sum(lowerer: Lowerer, term: Term) -> bool:
-    """A matmul times its weights' scales stays together, so that the scales can fold into it."""
-    if term.op != "mul":
-        return False
-    sums, scales = sorted(term.args, key=lowerer.is_constant)
-    return sums.op == "reduce" and scales.is_data and lowerer.is_constant(scales)

@@ -14,14 +14,16 @@ from lowering.classify.sources import Sources, declared_dtype, dtype_of, retyped
 from lowering.classify.strides import fitted_range
 from lowering.formula.arrays import Final, Output
 from lowering.formula.budget import Budget
-from lowering.formula.contexts import loads_in
+from lowering.formula.contexts import arrays_behind, definition, loads_in
 from lowering.formula.formulas import Formulas
 from lowering.formula.ranges import Facts, bounds
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import Cell, extent
+from lowering.formula.terms import REAL_ZERO, Cell, extent, walk
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.misses import Miss
+
+_STEPS = ("floor", "ceil", "round", "to_int", "lt", "le", "eq")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ def classify(
     kept = [array for array in formulas.inputs if array.name in keep or array in formulas.touched]
     sources = Sources(builder, formulas, loads, constants, shapes)
     results = [load.attr.array.state for load, _ in loads if isinstance(load.attr.array, Final)]
-    shared = Shared(sources, kept, list(dict.fromkeys(results)), Simplifier(budget))
+    states = list(dict.fromkeys(results))
+    shared = Shared(sources, kept, states, Simplifier(budget), _stepped(formulas))
     lowerer = Lowerer(builder, shared)
     outputs = {}
     for output in formulas.outputs:
@@ -70,6 +73,14 @@ def classify(
     }
     promises = (*formulas.promises, *shared.promises.values())
     return Fragment(graph, tuple(shared.misses), promises, reaches)
+
+
+def _stepped(formulas: Formulas) -> set[str]:
+    """The kinds of term under a rounding or a comparison. No rounding changes a sign."""
+    roots = [output.value for output in formulas.outputs]
+    roots += [term for array in arrays_behind(roots) for term, _ in definition(array)]
+    steps = (t for t in walk(*roots) if t.op in _STEPS and REAL_ZERO not in t.args)
+    return {term.op for term in walk(*steps)}
 
 
 def _whole_buffer(lowerer: Lowerer, shared: Shared, output: Output, shape: Shape | None) -> Tensor:

@@ -7,6 +7,7 @@ int32's range, and failing that computed in int64.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,8 @@ from lowering.classify.labelled import Labelled
 from lowering.formula import bits
 from lowering.formula.index import WORD, extreme, multiply, wrap
 from lowering.formula.linear import affine, combine, linear, minus, plus, scaled, shifted
-from lowering.formula.logic import all_of, any_of, equal, is_zero, less
-from lowering.formula.ranges import INT32, UINT32, bounds, within
+from lowering.formula.logic import all_of, any_of, equal, is_zero, less, negate
+from lowering.formula.ranges import INFINITY_BITS, INT32, UINT32, bounds, within
 from lowering.formula.rewrite import opened, reduction
 from lowering.formula.scalar import apply, select
 from lowering.formula.terms import ONE, REAL_ZERO, ZERO, Term, integer, node, real
@@ -83,6 +84,8 @@ def restored(lowerer: Lowerer, value: Labelled, shift: int) -> Labelled:
 
 def comparison(lowerer: Lowerer, term: Term) -> Labelled:
     """x >= 0 or x == 0, with the positive part of x on one side and the negative on the other."""
+    if (test := _as_test_for_nan(term)) is not None:
+        return lowerer.value(test)
     offset, coefficients = linear(term.args[0])
     left = affine(0, {a: k for a, k in coefficients.items() if k > 0 and a.is_data})
     right = affine(0, {a: -k for a, k in coefficients.items() if k < 0 and a.is_data})
@@ -93,6 +96,21 @@ def comparison(lowerer: Lowerer, term: Term) -> Labelled:
     return lowerer.layout.apply(
         "EQUAL" if term.op == "eq0" else "GREATER_EQUAL", *ordered(lowerer, sides)[0]
     )
+
+
+def _as_test_for_nan(test: Term) -> Term | None:
+    """A float's bits, less the sign, against those of infinity: one comparison of floats."""
+    offset, coefficients = linear(test.args[0])
+    (size, k), *others = coefficients.items()
+    if others or test.op != "ge0" or size.op != "field" or size.attr != (31, False):
+        return None
+    least = -offset if k > 0 else offset + 1
+    if size.args[1] is not ZERO or least not in (INFINITY_BITS, INFINITY_BITS + 1):
+        return None
+    x = bits.reinterpret("from_bits", size.args[0])
+    is_below = apply("lt", apply("abs", x), real(math.inf))
+    is_below = is_below if least == INFINITY_BITS else apply("eq", x, x)
+    return negate(is_below) if k > 0 else is_below
 
 
 def to_float(lowerer: Lowerer, term: Term) -> Labelled:

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from grammar.diagnostics import Diagnostic, Span, Unsupported
 from lowering.classify import floats, integers, reductions
 from lowering.classify.activations import activation_of, parametric_relu
@@ -51,6 +53,7 @@ _LOGIC = {"and": "LOGICAL_AND", "or": "LOGICAL_OR"}
 class Shared:
     """What all the graphs of one fragment have in common. `results` are the loop states in use.
 
+    `stepped` are the kinds of term that some rounding or comparison depends on.
     `spare_terms` is how many more may be copied by cutting a select into its ranges.
     """
 
@@ -58,6 +61,7 @@ class Shared:
     kept: Collection[Input]
     results: Sequence[State]
     simplify: Simplifier
+    stepped: Collection[str]
     ranks: dict[Term, float] = field(default_factory=dict)
     loops_of: Dependencies = field(default_factory=Dependencies)
     misses: list[Miss] = field(default_factory=list)
@@ -133,6 +137,16 @@ class Lowerer:
             is_weight = term.op != "load" or self._shared.sources.is_constant(term.attr.array)
             known[term] = is_weight and all(self.is_constant(arg) for arg in term.args)
         return not term.is_data or known[term]
+
+    def has_finite_weights(self, term: Term) -> bool:
+        """Are all the constants that `term` loads finite, read or not?"""
+        loads = (part for part in walk(term) if part.op == "load" and part.kind == "float")
+        arrays = (self.cells(load).tensor.data for load in loads)
+        return all(data is not None and np.isfinite(data).all() for data in arrays)
+
+    def is_stepped(self, term: Term) -> bool:
+        """May a sum or a logarithm be rounded or compared later, so that its last bit counts?"""
+        return term.op in self._shared.stepped
 
     def name_of(self, term: Term) -> str:
         return next((part.attr.array.name for part in walk(term) if part.op == "load"), "")
@@ -227,6 +241,8 @@ class Lowerer:
                 return functools.reduce(
                     functools.partial(layout.apply, _LOGIC[op]), map(self.masked.value, term.args)
                 )
+            case "not" if term.args[0].op == "eq":
+                return layout.apply("NOT_EQUAL", *map(self.value, term.args[0].args))
             case "not":
                 return layout.apply("LOGICAL_NOT", self.value(term.args[0]))
             case "ge0" | "eq0":

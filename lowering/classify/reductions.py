@@ -10,16 +10,18 @@ from lowering.classify.pools import max_pool
 from lowering.classify.scans import prefix_sum
 from lowering.classify.scatters import scatter_sum
 from lowering.classify.strides import fitted_range
-from lowering.classify.sums import scaled_sum
+from lowering.classify.sums import lower_sum
 from lowering.classify.views import view
 from lowering.formula import bits
 from lowering.formula.algebra import LOWEST
+from lowering.formula.counting import interval
+from lowering.formula.float_ranges import may_be_mask
 from lowering.formula.index import modulo
 from lowering.formula.linear import row_major, volume
 from lowering.formula.ranges import bounds, within
 from lowering.formula.rewrite import opened, reduction
 from lowering.formula.scalar import apply, identity, select
-from lowering.formula.terms import TRUE, Term, extent, variable
+from lowering.formula.terms import TRUE, ZERO, Term, extent, variable
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
@@ -38,7 +40,7 @@ _PER_BIT = {"bit_or": "max", "bit_and": "min", "bit_xor": "add"}
 def lower_reduction(lowerer: Lowerer, term: Term) -> Labelled:
     op = term.attr[0]
     if term.kind == "float" and op in ("add", "mean"):
-        return scaled_sum(lowerer, term)
+        return lower_sum(lowerer, term)
     axes, (guard, body) = opened(term)
     if op in _PER_BIT:
         return lowerer.value(_bit_by_bit(op, axes, select(guard, body, identity(op, "int"))))
@@ -93,10 +95,13 @@ def lower_argmax(lowerer: Lowerer, term: Term) -> Labelled:
         return _least_rank(lowerer, term)
     (axis,), (guard, body) = opened(term)
     kind = "ARG_MIN" if body.op == "neg" else "ARG_MAX"
-    if kind == "ARG_MIN":
-        value = lowerer.reframed(select(guard, body.args[0], identity("min", "float")))
-    else:
-        value = lowerer.reframed(select(guard, body, identity("max", "float")))
+    op = "min" if kind == "ARG_MIN" else "max"
+    body = body.args[0] if kind == "ARG_MIN" else body
+    span = interval(axis, guard)
+    if may_be_mask(body) and not (span and span.first is ZERO):
+        # An infinite value must still beat the points before it that take no part.
+        body = apply(op, body, LOWEST if op == "max" else apply("neg", LOWEST))
+    value = lowerer.reframed(select(guard, body, identity(op, "float")))
     order = value.axes if axis in value.axes else (*value.axes, axis)
     tensor, dimension = lowerer.layout.around(
         Labelled(lowerer.layout.spread(value, order), order), axis
@@ -108,15 +113,17 @@ def lower_argmax(lowerer: Lowerer, term: Term) -> Labelled:
 
 
 def lower_softmax(lowerer: Lowerer, term: Term) -> Labelled:
-    (axis,), (guard, logits, at) = opened(term)
+    (axis,), (guard, logits, at, rate) = opened(term)
     layout = lowerer.layout
-    value = lowerer.reframed(select(guard, logits, LOWEST))
+    fill = identity("max", "float") if may_be_mask(logits) else LOWEST  # below any logit
+    value = lowerer.reframed(select(guard, logits, fill))
     rows = tuple(other for other in value.axes if other is not axis)
     groups = value.dimensions()
     groups = groups if groups and groups[-1] == (axis,) and len(groups) <= 4 else [rows, (axis,)]
-    tensor = lowerer.builder.op(
-        "SOFTMAX" if term.attr[0] == "plain" else "LOG_SOFTMAX", layout.grouped(value, groups)
+    kind, options = (
+        ("SOFTMAX", {"beta": rate.attr}) if term.attr[0] == "plain" else ("LOG_SOFTMAX", {})
     )
+    tensor = lowerer.builder.op(kind, layout.grouped(value, groups), **options)
     if at.op == "var" and extent(at) == extent(axis) and at not in rows:
         return Labelled(tensor, (*rows, at))
     if at.op == "var" and at not in rows:  # the output is longer or shorter than the softmax

@@ -1,15 +1,17 @@
 """Resizing: fixed weights on loads whose rows and columns are rounded functions of the output's.
 
-The term is run on a random image and compared with TFLite's resizes. Any other filter that treats
-rows and columns apart, such as a bicubic one, is a product with two constant matrices.
+A random image suggests which of TFLite's resizes the term is. Both are linear and local, so a few
+images of evenly spaced dots then show each weight, and prove it. Any other filter that treats rows
+and columns apart, such as a bicubic one, is a product with two constant matrices.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +45,7 @@ class _Plane:
     corner: int
     steps: tuple[int, int]
     shape: tuple[int, int]
+    reach: tuple[int, int] = (1, 1)  # the most rows and columns that one output spans
 
     def pixel(self, address: Any) -> tuple[Any, Any]:
         row, rest = np.divmod(address - self.corner, self.steps[0])
@@ -94,24 +97,53 @@ def _filtered(
     unread = (
         range(min(-(-n // m), _MOST_UNREAD)) for n, m in zip(plane.shape, result.shape, strict=True)
     )
+
+    def own_filter(image: np.ndarray) -> np.ndarray:
+        return _run(term, outputs, lambda at: image[plane.pixel(at)])
+
+    def is_same_filter(other: Callable[[np.ndarray], np.ndarray]) -> bool:
+        return np.allclose(other(pixels), result, 0, slack) and all(
+            np.allclose(other(image), own_filter(image), 0, allowed)
+            for image, allowed in _telling_images(plane, slack, is_nearest)
+        )
+
     for spare, mode in itertools.product(itertools.product(*unread), _MODES):
-        image = np.pad(pixels, [(0, n) for n in spare])
-        resized = Builder().op(kind, image[None, :, :, None], list(result.shape), **mode).data
-        if resized is not None and np.allclose(resized[0, :, :, 0], result, 0, slack):
-            value, positions = source(image.shape)
+        if is_same_filter(functools.partial(_resized, kind, mode, spare, result.shape)):
+            value, positions = source(tuple(np.add(plane.shape, spare).tolist()))
             return _resize(lowerer, kind, mode, lowerer.masked.value(value), positions, outputs)
     is_filter = not is_nearest and any(part.op == "to_float" for part in walk(term))
     if not is_filter or max(plane.shape) > _LONGEST_DENSE_SIDE:
         return None
     down, across = (_matrix(term, outputs, plane, side) for side in (0, 1))
     across = across / (across[:, 0].sum() or 1)
-    if not np.allclose(down.T @ pixels @ across, result, 0, slack):
+    if not is_same_filter(lambda image: down.T @ image @ across):
         return None
     value, positions = source(plane.shape)
     for matrix, position, output in zip((down, across), positions, outputs, strict=True):
         weight = lookup(matrix.ravel(), row_major((position, output)))
         value = reduction("add", (position,), TRUE, apply("mul", value, weight))
     return lowerer.value(value)
+
+
+def _resized(
+    kind: str, mode: dict[str, Any], spare: Sequence[int], size: Sequence[int], pixels: np.ndarray
+) -> np.ndarray:
+    """The `spare` rows and columns are not read, so they must not matter."""
+    image = np.pad(pixels, [(0, n) for n in spare], constant_values=np.nan)
+    resized = Builder().op(kind, image[None, :, :, None], list(size), **mode).data
+    return np.full(size, np.nan) if resized is None else resized[0, :, :, 0]
+
+
+def _telling_images(
+    plane: _Plane, slack: float, is_nearest: bool
+) -> Iterator[tuple[np.ndarray, float]]:
+    """Images on which two local filters agree, to within the number given, only if they are one."""
+    rows, columns = np.indices(plane.shape, np.float32)
+    # Ramps show that both read near the same place. Dots then show one weight each.
+    yield from ((ramp, 0.25) for ramp in (rows, columns))
+    down, across = (max(reach, 2) for reach in plane.reach)
+    for row, column in itertools.product(range(down), range(across)) if not is_nearest else ():
+        yield ((rows % down == row) & (columns % across == column)).astype(np.float32), 2 * slack
 
 
 def _weighted_loads(term: Term) -> list[Term]:
@@ -185,7 +217,12 @@ def _plane(term: Term, axes: Sequence[Term]) -> tuple[Sequence[Term], _Plane] | 
     shape = (span // pitch + 1, span % pitch // steps[1] + 1)
     is_whole = all(((a - corner) % pitch <= span % pitch).all() for a in seen)
     is_small = math.prod(shape) <= _MOST_PIXELS
-    return (axes, _Plane(corner, (pitch, steps[1]), shape)) if is_whole and is_small else None
+    if not is_whole or not is_small:
+        return None
+    plane = _Plane(corner, (pitch, steps[1]), shape)
+    places = plane.pixel(np.concatenate([a.reshape(-1, *a.shape[-2:]) for a in seen]))
+    down, across = (int(np.ptp(side, axis=0).max()) + 1 for side in places)
+    return (axes, replace(plane, reach=(down, across))) if down * across <= _MOST_TERMS else None
 
 
 def _matrix(term: Term, outputs: Sequence[Term], plane: _Plane, side: int) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from lowering.classify.labelled import Axes, Labelled
+from lowering.formula import bits
 from lowering.formula.arrays import Scattered
 from lowering.formula.linear import (
     coefficient_of,
@@ -15,12 +17,14 @@ from lowering.formula.linear import (
     plus,
     row_major,
     scaled,
+    shifted,
     volume,
 )
 from lowering.formula.logic import all_of, in_range, without
-from lowering.formula.ranges import conjuncts
+from lowering.formula.ranges import INT32, bounds, conjuncts
+from lowering.formula.rewrite import transform
 from lowering.formula.scalar import identity, select
-from lowering.formula.terms import REAL_ONE, ZERO, Term, extent
+from lowering.formula.terms import REAL_ONE, ZERO, Term, extent, integer, variable
 from lowering.graph.ir import Tensor
 
 if TYPE_CHECKING:
@@ -84,25 +88,64 @@ def scattered(lowerer: Lowerer, array: Scattered) -> Tensor:
         axes.remove(inner[0])
     rows, writers, builder = array.length // volume(columns), tuple(axes), lowerer.builder
     if address.is_data:
-        lowerer.promise(
-            f"indices into `{array.name}` that come from data are in range and distinct"
-        )
+        lowerer.promise(f"indices into `{array.name}` that come from data are in range")
     else:
         lowerer.miss(
             "store/static-index", "SCATTER_ND", f"the index into `{array.name}` is not affine"
         )
-    is_uniform = value.free.isdisjoint(writers)  # then writers may well meet
-    fresh = (
-        lowerer.layout.grouped(lowerer.reframed(value), ((), columns), broadcasts=True)
-        if is_uniform
-        else _scatter(lowerer, writers, guard, row, value, columns, rows)
-    )
-    old = lowerer.prepared(array.base.value)
-    if not is_uniform and old.op == "const" and not old.attr:
-        return fresh
-    counts = _scatter(lowerer, writers, guard, row, REAL_ONE, (), rows)
-    written = builder.op("GREATER", builder.reshape(counts, (rows, 1)), 0.0)
+    counts = builder.reshape(_scatter(lowerer, writers, guard, row, REAL_ONE, (), rows), (rows, 1))
+    if own := _value_of_each_row(lowerer, value, row, writers, rows):
+        groups = ((own[0],) if own[0].op == "var" else (), columns)
+        fresh = lowerer.layout.grouped(lowerer.reframed(own[1]), groups, broadcasts=True)
+    else:
+        sums = functools.partial(_scatter, lowerer, writers, guard, row, columns=columns, rows=rows)
+        fresh = _averaged(lowerer, sums, value, counts, volume(writers))
+        old = lowerer.prepared(array.base.value)
+        if old.op == "const" and not old.attr:
+            return fresh
     base = builder.reshape(lowerer.array(array.base), (rows, volume(columns)))
-    return builder.op(
-        "SELECT_V2", written, fresh if is_uniform else builder.reshape(fresh, base.shape), base
+    return builder.op("SELECT_V2", builder.op("GREATER", counts, 0.0), fresh, base)
+
+
+def _value_of_each_row(
+    lowerer: Lowerer, value: Term, row: Term, writers: Axes, rows: int
+) -> tuple[Term, Term] | None:
+    """(r, what any writer stores to row r), if that depends on nothing but the row."""
+    if value.free.isdisjoint(writers):
+        return ZERO, value
+    offset, coefficients = linear(row)
+    picks = [atom for atom, k in coefficients.items() if atom.is_data and k == 1]
+    if len(picks) != 1 or len(coefficients) > 1:
+        return None
+    each = variable(rows)
+    own = transform(value, {picks[0]: shifted(each, -offset)}.get)
+    return (each, lowerer.simplify(own)) if own.free.isdisjoint(writers) else None
+
+
+def _averaged(
+    lowerer: Lowerer, sums: Callable[[Term], Tensor], value: Term, counts: Tensor, writers: int
+) -> Tensor:
+    """Writers that meet store one value, or they would race. It is their sum over their count."""
+    op = lowerer.builder.op
+    divisor = op("MAXIMUM", counts, 1.0)
+
+    def mean(part: Term) -> Tensor:
+        total = sums(part)
+        total = lowerer.builder.reshape(total, (counts.size, total.size // counts.size))
+        return op(
+            "DIV", total, op("CAST", divisor, dtype="int32") if part.kind == "int" else divisor
+        )
+
+    if value.kind == "float" or max(map(abs, bounds(value))) * writers <= INT32[1]:
+        return mean(value)
+    # Fields that are narrow enough for their sums not to overflow.
+    width = max(31 - writers.bit_length(), 1)
+    fields = (
+        op("MUL", mean(bits.field(value, integer(at), min(width, 32 - at))), _int32(1 << at))
+        for at in range(0, 32, width)
     )
+    return functools.reduce(functools.partial(op, "ADD"), fields)
+
+
+def _int32(number: int) -> int:
+    return number - (1 << 32) if number > INT32[1] else number

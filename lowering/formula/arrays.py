@@ -24,12 +24,14 @@ class Array:
 class Input(Array):
     """A buffer before the dispatch, or an open parameter. `size` is in bytes, where it is known.
 
-    `row` is the bytes of one element of the WGSL array.
+    `row` is the bytes of one element of the WGSL array. `is_finite` is the user's promise that
+    all of its floats are finite and of ordinary size.
     """
 
     scalar: Scalar
     size: int | None
     row: int
+    is_finite: bool = False
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from lowering.formula.float_formats import is_half
 from lowering.formula.index import WORD, floor_divide, in_ring, modulo, wrap
 from lowering.formula.linear import combine, common_divisor, linear, minus, plus, scaled, shifted
 from lowering.formula.logic import all_of, at_least_zero, is_zero, negate
@@ -203,6 +204,10 @@ def reinterpret(op: str, value: Term) -> Term:
     """`float_bits` or `half_bits` of a float; `from_bits` or `from_half` of an integer."""
     if op == "from_half":
         value = field(value, ZERO, 16)
+        if value.op == "half_bits" and is_half(value.args[0]):
+            return value.args[0]
+    elif op == "half_bits" and value.op == "from_half":
+        return value.args[0]
     elif op == "from_bits":
         value = in_ring(value)
     if (op, value.op) in (("float_bits", "from_bits"), ("from_bits", "float_bits")):
@@ -212,6 +217,10 @@ def reinterpret(op: str, value: Term) -> Term:
     if value.op == "load" and value.attr.width == width and not value.attr.array.limits:
         return _reloaded(value, ZERO, kind=kind, signed=kind == "float")
     return folded(node(op, None, (value,), "float" if kind == "float" else "int"))
+
+
+def rounded_to_half(value: Term) -> Term:
+    return reinterpret("from_half", reinterpret("half_bits", value))
 
 
 def as_kind(value: Term, kind: str) -> Term:

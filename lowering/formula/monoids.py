@@ -6,13 +6,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from lowering.formula.algebra import is_sentinel
-from lowering.formula.linear import coefficient_of, combine, linear
-from lowering.formula.rewrite import bind, opened, reduction, substitute, transform
+from lowering.formula.index import WORD
+from lowering.formula.linear import minus, shifted
+from lowering.formula.ranges import Facts, bounds
+from lowering.formula.rewrite import opened, reduction, transform
 from lowering.formula.scalar import apply, identity, join, select, subtract, when_ordered
-from lowering.formula.terms import REAL_ZERO, Kind, Term, extent, located, node, walk
+from lowering.formula.terms import REAL_ZERO, Kind, Term, node, walk
 
 MONOIDS = ("best", "moments")
 
@@ -54,19 +55,29 @@ def count(combined: Term) -> Term:
 
 
 def is_seed(combined: Term) -> bool:
-    """Is this a `best` state that any real value beats?"""
+    """Is this a `best` state whose value is a constant?"""
     if combined.op == "best":
         return all(map(is_seed, combined.args))
     if combined.op in ("reduce", "select"):
         return is_seed(combined.args[1])
-    return combined.op == "tuple" and combined.attr == "best" and is_sentinel(combined.args[0])
+    return combined.op == "tuple" and combined.attr == "best" and combined.args[0].op == "const"
+
+
+def ranked_before(index: Term, others: Term, facts: Facts | None = None) -> Term:
+    """The same 32 bits, as a number that wins every tie with `others`."""
+    gap = bounds(minus(index, others), facts)[1]
+    return shifted(index, -WORD * -(-gap // WORD)) if gap > 0 else index
+
+
+def entrants(combined: Term) -> list[Term]:
+    """The operands of a `best`."""
+    if combined.op == "best":
+        return [entrant for arg in combined.args for entrant in entrants(arg)]
+    return [combined]
 
 
 def rivals_in(combined: Term) -> list[Term]:
-    """The operands of a `best` that are no seeds."""
-    if combined.op == "best":
-        return [rival for arg in combined.args for rival in rivals_in(arg)]
-    return [] if is_seed(combined) else [combined]
+    return [entrant for entrant in entrants(combined) if not is_seed(entrant)]
 
 
 def contest_in(choice: Term) -> Term | None:
@@ -106,11 +117,8 @@ def _unwrapped(term: Term) -> Term:
     return transform(term, rule)
 
 
-def expanded(term: Term) -> Term:
-    """A `part` in terms of plain reductions."""
-    (monoid, position), combined = term.attr, term.args[0]
-    if monoid == "best":
-        return located(_best_index(combined), term.span)
+def moment(position: int, combined: Term) -> Term:
+    """The mean (1) or the sum of squared deviations (2), in two passes of plain sums."""
     size = count(combined)
     weighted = over_states(combined, "add", "float", lambda n, mean, _: apply("mul", n, mean))
     mean = select(apply("eq", size, REAL_ZERO), REAL_ZERO, apply("divide", weighted, size))
@@ -124,21 +132,10 @@ def expanded(term: Term) -> Term:
     return over_states(combined, "add", "float", spread)
 
 
-def _best_index(combined: Term) -> Term:
-    if combined.op == "best" and combined.args[0].op == "tuple" and is_seed(combined.args[0]):
-        (seed, seed_index), rest = combined.args[0].args, combined.args[1]
-        return select(apply("lt", seed, greatest(rest)), _best_index(rest), seed_index)
-    if combined.op == "reduce" and len(combined.attr[1]) == 1 and combined.args[1].op == "tuple":
-        (axis,), (guard, body) = opened(combined, fresh=True)
-        value, index = body.args
-        slope = coefficient_of(index, axis)
-        if slope and not any(axis in atom.free for atom in linear(index)[1] if atom is not axis):
-            if slope < 0:
-                mirror = {axis: combine(extent(axis) - 1, ((axis, -1),))}
-                guard, value, index = (substitute(t, mirror) for t in (guard, value, index))
-            winner = located(bind("argmax", "first", (axis,), (guard, value)), value.span)
-            return substitute(index, {axis: winner})
-    top, nothing = greatest(combined), identity("min", "int")
-    return over_states(
-        combined, "min", "int", lambda value, index: select(apply("eq", value, top), index, nothing)
-    )
+def merged_moments(first: Sequence[Term], second: Sequence[Term]) -> tuple[Term, Term, Term]:
+    """Chan's formula for the (count, mean, sum of squared deviations) of two sets together."""
+    size, gap = apply("add", first[0], second[0]), subtract(second[1], first[1])
+    shift = apply("divide", apply("mul", gap, second[0]), size)
+    spread = apply("mul", apply("mul", gap, shift), first[0])
+    squares = apply("add", apply("add", first[2], second[2]), spread)
+    return size, apply("add", first[1], shift), squares

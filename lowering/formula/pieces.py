@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lowering.formula import monoids
-from lowering.formula.algebra import addends, factors, is_finite, is_sentinel, product, total
+from lowering.formula.algebra import (
+    SENTINEL,
+    addends,
+    factors,
+    is_sentinel,
+    product,
+    with_addends,
+    with_factors,
+)
+from lowering.formula.float_ranges import is_finite
 from lowering.formula.linear import linear, scaled
 from lowering.formula.logic import all_of, is_zero, less, negate, without
+from lowering.formula.peaks import is_above_sentinels
 from lowering.formula.ranges import Facts, bounds, conjuncts
 from lowering.formula.rewrite import opened, reduction, transform
-from lowering.formula.scalar import apply, identity
+from lowering.formula.scalar import apply, identity, select
+from lowering.formula.summands import may_separate
 from lowering.formula.tabulate import decided
 from lowering.formula.templates import skeleton
 from lowering.formula.terms import (
@@ -49,11 +61,15 @@ class Piece:
 
 
 class Splitter:
-    """Takes a term apart into pieces of `op`. Sentinel seeds of a max or min go to `seeds`."""
+    """Takes a term apart into pieces of `op`. The sentinels of a max or min go to `seeds`.
+
+    `whole` are additions that stay in one piece.
+    """
 
     def __init__(self, op: str, simplify: Simplify, facts: Facts) -> None:
         self.op, self._simplify, self._facts = op, simplify, facts
         self.seeds: list[Term] = []
+        self.whole: frozenset[Term] = frozenset()
 
     def split(self, piece: Piece) -> Iterator[Piece]:
         body, op = piece.body, self.op
@@ -62,8 +78,8 @@ class Splitter:
         if body is identity(op, body.kind):
             return
         if op in ("min", "max") and is_sentinel(body, op):
-            self.seeds.append(body)
-        elif body.op == op:
+            self._seed(piece, TRUE, body)
+        elif body.op == op and self._may_split(piece.axes, body):
             for operand in body.args:
                 yield from self.split(replace(piece, body=operand))
         elif body.op == "lin" and op == "add" and body.is_data:
@@ -75,7 +91,7 @@ class Splitter:
             yield from self.split(
                 Piece((*piece.axes, *axes), all_of(piece.guard, guard), inner, piece.weight)
             )
-        elif found := self._guarded(body):
+        elif found := self._guarded(piece, body):
             yield from self.split(
                 replace(piece, guard=all_of(piece.guard, found[0]), body=found[1])
             )
@@ -86,7 +102,18 @@ class Splitter:
         else:
             yield piece
 
-    def _guarded(self, term: Term) -> tuple[Term, Term] | None:
+    def _may_split(self, axes: tuple[Term, ...], term: Term) -> bool:
+        if term.op != "add" or term.kind != "float" or not term.is_data:
+            return True
+        return may_separate(term, axes) if axes else term not in self.whole
+
+    def _seed(self, piece: Piece, test: Term, sentinel: Term) -> None:
+        """`sentinel` takes part if `test` holds at any point of `piece`."""
+        takes_part = reduction("or", piece.axes, all_of(piece.guard, test), TRUE)
+        takes_part = decided(self._simplify(takes_part, self._facts), self._facts)
+        self.seeds.append(select(takes_part, sentinel, identity(self.op, "float")))
+
+    def _guarded(self, piece: Piece, term: Term) -> tuple[Term, Term] | None:
         """A select against the identity is a guard."""
         if term.op != "select":
             return None
@@ -98,55 +125,50 @@ class Splitter:
             if other is identity(self.op, term.kind):
                 return test, kept
             if self.op in ("min", "max") and is_sentinel(other, self.op):
-                self.seeds.append(other)
+                self._seed(piece, negate(test), other)
                 return test, kept
         return None
 
     def _split_product(self, piece: Piece) -> Iterator[Piece]:
-        coefficient, above, below = factors(piece.body)
-        piece = replace(piece, weight=piece.weight * coefficient)
-        above = _with_cancelled_exponents(above)
-        if piece.guard.is_data and not below and not _gathers(piece.body):
-            skips = (
-                _is_nonzero(f) for f in above if all(is_finite(o) for o in above if o is not f)
-            )
+        coefficient = factors(piece.body)[0]
+        body = located(_with_cancelled_exponents(with_factors(piece.body)), piece.body.span)
+        _, above, below = factors(body)
+        piece = replace(piece, body=body, weight=piece.weight * coefficient)
+        if piece.guard.is_data and not below and not _gathers(body):
+            skips = (is_nonzero(f) for f in above if all(is_finite(o) for o in above if o is not f))
             piece = replace(piece, guard=without(piece.guard, all_of(*skips)))
         for position, factor in enumerate(above):
             others = above[:position] + above[position + 1 :]
-            if found := self._guarded(factor):
-                above[position] = found[1]
+            if factor not in below and (found := self._guarded(piece, factor)):
                 guard = all_of(piece.guard, found[0])
-                yield from self.split(replace(piece, guard=guard, body=product(1, above, below)))
+                body = with_factors(body, partial(_swapped, factor, found[1]))
+                yield from self.split(replace(piece, guard=guard, body=body))
                 return
-            if (
-                factor.op not in ("add", "reduce")
-                or factor.op == "reduce"
-                and factor.attr[0] != "add"
-            ):
+            is_sum = factor.op == "reduce" and factor.attr[0] == "add"
+            if not is_sum and not (factor.op == "add" and self._may_split(piece.axes, factor)):
                 continue
             if not others and not below:
-                yield from self.split(replace(piece, body=factor))
+                yield from self.split(piece)
                 return
             if (inner := self._absorbing(piece, factor, [*others, *below])) is not None:
                 for part in inner:
-                    body = product(1, (part.body, *others), below)
-                    yield from self.split(replace(part, body=body))
+                    scaled_part = with_factors(body, partial(_swapped, factor, part.body))
+                    yield from self.split(replace(part, body=scaled_part))
                 return
-        body = located(product(1, above, below), piece.body.span)
         padding = self._padding_test(piece.axes, body)
         if padding is None:
-            yield replace(piece, body=body)
+            yield piece
         else:
             body = self._simplify(body, self._facts.given(piece.guard, padding))
             yield from self.split(replace(piece, guard=all_of(piece.guard, padding), body=body))
 
-    def _absorbing(self, piece: Piece, partial: Term, others: list[Term]) -> list[Piece] | None:
+    def _absorbing(self, piece: Piece, inner_sum: Term, others: list[Term]) -> list[Piece] | None:
         """The pieces of a partial sum, if `others` can move inside without making a factor grow."""
         axes = frozenset(piece.axes)
-        if axes.isdisjoint(partial.free) or partial in others:
+        if axes.isdisjoint(inner_sum.free) or inner_sum in others:
             return None
         moving = frozenset().union(*(t.free for t in others if not axes.isdisjoint(t.free)))
-        inner = list(self.split(replace(piece, body=partial)))
+        inner = list(self.split(replace(piece, body=inner_sum)))
         for part in inner:
             above = factors(part.body)[1]
             is_like_the_rest = len(inner) > 1 and len({skeleton(p.body) for p in inner}) == 1
@@ -174,7 +196,7 @@ class Splitter:
         ]
         for test in list(dict.fromkeys(tests))[:_MOST_PADDING_TESTS]:
             outside = self._simplify(body, self._facts.given(negate(test)))
-            if transform(outside, _underflow) is REAL_ZERO:
+            if transform(outside, partial(_underflow, self._facts)) is REAL_ZERO:
                 return test
         return None
 
@@ -190,10 +212,9 @@ class Splitter:
                 yield from self.split(replace(piece, guard=all_of(piece.guard, test), body=case))
         elif second.op == "part" and self._restates(piece.body, second.args[0], facts):
             yield from self.split(replace(piece, body=second.args[0]))
-        elif self.op == "best" and (value := _unseeded(first)) is not first:
-            yield replace(
-                piece, body=monoids.state("best", value, transform(second, _beats_sentinel))
-            )
+        elif self.op == "best" and (states := _seed_and_rival(first, second)):
+            for each in states:
+                yield from self.split(replace(piece, body=each))
         else:
             yield piece
 
@@ -205,7 +226,7 @@ class Splitter:
                     inner, "min", "float", lambda value, _: apply("neg", value)
                 )
                 values = (state.args[0].args[0], least)
-            first, second = (_unseeded(self._simplify(value, facts)) for value in values)
+            first, second = (self._simplify(value, facts) for value in values)
             return first is second
         # A merge that is asked only for its mean has no sums of squares.
         if state.args[1] is not monoids.part("moments", 1, inner) or state.args[2] not in (
@@ -217,34 +238,55 @@ class Splitter:
         return sizes[0] is sizes[1] or decided(apply("eq", *sizes), facts) is TRUE
 
 
-def _unseeded(term: Term) -> Term:
-    while term.op in ("min", "max") and any(is_sentinel(arg, term.op) for arg in term.args):
-        term = term.args[is_sentinel(term.args[0], term.op)]
-    return term
+def _swapped(old: Term, new: Term, term: Term) -> Term:
+    return new if term is old else term
 
 
-def _underflow(term: Term) -> Term | None:
-    return REAL_ZERO if term.op == "exp" and addends(term.args[0])[0] <= -1e29 else None
+def _seed_and_rival(value: Term, index: Term) -> list[Term] | None:
+    """The two states of which this one is the best, if one is a seed that must be beaten."""
+    if index.op != "select" or index.args[0].op != "lt" or index.args[2].is_data:
+        return None
+    (seed, rival), winner, otherwise = index.args[0].args, *index.args[1:]
+    flipped = [apply("neg", x) for x in (rival, seed)]
+    if rival.op == "const" and value is apply("neg", apply("min", rival, seed)):
+        seed, rival = flipped
+    elif seed.op != "const" or value is not apply("max", seed, rival):
+        return None
+    rank = monoids.ranked_before(otherwise, winner)
+    return [monoids.state("best", seed, rank), monoids.state("best", rival, winner)]
 
 
-def _with_cancelled_exponents(above: list[Term]) -> list[Term]:
+def _underflow(facts: Facts, term: Term) -> Term | None:
+    """exp(sentinel - peak) is zero, if the peak is above every sentinel."""
+    if term.op != "exp":
+        return None
+    offset, weights = addends(term.args[0])
+    is_live = all(is_above_sentinels(peak, facts) for peak in weights)
+    return REAL_ZERO if offset <= -SENTINEL / 10 and is_live else None
+
+
+def _with_cancelled_exponents(body: Term) -> Term:
     """exp(x - m) * exp(m - top) == exp(x - top), which joins partial softmax sums."""
+    _, above, below = factors(body)
     powers = [factor for factor in above if factor.op == "exp"]
-    if len(powers) != 2:
-        return above
-    first, second = (power.args[0] for power in powers)
-    offset, weights = addends(apply("add", first, second))
-    if len(weights) >= len(addends(first)[1].keys() | addends(second)[1].keys()):
-        return above
-    joined = located(apply("exp", total(offset, weights)), powers[0].span)
-    return [*([] if joined is REAL_ONE else [joined]), *(f for f in above if f not in powers)]
+    if len(powers) != 2 or any(power in below for power in powers):
+        return body
+    for own, rescale in (powers, powers[::-1]):
+        offset, weights = addends(rescale.args[0])
+        if offset or len(weights) != 2 or sum(weights.values()):
+            continue
+        peak, top = sorted(weights, key=weights.__getitem__, reverse=True)
+        if addends(own.args[0])[1].get(peak) == weights[top]:
+            exponent = with_addends(own.args[0], partial(_swapped, peak, top))
+            if addends(exponent) == (0, {}):
+                exponent = REAL_ZERO
+            joined = located(apply("exp", exponent), own.span)
+            body = with_factors(body, partial(_swapped, rescale, REAL_ONE))
+            return with_factors(body, partial(_swapped, own, joined))
+    return body
 
 
-def _beats_sentinel(test: Term) -> Term | None:
-    return TRUE if test.op in ("lt", "le") and is_sentinel(test.args[0]) else None
-
-
-def _is_nonzero(factor: Term) -> Term:
+def is_nonzero(factor: Term) -> Term:
     """Tests that only skip the terms of a sum that this factor makes zero anyway."""
     tests = [apply("eq", factor, REAL_ZERO), apply("eq", REAL_ZERO, factor)]
     positive = apply("lt", REAL_ZERO, factor) if factor.op == "exp" else TRUE

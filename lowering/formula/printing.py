@@ -87,8 +87,7 @@ class _Printer:
         if op in BINDERS:
             name = term.attr[0].replace("add", "sum") if op == "reduce" else op
             guard = "" if args[0] is TRUE else f" | {self.show(args[0])}"
-            word = "at" if op == "softmax" else "by"
-            at = "".join(f" {word} {self.show(arg)}" for arg in args[2:])
+            at = "".join(f" by {self.show(arg)}" for arg in args[2:])
             return f"{name}{{{self.box(term.attr[1])}{guard}}} {self.show(args[1], 5)}{at}", 0
         return f"{op}({', '.join(map(self.show, args))})", _TIGHTEST
 

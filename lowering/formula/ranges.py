@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from grammar.types import F32
+from lowering.formula.arrays import Input
 from lowering.formula.linear import Coefficients, linear, volume
 from lowering.formula.terms import TRUE, Term, by_age
 
@@ -14,7 +15,7 @@ INT32: Range = (-(2**31), 2**31 - 1)
 UINT32: Range = (0, 2**32 - 1)
 _ANY_WORD: Range = (INT32[0], UINT32[1])
 _FACTS_PER_BOUND = 3
-_INFINITY_BITS = 0x7F800000
+INFINITY_BITS = 0x7F800000
 
 
 def range_of_bits(width: int, signed: bool) -> Range:
@@ -218,7 +219,7 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
         case "table":
             return int(term.attr.values.min()), int(term.attr.values.max())
         case "float_bits" if is_magnitude(args[0]):
-            return 0, _INFINITY_BITS
+            return 0, INT32[1]
         case "half_bits":
             return range_of_bits(16, False)
         case "bit_and" | "bit_or" | "bit_xor":
@@ -242,8 +243,8 @@ def _field(term: Term, of: Callable[[Term], Range]) -> Range:
     (word, offset), whole = term.args, range_of_bits(*term.attr)
     if offset.op != "const":
         return whole
-    if term.attr == (31, False) and offset.attr == 0 and _is_a_float(word):
-        return 0, _INFINITY_BITS
+    if term.attr == (31, False) and offset.attr == 0 and _is_a_finite_float(word):
+        return 0, INFINITY_BITS - 1
     low, high = (end >> offset.attr for end in of(word))
     return (low, high) if within((low, high), whole) else whole
 
@@ -274,10 +275,9 @@ def _reduction(term: Term) -> Range:
     return (low, high) if op in ("min", "max") else (-(2**62), 2**62)
 
 
-def _is_a_float(word: Term) -> bool:
-    """Then it is no NaN: a model agrees with its kernel only where values are numbers."""
-    scalar = getattr(word.attr.array, "scalar", None) if word.op == "load" else None
-    return word.op == "float_bits" or scalar == F32
+def _is_a_finite_float(word: Term) -> bool:
+    array = word.attr.array if word.op == "load" else None
+    return isinstance(array, Input) and array.is_finite and array.scalar == F32
 
 
 def is_magnitude(term: Term) -> bool:

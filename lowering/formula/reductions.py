@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from lowering.formula.algebra import factors, is_finite, product
+from lowering.formula.algebra import factors, product, with_factors
 from lowering.formula.counting import interval
 from lowering.formula.domain import index_forms, normalize, split_guard
 from lowering.formula.evaluate import fold
+from lowering.formula.float_ranges import is_finite
 from lowering.formula.guards import as_bounds_checks
 from lowering.formula.index import multiply
 from lowering.formula.linear import coefficient_of, combine, linear, minus, volume
@@ -21,6 +22,7 @@ from lowering.formula.rewrite import Substitution, substitute
 from lowering.formula.runs import with_runs_joined
 from lowering.formula.scalar import apply, identity, join, select
 from lowering.formula.stencils import completed
+from lowering.formula.summands import repeated_differences
 from lowering.formula.tabulate import MOST_POINTS
 from lowering.formula.templates import Pattern, pattern_of, roll, skeleton
 from lowering.formula.terms import (
@@ -58,6 +60,8 @@ class Normalizer:
         """A tree of `op`, with operands that are one reduction spelled out merged into it."""
         if not self._may_merge(tree):
             return tree
+        if self._op == "add" and self._kind == "float":
+            self._splitter.whole = repeated_differences(tree)
         pieces = list(self._splitter.split(Piece((), TRUE, tree)))
         merged = self._merged(pieces)
         return self._whole(merged) if len(merged) < len(pieces) else tree
@@ -224,13 +228,24 @@ class Normalizer:
             ):
                 term = term if term.kind == "tuple" else constant(fold(term), term.kind)
             terms.append(select(outer, term, nothing))
-        if seeds := self._splitter.seeds:
-            terms.insert(0, (max if op == "max" else min)(seeds, key=lambda seed: seed.attr))
+        terms = [*_strongest(op, self._splitter.seeds), *terms]
         return functools.reduce(
             lambda left, right: located(join(op, left, right), right.span or left.span),
             terms,
             nothing,
         )
+
+
+def _strongest(op: str, seeds: list[Term]) -> list[Term]:
+    """`seeds`, less those that one which always takes part makes idle."""
+    sign = 1 if op == "max" else -1
+
+    def strength(seed: Term) -> float:
+        return max(sign * x.attr for x in walk(seed) if x.op == "const" and x.kind == "float")
+
+    sure = sorted((seed for seed in seeds if seed.op == "const"), key=strength)[-1:]
+    others = (seed for seed in dict.fromkeys(seeds) if seed.op != "const")
+    return [*sure, *(seed for seed in others if not sure or strength(seed) > strength(sure[0]))]
 
 
 def _is_irregular(piece: Piece) -> bool:
@@ -252,15 +267,18 @@ def _with_ordered_factors(pieces: list[Piece]) -> list[Piece]:
     if len(pieces) < 2 or pieces[0].body.kind != "float":
         return pieces
     ranks: dict[int, int] = {}
-    ordered = []
-    for piece in pieces:
-        coefficient, above, below = factors(piece.body)
-        places = [ranks.setdefault(skeleton(factor), len(ranks)) for factor in above]
-        above = [above[n] for n in sorted(range(len(above)), key=places.__getitem__)]
-        ordered.append(
-            replace(piece, body=located(product(coefficient, above, below), piece.body.span))
-        )
-    return ordered
+
+    @functools.cache
+    def ordered(term: Term) -> Term:
+        if term.op not in ("mul", "divide"):
+            return term
+        operands = [ordered(arg) for arg in term.args]
+        if term.op == "mul":
+            places = {x: ranks.setdefault(skeleton(x), len(ranks)) for x in operands}
+            operands.sort(key=places.__getitem__)
+        return located(apply(term.op, *operands), term.span)
+
+    return [replace(piece, body=ordered(piece.body)) for piece in pieces]
 
 
 def _by_stride(piece: Piece) -> tuple[Term, ...]:
@@ -318,13 +336,12 @@ def _taps_and_body(op: str, piece: Piece) -> tuple[Term, Term]:
     """A sum's factors that are a constant at each point, like a stencil's taps, and the rest."""
     if op != "add" or piece.body.kind != "float":
         return REAL_ONE, piece.body
-    coefficient, above, below = factors(piece.body)
+    coefficient, above, _ = factors(piece.body)
     taps = [f for f in above if f.op == "table" and not f.is_data and f.free.issubset(piece.axes)]
     if not taps:
         return REAL_ONE, piece.body
-    return product(1, taps), located(
-        product(coefficient, [f for f in above if f not in taps], below), piece.body.span
-    )
+    rest = with_factors(piece.body, lambda factor: REAL_ONE if factor in taps else factor)
+    return product(1, taps), located(product(coefficient, (rest,)), piece.body.span)
 
 
 def _anchored(piece: Piece, facts: Facts) -> Piece:

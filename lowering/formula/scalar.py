@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from lowering.formula.evaluate import fold, identity_value
+from lowering.formula.float_formats import is_whole
 from lowering.formula.index import extreme, multiply
 from lowering.formula.linear import affine, linear, minus, plus, shifted
 from lowering.formula.logic import all_of, any_of, choose, negate
@@ -23,6 +24,7 @@ from lowering.formula.terms import (
 )
 
 COMMUTATIVE = ("add", "mul", "min", "max")
+LOG2_OF_E = real(1 / math.log(2))
 _FLOAT_UNITS = {op: real(identity_value(op, "float")) for op in COMMUTATIVE}
 _RESULT_KINDS: dict[str, Kind] = {"lt": "bool", "le": "bool", "eq": "bool", "to_float": "float"}
 
@@ -49,22 +51,26 @@ def apply(op: str, *args: Term) -> Term:
     if term.op == "const":
         return term
     match op:
-        case "mul" if REAL_ZERO in args:  # holds for finite values
+        case "mul" if REAL_ZERO in args:  # or else the kernel has NaN, which binds no model
             return REAL_ZERO
         case "min" | "max" if first is last:
             return first
-        case "eq" | "le" | "lt" if first is last:
-            return FALSE if op == "lt" else TRUE
+        case "lt" if first is last:  # `x == x` is a test for NaN, and stays
+            return FALSE
+        case "eq" | "le" if first is last and not first.is_data:
+            return TRUE
+        case "lt" | "le" if first.op == "const" and last.op == "neg":
+            return apply(op, last.args[0], real(-first.attr))
         case "neg" if first.op == "neg":
             return first.args[0]
         case "divide" if last is REAL_ONE:
             return first
-        case "exp2" if first.is_data and first.op == "to_float":
+        case "exp2" if first.is_data and is_whole(first):
             return apply("pow", real(2), first)
         case "exp2" if first.is_data:
             return apply("exp", apply("mul", first, real(math.log(2))))
         case "log2" if first.is_data:
-            return apply("mul", apply("log", first), real(1 / math.log(2)))
+            return apply("mul", apply("log", first), LOG2_OF_E)
         case "pow" if term.is_data:
             return _power(first, last) or term
         case "to_float" if first.op == "select" and all(x.op == "const" for x in first.args[1:]):
@@ -73,7 +79,7 @@ def apply(op: str, *args: Term) -> Term:
 
 
 def _power(base: Term, exponent: Term) -> Term | None:
-    is_exact = base is real(2) and exponent.op == "to_float"  # which EXP would not be
+    is_exact = base is real(2) and is_whole(exponent)  # which EXP would not be
     if base.op == "const" and base.attr > 0 and not is_exact:
         return apply("exp", apply("mul", exponent, real(math.log(base.attr))))
     match exponent.attr if exponent.op == "const" else None:

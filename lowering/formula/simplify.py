@@ -69,6 +69,8 @@ class Simplifier:
         op = term.op
         if is_root and term.is_lazy and (whole := self.resolve_tree(term, facts)) is not None:
             return whole
+        if op == "context":  # its condition holds here, and must not be lost for that
+            return term
         if op == "select":
             return self._select(term, facts)
         if op in ("and", "or"):

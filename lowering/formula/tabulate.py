@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Iterable, Sequence
 
@@ -12,7 +13,7 @@ from lowering.formula.index import floor_divide, lookup, modulo
 from lowering.formula.linear import affine, combine, linear, row_major, shifted, volume
 from lowering.formula.logic import all_of
 from lowering.formula.ranges import Facts, Range, conjuncts
-from lowering.formula.rewrite import transform
+from lowering.formula.rewrite import substitute, transform
 from lowering.formula.terms import (
     DATA_SOURCES,
     FALSE,
@@ -28,6 +29,7 @@ from lowering.formula.terms import (
 MOST_POINTS = 1 << 18
 _SAMPLES = 1 << 14
 _MOST_DIGITS = 4
+_MOST_PARTS = 256
 
 
 def table_of(term: Term, axes: Sequence[Term]) -> np.ndarray:
@@ -99,7 +101,7 @@ def extremes(term: Term, facts: Facts) -> Range | None:
 
 
 def witness(condition: Term) -> dict[Term, int] | None:
-    """A point where an index condition holds. A large domain is only sampled, edges included."""
+    """A point where an index condition holds, if one is found. None proves nothing."""
     point: dict[Term, int] = {}
     for variables, members in components(conjuncts(condition)):
         axes = by_age(variables)
@@ -110,6 +112,41 @@ def witness(condition: Term) -> dict[Term, int] | None:
         first = np.unravel_index(holds.argmax(), holds.shape)
         point.update({axis: int(column[first]) for axis, column in zip(axes, columns, strict=True)})
     return point
+
+
+class Answer(enum.Enum):
+    YES = enum.auto()
+    NO = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+def holds_somewhere(condition: Term) -> Answer:
+    """Is there a point where an index condition holds? NO is proved, by ranges or on tables."""
+    if witness(condition) is not None:
+        return Answer.YES
+    answers = [_searched(all_of(*members)) for _, members in components(conjuncts(condition))]
+    if Answer.NO in answers:
+        return Answer.NO
+    return Answer.UNKNOWN if Answer.UNKNOWN in answers else Answer.YES
+
+
+def _searched(condition: Term) -> Answer:
+    """Halves the longest axis until each part simplifies to FALSE, or fits a table."""
+    parts = [condition]
+    for _ in range(_MOST_PARTS):
+        if not parts:
+            return Answer.NO
+        part = parts.pop()
+        axes, facts = by_age(part.free), Facts().given(part)
+        if volume(axes) <= MOST_POINTS:
+            if table_of(part, axes).any():
+                return Answer.YES
+        elif not any(t.op == "ge0" and facts.bounds(t.args[0])[1] < 0 for t in conjuncts(part)):
+            axis = max(axes, key=extent)
+            half = extent(axis) // 2
+            halves = variable(half), shifted(variable(extent(axis) - half), half)
+            parts += [substitute(part, {axis: each}) for each in halves]
+    return Answer.UNKNOWN
 
 
 def _sample(axes: Sequence[Term]) -> dict[Term, np.ndarray]:

@@ -15,7 +15,8 @@
 | `reduce` | (op, variables) | guard, body | `body` combined over the points where `guard` holds |
 | `argmax` | (op, (k,)) | guard, body | the first k at which `body` is greatest |
 | `argmax` | ("ranked", variables) | guard, body, rank | the least rank among those points |
-| `softmax` | (op, (k,)) | guard, body, at | the softmax of `body` along k, at k = `at` |
+| `softmax` | (op, (k,)) | guard, body, at, rate | the softmax of `rate` * `body`, at k = `at` |
+| `context` | | condition | 1, in a sum that matters only where `condition` holds |
 | `tuple`, `part` | monoid, (monoid, index) | | the states of `monoids.py` |
 
 The rest are scalar operations, which `evaluate.py` lists. While a kernel is being lifted there are
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 Kind = Literal["int", "float", "bool", "tuple"]
 BINDERS = ("reduce", "argmax", "softmax")
 _VARIABLES = ("var", "hole")
-DATA_SOURCES = ("load", "lazy", "unknown", "tuple", "argmax")  # none can be tabulated
+DATA_SOURCES = ("load", "lazy", "unknown", "tuple", "argmax", "context")  # none can be tabulated
 _NO_VARIABLES: frozenset[Term] = frozenset()
 
 

@@ -41,6 +41,7 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "drop_cast_round_trip": Provided("is_finer_than_the_model"),
     "rearrange_while_packed": EXACT,
     "simplify_clamp": Provided("is_within"),
+    "drop_infinite_seed": Provided("is_either_spelling_allowed"),
     "fuse_activation": EXACT,
     "decide_comparison": Provided("is_always_less"),
     "drop_idle_select": EXACT,

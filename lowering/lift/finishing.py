@@ -4,56 +4,84 @@ from __future__ import annotations
 
 from lowering.formula import monoids
 from lowering.formula.algebra import is_sentinel
+from lowering.formula.argmax import best_index
 from lowering.formula.budget import Budget
 from lowering.formula.linear import linear, minus, plus, volume
 from lowering.formula.logic import negate
+from lowering.formula.peaks import beats_its_seed, is_at_least_one, without_seed
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import rebuild
 from lowering.formula.scalar import select
 from lowering.formula.tabulate import MOST_POINTS, refitted
-from lowering.formula.terms import FALSE, REAL_ZERO, TRUE, ZERO, Term
+from lowering.formula.terms import FALSE, TRUE, ZERO, Term, located
 from lowering.lift.networks.forcer import NetworkForcer
-from lowering.lift.sentinels import (
-    beats_its_seed,
-    occupancy,
-    without_seed,
-)
 
 _MOST_CHOICES = 1 << 14
+_ONE_ROUNDING = 2.0**-24
 
 
 class Finisher(NetworkForcer):
-    """Expands tuples, drops seeds, decides what tables can, and refits odd addresses."""
+    """Expands tuples, drops idle seeds, decides what tables can, and refits odd addresses."""
 
     def __init__(self, budget: Budget) -> None:
         super().__init__(budget, most_points=MOST_POINTS)
 
     def finish(self, term: Term, facts: Facts) -> Term:
         match term.op:
-            case "max" | "min" | "best" if term.kind != "int":
-                return without_seed(term, facts)
+            case "max" | "min" if term.kind == "float":
+                return self._floored_mass(term, facts) or without_seed(term, facts)
+            case "add" if term.kind == "float":
+                return self._floored_mass(term, facts) or term
             case "part":
-                return self(monoids.expanded(term), facts)
+                (monoid, position), combined = term.attr, term.args[0]
+                if monoid == "best":
+                    return self(located(best_index(combined, self, facts), term.span), facts)
+                return self(monoids.moment(position, combined), facts)
             case "load":
                 return rebuild(term, (refitted(term.args[0]),))
             case "select":
                 return _as_one_load(*term.args) or term
-            case "lt" if is_sentinel(term.args[0]) and term.args[1].height:
-                has_a_value = beats_its_seed(term.args[1])
-                return self.condition(has_a_value, facts) if has_a_value else term
             case "lt" | "le" | "eq":
-                return self._against_zero(term, facts)
+                return self._against_sentinel(term, facts) or self._against_zero(term, facts)
         return term
 
+    def _against_sentinel(self, test: Term, facts: Facts) -> Term | None:
+        """A test for a maximum that has seen no value, or only masks."""
+        seed, peak = test.args
+        if test.op != "lt" or not is_sentinel(seed) or not peak.height:
+            return None
+        if has_a_value := beats_its_seed(peak):
+            return self.condition(has_a_value, facts)
+        return (
+            rebuild(test, (seed, peak.args[1]))
+            if peak.op == "max" and peak.args[0] is seed
+            else None
+        )
+
     def _against_zero(self, test: Term, facts: Facts) -> Term:
-        """Over the real numbers, a sum of exponentials is positive unless it is empty."""
-        for position, (mass, other) in enumerate((test.args, test.args[::-1])):
-            if other is REAL_ZERO and (occupied := occupancy(mass)) is not None:
-                occupied = self.condition(occupied, facts)
-                if test.op == "eq" or (test.op, position) == ("le", 0):
-                    return negate(occupied)
-                return {("lt", 0): FALSE, ("lt", 1): occupied, ("le", 1): TRUE}[test.op, position]
+        """A sum of exponentials against zero, or against an epsilon."""
+        for position, (mass, limit) in enumerate((test.args, test.args[::-1])):
+            if (
+                limit.op != "const"
+                or not 0 <= limit.attr < 1
+                or not (live := is_at_least_one(mass))
+            ):
+                continue
+            if limit.attr == 0 and (test.op, position) in (("lt", 0), ("le", 1)):
+                return FALSE if test.op == "lt" else TRUE
+            if test.op == "eq" and limit.attr:
+                return FALSE
+            live = self.condition(live, facts)
+            return negate(live) if test.op == "eq" or position == 0 else live
         return test
+
+    def _floored_mass(self, term: Term, facts: Facts) -> Term | None:
+        """An epsilon matters to a sum of exponentials only if that is zero."""
+        for mass, floor in (term.args, term.args[::-1]) if term.op != "min" else ():
+            most = 1 if term.op == "max" else _ONE_ROUNDING
+            if floor.op == "const" and 0 < floor.attr <= most and (live := is_at_least_one(mass)):
+                return select(self.condition(live, facts), mass, floor)
+        return None
 
 
 def _as_one_load(condition: Term, then: Term, otherwise: Term) -> Term | None:

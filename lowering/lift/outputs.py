@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from grammar.diagnostics import Diagnostic
@@ -13,6 +14,7 @@ from lowering.formula.frames import framed
 from lowering.formula.linear import combine, shifted, volume
 from lowering.formula.logic import less
 from lowering.formula.ranges import Range
+from lowering.formula.rewrite import rebuild
 from lowering.formula.simplify import Simplifier
 from lowering.formula.tabulate import extremes
 from lowering.formula.templates import as_function
@@ -107,6 +109,8 @@ def output_of(
 def unpacked(output: Output, simplify: Simplifier) -> Output:
     """An output whose words are each packed from like values, as a tensor of those values."""
     value = output.value
+    if output.width == 16 and output.kind == "float":
+        return replace(output, value=_before_rounding(value))
     if value.op == "float_bits" and output.width == 32:
         return Output(
             output.buffer, output.start, output.axes, value.args[0], 32, "float", output.span
@@ -133,6 +137,14 @@ def unpacked(output: Output, simplify: Simplifier) -> Output:
         "float" if is_half else "int",
         output.span,
     )
+
+
+def _before_rounding(value: Term) -> Term:
+    """A store to an f16 cell rounds anyway."""
+    if value.op == "select":
+        return rebuild(value, (value.args[0], *map(_before_rounding, value.args[1:])))
+    is_rounded = value.op == "from_half" and value.args[0].op == "half_bits"
+    return value.args[0].args[0] if is_rounded else value
 
 
 def _low_bits(part: Term, width: int) -> Term:

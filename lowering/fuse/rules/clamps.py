@@ -11,6 +11,8 @@ from lowering.graph.operation import CLAMPS, FUSIBLE
 Interval = tuple[float, float]
 KINDS = (*NAMED_CLAMPS, "MAXIMUM", "MINIMUM")
 EVERYTHING = CLAMPS["NONE"]
+# WGSL has no literal for infinity, so kernels write the largest float, to a few digits.
+INFINITE = 3.3999e38
 
 
 def clamp_of(op: Op) -> tuple[Tensor, Interval] | None:
@@ -52,6 +54,28 @@ def simplify_clamp(graph: Editor, op: Op) -> Tensor | None:
     return graph.op(name, x) if name and name != op.kind else None
 
 
+@rule("MAXIMUM", "MINIMUM")
+def drop_infinite_seed(graph: Editor, op: Op) -> Tensor | None:
+    """max(x, -3.4e38) == x, but for the two spellings of minus infinity."""
+    if not (clamp := clamp_of(op)) or min(map(abs, clamp[1])) < INFINITE:
+        return None
+    x, (low, high) = clamp
+    return x if low < 0 < high and is_either_spelling_allowed(graph, x, op.output) else None
+
+
+def is_either_spelling_allowed(graph: Editor, extreme: Tensor, seeded: Tensor) -> bool:
+    """It is for a pool, which gives either by itself, and at an output, where nothing uses it."""
+    source = graph.private_path(extreme, (*VIEWS, "NEG"))[-1:]
+    if source and source[0].kind == "MAX_POOL_2D":
+        return True
+    readers = graph.readers(seeded)
+    for reader in readers:  # grows as the search goes on
+        if reader.kind not in VIEWS:
+            return False
+        readers.extend(graph.readers(reader.output))
+    return bool(source) and source[0].kind in ("REDUCE_MAX", "REDUCE_MIN")
+
+
 @rule(*KINDS)
 def fuse_activation(graph: Editor, op: Op) -> Tensor | None:
     """An op that can clamp its own result does so."""
@@ -71,4 +95,4 @@ def fuse_activation(graph: Editor, op: Op) -> Tensor | None:
     return graph.op("MINIMUM", graph.replay(views, rectified), 1.0)
 
 
-RULES = (simplify_clamp,)
+RULES = (simplify_clamp, drop_infinite_seed)

@@ -8,7 +8,7 @@ from grammar import ir
 from grammar.diagnostics import Unsupported
 from lowering.formula.logic import all_of
 from lowering.formula.rewrite import substitute
-from lowering.formula.tabulate import witness
+from lowering.formula.tabulate import Answer, holds_somewhere
 from lowering.formula.terms import FALSE, Term, extent, integer
 from lowering.lift.forcing import NoClosedForm
 from lowering.lift.loops.effects import EffectFinder
@@ -105,7 +105,7 @@ def _refuse_if_endless(loop: ir.Loop, shape: Shape, path: Term) -> None:
     if shape.turns is None and shape.is_complete:
         last = integer(extent(shape.counter) - 1)
         still_running = all_of(path, substitute(shape.guard, {shape.counter: last}))
-        if not still_running.is_data and witness(still_running) is not None:
+        if not still_running.is_data and holds_somewhere(still_running) is not Answer.NO:
             message = f"this loop never ends, or runs for more than {last.attr:,} turns"
             raise Unsupported(message, loop.span, help="check its condition and its step")
 

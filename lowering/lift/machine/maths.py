@@ -83,7 +83,7 @@ _FLOAT: dict[str, Callable[..., Term]] = {
     "atanh": lambda x: _mul(
         real(0.5), apply("log", _over(_add(REAL_ONE, x), subtract(REAL_ONE, x)))
     ),
-    "quantizeToF16": lambda x: bits.reinterpret("from_half", bits.reinterpret("half_bits", x)),
+    "quantizeToF16": bits.rounded_to_half,
 }
 
 

@@ -1,11 +1,11 @@
-"""WGSL's operators and conversions on terms. Half precision is computed as single."""
+"""WGSL's operators and conversions on terms. Arithmetic in f16 is done in f32."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
 
-from grammar.types import BOOL, I32, Matrix, Scalar, Type, Vector
+from grammar.types import BOOL, F16, I32, Matrix, Scalar, Type, Vector
 from lowering.formula import bits
 from lowering.formula.index import in_ring, multiply, wrap
 from lowering.formula.linear import combine, minus, plus, scaled
@@ -111,10 +111,7 @@ def convert(source: Scalar, target: Scalar, facts: Facts, value: Value) -> Term:
         return term if source == BOOL else scalar_binary("!=", source, facts, term, nothing)
     if source == BOOL:
         return select(term, *((REAL_ONE, REAL_ZERO) if target.is_float else (ONE, ZERO)))
-    if source.is_float == target.is_float:
-        return term
-    return (
-        apply("to_float", exact(term, source, facts))
-        if target.is_float
-        else to_int(term, target == I32)
-    )
+    if not target.is_float:
+        return to_int(term, target == I32) if source.is_float else term
+    number = term if source.is_float else apply("to_float", exact(term, source, facts))
+    return bits.rounded_to_half(number) if target == F16 != source else number

@@ -104,7 +104,8 @@ def _buffer(variable: Variable, step: Step) -> Input:
     array = _tail(variable.type)[1]
     size = step.sizes.get(variable.name, None if array else size_of(variable.type))
     row = stride_of(array) if array else size_of(variable.type)
-    return Input(variable.name, variable.span, narrowest if same else types.U32, size, row)
+    scalar = narrowest if same else types.U32
+    return Input(variable.name, variable.span, scalar, size, row, step.assume_finite)
 
 
 class Places:
@@ -120,7 +121,7 @@ class Places:
         self.bounded_reads: list[tuple[Term, Term, int]] | None = None
         for parameter in step.parameters:
             self._parameters.setdefault(parameter.variable, []).append(
-                (parameter, open_input(parameter))
+                (parameter, open_input(parameter, step.assume_finite))
             )
         for resource in step.entry.variables:
             if resource in self._parameters:

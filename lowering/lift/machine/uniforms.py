@@ -19,14 +19,13 @@ from lowering.launch.step import Parameter
 from lowering.lift.machine.values import as_term, element, kind_of
 
 
-def open_input(parameter: Parameter) -> Input | None:
+def open_input(parameter: Parameter, is_finite: bool) -> Input | None:
     if parameter.values is not None:
         return None
     size = size_of(parameter.scalar) * len(parameter.offsets)
     limits = None if parameter.maximum is None else (0, parameter.maximum)
-    return Input(
-        parameter.name, parameter.variable.span, parameter.scalar, size, size, limits=limits
-    )
+    span = parameter.variable.span
+    return Input(parameter.name, span, parameter.scalar, size, size, is_finite, limits=limits)
 
 
 def uniform_value(

@@ -11,7 +11,7 @@ from lowering.formula.logic import all_of, at_least_zero, less, without
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, reduction, substitute, transform
 from lowering.formula.scalar import join, select
-from lowering.formula.tabulate import witness
+from lowering.formula.tabulate import Answer, holds_somewhere
 from lowering.formula.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
 from lowering.lift.forcing import Forcer, NoClosedForm, Turn
 from lowering.lift.memory.versions import Contents, Read, Reader, Store, Version
@@ -128,7 +128,7 @@ def is_possible(test: Term, forcer: Forcer, facts: Facts) -> bool:
     if test is FALSE:
         return False
     static = (part for part in (*conjuncts(test), *facts.ordered) if not part.is_data)
-    return witness(all_of(*static)) is not None
+    return holds_somewhere(all_of(*static)) is not Answer.NO
 
 
 class Closed(Version):

@@ -27,6 +27,7 @@ from lowering.formula.tabulate import table_of
 from lowering.formula.terms import FALSE, TRUE, Term, extent, variable
 
 _MOST_TABLE_CELLS = 1 << 23
+_MOST_PAIRS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -136,15 +137,17 @@ def invert_on_table(axes: Sequence[Term], guard: Term, address: Term, cell: Term
     return Inverse(all_of(in_range(index, size), written, Substitution(writer)(dynamic)), writer)
 
 
-def overwritten(turns: Sequence[Term], guard: Term, address: Term, stores: int) -> Term:
+def overwritten(turns: Sequence[Term], guard: Term, address: Term, stores: int) -> Term | None:
     """Does the same invocation store to the same cell again, at a later point of `turns`?
 
-    Where there are too many pairs of stores to compare, indices from data are promised to differ.
+    None means that there are too many pairs of stores to compare.
     """
     digits = {dimension.index for dimension in dimensions(linear(address)[1], Facts())}
     free = [axis for axis in turns if axis not in digits]
-    if not free or address.is_data and stores * volume(free) > _MOST_TABLE_CELLS:
+    if not free:
         return FALSE
+    if address.is_data and stores * volume(free) > _MOST_PAIRS:
+        return None
     others = [variable(extent(axis)) for axis in free]
     later = Substitution(dict(zip(free, others, strict=True)))
     is_later = less(row_major(free), row_major(others))

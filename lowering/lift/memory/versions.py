@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from grammar.diagnostics import Span
+from grammar.diagnostics import Span, Unsupported
 from lowering.formula import bits
 from lowering.formula.arrays import Array, Mapped, Scattered
 from lowering.formula.linear import combine, linear, minus, row_major, scaled, shifted, volume
@@ -243,7 +243,14 @@ class Store(Version):
         used = guard.free | address.free | value.free
         axes = (*self.scope, *(axis for axis in write.axes if axis in used))
         turns = [axis for axis in write.axes if axis in used and axis not in memory.sharers]
-        guard = all_of(guard, negate(overwritten(turns, guard, address, volume(axes))))
+        if (is_stale := overwritten(turns, guard, address, volume(axes))) is None:
+            raise Unsupported(
+                f"unrecognized pattern: each invocation stores to `{memory.name}` at too many "
+                "indices from data to find which store is the last",
+                write.span,
+                help="give each store an invocation of its own",
+            )
+        guard = all_of(guard, negate(is_stale))
         target = combine(0, ((instance, 1), (address, 1)))
         array = Scattered(
             memory.name,

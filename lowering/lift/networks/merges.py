@@ -1,37 +1,73 @@
-"""The merges that a tree over tuples may be: how to draw leaves for each, and its formula."""
+"""The merges that a tree over tuples may be: how to guess each, prove it, and write its formula."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lowering.formula import monoids
+from lowering.formula.algebra import LOWEST
 from lowering.formula.index import WORD, lookup
-from lowering.formula.linear import row_major, scaled, volume
-from lowering.formula.logic import equal
+from lowering.formula.linear import row_major, scaled, shifted, volume
+from lowering.formula.logic import all_of, any_of, equal, less
+from lowering.formula.peaks import beats_its_seed, sentinel_cases
 from lowering.formula.rewrite import bind, reduction
-from lowering.formula.scalar import apply, subtract
-from lowering.formula.terms import REAL_ZERO, Term
+from lowering.formula.scalar import apply, join, select, subtract
+from lowering.formula.terms import FALSE, ONE, REAL_ZERO, ZERO, Term, unknown, variable
 from lowering.lift.networks.levels import Lanes
 
 Random = np.random.Generator
-
-
 Shape = tuple[int, int]
+State = tuple[Term, ...]
+_MOST_SAMPLES = 1 << 24
 
 
 @dataclass(frozen=True)
 class Merge:
-    """A hypothesis: how to draw the leaves of each component, the result, and its formula."""
+    """A monoid. `draw` and `expect` try it on numbers, which rules out most trees quickly.
+
+    For the proof, `combine` merges two states, and `cases(leaves, tested sentinels)` gives
+    symbols for every kind of state that can occur. `priority` ranks the lanes where order matters.
+    """
 
     draw: Callable[[Random, Shape], Sequence[np.ndarray]]
     expect: Callable[..., np.ndarray]
     formula: Callable[..., Term]
-    counts: bool = False  # it was tried only where the first component is a natural number
+    combine: Callable[[State, State], State]
+    cases: Callable[[Sequence[Term], set[float]], list[State]]
+    counts: bool = False  # the first component must be a natural number
+    is_idempotent: bool = False
+    has_peaks: bool = False  # a symbol in a case stands for a value above every sentinel
+    signed: bool | None = None  # how indices are compared
+    priority: Callable[[int], np.ndarray] | None = None
+
+    def stand_in(self, term: Term, given: Mapping[Term, Term]) -> Term | None:
+        """The symbols for a read. That of an index is the number that the merge compares."""
+        is_compared = term.op == "wrap" and term.attr == self.signed
+        return given.get(term.args[0] if is_compared else term)
+
+    def is_free(self, state: State, position: int) -> bool:
+        """An empty set has no mean, so any will do."""
+        return self.counts and position == 1 and state[0] in (ZERO, REAL_ZERO)
+
+
+def _any_state(leaves: Sequence[Term], _: set[float]) -> list[State]:
+    return [tuple(unknown(leaf.kind) for leaf in leaves)]
+
+
+def _contest(
+    value_sign: int, wins_tie: Callable[[Term, Term], Term], first: State, second: State
+) -> State:
+    """`wins_tie` says from their indices whether the second beats an equal first."""
+    low, high = (first[0], second[0])[::value_sign]
+    wins = any_of(
+        apply("lt", low, high), all_of(apply("eq", low, high), wins_tie(first[1], second[1]))
+    )
+    return select(wins, second[0], first[0]), select(wins, second[1], first[1])
 
 
 def _draw_contest(random: Random, shape: Shape) -> Sequence[np.ndarray]:
@@ -57,7 +93,10 @@ def _ranked(value_sign: int, index_sign: int, signed: bool) -> Merge:
             monoids.part("best", 1, reduction("best", lanes.axes, lanes.guard, ranked)), index_sign
         )
 
-    return Merge(_draw_contest, expect, formula)
+    combine = functools.partial(_contest, value_sign, lambda *two: less(*two[::-index_sign]))
+    return Merge(
+        _draw_contest, expect, formula, combine, _any_state, is_idempotent=True, signed=signed
+    )
 
 
 def _first_in_tree(value_sign: int, priority: Callable[[int], np.ndarray]) -> Merge:
@@ -74,7 +113,8 @@ def _first_in_tree(value_sign: int, priority: Callable[[int], np.ndarray]) -> Me
         winner = bind("argmax", "ranked", lanes.axes, (lanes.guard, value, rank))
         return reduction("add", lanes.axes, equal(rank, winner), payload)
 
-    return Merge(_draw_contest, expect, formula)
+    combine = functools.partial(_contest, value_sign, lambda *_: FALSE)
+    return Merge(_draw_contest, expect, formula, combine, _any_state, priority=priority)
 
 
 def _bits_reversed(count: int) -> np.ndarray:
@@ -110,10 +150,35 @@ def _merged_moments(
     return monoids.part("moments", position, merged)
 
 
+def _counted_states(leaves: Sequence[Term], _: set[float]) -> list[State]:
+    """Of no sample, of one, and of more. An empty state may have any mean, but has no spread."""
+    counts = (ZERO, ONE, shifted(variable(_MOST_SAMPLES), 2))
+    mean, squares = unknown("float"), unknown("float")
+    return [
+        (
+            n if leaves[0].kind == "int" else apply("to_float", n),
+            mean,
+            REAL_ZERO if n is ZERO else squares,
+        )[: len(leaves)]
+        for n in counts
+    ]
+
+
+def _combined_moments(first: State, second: State) -> State:
+    count = join("add", first[0], second[0])
+    if count in (ZERO, REAL_ZERO) or len(first) == 1:
+        return (count, *first[1:])
+    sizes = (x[0] if x[0].kind == "float" else apply("to_float", x[0]) for x in (first, second))
+    states = ((size, *x[1:], REAL_ZERO) for size, x in zip(sizes, (first, second), strict=True))
+    return (count, *monoids.merged_moments(*states)[1:])[: len(first)]
+
+
 _MEAN = Merge(
     lambda *draw: _draw_moments(*draw)[:2],
     _mean,
     functools.partial(_merged_moments, 1),
+    _combined_moments,
+    _counted_states,
     counts=True,
 )
 
@@ -124,6 +189,8 @@ _SQUARES = Merge(
         squares + counts * (means - _mean(counts, means)[..., None]) ** 2
     ).sum(-1),
     functools.partial(_merged_moments, 2),
+    _combined_moments,
+    _counted_states,
     counts=True,
 )
 
@@ -133,6 +200,21 @@ def _softmax_formula(lanes: Lanes, top: Term, mass: Term) -> Term:
     return reduction("add", lanes.axes, lanes.guard, apply("mul", mass, rescale))
 
 
+def _combined_masses(first: State, second: State) -> State:
+    top = apply("max", first[0], second[0])
+    parts = (apply("mul", mass, apply("exp", subtract(own, top))) for own, mass in (first, second))
+    return top, apply("add", *parts)
+
+
+def _softmax_states(leaves: Sequence[Term], tested: set[float]) -> list[State]:
+    """A maximum may be a sentinel. If no score is a mask, its lane has then summed nothing."""
+    top, mass = leaves
+    is_empty = beats_its_seed(top) is not None and mass.op == "reduce"
+    lows = sentinel_cases(tested, LOWEST) if tested else []
+    live = unknown("float"), unknown("float")
+    return [live, *((low, REAL_ZERO if is_empty else live[1]) for low in lows)]
+
+
 _SOFTMAX = Merge(
     lambda random, shape: (
         random.normal(size=shape) * 4,
@@ -140,6 +222,9 @@ _SOFTMAX = Merge(
     ),
     lambda tops, masses: (masses * np.exp(tops - tops.max(-1, keepdims=True))).sum(-1),
     _softmax_formula,
+    _combined_masses,
+    _softmax_states,
+    has_peaks=True,
 )
 
 
@@ -147,6 +232,8 @@ _COUNT = Merge(
     lambda random, shape: (random.integers(0, 4, shape),),
     lambda counts: counts.sum(-1),
     lambda lanes, count: reduction("add", lanes.axes, lanes.guard, count),
+    _combined_moments,
+    _counted_states,
     counts=True,
 )
 

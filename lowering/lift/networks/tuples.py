@@ -1,7 +1,6 @@
-"""Trees over tuples, such as (value, index), recognised by running them.
+"""Trees over tuples, such as (value, index), however their merge is spelled.
 
-The stores of such a tree may only compare and combine what they read, so random leaves with ties
-and empty states tell a monoid of the table from anything else, however its merge is spelled.
+The tree is run on numbers to guess which monoid it computes, and `induction.py` then proves that.
 """
 
 from __future__ import annotations
@@ -14,15 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from lowering.formula.algebra import is_sentinel
 from lowering.formula.evaluate import Evaluator
 from lowering.formula.index import modulo
 from lowering.formula.linear import coefficient_of, minus, plus, scaled, volume
+from lowering.formula.logic import is_zero
 from lowering.formula.ranges import bounds
 from lowering.formula.rewrite import substitute
+from lowering.formula.scalar import apply
 from lowering.formula.tabulate import MOST_POINTS, table_of
-from lowering.formula.terms import Term, by_age, integer, walk
+from lowering.formula.terms import FALSE, REAL_ZERO, Term, by_age, integer, walk
 from lowering.lift.memory.versions import Memory, Reader, Store, Version, history
+from lowering.lift.networks.induction import Induction
 from lowering.lift.networks.levels import (
     Level,
     NoNetwork,
@@ -37,6 +38,7 @@ from lowering.lift.networks.merges import Merge, hypotheses
 _TRIALS = 48
 _PLAIN_OPS = (
     "add", "mul", "neg", "divide", "exp", "lin", "wrap", "to_float", "select", "and", "or", "not",
+    "lt", "le", "eq", "min", "max", "ge0", "eq0",
 )  # fmt: skip
 _MOST_CELLS = 1 << 12
 Component = tuple[Memory, int]
@@ -50,7 +52,7 @@ class _Tree:
         self.bases: dict[Memory, Version] = {}
         self.strides: dict[Memory, int] = {}
         self._reader = reader
-        self._sources: dict[Term, Version] = {}
+        self.sources: dict[Term, Version] = {}
         self._add(top)
 
     def _add(self, version: Version) -> Version:
@@ -67,7 +69,7 @@ class _Tree:
         for term in walk(level.value, into=lambda term: term.op != "lazy"):
             source = shared_read(term)
             if source and not term.args[0].is_data and term.args[0].free.issubset(level.axes):
-                self._sources[term] = self._add(past_head(source, term, level, self._reader))
+                self.sources[term] = self._add(past_head(source, term, level, self._reader))
             elif not _is_plain(term, level):
                 raise NoNetwork
         steps = (coefficient_of(version.write.address, lane) for lane in memory.sharers)
@@ -85,7 +87,7 @@ class _Tree:
             return states.get(version, contents[version.memory])
 
         def look_up(term: Term, args: Sequence[Any]) -> np.ndarray:
-            return state(self._sources[term]).take(np.atleast_1d(args[0]), axis=1, mode="clip")
+            return state(self.sources[term]).take(np.atleast_1d(args[0]), axis=1, mode="clip")
 
         for version, level in self.levels.items():
             cells = np.flatnonzero(level.writers >= 0)
@@ -127,14 +129,8 @@ def _reads_itself(version: Version) -> bool:
 
 
 def _is_plain(term: Term, level: Level) -> bool:
-    """No outside data, and no threshold that random leaves might never reach."""
-    if not term.is_data:
-        return term.op != "var" or term in level.axes
-    if term.op in ("lt", "le", "eq", "min", "max"):
-        return all(arg.op != "const" or abs(arg.attr) <= 1 or is_sentinel(arg) for arg in term.args)
-    if term.op in ("ge0", "eq0"):
-        return term.args[0].op != "lin" or abs(term.args[0].attr[0]) <= 1
-    return term.op in _PLAIN_OPS
+    """Can it be run with no data but the tree's own?"""
+    return term.op in _PLAIN_OPS if term.is_data else term.op != "var" or term in level.axes
 
 
 def _is_natural(count: Term) -> bool:
@@ -184,7 +180,7 @@ def _merged(store: Store, reader: Reader) -> Term | None:
     in_order = sorted(others, key=lambda component: (list(sizes).index(component[0]), component[1]))
     lane_count = max(lane for _, lane, _ in leaves) + 1
 
-    def fits(merge: Merge, order: Sequence[Component]) -> bool:
+    def seems_to_fit(merge: Merge, order: Sequence[Component]) -> bool:
         drawn = merge.draw(np.random.default_rng(0), (_TRIALS, lane_count))
         got = tree.run(_laid_out(tree, sizes, order, drawn), store)[:, readers.addresses]
         with np.errstate(all="ignore"):
@@ -196,12 +192,30 @@ def _merged(store: Store, reader: Reader) -> Term | None:
 
     for order in itertools.permutations(in_order):
         for merge in hypotheses([*(memory.kind for memory, _ in order), own.kind]):
-            if fits(merge, order):
-                parts = [leaf(memory, integer(part)) for memory, part in order]
-                parts.append(leaf(own, modulo(reader.address, tree.strides[own])))
-                if not merge.counts or _is_natural(reader.force(parts[0])):
-                    return merge.formula(lanes, *parts)
+            if not seems_to_fit(merge, order):
+                continue
+            parts = [leaf(memory, integer(part)) for memory, part in order]
+            parts.append(leaf(own, modulo(reader.address, tree.strides[own])))
+            values = [reader.force(part) for part in parts]
+            if merge.counts and not (
+                _is_natural(values[0]) and _is_zero_when_empty(values, reader)
+            ):
+                continue
+            proof = Induction(tree, merge, {part: n for n, part in enumerate(order)}, values)
+            cases = dict(zip(readers.addresses.tolist(), sources, strict=True))
+            if all(proof.holds(open_version(store), *case) for case in cases.items()):
+                return merge.formula(lanes, *parts)
     return None
+
+
+def _is_zero_when_empty(state: Sequence[Term], reader: Reader) -> bool:
+    """Has a leaf that counts no sample no moments either?"""
+    count = state[0]
+    is_empty = apply("eq", count, REAL_ZERO) if count.kind == "float" else is_zero(count)
+    if (is_empty := reader.forcer.condition(is_empty, reader.facts)) is FALSE:
+        return True
+    facts = reader.facts.given(is_empty)
+    return all(x.op == "part" or reader.forcer(x, facts) is REAL_ZERO for x in state[1:])
 
 
 def _laid_out(

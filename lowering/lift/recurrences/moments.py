@@ -1,7 +1,12 @@
-"""Welford's running mean and variance, recognised by running a few turns on random values."""
+"""Welford's running mean and variance.
+
+A few turns on numbers suggest what each carried value is: a count, a mean, a sum of squared
+deviations or a variance. Induction over the turns then proves it.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from typing import Any
@@ -9,20 +14,37 @@ from typing import Any
 import numpy as np
 
 from lowering.formula import monoids
-from lowering.formula.algebra import addends
 from lowering.formula.counting import interval
 from lowering.formula.evaluate import Evaluator, fold
-from lowering.formula.linear import linear
+from lowering.formula.linear import shifted
+from lowering.formula.proofs import is_proved
 from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction
+from lowering.formula.rewrite import reduction, transform
 from lowering.formula.scalar import apply
-from lowering.formula.terms import REAL_ONE, REAL_ZERO, ZERO, Term, walk
+from lowering.formula.terms import (
+    ONE,
+    REAL_ONE,
+    REAL_ZERO,
+    ZERO,
+    Term,
+    extent,
+    unknown,
+    variable,
+    walk,
+)
 from lowering.lift.forcing import Turn
-from lowering.lift.recurrences.slots import Slot, mentions, slots_in
+from lowering.lift.recurrences.slots import Slot, slots_in
 
-_WELFORD_TURNS = 5
-_COUNTING = ("const", "var", "lazy", "lin", "wrap", "to_float", "add")
-_SMOOTH = (*_COUNTING, "mul", "neg", "divide", "select", "and", "or", "not")
+_SAMPLES = np.array([0.3, -1.7, 2.9, 0.55, -0.8])
+
+
+class Role(enum.Enum):
+    """Each has its value after `_SAMPLES`."""
+
+    COUNT = len(_SAMPLES)
+    MEAN = float(_SAMPLES.mean())
+    SQUARES = float(_SAMPLES.var() * len(_SAMPLES))
+    VARIANCE = float(_SAMPLES.var())
 
 
 def _samples(term: Term, turn: Turn) -> list[Term]:
@@ -38,30 +60,19 @@ def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     if slot.initial is not REAL_ZERO or any(s.initial not in (ZERO, REAL_ZERO) for s in group):
         return False
     samples = list(dict.fromkeys(x for member in group for x in _samples(member.following, turn)))
-    if len(samples) != 1 or not all(_is_the_same_every_turn(m, samples[0], group) for m in group):
-        return False
-    values = np.random.default_rng(0).normal(size=_WELFORD_TURNS)
-    try:
-        result = _after(values, samples[0], group)[slot.term]
-    except ValueError:  # it depends on something else too
+    roles = _guessed_roles(samples[0], group) if len(samples) == 1 else None
+    if not roles or roles[slot] is Role.COUNT or not _is_inductive(roles, samples[0]):
         return False
 
-    def closed(position: int, is_variance: bool, guard: Term) -> Term:
+    def closed(guard: Term) -> Term:
         one = monoids.state("moments", REAL_ONE, samples[0], REAL_ZERO)
         merged = reduction("moments", (turn.counter,), guard, one)
-        part, count = monoids.part("moments", position, merged), monoids.count(merged)
-        return apply("divide", part, apply("max", count, REAL_ONE)) if is_variance else part
+        part = monoids.part("moments", 1 if roles[slot] is Role.MEAN else 2, merged)
+        size = apply("max", monoids.count(merged), REAL_ONE)
+        return apply("divide", part, size) if roles[slot] is Role.VARIANCE else part
 
-    known = (
-        (values.mean(), 1, False),
-        (values.var() * len(values), 2, False),
-        (values.var(), 2, True),
-    )
-    for expected, position, is_variance in known:
-        if math.isclose(result, expected, rel_tol=1e-9):
-            slot.settle(functools.partial(closed, position, is_variance))
-            return True
-    return False
+    slot.settle(functools.partial(closed))
+    return True
 
 
 def _needed_by(slot: Slot) -> list[Slot]:
@@ -71,34 +82,47 @@ def _needed_by(slot: Slot) -> list[Slot]:
     return group
 
 
-def _is_the_same_every_turn(slot: Slot, sample: Term, group: list[Slot]) -> bool:
-    """A few turns show only that much: no test but whether the count is 0 or 1 yet."""
-    turn = slot.turn
-    averages = [member.term for member in group if mentions(member.following, sample)]
-
-    def is_count(term: Term) -> bool:
-        parts = list(walk(term, into=lambda part: part.op != "lazy"))
-        return all(part.op in _COUNTING and part not in averages for part in parts)
-
-    for term in walk(slot.following, into=lambda term: term is not sample and term.op != "lazy"):
-        if term is turn.counter:
-            turns = interval(term, turn.guard)
-            if turns is None or turns.first is not ZERO:
-                return False
-        elif term.op in ("ge0", "eq0", "max", "lt", "le", "eq"):
-            offsets = ((linear if x.kind == "int" else addends)(x)[0] for x in term.args)
-            if any(abs(offset) > 1 for offset in offsets) or not all(map(is_count, term.args)):
-                return False
-        elif term is not sample and term.op not in _SMOOTH:
-            return False
-    return True
-
-
-def _after(values: np.ndarray, sample: Term, group: list[Slot]) -> dict[Term, Any]:
-    """The state when `sample` has been each of `values` in turn."""
+def _guessed_roles(sample: Term, group: list[Slot]) -> dict[Slot, Role] | None:
     state: dict[Term, Any] = {member.term: fold(member.initial) for member in group}
-    for number, value in enumerate(values):
+    for number, value in enumerate(_SAMPLES):
         given = {**state, sample: value, group[0].turn.counter: np.int64(number)}
         evaluate = Evaluator(given, real=np.float64)
-        state = {member.term: evaluate(member.following) for member in group}
-    return state
+        try:
+            state = {member.term: evaluate(member.following) for member in group}
+        except ValueError:  # it depends on something else too
+            return None
+    roles = {
+        member: role
+        for member in group
+        for role in Role
+        if math.isclose(state[member.term], role.value, rel_tol=1e-9)
+    }
+    return roles if len(roles) == len(group) else None
+
+
+def _is_inductive(roles: dict[Slot, Role], sample: Term) -> bool:
+    """Does a turn take the moments of n samples to those of n + 1, for every n?"""
+    turn = next(iter(roles)).turn
+    counter = turn.counter
+    turns = interval(counter, turn.guard)
+    counts_samples = turns is not None and turns.first is ZERO
+    x, mean, squares = unknown("float"), unknown("float"), unknown("float")
+
+    def held(count: Term, state: tuple[Term, ...]) -> dict[Term, Term]:
+        variance = apply("divide", state[2], apply("max", state[0], REAL_ONE))
+        values = dict(zip(Role, (*state, variance), strict=True))
+        return {s.term: count if s.term.kind == "int" else values[r] for s, r in roles.items()}
+
+    def is_kept(count: Term, *moments: Term) -> bool:
+        state = (apply("to_float", count), *moments)
+        before = held(count, state) | {sample: x} | ({counter: count} if counts_samples else {})
+        after = held(shifted(count, 1), monoids.merged_moments(state, (REAL_ONE, x, REAL_ZERO)))
+        pairs = [(transform(slot.following, before.get), after[slot.term]) for slot in roles]
+        return is_proved(lambda p: all(p.are_equal(*pair) for pair in pairs), (x, mean, squares))
+
+    many = shifted(variable(extent(counter)), 2)
+    return (
+        is_kept(ZERO, REAL_ZERO, REAL_ZERO)
+        and is_kept(ONE, mean, REAL_ZERO)
+        and is_kept(many, mean, squares)
+    )

@@ -1,37 +1,39 @@
 """Sums that are kept relative to a running maximum, as the online softmax keeps them.
 
-A turn is evaluated at random points, and so is recognised however it is spelled. That is a test of
-an identity between smooth functions, so a turn that compares its state with any threshold other
-than zero or a sentinel is left alone.
+With `m` the maximum before a turn and `m'` after it, such a sum satisfies, for any `top`,
+
+    next * exp(c * (m' - top)) == old * exp(c * (m - top)) + contribution(top)
+
+and so ends as the plain sum of the contributions at the last maximum. The identity is proved, so
+the turn may be spelled in any way.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
-
-from lowering.formula.algebra import addends, factors, is_sentinel, product
-from lowering.formula.evaluate import Evaluator
-from lowering.formula.logic import all_of, negate
+from lowering.formula.algebra import (
+    addends,
+    factors,
+    is_sentinel,
+    product,
+    with_addends,
+    with_factors,
+)
+from lowering.formula.float_ranges import may_be_mask
+from lowering.formula.logic import negate
+from lowering.formula.peaks import (
+    beats_its_seed,
+    is_above_sentinels,
+    sentinel_cases,
+    tested_sentinels,
+)
+from lowering.formula.proofs import Prover, is_proved
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import reduction, substitute, transform
-from lowering.formula.scalar import apply, select, subtract
-from lowering.formula.tabulate import witness
-from lowering.formula.terms import (
-    BINDERS,
-    FALSE,
-    REAL_ZERO,
-    TRUE,
-    Term,
-    by_age,
-    extent,
-    unknown,
-    walk,
-)
+from lowering.formula.scalar import apply, identity, select, subtract
+from lowering.formula.terms import FALSE, REAL_ONE, REAL_ZERO, TRUE, Term, real, unknown, walk
 from lowering.lift.forcing import Forcer, Turn
 from lowering.lift.recurrences.slots import (
     Slot,
@@ -44,10 +46,7 @@ from lowering.lift.recurrences.slots import (
     slots_in,
 )
 
-_POINTS = 32
-_CELLS = 8191  # a prime, so that no stride meets the same few values
 _RESCALED = "rescaled sum"
-_TESTS = ("lt", "le", "eq", "ge0", "eq0")
 
 
 def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
@@ -119,14 +118,11 @@ def _weighted_mean(
 def _times(term: Term, divisor: Term) -> Term | None:
     """`term` * `divisor`, if each of its addends is divided by that."""
     offset, weights = addends(term)
-    result = REAL_ZERO
-    for addend, weight in weights.items():
-        coefficient, above, below = factors(addend)
-        if offset or divisor not in below:
-            return None
-        below.remove(divisor)
-        result = apply("add", result, product(weight * coefficient, above, below))
-    return result
+    if offset or any(factors(addend)[2].count(divisor) != 1 for addend in weights):
+        return None
+    return with_addends(
+        term, lambda addend: with_factors(addend, lambda f: REAL_ONE if f is divisor else f)
+    )
 
 
 def _carried_in(term: Term, turn: Turn) -> list[Term]:
@@ -161,12 +157,13 @@ def _relative_sum(
     step = with_state(following, {peak: peak})
     raised = with_state(_as_read(peaks[0], leader.following, forcer, facts), {peak: peak})
     contribution = _at_the_top(with_state(fresh, {old: REAL_ZERO, peak: top}), top)
-    if not _has_no_threshold(step, (old, peak)):
-        return None
-    rate = _rescaling_rate(step, raised, contribution, (old, peak, top), facts)
+    seed = _as_read(peaks[0], leader.initial, forcer, facts)
+    rescaling = _Rescaling(step, raised, contribution, old, peak, top)
+    is_live = is_above_sentinels(final, facts)
+    rate = next((c for c in rescaling.rates() if rescaling.holds(c, seed, initial, is_live)), None)
     if rate is None:
         return None
-    gap = product(rate, (subtract(_as_read(peaks[0], leader.initial, forcer, facts), final),))
+    gap = product(rate, (subtract(seed, final),))
     start = apply("mul", initial, apply("exp", gap))
     return reduced(turn, Update("add", with_state(contribution, {top: final})), start, turn.guard)
 
@@ -201,67 +198,71 @@ def _at_the_top(term: Term, top: Term) -> Term:
     return transform(term, rule)
 
 
-@functools.cache
-def _random_cells() -> np.ndarray:
-    return np.random.default_rng(3).random(_CELLS)
+@dataclass(frozen=True)
+class _Rescaling:
+    """One turn: `step` is the next sum and `raised` the next maximum, from `old` and `peak`."""
 
+    step: Term
+    raised: Term
+    contribution: Term
+    old: Term
+    peak: Term
+    top: Term
 
-def _noise(sources: dict[object, int], term: Term, args: Sequence[Any]) -> Any:
-    """A repeatable random value for each cell of each array. `sources` numbers the arrays."""
-    source = term.attr.array if term.op == "load" else term.attr
-    mixed: Any = sources.setdefault(source, len(sources))
-    for arg in args:
-        mixed = mixed * 1_000_003 + np.asarray(arg, np.int64)
-    noise = _random_cells().take(mixed % _CELLS)
-    if term.kind != "int":
-        return noise - 0.5 if term.kind == "float" else noise < 0.5
-    low, high = (term.attr.array.limits if term.op == "load" else None) or (0, 7)
-    return (low + noise * (high - low + 1)).astype(np.int64)
+    def rates(self) -> list[float]:
+        """What the old maximum is multiplied by in an exponent."""
+        exponents = (part.args[0] for part in walk(self.step) if part.op == "exp")
+        found = (addends(exponent)[1].get(self.peak, 0) for exponent in exponents)
+        return [rate for rate in dict.fromkeys(found) if rate > 0]
 
+    def holds(self, rate: float, seed: Term, initial: Term, ends_live: bool) -> bool:
+        """Is the identity proved, also for the turns in which the maximum is still a sentinel?"""
+        tested = tested_sentinels(self.step)
+        lows = sentinel_cases(tested, seed) if tested else []
+        if not self._is_proved(rate, self.peak, self.top, self.old):
+            return False
+        for position, low in enumerate(lows):
+            if not self._is_proved(rate, low, self.top, self.old, above=lows[-1]):
+                return False
+            for last in () if ends_live else lows[position:]:
+                # If such turns leave a zero as it is, the sum is still the zero that it began as.
+                stays_zero = initial is REAL_ZERO and self._is_proved(rate, low, last, REAL_ZERO)
+                if not stays_zero and not self._is_proved(rate, low, last, self.old):
+                    return False
+        return True
 
-def _points(step: Term, raised: Term, facts: Facts) -> dict[Term, np.ndarray]:
-    """Random points where `facts` hold, and one on each side of each index test."""
-    random = np.random.default_rng(0)
-    known = all_of(*(fact for fact in facts.ordered if not fact.is_data))
-    axes = by_age(step.free | raised.free | known.free)
-    many = {axis: (random.random(1 << 12) ** 3 * extent(axis)).astype(np.int64) for axis in axes}
-    valid = np.flatnonzero(np.broadcast_to(Evaluator(many)(known), 1 << 12))[:_POINTS]
-    selects = (t for t in walk(step, into=lambda t: t.op not in BINDERS) if t.op == "select")
-    tests = [t.args[0] for t in selects if t.is_data and not t.args[0].is_data]
-    sides = [witness(all_of(known, side)) for test in tests for side in (test, negate(test))]
-    rare = [point for point in sides if point is not None]
-    return {
-        axis: np.array([*values[valid], *(point.get(axis, 0) for point in rare)], np.int64)
-        for axis, values in many.items()
-    }
+    def _is_proved(
+        self, rate: float, peak: Term, top: Term, old: Term, above: Term | None = None
+    ) -> bool:
+        """For a turn that ends `above` a sentinel, or that ends at a `top` which is one."""
+        given = {self.peak: peak, self.top: top, self.old: old}
+        step, raised, fresh = (
+            transform(term, given.get) for term in (self.step, self.raised, self.contribution)
+        )
 
+        def relative(value: Term, maximum: Term) -> Term:
+            return apply(
+                "mul", value, apply("exp", apply("mul", subtract(maximum, top), real(rate)))
+            )
 
-def _rescaling_rate(
-    step: Term, raised: Term, contribution: Term, state: Sequence[Term], facts: Facts
-) -> float | None:
-    """c, if step * exp(c(m' - top)) == old * exp(c(m - top)) + contribution at random points."""
-    old, peak, top = state
-    random, points = np.random.default_rng(1), _points(step, raised, facts)
-    count = max(map(len, points.values()), default=_POINTS)
-    peaks, olds = random.normal(size=count) * 2 - 1, random.random(count) + 0.5
-    noise, tosses = functools.partial(_noise, {}), _coin_tosses(step, state, count)
+        def claim(prover: Prover) -> bool:
+            if above is not None and prover.compare(raised, above) <= 0:
+                return True
+            if top is not self.top and prover.compare(raised, top) != 0:
+                return True
+            if old is REAL_ZERO and not prover.are_equal(fresh, REAL_ZERO):
+                return False
+            return prover.are_equal(
+                relative(step, raised), apply("add", relative(old, peak), fresh)
+            )
 
-    # Twice the old value goes along in a second row, to show what a turn multiplies it by.
-    given = {**points, **tosses, old: np.stack([olds, 2 * olds]), peak: peaks}
-    evaluate = Evaluator(given, noise, np.float64)
-    new_peaks = np.broadcast_to(evaluate(raised), (2, count))[0]
-    moved = new_peaks > peaks + 1e-3
-    if not moved.any():
-        return None
-    once, twice = np.broadcast_to(evaluate(step), (2, count))
-    tops = new_peaks + random.random(count)
-    fresh = Evaluator({**given, old: olds, top: tops}, noise, np.float64)(contribution)
-    with np.errstate(all="ignore"):
-        rate = float(np.median((np.log((twice - once) / olds) / (peaks - new_peaks))[moved]))
-        got = once * np.exp(rate * (new_peaks - tops))
-        expected = olds * np.exp(rate * (peaks - tops)) + fresh
-    agrees = 0 < rate < math.inf and np.allclose(got, expected, 1e-7, 1e-9)
-    return float(np.float32(rate)) if agrees else None
+        scores = transform(self.raised, {self.peak: identity("max", "float")}.get)
+        return is_proved(
+            claim,
+            (self.old, self.peak, self.top, peak),
+            live=(self.peak, self.top),
+            has_no_masks=beats_its_seed(scores) is not None or not may_be_mask(scores),
+        )
 
 
 def _ownership_tests(turn: Turn, following: Term) -> list[Term]:
@@ -270,23 +271,3 @@ def _ownership_tests(turn: Turn, following: Term) -> list[Term]:
     conditions = [part.args[0] for part in reached if part.op == "select"]
     tests = (test for c in conditions for test in (*conjuncts(c), *conjuncts(negate(c))))
     return [t for t in dict.fromkeys(tests) if turn.counter not in t.free and not t.is_lazy]
-
-
-def _has_no_threshold(term: Term, state: Sequence[Term]) -> bool:
-    for part in walk(term, into=lambda part: part.is_data):
-        if part.op in ("lt", "le", "eq", "min", "max") and part.args[0].kind == "float":
-            gap = abs(addends(subtract(*part.args))[0])
-            if 0 < gap < 1e29 and any(mentions(part, x) for x in state):
-                return False
-    return True
-
-
-def _coin_tosses(step: Term, state: Sequence[Term], count: int) -> dict[Term, np.ndarray]:
-    """An outcome for each test on data alone, which random data might never or always pass."""
-    random, tosses = np.random.default_rng(2), dict[Term, np.ndarray]()
-    for test in walk(step, into=lambda term: term.is_data and term.op not in BINDERS):
-        is_open = test.is_data and test.op in _TESTS and test not in tosses
-        if is_open and not any(mentions(test, term) for term in state):
-            tosses[test] = random.random(count) < 0.5
-            tosses[negate(test)] = ~tosses[test]
-    return tosses

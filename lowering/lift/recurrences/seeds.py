@@ -60,7 +60,9 @@ def reseed(slots: list[Slot]) -> list[Reseeded]:
             others = (slot for slot in slots if slot not in users and slot is not flag)
             if any(mentions(slot.following, term) for slot in others for term in seeds):
                 continue
-            twins = {slot: replace(slot, initial=seeds[slot.term]) for slot in leaders}
+            twins = {
+                slot: replace(slot, initial=seeds[slot.term], takes_first=True) for slot in leaders
+            }
             renamed = {slot.term: twin.term for slot, twin in twins.items()}
             for user in (twins.get(slot, slot) for slot in users):
                 user.following = transform(_known(user.following, is_first, FALSE), renamed.get)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lowering.formula.algebra import addends, total
+from lowering.formula.algebra import addends, without_addends
 from lowering.formula.index import wrap
 from lowering.formula.linear import coefficient_of, minus, plus
 from lowering.formula.logic import all_of, any_of, less, negate
@@ -37,6 +37,7 @@ class Slot:
     before: Term | None = None
     after: Term | None = None
     op: str = ""
+    takes_first: bool = False  # `initial` is only a stand-in, which any first value replaces
 
     @functools.cached_property
     def term(self) -> Term:
@@ -88,8 +89,8 @@ def change_of(following: Term, old: Term, op: str) -> Term | None:
     else:
         change = update_of(following, old, op)
     if change is None and op == "add" and following.op == "add" and mentions(following, old):
-        offset, weights = addends(following)
-        change = total(offset, weights) if weights.pop(old, 0) == 1 else None
+        weights = addends(following)[1]
+        change = without_addends(following, {old}) if weights.get(old) == 1 else None
     return None if change is None or mentions(change, old) else change
 
 

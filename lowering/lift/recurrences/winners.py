@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 
 from lowering.formula import monoids
-from lowering.formula.algebra import is_sentinel
 from lowering.formula.linear import coefficient_of, linear, minus, scaled
 from lowering.formula.logic import all_of, less, negate, without
 from lowering.formula.ranges import Facts, conjuncts
@@ -20,6 +20,14 @@ from lowering.lift.recurrences.slots import (
     only_where,
     slots_in,
 )
+
+
+class Tie(enum.Enum):
+    """Which of equal values wins. The seed comes first, and has its own index."""
+
+    FIRST = enum.auto()
+    LAST = enum.auto()
+    LOWEST_INDEX = enum.auto()
 
 
 def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
@@ -40,10 +48,9 @@ def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
         assert change is not None
         if (value := only_where(change, entered, identity(leader.op, "float"))) is None:
             continue
-        direction = _tie_rule(contest, leader, value, slot, payload)
-        if direction:
+        if tie := _tie_rule(contest, leader, value, slot, payload):
             slot.settle(
-                functools.partial(_winner, slot, leader, entered, value, payload, direction, facts)
+                functools.partial(_winner, slot, leader, entered, value, payload, tie, facts)
             )
             return True
     return False
@@ -65,22 +72,28 @@ def _implied_leader(slot: Slot, when: Term, payload: Term) -> Slot | None:
     return None
 
 
-def _tie_rule(contest: Term, leader: Slot, value: Term, slot: Slot, payload: Term) -> int:
-    """1 if the first of equal values wins, -1 if the last does, 0 for any other contest."""
+def _tie_rule(contest: Term, leader: Slot, value: Term, slot: Slot, payload: Term) -> Tie | None:
+    """None if `contest` is no test for a better value."""
     beaten, beating = (leader.term, value) if leader.op == "max" else (value, leader.term)
     if (when_ordered(contest, beaten, beating), when_ordered(contest, beating, beaten)) != (
         TRUE,
         FALSE,
     ):
-        return 0
+        return None
     on_tie = when_ordered(contest, beaten, beating, is_tie=True)
     if on_tie.op == "const":
-        return -1 if on_tie is TRUE else 1
+        return Tie.LAST if on_tie is TRUE else Tie.FIRST
     # `index < best index` never holds for a later index, if they rise.
     rises = payload.kind == "int" and coefficient_of(payload, slot.turn.counter) > 0
     lower = (less(payload, slot.term), negate(less(slot.term, payload)))
     is_lower = rises and _without_wraps(on_tie) in lower
-    return int(is_lower and is_sentinel(leader.initial, leader.op))
+    return Tie.LOWEST_INDEX if is_lower and _is_index(payload, slot.turn.counter) else None
+
+
+def _is_index(payload: Term, counter: Term) -> bool:
+    if payload.kind != "int" or not coefficient_of(payload, counter):
+        return False
+    return not any(counter in atom.free for atom in linear(payload)[1] if atom is not counter)
 
 
 def _without_wraps(test: Term) -> Term:
@@ -93,7 +106,7 @@ def _winner(
     entered: Term,
     value: Term,
     payload: Term,
-    direction: int,
+    tie: Tie,
     facts: Facts,
     guard: Term,
 ) -> Term:
@@ -101,21 +114,22 @@ def _winner(
     seed = leader.initial
     if leader.op == "min":
         seed, value = apply("neg", seed), apply("neg", value)
-    slope = coefficient_of(payload, counter) if payload.kind == "int" else 0
-    is_index = slope != 0 and not any(
-        counter in a.free for a in linear(payload)[1] if a is not counter
-    )
-    sign = direction * (1 if slope > 0 else -1) if is_index else direction
+    is_index, direction = _is_index(payload, counter), -1 if tie is Tie.LAST else 1
+    sign = direction * (1 if not is_index or coefficient_of(payload, counter) > 0 else -1)
     rank = scaled(payload if is_index else counter, sign)
     best = reduction("best", (counter,), guard, monoids.state("best", value, rank))
-    if is_index:
+    if is_index and not leader.takes_first:
         seed_rank = scaled(slot.initial, sign)
+        if tie is Tie.FIRST and seed.op == "const":
+            seed_rank = monoids.ranked_before(seed_rank, rank, facts)
         low, high = facts.bounds(minus(rank, seed_rank))
-        if is_sentinel(seed) or (low >= 0 if direction > 0 else high <= 0):
+        if {Tie.FIRST: low >= 0, Tie.LAST: high <= 0, Tie.LOWEST_INDEX: True}[tie]:
             seeded = join("best", monoids.state("best", seed, seed_rank), best)
             return scaled(located(monoids.part("best", 1, seeded), slot.turn.loop.span), sign)
     winner = scaled(monoids.part("best", 1, best), sign)
     kept = winner if is_index else substitute(payload, {counter: winner})
+    if leader.takes_first:
+        return select(reduction("or", (counter,), guard, TRUE), kept, slot.initial)
     return select(
         apply("lt" if direction > 0 else "le", seed, monoids.greatest(best)), kept, slot.initial
     )

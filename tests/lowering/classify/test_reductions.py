@@ -76,9 +76,9 @@ BARE = [["SUM"], ["MEAN"], ["REDUCE_MAX"]]
         ("SUM", "0.0", "acc += v;", X.sum(1)),
         ("MEAN", "0.0", "acc += v / 7.0;", X.mean(1)),
         ("REDUCE_PROD", "1.0", "acc *= v;", X.prod(1)),
-        ("REDUCE_MAX", "-3e38f", "acc = max(v, acc);", X.max(1)),
+        ("REDUCE_MAX", "-3.4e38f", "acc = max(v, acc);", X.max(1)),
         ("REDUCE_MAX", "x[r * 7]", "if (v > acc) { acc = v; }", X.max(1)),
-        ("REDUCE_MIN", "3e38f", "acc = select(acc, v, v < acc);", X.min(1)),
+        ("REDUCE_MIN", "3.4e38f", "acc = select(acc, v, v < acc);", X.min(1)),
         (None, "1.0", "acc = max(v, acc);", X.max(1).clip(1)),
         (None, "x[r * 7]", "acc += v;", X.sum(1) + X[:, 0]),
         (None, "0.0", "acc += v / 6.0;", X.sum(1) / 6),
@@ -130,7 +130,7 @@ def test_a_running_sum_is_a_scan_and_a_running_maximum_is_not():
     sums = per_row("var acc = 0.0;" + along_row("acc += v; y[r * 7 + k] = acc;"))
     assert sums.arithmetic == ["CUMSUM"]
     sums.check(X.cumsum(1), x=X)
-    peaks = per_row("var acc = -3e38f;" + along_row("acc = max(acc, v); y[r * 7 + k] = acc;"))
+    peaks = per_row("var acc = -3.4e38f;" + along_row("acc = max(acc, v); y[r * 7 + k] = acc;"))
     assert "CUMSUM" not in peaks.ops
     peaks.check(np.maximum.accumulate(X, 1), x=X)
 
@@ -153,7 +153,7 @@ TOTALS = POWERS.sum(1, keepdims=True)
 )
 def test_softmax_and_near_misses(is_softmax, term, result, expected):
     model = per_element(
-        f"""var peak = -3e38f; {along_row("peak = max(peak, v);")}
+        f"""var peak = -3.4e38f; {along_row("peak = max(peak, v);")}
         var sum = 0.0; {along_row(f"sum += {term};")}
         y[i] = {result};"""
     )
@@ -220,11 +220,11 @@ def test_group_norm():
     ids=["full", "causal", "sliding"],
 )
 def test_attention_with_masks_and_shared_heads(allowed, mask):
-    body = f"""let token = i / 4; let head = i % 4; var scores: array<f32, 5>; var peak = -3e38f;
+    body = f"""let token = i / 4; let head = i % 4; var scores: array<f32, 5>; var peak = -3.4e38f;
         for (var s = 0u; s < 5; s++) {{
             var score = 0.0;
             for (var d = 0u; d < 3; d++) {{ score += q[i * 3 + d] * k[s * 6 + head / 2 * 3 + d]; }}
-            scores[s] = select(-3e38f, score * 0.5, {allowed});
+            scores[s] = select(-3.4e38f, score * 0.5, {allowed});
             peak = max(peak, scores[s]);
         }}
         var sum = 0.0;

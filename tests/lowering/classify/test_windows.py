@@ -184,7 +184,7 @@ def pool(window, start, update, result):
 
 @pytest.mark.parametrize("window", POOLS)
 def test_max_pool(window):
-    model = pool(window, "-3e38f", "max(acc, v)", "acc")
+    model = pool(window, "-3.4e38f", "max(acc, v)", "acc")
     assert unpadded(model) == ["MAX_POOL_2D"]
     window.check(model, window.windows(-np.inf).max(TAPS))
 
@@ -206,4 +206,4 @@ def test_an_average_counts_the_padding_only_if_the_kernel_does(window):
 
 def test_a_dilated_maximum_skips_the_pixels_between_its_taps():
     window = Window(dilation=2)
-    window.check(pool(window, "-3e38f", "max(acc, v)", "acc"), window.windows().max(TAPS))
+    window.check(pool(window, "-3.4e38f", "max(acc, v)", "acc"), window.windows().max(TAPS))

@@ -58,7 +58,7 @@ def test_an_integer_minimum_is_a_reduction_in_its_own_order(scalar, holder):
 
 
 def test_the_winners_of_vector_lanes_merge_into_one_argmax():
-    body = """var top = vec4f(-3e38); var best = vec4u();
+    body = """var top = vec4f(-3.4e38); var best = vec4u();
         for (var k = 0u; k < 37; k++) {
             let v = x[i * 37 + k];
             best = select(best, 4 * k + vec4u(0, 1, 2, 3), v > top); top = max(top, v);

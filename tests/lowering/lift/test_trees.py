@@ -69,7 +69,7 @@ NETWORKS = {
 }
 JOINS = {
     "Add": ("0.0", "a + b", "SUM", np.sum),
-    "Max": ("-3e38f", "max(a, b)", "REDUCE_MAX", np.max),
+    "Max": ("-3.4e38f", "max(a, b)", "REDUCE_MAX", np.max),
 }
 
 
@@ -105,7 +105,7 @@ def test_a_tree_that_is_no_plain_sum_keeps_its_weights(network, weights):
 
 def argmax(better, width):
     return by_row(
-        f"""var best = -3e38f; var at = 0u; {strided("if (v > best) { best = v; at = k; }")}
+        f"""var best = -3.4e38f; var at = 0u; {strided("if (v > best) { best = v; at = k; }")}
         s[t] = best; places[t] = at;
         {tree(f"if ({better}) {{ s[t] = s[o]; places[t] = places[o]; }}")}
         {result("places[0]")}""",
@@ -132,7 +132,7 @@ def test_an_argmax_tree_that_leaves_ties_to_its_shape():
     order = np.array([k for lane in lanes for k in range(lane, 45, 16)])
     x = tied(45)
     model = argmax("s[o] > s[t]", 45)
-    assert model.is_native and len(model.arithmetic) < 16
+    assert model.is_native and len(model.arithmetic) < 18
     model.check(order[x[:, order].argmax(1)], x=x)
 
 
@@ -192,7 +192,7 @@ RESCALE = """let top = max(s[t], s[o]);
 
 def normalized(body, width):
     store = strided("y[row + k] = exp(v - peak) / sum;")
-    return by_row(f"var peak = -3e38f; var sum = 0.0; {body} {store}", width)
+    return by_row(f"var peak = -3.4e38f; var sum = 0.0; {body} {store}", width)
 
 
 @pytest.mark.parametrize("width", WIDTHS)

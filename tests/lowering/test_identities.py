@@ -11,12 +11,14 @@ from lowering.devices.rewrites import rules as device_rules
 from lowering.fuse import optimizer
 from lowering.fuse.editor import rule
 from lowering.fuse.layout.propagation import CARRIERS
+from lowering.identities import terms
 from lowering.identities.graphs import REWRITES, justified
 from lowering.identities.kinds import Provided
 from lowering.quantize.identities import ALWAYS, FOR_INT16
 from lowering.quantize.rewrites import IN_CONTEXT
 
 FOLDERS = ("fuse", "graph", "devices/rewrites", "quantize")
+TERM_FOLDERS = ("formula", "lift", "classify")
 
 
 def test_the_table_lists_just_the_rewrites_in_use():
@@ -30,25 +32,42 @@ def test_the_table_lists_just_the_rewrites_in_use():
     assert sorted(function.__name__ for function in functions) == sorted(REWRITES)
 
 
-def names_used_by_each_function():
-    uses = {}
-    for folder in FOLDERS:
+def functions_in(folders):
+    """The name of each function and method, with the names that it uses."""
+    for folder in folders:
         for path in (Path(lowering.__file__).parent / folder).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.FunctionDef):
-                    names = (getattr(n, "id", getattr(n, "attr", None)) for n in ast.walk(node))
-                    uses.setdefault(node.name, set()).update(names)
-    return uses
+            for top in ast.parse(path.read_text(encoding="utf-8")).body:
+                for node in top.body if isinstance(top, ast.ClassDef) else [top]:
+                    if isinstance(node, ast.FunctionDef):
+                        parts = list(ast.walk(node))
+                        names = [part for part in parts if isinstance(part, ast.Name)]
+                        own = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+                        plain = {name.id for name in names} - own
+                        dotted = {part.attr for part in parts if isinstance(part, ast.Attribute)}
+                        yield node.name, plain, dotted
 
 
-def test_each_rewrite_calls_its_conditions():
-    uses = names_used_by_each_function()
-    for name, kind in REWRITES.items():
+@pytest.mark.parametrize("table, folders", [(REWRITES, FOLDERS), (terms.REWRITES, TERM_FOLDERS)])
+def test_each_rewrite_calls_its_conditions(table, folders):
+    uses = {}
+    for name, plain, dotted in functions_in(folders):
+        uses.setdefault(name, set()).update(plain, dotted)
+    for name, kind in table.items():
         reached = [name]
         for function in reached:
             reached.extend((uses[function] & uses.keys()) - {*reached})
         if isinstance(kind, Provided):
             assert kind.conditions and set(kind.conditions) <= set(reached), name
+
+
+def test_each_function_that_rewrites_float_terms_is_listed():
+    builders = {"apply", "subtract", "product", "with_factors", "with_addends", "without_addends"}
+    rewrites = {
+        name
+        for name, plain, dotted in functions_in(TERM_FOLDERS)
+        if plain & builders and ("op" in dotted or plain & {"factors", "addends"})
+    }
+    assert rewrites <= terms.REWRITES.keys()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,82 @@
+"""Why each rewrite on formulas keeps the kernel's values, by the name of its function.
+
+A test finds every function of `formula`, `lift` and `classify` that looks into a float term and
+builds another, and fails unless it is listed here. Where the kernel's own result is NaN, any
+value is allowed: `x * 0` may become 0, but a select may not become a product with zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from lowering.identities.kinds import EXACT, TO_ROUNDING, Justification, Provided
+
+REWRITES: Mapping[str, Justification] = {
+    # Scalars and conversions
+    "apply": Provided("is_whole"),
+    "_power": Provided("is_whole"),
+    "join": EXACT,
+    "_construct": EXACT,
+    "_select_as_extreme": EXACT,  # WGSL's own `max` may give either operand for a NaN
+    "reinterpret": Provided("is_half"),
+    "_as_test_for_nan": EXACT,
+    "arithmetic": EXACT,
+    "_changed": EXACT,
+    "_negated": EXACT,
+    "_exact_log2": TO_ROUNDING,
+    "to_float": Provided("within"),
+    "_with_activation": Provided("keeps_the_tail"),
+    # Products
+    "with_factors": Provided("is_moderate"),
+    "_scaled_part": Provided("is_moderate"),
+    "with_addends": Provided("is_moderate"),
+    "_with_replaced": Provided("is_moderate"),
+    "_with_ordered_factors": EXACT,
+    "_taps_and_body": Provided("is_moderate"),
+    "packed_form": TO_ROUNDING,  # an offset is at most 256 steps of a scale
+    "_half_precision": Provided("is_moderate"),
+    # Sums
+    "change_of": TO_ROUNDING,
+    "_solve_compensation": TO_ROUNDING,
+    "regroup": Provided("repeated_differences"),
+    "_split_product": Provided("may_separate", "is_finite"),
+    "is_nonzero": EXACT,
+    "_counted": Provided("is_finite"),
+    "_rejoined": TO_ROUNDING,
+    "_taken_apart": Provided("_is_prescaled", "_is_safe"),
+    "_two_sides": Provided("stays_finite"),
+    "_zeroed": Provided("_is_safe", "read_where"),
+    "scaled_pool": Provided("is_stepped"),
+    "_times": TO_ROUNDING,
+    "lower_reduction": EXACT,
+    "_filtered": Provided("_telling_images"),
+    "_averaged": TO_ROUNDING,
+    # Maxima and their indices
+    "without_seed": Provided("is_above_sentinels"),
+    "_seeded": EXACT,
+    "solve_winner": EXACT,
+    "_implied_leader": EXACT,
+    "_winner": EXACT,
+    "_seed_and_rival": EXACT,
+    "_restates": EXACT,
+    "best_index": Provided("is_above_sentinels", "is_never_empty"),
+    "_at_least": EXACT,
+    "_unseeded_index": EXACT,
+    "lower_argmax": Provided("may_be_mask"),
+    # Softmax and moments
+    "is_at_least_one": Provided("may_be_mask"),
+    "_underflow": Provided("is_above_sentinels"),
+    "_with_cancelled_exponents": TO_ROUNDING,
+    "_inside": Provided("is_finite", "may_be_mask"),
+    "_guarded_quotient": Provided("_is_zero_unless"),
+    "_share": TO_ROUNDING,
+    "_normalized": TO_ROUNDING,
+    "_logarithm": TO_ROUNDING,
+    "_logits": Provided("can_scale_first"),
+    "_weighted_mean": Provided("is_proved"),
+    "_relative_sum": Provided("is_proved"),
+    "_at_the_top": EXACT,
+    "solve_moments": Provided("is_proved"),
+    "_merged": Provided("is_proved", "_is_zero_when_empty"),
+    "_is_zero_when_empty": EXACT,
+}
