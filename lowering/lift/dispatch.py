@@ -12,8 +12,10 @@ from grammar import ir
 from grammar.diagnostics import Unsupported
 from grammar.walk import reachable, walk
 from lowering.formula.budget import Budget
+from lowering.formula.ranges import bounds
 from lowering.formula.tabulate import extremes
 from lowering.formula.terms import extent
+from lowering.formula.terms import walk as walk_terms
 from lowering.launch.step import Step
 from lowering.lift.attempts import Run, attempted
 from lowering.lift.loops.plan import Plan
@@ -21,6 +23,7 @@ from lowering.lift.memory.accesses import Access, flattened
 from lowering.lift.memory.versions import without_storage_tests
 
 _NEAR_WORKGROUPS, _MOST_INVOCATIONS = 65_535, 1 << 28
+_MARGINS = (_NEAR_WORKGROUPS, 2048, 64, 1)
 
 
 def smallest_dispatch(
@@ -43,22 +46,47 @@ def _jointly(
 ) -> list[int | None]:
     """A guard may tie two axes, as a triangle's does, so look along all of them at once.
 
-    An axis that ends whatever the others do is held there, which may show the end of another.
+    The grid is the widest that WebGPU allows by default. Only if an index of the kernel wraps
+    around on it, as `id.y * width + id.x` may, is a narrower one taken: no host would go that far.
     """
-    sizes = [max((alone[n] or 0) + 1, _NEAR_WORKGROUPS) if n in axes else 1 for n in range(3)]
     pending = [position for position in axes if alone[position]]
+    for margin in _MARGINS:
+        wide = _with_dispatch(
+            step, ((alone[n] or 0) + margin if n in axes else 1 for n in range(3))
+        )
+        if ends := _ends(wide, pending, plan, budget):
+            return [count and max(count, end) for count, end in zip(alone, ends, strict=True)]
+        if not attempted(wide, _may_wrap, plan, budget):
+            break
+    raise Unsupported(
+        "cannot tell from the kernel's bounds checks how many workgroups have work to do",
+        step.entry.function.span,
+        help="give --dispatch, or the step's `dispatch`",
+    )
+
+
+def _ends(step: Step, pending: list[int], plan: Plan, budget: Budget | None) -> list[int] | None:
+    """An axis that ends whatever the others do is held there, which may show the end of another."""
+    sizes = list(step.dispatch)
     while pending:
         found = attempted(_with_dispatch(step, sizes), _along_each_axis, plan, budget)
         if not any(found[position] for position in pending):
-            raise Unsupported(
-                f"cannot tell how many workgroups along {'xyz'[pending[0]]} have work to do",
-                step.entry.function.span,
-                help="give --dispatch, or the step's `dispatch`",
-            )
+            return None
         for position in pending:
             sizes[position] = found[position] or sizes[position]
         pending = [position for position in pending if not found[position]]
-    return [count and max(count, size) for count, size in zip(alone, sizes, strict=True)]
+    return sizes
+
+
+def _may_wrap(run: Run) -> bool:
+    """Does an index in a guard outgrow 32 bits?"""
+    paths = (event.path for event in flattened(run.state.events) if isinstance(event, Access))
+    return any(
+        bounds(operand)[1] >= 1 << 31
+        for term in walk_terms(*paths)
+        for operand in term.args
+        if operand.kind == "int" and not operand.is_data
+    )
 
 
 def _with_dispatch(step: Step, counts: Iterable[int]) -> Step:

@@ -274,6 +274,13 @@ def test_work_far_along_two_axes_is_dispatched():
     assert_close(compiled(kernel(body, "", size="4"))(x=floats(5))["y"], floats(5))
 
 
+@pytest.mark.parametrize("row", ["counts.x * 64u", "65535u * 64u"])
+def test_a_dispatch_that_is_folded_into_two_axes_is_inferred(row):
+    source = kernel(f"let j = id.y * {row} + i; if (j < 300u) {{ y[j] = -x[j]; }}", "")
+    source = source.replace("id: vec3u", "id: vec3u, @builtin(num_workgroups) counts: vec3u")
+    assert_close(compiled(source)(x=floats(300))["y"], -floats(300))
+
+
 def test_the_files_of_two_models_stay_apart(work):
     np.savez(work.folder / "x.npz", x=floats(9, 5))
     flags = "--param at=0 --precision int8 --calibration x.npz --device nnapi --split"
