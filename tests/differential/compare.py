@@ -1,4 +1,8 @@
-"""Runs a case as a model, in the executor and on wgpu, and says how they differ."""
+"""Runs a case as a model, in the executor and on wgpu, and says how they differ.
+
+The case's own data is small and exact. The compile's verification adds the hard values: large
+offsets, masks, tiny and huge sizes, and NaN in the bytes that are not read.
+"""
 
 import contextlib
 import random
@@ -16,6 +20,7 @@ from lowering.verify import gpu
 from lowering.verify.executor.run import Kernel
 from lowering.verify.interpreter import InterpreterError, Session
 from lowering.verify.ports import fitted, raw
+from lowering.verify.results import Mismatch
 from tests.differential import idioms, kernels, spellings
 from tests.support.steps import data_of, step_of
 
@@ -25,8 +30,8 @@ GENERATORS = [
     kernels.memory_kernel,
     kernels.workgroup_kernel,
     idioms.row_kernel,
-    kernels.statement_kernel,
-    kernels.memory_kernel,
+    idioms.delicate_kernel,
+    lambda rng: rng.choice([kernels.statement_kernel, kernels.memory_kernel])(rng),
     kernels.window_kernel,
     lambda rng: rng.choice([idioms.row_kernel, idioms.tiled_kernel, kernels.workgroup_kernel])(rng),
     spellings.respelled_kernel,
@@ -74,7 +79,7 @@ def find_fault(case, *, on_gpu=True):
             return _model_fault(case, outcome)
     except OutOfTime:
         return Fault("hang", f"over {CPU_SECONDS} s")
-    except InterpreterError as error:
+    except (InterpreterError, Mismatch) as error:
         return Fault("wrong", error.diagnostic.message)
     except CompileError as error:
         is_idle = not any(written.cells.size for written in outcome.written)
@@ -86,7 +91,7 @@ def find_fault(case, *, on_gpu=True):
 
 
 def _model_fault(case, outcome):
-    model = compiled(case)
+    model = compiled(case, "run")
     # Unwritten cells are zero in a buffer that the model neither takes nor was told to keep.
     kept = {*read(model).graph.inputs, *case.inout}
     before = {name: raw(values) * (name in kept) for name, values in case.arrays.items()}
@@ -98,8 +103,7 @@ def _model_fault(case, outcome):
     return None
 
 
-def compiled(case):
-    """Unverified, because the check would turn a wrong model into a refusal."""
+def compiled(case, verify="none"):
     return nxpu.compile(
         nxpu.Source(case.text),
         params=case.fixed_params(),
@@ -108,7 +112,7 @@ def compiled(case):
         shapes=case.shapes,
         inout=case.inout,
         weights={name: case.arrays[name] for name in case.constants} or None,
-        verify="none",
+        verify=verify,
     ).model
 
 
@@ -133,7 +137,8 @@ def _difference(case, expected, actual):
         like = case.arrays[name]
         want, got = (each[: like.nbytes].view(like.dtype) for each in (expected[name], contents))
         if like.dtype.kind == "f":
-            agree = np.abs(got - want) <= TOLERANCE * max(1.0, np.abs(want).max())
+            size = np.abs(want[np.isfinite(want)]).max(initial=1.0)
+            agree = ~np.isfinite(want) | (np.abs(got - want) <= TOLERANCE * size)
         else:
             agree = got == want
         if not agree.all():

@@ -74,6 +74,55 @@ ROW_IDIOMS = [
         |log(1.0 + exp(z))|select(z, 0.0, abs(z) == <quarter>)|min(max(z, <quarter>), <quarter>)}};
     >>""",
 ]
+# Kernels that are right only because of how they round, or of what they leave unread.
+SEED = "{-1e30|-1e30|-3e38|-3.4e38|-1e9|-65504.0}"
+BASE = "{101325.0|a[i * N]|ROW_LOAD|47.3769}"
+SCORE = "{ITEM|ITEM|(ITEM + (1.0 - ROW_LOAD) * -1e9)|select(ITEM, -1e30, ROW_LOAD > 1.0)}"
+DELICATE_IDIOMS = [
+    f"""var total = 0.0;
+    {EACH} << total {{+=|-=}} {{1.0|0.3|ROW_LOAD}} * (ITEM - {BASE}); >>
+    y[i * N] = {{total|total / f32(N)|floor(total / 41.0)}};""",
+    f"""{WRITE} <<
+      y[i * N + k] =
+        {{|floor|round}}((ITEM - {BASE}) {{*|/}} {{41.0|111320.0|ROW_LOAD}} + <quarter>);
+    >>""",
+    f"""var size = {{0.0|1e-30}}; var total = 0.0;
+    {WRITE} << size = max(size, abs(ITEM)); >>
+    {EACH} << let r = {{ITEM / size|ITEM * (1.0 / size)|ITEM * 1e-18}}; total += r * r; >>
+    {WRITE} << y[i * N + k] = ITEM {{/ size / sqrt(total + 1.0)
+      |* min(1.0, inverseSqrt(total))}}; >>""",
+    f"""var top = {SEED}; var mass = 0.0; var scores: array<f32, 40>;
+    {WRITE} << scores[k] = {SCORE}; top = max(top, scores[k]); >>
+    {WRITE} << mass += exp(scores[k] - top); >>
+    {WRITE} << y[i * N + k] = exp(scores[k] - top) {{/ mass|* select(0.0, 1.0 / mass, mass > 0.0)
+      |/ select(mass, 1.0, mass == 0.0)|/ max(mass, 1e-20)|/ (mass + 1e-9)}}; >>""",
+    f"""var top = {SEED}; var mass = 0.0; var total = 0.0;
+    {EACH} <<
+      let s = {SCORE}; {{|||if (s <= -1e30) << continue; >>}}
+      let next = max(top, s);
+      let fade = {{exp(top - next)|select(exp(top - next), 0.0, top <= -1e30)}};
+      let share = {{exp(s - next)|select(0.0, exp(s - next), next > -1e30)}};
+      mass = mass * fade + share; total = total * fade + share * ROW_LOAD; top = next;
+    >>
+    y[i * N] = {{total / mass|select(0.0, total / mass, mass > 0.0)|total / max(mass, 1e-6)}};""",
+    f"""var best = {SEED}; var which = {{-1|0|3}};
+    {EACH} << if ({{|-}}ITEM {{>|>|>=}} best) << best = ITEM; which = i32(k); >> >>
+    y[i * N] = {{f32(which)|f32(which)|select(0.0, best, which >= 0)|exp(a[i * N] - best)}};""",
+    f"""{WRITE} <<
+      var total = 0.0;
+      for (var j = 0u; j < N; j++) <<
+        let gate = a[i * N + j];
+        if ({{gate != 0.0|gate > 1.0|j % 3u != 1u|j < i + 1u}}) << total += gate * b[j * N + k]; >>
+      >>
+      y[i * N + k] = total;
+    >>""",
+    f"""{WRITE} <<
+      let z = ITEM; let word = bitcast<u32>(z) & 0x7fffffffu;
+      y[i * N + k] = {{(z - f32(f16(z))) * 2048.0|select(z, 0.0, word {{>|>=}} 0x7f800000u)
+        |log(1.0 / (1.0 + exp(-clamp(z * 9.0, -20.0, 20.0))))|exp2(floor(log2(abs(z) + 1.0)))
+        |log(max(1.0 / (1.0 + exp(-z)), 1e-12))|(z + 8388608.0) * 0.5 - 4194304.0}};
+    >>""",
+]
 
 
 def _drawn(rng, template):
@@ -83,19 +132,25 @@ def _drawn(rng, template):
     return template.replace("<<", "{").replace(">>", "}")
 
 
-def row_kernel(rng):
+def row_kernel(rng, idioms=ROW_IDIOMS):
     """Statistics of each row."""
     draft, rows, length = Draft(rng), rng.choice([1, 2, 5]), rng.choice([1, 2, 3, 6, 9, 40])
     scope = Scope(draft, (Index("i", rows), Index("k", length)))
     draft.buffer("a", "f32", rows * length)
     draft.buffer("y", "f32", rows * length, writable=True)
     item = _drawn(rng, "{a[i * N + k]|a[i * N + k]|(a[i * N + k] * <quarter>)|<load>}")
-    text = _drawn(rng, rng.choice(ROW_IDIOMS)).replace("ITEM", scope.filled(item))
+    text = _drawn(rng, rng.choice(idioms)).replace("ITEM", scope.filled(item))
+    if "b[j" in text:
+        draft.buffer("b", "f32", length * length)
     text = scope.filled(text.replace("ROW_LOAD", scope.load("f32")))
     text = re.sub(r"\bN\b", draft.size(length), text)
     lines = ["let i = global.x;", f"if (i >= {draft.size(rows)}) {{ return; }}"]
     lines += [line.removeprefix("    ") for line in text.split("\n")]
     return draft.case(lines, [4], [ceil_div(rows, 4)])
+
+
+def delicate_kernel(rng):
+    return row_kernel(rng, DELICATE_IDIOMS)
 
 
 def tiled_kernel(rng):

@@ -122,7 +122,8 @@ UNROLLED = " + ".join(f"(x[i * {WIDTH}u + {k}u] - b[i])" for k in range(WIDTH))
         "var s = 0.0; EACH[s += 0.3 * (v - x[i * 12u]);]EACH y[i] = s + b[i] - b[i];",
         "var s = 0.0; EACH[s -= b[i] - v;]EACH y[i] = s;",
         f"y[i] = {UNROLLED};",
-        "var m = x[i * 12u]; EACH[m = max(m, v);]EACH var z = 0.0; EACH[z += exp((v - m) * 0.7);]EACH"
+        "var m = x[i * 12u]; EACH[m = max(m, v);]EACH"
+        "var z = 0.0; EACH[z += exp((v - m) * 0.7);]EACH"
         "EACH[y[at] = exp((v - m) * 0.7) / z * (b[i] - 299990.0);]EACH",
     ],
 )
