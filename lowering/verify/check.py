@@ -149,7 +149,7 @@ def _run_trials(
         return
     further = _further_trials(setting, domain, first, seed, is_given)
     narrow = () if is_given else _narrow_trials(setting, domain, first, seed, ledger)
-    for trial in chain([first], further, narrow):
+    for trial in chain([first], further, narrow, _whole_trial(first, ledger)):
         outcome = trial.outcome
         if outcome.stalled:
             continue
@@ -166,7 +166,8 @@ def _run_trials(
                 require_covered(trial, outputs)
             if not setting.kernel.step.assume_finite:
                 _judge_poisoned(trial, ports, ledger, kept)
-    if not is_given and not ledger.doubt():  # a row of zeros must not settle a doubt
+    # A row of zeros must not settle a doubt, but a kernel may write only for its own constants.
+    if not is_given and (not ledger.doubt() or ledger.is_empty):
         for trial in _hard_trials(setting, domain, first, ports):
             try:
                 trial.judge(ledger, _outputs(ports, trial), kept, shader=None)
@@ -189,7 +190,7 @@ def _judge_poisoned(trial: Trial, ports: Ports, ledger: Ledger, kept: Collection
     except Mismatch:
         if trial.is_whole:
             raise
-        if whole := poison.completed(trial):
+        if whole := trial.completed():
             _judge_poisoned(whole, ports, ledger, kept)
 
 
@@ -251,6 +252,12 @@ def _narrow_trials(
         # Only the wide style spreads scattered indices over all of their range.
         data = setting.draw(domain.narrowed(indices, width), Style.WIDE, MIDDLE, seed + number)
         yield Trial.run(setting.kernel, data, first.workgroups, _budget_after(first))
+
+
+def _whole_trial(first: Trial, ledger: Ledger) -> Iterator[Trial]:
+    """Every workgroup, if those of the samples wrote nothing."""
+    if ledger.is_empty and not first.is_whole and (whole := first.completed()):
+        yield whole
 
 
 def _hard_trials(setting: Setting, domain: Domain, first: Trial, ports: Ports) -> Iterator[Trial]:

@@ -113,7 +113,7 @@ class HardInputs:
         left = TRACING_STEPS
         for dispatch, places in self._places.items():
             trial, unread = self._trials.get(dispatch), {}
-            if trial and poison.unread(trial, places) and (whole := poison.completed(trial, left)):
+            if trial and poison.unread(trial, places) and (whole := trial.completed(left)):
                 left -= whole.outcome.steps
                 unread = poison.unread(whole, places)
             for name, place in places.items():

@@ -9,9 +9,7 @@ import numpy as np
 
 from grammar.types import round_up, size_of
 from lowering.verify.executor.flow import Role
-from lowering.verify.executor.run import STEP_BUDGET
 from lowering.verify.inputs import cells_of
-from lowering.verify.sampling import affordable
 from lowering.verify.trial import Trial
 
 POISON = 0xFF
@@ -49,15 +47,3 @@ def poisoned(trial: Trial, names: Collection[str]) -> Trial | None:
     changes = {name: with_poison(buffers[name], at) for name, at in unread(trial, names).items()}
     data = replace(trial.data, buffers={**buffers, **changes})
     return replace(trial, data=data, what=WHAT) if changes else None
-
-
-def completed(trial: Trial, budget: float = STEP_BUDGET) -> Trial | None:
-    """The trial on every workgroup, which alone tells what none reads, if `budget` pays for it."""
-    kernel = trial.kernel
-    if trial.is_whole:
-        return trial
-    if affordable(kernel, len(trial.workgroups), trial.outcome.steps, budget) < kernel.workgroups:
-        return None
-    drawn = trial.probe.drawn if trial.probe else ()
-    whole = Trial.run(kernel, trial.data, np.arange(kernel.workgroups), drawn=drawn, races=False)
-    return None if whole.outcome.stalled else whole

@@ -88,15 +88,20 @@ class Ledger:
     def named(self, message: str) -> str:
         return f"{self.label}: {message}" if self.label else message
 
+    @property
+    def is_empty(self) -> bool:
+        """No trial has written anything."""
+        return not any(tally.total for tally in self.tallies)
+
     def doubt(self) -> Diagnostic | None:
         """Why the trials prove little, unless one of them compared most of what was written."""
         if any(tally.compared * 2 > tally.total for tally in self.tallies):
             return None
         cause = self.obstacle or Diagnostic(
             "warning",
-            "on random inputs, most results are not finite, undefined, or too sensitive to compare"
-            if any(tally.total for tally in self.tallies)
-            else "the workgroups that were run write nothing",
+            "the workgroups that were run write nothing"
+            if self.is_empty
+            else "on random inputs, most results are not finite, undefined, or too sensitive",
             self.span,
             help="check the sizes and values that were given",
         )

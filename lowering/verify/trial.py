@@ -21,6 +21,7 @@ from lowering.verify.gpu import Shader
 from lowering.verify.gpu_parts import gpu_parts
 from lowering.verify.ports import NO_BYTES, fitted, scalars_at
 from lowering.verify.results import Ledger, Mismatch, on
+from lowering.verify.sampling import affordable
 from lowering.verify.tolerance import (
     Part,
     Spreads,
@@ -95,6 +96,16 @@ class Trial:
         budget = 4 * self.outcome.steps + 3e5
         trial = Trial.run(self.kernel, variation.data, self.workgroups, budget, races=races)
         return replace(trial, what=variation.what, hard=variation.hard)
+
+    def completed(self, budget: float = STEP_BUDGET) -> Trial | None:
+        """The same on every workgroup, if `budget` pays for that."""
+        kernel, drawn = self.kernel, self.probe.drawn if self.probe else ()
+        if self.is_whole:
+            return self
+        if affordable(kernel, len(self.workgroups), self.outcome.steps, budget) < kernel.workgroups:
+            return None
+        whole = Trial.run(kernel, self.data, np.arange(kernel.workgroups), drawn=drawn)
+        return None if whole.outcome.stalled else whole
 
     def is_as_defined_as(self, plain: Trial) -> bool:
         """It ended, had no race, and sent no further index out of range, even to no effect."""

@@ -124,3 +124,65 @@ def test_unused_fields_of_two_steps_may_share_a_name():
     steps = [negate("vec4f", y=Binding("middle")), negate("vec2i", x=Binding("middle"))]
     whole = graph(lambda b, x: b.op("NEG", b.op("NEG", x)), x=8)
     assert verify_pipeline(steps, serialize(whole)).compared
+
+
+def chained(*stages):
+    """Each stage is a body, its buffers, and how its graph is built, on 48 floats each."""
+    steps = []
+    for number, (body, buffers, build) in enumerate(stages):
+        names = [name for name in buffers.split() if name != "y!"]
+        bindings = {"x": Binding(f"t{number}")} if number else {}
+        bindings |= {"y": Binding(f"t{number + 1}")} if number + 1 < len(stages) else {}
+        fragment = graph(build, **dict.fromkeys(names, 48))
+        step = step_of(wgsl(body, buffers), (6,))
+        steps.append(Dispatch(step, fragment, f"step {number + 1}", bindings))
+    return steps
+
+
+def by(kind, value):
+    return lambda b, x: b.op(kind, x, b.constant(np.float32(value)))
+
+
+@pytest.mark.parametrize(("origin", "is_harmless"), [(0.45, True), (6378.1, False)])
+def test_a_shift_may_not_be_fused_with_a_later_scale(origin, is_harmless):
+    shift, scale = by("SUB", origin), by("MUL", 37.3)
+    steps = chained(
+        (f"y[i] = x[i] - {origin};", "x y!", shift), ("y[i] = x[i] * 37.3;", "x y!", scale)
+    )
+    verify_pipeline(steps, serialize(graph(lambda b, x: scale(b, shift(b, x)), x=48)))
+    fused = serialize(graph(lambda b, x: by("SUB", origin * 37.3)(b, scale(b, x)), x=48))
+    if is_harmless:
+        verify_pipeline(steps, fused)
+    else:
+        with pytest.raises(Mismatch, match="the whole model disagrees.*own constants"):
+            verify_pipeline(steps, fused)
+
+
+def test_an_input_is_tried_on_what_a_later_step_tests():
+    def guarded(b, x):
+        is_masked = b.op("LESS", x, b.constant(np.float32(-1e20)))
+        return b.op("SELECT_V2", is_masked, b.constant(np.float32(0)), x)
+
+    steps = chained(
+        ("y[i] = x[i] + m[i];", "x m y!", lambda b, x, m: b.op("ADD", x, m)),
+        ("y[i] = select(x[i], 0.0, x[i] < -1e20);", "x y!", guarded),
+    )
+    whole = graph(lambda b, x, m: guarded(b, b.op("ADD", x, m)), x=48, m=48)
+    verify_pipeline(steps, serialize(whole))
+    with pytest.raises(Mismatch, match="the whole model disagrees.*masks"):
+        verify_pipeline(steps, serialize(steps[0].graph))
+
+
+def test_a_selection_may_not_be_fused_into_a_product():
+    even = np.arange(48) % 2 == 0
+
+    def selected(b, x):
+        return b.op("SELECT_V2", b.constant(even), x, b.constant(np.float32(0)))
+
+    steps = chained(
+        ("y[i] = 0.0; if (i % 2u == 0u) { y[i] = x[i]; }", "x y!", selected),
+        ("y[i] = x[i] * 3.0;", "x y!", by("MUL", 3)),
+    )
+    verify_pipeline(steps, serialize(graph(lambda b, x: by("MUL", 3)(b, selected(b, x)), x=48)))
+    with pytest.raises(Mismatch, match="the whole model disagrees.*never reads"):
+        verify_pipeline(steps, serialize(graph(by("MUL", 3 * even), x=48)))
