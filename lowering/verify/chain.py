@@ -42,9 +42,10 @@ class Bytes:
 
 
 class Chain:
-    """One run. With a `jitter`, each step's floats are moved by up to half its `roundings`.
+    """One run. With a `jitter`, each op's roundings are disturbed.
 
-    That would hide what hard data is there to show, so for such data a `disturbance` moves each op.
+    The floats that a step takes and gives are then also moved by up to half its `roundings`. Hard
+    data is run without those, which would hide what it is there to show.
 
     `widths` has, for each byte that a step wrote, the size of the float it belongs to, or 0.
     """
@@ -55,10 +56,12 @@ class Chain:
         contents: Mapping[str, np.ndarray],
         jitter: int = 0,
         roundings: Mapping[Dispatch, float] | None = None,
-        disturbance: Disturbance | None = None,
     ) -> None:
         self.buffers, self.widths = Bytes(contents), Bytes({})
-        self._kernels, self._evaluate = kernels, disturbance.evaluate if disturbance else evaluate
+        self._kernels, self._evaluate = (
+            kernels,
+            Disturbance(jitter).evaluate if jitter else evaluate,
+        )
         self._jitter, self._roundings = jitter, roundings or {}
         self._rng = np.random.default_rng(abs(jitter))
 
@@ -116,7 +119,7 @@ class Chain:
     def _disturbed(
         self, dispatch: Dispatch, variable: Variable, contents: np.ndarray
     ) -> np.ndarray:
-        if not self._jitter:
+        if dispatch not in self._roundings:
             return contents
         moved = fitted(contents, round_up(len(contents), 4)).copy()
         for scalar in self._floats(dispatch, variable):

@@ -6,6 +6,7 @@ moved, so a difference of two inputs stays as exact as it is.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,7 +15,7 @@ from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.table import operation_of
 from lowering.verify.executor.arithmetic import SMALLEST_NORMAL
-from lowering.verify.executor.numeric import ACTIVATION_ERROR
+from lowering.verify.executor.numeric import ACTIVATION_ERROR, LARGEST_ANGLE
 from lowering.verify.tolerance import EPSILON, rounding_of
 
 _SUMS = {
@@ -30,8 +31,10 @@ _EXACT = {
 
 
 class Disturbance:
-    """`-jitter` moves each value the other way. It also flushes denormals, and takes a NaN or an
-    overflow to be any number, where `jitter` takes both to be NaN."""
+    """`-jitter` moves each value the other way, and flushes denormals.
+
+    It also takes a NaN or an overflow to be any number, where `jitter` takes both to be NaN.
+    """
 
     def __init__(self, jitter: int) -> None:
         self._sign, self._rng = np.sign(jitter), np.random.default_rng(abs(jitter))
@@ -48,19 +51,23 @@ class Disturbance:
         if op.kind in _EXACT or (op.kind not in _SUMS and operation_of(op.kind).moves):
             return run(op, operands)
         floats = [each for each in operands if each is not None and each.dtype.kind == "f"]
+        share = rounding_of(_terms(op, floats)) if op.kind in _SUMS else 4 * EPSILON
         if op.kind in _SUMS and floats:
-            # In another order, a sum errs by a share of its terms, and not of its result.
-            share = rounding_of(floats[0].size)
+            # In another order, a sum errs by a share of its terms, and not only of its result.
             operands = [self._moved(x, share * abs(x)) if x is floats[0] else x for x in operands]
-        is_pole = floats[-1] == 0 if floats and op.kind in ("DIV", "RSQRT", "LOG") else False
+        if op.kind in ("SIN", "COS"):
+            operands = [np.where(abs(floats[0]) > LARGEST_ANGLE, np.nan, floats[0])]
+        is_pole = floats[-1] == 0 if floats and op.kind in ("DIV", "RSQRT") else False
         may_be_infinite = any(np.isinf(each).any() for each in floats) | np.asarray(is_pole, bool)
         return [
-            self._result(op, each, may_be_infinite) if each.dtype.kind == "f" else each
+            self._result(op, each, share, may_be_infinite) if each.dtype.kind == "f" else each
             for each in run(op, operands)
         ]
 
-    def _result(self, op: Op, values: np.ndarray, may_be_infinite: np.ndarray) -> np.ndarray:
-        reach = 4 * max(EPSILON, float(np.finfo(values.dtype).eps)) * abs(values)
+    def _result(
+        self, op: Op, values: np.ndarray, share: float, may_be_infinite: np.ndarray
+    ) -> np.ndarray:
+        reach = max(share, float(np.finfo(values.dtype).eps)) * abs(values)
         moved = self._moved(values, reach + ACTIVATION_ERROR * (op.kind in _APPROXIMATE))
         anything = self._rng.normal(0, 1e3, values.shape)
         if self._sign < 0:
@@ -71,3 +78,11 @@ class Disturbance:
     def _moved(self, values: np.ndarray, reach: np.ndarray) -> np.ndarray:
         moved = values + self._sign * reach * self._rng.uniform(-1, 1, values.shape)
         return np.where(np.isfinite(values), moved, values).astype(values.dtype)
+
+
+def _terms(op: Op, floats: list[np.ndarray]) -> float:
+    """About how many go into each sum. An m by k and a k by n matrix give k."""
+    sizes = [each.size for each in floats[:2]] or [1]
+    if op.kind in ("CUMSUM", "WHILE"):
+        return max(sizes)
+    return (math.prod(sizes) / op.outputs[0].size) ** (1 / len(sizes))

@@ -97,7 +97,7 @@ def _float_patterns(marks: Landmarks, largest: float, is_ordinary: bool) -> list
     huge = {value for value in constants if abs(value) >= MASK_SIZE}
     masks = sorted(huge, key=abs)[:2]
     if not is_ordinary and any(mask > 0 for mask in masks):
-        masks.insert(0, largest)
+        masks.insert(0, max(largest / 2, *masks))
     if marks.is_score and largest > -USUAL_MASKS[0]:
         masks += [mask for mask in USUAL_MASKS if mask not in masks and -mask <= limit]
     if not is_ordinary and (marks.is_score or any(mask < 0 for mask in masks)):

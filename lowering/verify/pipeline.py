@@ -23,7 +23,6 @@ from lowering.verify.chain import Bytes, Chain
 from lowering.verify.check import TRIAL_STEPS
 from lowering.verify.commands import Command, Dispatch
 from lowering.verify.coverage import require_covered
-from lowering.verify.disturbance import Disturbance
 from lowering.verify.executor.run import LONGEST_RUN, Data, Kernel
 from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Drawing, Style
 from lowering.verify.interpreter import InterpreterError, Model, Session
@@ -281,10 +280,9 @@ class _PipelineCheck:
         def spreads() -> Spreads:
             for jitter in jitters(64 * SMALL_PIPELINE / (self.elements + 1)):
                 with suppress(InvalidGraph):
-                    if inputs.hard:
-                        run = Chain(self.kernels, inputs.contents, disturbance=Disturbance(jitter))
-                    else:
-                        run = Chain(self.kernels, inputs.contents, jitter, roundings)
+                    run = Chain(
+                        self.kernels, inputs.contents, jitter, {} if inputs.hard else roundings
+                    )
                     run.run(self.commands)
                     moved = (left_by(run, p.buffer, p.expected.dtype, p.cells) for p in parts)
                     yield list(map(distance, (part.expected for part in parts), moved))

@@ -110,7 +110,7 @@ class Precision:
                 return moved
             inherited = reduce(operator.or_, map(np.isinf, operands)) & np.isinf(value)
             if self.on_hard_data:
-                inherited |= _is_pole(value, operands)
+                inherited |= _is_pole(value, operands[-1])
             return taint(choose(finite, moved, value), (~finite & ~inherited) * NOT_FINITE)
 
         def apply(*leaves: Leaf) -> Leaf:
@@ -182,10 +182,9 @@ class Real:
         ]
 
 
-def _is_pole(value: Any, operands: Sequence[Any]) -> Any:
-    """1 / 0 or log(0). A negative quotient is left out: its sign is that of a zero."""
-    at_zero = (operands[-1] == 0) & ~np.signbit(operands[-1])
-    return at_zero & (np.isposinf(value) if len(operands) > 1 else np.isinf(value))
+def _is_pole(value: Any, divisor: Any) -> Any:
+    """1 / 0. Minus infinity is left out: it may come of the sign of a zero, or of an underflow."""
+    return (divisor == 0) & ~np.signbit(divisor) & np.isposinf(value)
 
 
 def _absorbed(total: Any, left: Any, right: Any) -> Any:

@@ -31,6 +31,7 @@ _EXACT: dict[str, Operation] = {
     "quantizeToF16": lambda x: x.astype(np.float16).astype(x.dtype),
 }
 
+LARGEST_ANGLE = 2.0**20
 ACTIVATION_ERROR = 1e-6
 """A model may use an activation that differs from the kernel's by this much."""
 
@@ -41,7 +42,12 @@ def _absolute(*_: Leaf) -> float:
 
 def _periodic(_: Leaf, angle: Leaf) -> Leaf:
     """Where neighbouring floats are an eighth of a radian apart, the result means nothing."""
-    return choose(abs(angle) > 2.0**20, np.float64(np.nan), np.float64(ACTIVATION_ERROR))
+    return choose(abs(angle) > LARGEST_ANGLE, np.float64(np.nan), np.float64(ACTIVATION_ERROR))
+
+
+def _tangent(value: Leaf, angle: Leaf) -> Leaf:
+    """A model divides a sine by a cosine, whose error does not shrink as it nears zero."""
+    return _periodic(value, angle) * (1 + value * value)
 
 
 def _exponential(value: Leaf, _: Leaf) -> Leaf:
@@ -71,7 +77,7 @@ APPROXIMATE: dict[str, tuple[Operation, Operation | None]] = {
     "sin": (np.sin, _periodic),
     "sinh": (np.sinh, _absolute),
     "sqrt": (np.sqrt, None),
-    "tan": (np.tan, _periodic),
+    "tan": (np.tan, _tangent),
     "tanh": (np.tanh, _absolute),
 }
 
