@@ -14,6 +14,7 @@ from lowering.fuse.rules import (
     affine,
     clamps,
     conversions,
+    empty_rows,
     factors,
     folding,
     gates,
@@ -42,6 +43,7 @@ SIMPLIFY = (
     *clamps.RULES,
     *reductions.RULES,
     *products.RULES,
+    *empty_rows.RULES,
     *softmax.RULES,
     *masks.RULES,
 )

@@ -80,6 +80,9 @@ _OPTIMIZER: Mapping[str, Justification] = {
     # Operators in pieces. Where a softmax's pieces give a number at all, it is the op's.
     "join_softmax": Provided("_is_maximum", "can_scale_first", "is_tested_for_nan"),
     "join_log_softmax": Provided("_is_maximum", "can_scale_first"),
+    "compare_the_peak": Provided("seeded_peak"),
+    "guard_the_quotient": Provided("seeded_peak"),
+    "scale_the_logits": Provided("can_scale_first"),
     "undo_the_logarithm": TO_ROUNDING,
     "recognise_gelu": Provided("is_gelu"),
 }
@@ -107,6 +110,7 @@ _DEVICES: Mapping[str, Justification] = {
     "unfuse_activation": EXACT,
     "tanh_gelu_by_logistic": TO_ROUNDING,
     "erf_gelu_by_logistic": TO_ROUNDING,  # off by 7e-8 at most, as is XNNPACK's own GELU
+    "softmax_without_beta": TO_ROUNDING,
     "leaky_relu_as_prelu": EXACT,
     "select_without_broadcast": EXACT,
     "matmul_as_fully_connected": TO_ROUNDING,

@@ -43,6 +43,7 @@ RULES = (
     _formula("logistic form", ["GELU"], scalar.tanh_gelu_by_logistic),
     _formula("logistic of a polynomial", ["GELU"], scalar.erf_gelu_by_logistic, error=1e-6),
     _formula("log of a sum", ["LOG_SOFTMAX"], definitions.log_softmax_by_sum),
+    _formula("scaled logits", ["SOFTMAX"], scalar.softmax_without_beta),
     _formula("product", ["SQUARE", "NEG"], definitions.as_product),
     Rule("PRELU", ["LEAKY_RELU"], scalar.leaky_relu_as_prelu),
     Rule("SELECT", ["SELECT_V2"], scalar.select_without_broadcast),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowering.graph.builder import Builder
+from lowering.graph.definitions import below_peak
 from lowering.graph.ir import ACTIVATION, Op, Quantization, Tensor
 
 # GELU(x) = x * logistic(x * p(x²)). The tanh form is this exactly, with a linear p.
@@ -44,6 +45,14 @@ def _gelu(out: Builder, op: Op, coefficients: Sequence[float]) -> Tensor:
     for coefficient in reversed(coefficients[:-1]):
         polynomial = out.op("ADD", out.op("MUL", square, polynomial), [coefficient])
     return out.op("MUL", x, out.op("LOGISTIC", out.op("MUL", x, polynomial)))
+
+
+def softmax_without_beta(out: Builder, op: Op) -> Tensor | None:
+    """softmax(x, beta) == softmax((x - max(x)) * beta). Scaling x itself would round it."""
+    if op.options["beta"] == 1:
+        return None
+    scaled = out.op("MUL", below_peak(out, op.operands[0]), [float(op.options["beta"])])
+    return out.op("SOFTMAX", scaled)
 
 
 def leaky_relu_as_prelu(out: Builder, op: Op) -> Tensor | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lowering.fuse.editor import Editor, rule
 from lowering.fuse.facts import LOWEST, bounds_against, scalar
-from lowering.fuse.rules.affine import affine_of, is_mild
+from lowering.fuse.rules.affine import MILDEST_SCALE, affine_of, is_mild
 from lowering.graph.ir import Op, Tensor
 
 # Beside an ordinary score, one this low has a weight of exactly zero.
@@ -52,7 +52,7 @@ def add_the_mask(graph: Editor, op: Op) -> Tensor | None:
     The product is not needed where `low` outweighs every score.
     """
     path = graph.private_path(op.operands[0], ("RESHAPE",))
-    if not path or path[-1].kind != "SELECT_V2" or op.options["beta"] != 1:
+    if not path or path[-1].kind != "SELECT_V2" or not op.options["beta"] >= 1 / MILDEST_SCALE:
         return None
     *views, select = path
     mask, *sides = select.operands

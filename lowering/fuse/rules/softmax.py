@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from lowering.fuse.editor import Editor, rule
 from lowering.fuse.facts import (
@@ -68,6 +69,17 @@ def undo_the_logarithm(graph: Editor, op: Op) -> Tensor | None:
         return None
     graph.credit(log)
     return graph.reshape(graph.op("SOFTMAX", log.operands[0]), op.output.shape)
+
+
+@rule("SOFTMAX")
+def scale_the_logits(graph: Editor, op: Op) -> Tensor | None:
+    """softmax(x, beta) == softmax(x * beta), which XNNPACK takes."""
+    x, beta = op.operands[0], op.options["beta"]
+    if beta == 1 or not is_plain_float(op) or not is_mild(beta):
+        return None
+    if not can_scale_first(graph, x, beta):
+        return None
+    return graph.remake(op, [graph.op("MUL", x, float(beta))], beta=1.0)
 
 
 def is_tested_for_nan(graph: Editor, tensor: Tensor) -> bool:
@@ -171,18 +183,16 @@ def _are_same(graph: Editor, first: list[Tensor], second: list[Tensor]) -> bool:
     return [*map(graph.before_reshapes, first)] == [*map(graph.before_reshapes, second)]
 
 
-def _unshifted(graph: Editor, logits: Tensor, rows: Runs) -> Tensor:
-    """s * x for s * (x - max(x)), since the op takes the maximum away by itself.
+def _unshifted(graph: Editor, logits: Tensor, rows: Runs) -> tuple[Tensor, float]:
+    """x and s for s * (x - max(x)), since the op takes the maximum away by itself.
 
     Any other shift stays: a large one rounds the logits, and the kernel's result shows that.
     """
     shifted, scale = scaling_of(graph, logits, private=False)
     if scale <= 0 or not is_mild(scale) or not (parts := _difference(graph, shifted, rows)):
-        return logits
+        return logits, 1.0
     x, shift = parts
-    if not _is_maximum(graph, shift, x, rows) or not can_scale_first(graph, x, scale):
-        return logits
-    return x if scale == 1 else graph.op("MUL", x, scale)
+    return (x, scale) if _is_maximum(graph, shift, x, rows) else (logits, 1.0)
 
 
 def can_scale_first(graph: Editor, x: Tensor, scale: float) -> bool:
@@ -207,16 +217,21 @@ def _is_maximum(graph: Editor, shift: Tensor, x: Tensor, rows: Runs) -> bool:
 
 def _normalize(graph: Editor, kind: str, logits: Tensor, rows: Runs) -> Tensor:
     """The op works along the last axis, so other rows are transposed there and back."""
-    x = _unshifted(graph, logits, rows)
+    x, scale = _unshifted(graph, logits, rows)
+    options: dict[str, Any] = {"beta": scale} if kind == "SOFTMAX" else {}
+    if scale != 1 and not options:
+        x = graph.op("MUL", x, scale) if can_scale_first(graph, x, scale) else logits
     length = math.prod(extent for extent, is_along in rows if is_along)
     if rows[-1] == (length, True):
         shape = x.shape if x.shape[-1] == length else (x.size // length, length)
-        return graph.op(kind, graph.reshape(x, shape))
+        return graph.op(kind, graph.reshape(x, shape), **options)
     order = sorted(range(len(rows)), key=lambda axis: rows[axis][1])
     moved = graph.op("TRANSPOSE", graph.reshape(x, extents_of(rows)), order)
     kept = extents_of(run for run in rows if not run[1])
-    result = graph.reshape(graph.op(kind, graph.reshape(moved, (*kept, length))), moved.shape)
+    result = graph.reshape(
+        graph.op(kind, graph.reshape(moved, (*kept, length)), **options), moved.shape
+    )
     return graph.op("TRANSPOSE", result, [order.index(axis) for axis in range(len(rows))])
 
 
-RULES = (join_softmax, join_log_softmax, undo_the_logarithm)
+RULES = (join_softmax, join_log_softmax, undo_the_logarithm, scale_the_logits)

@@ -55,6 +55,11 @@ CASES = {
     "tanh GELU": ("nnapi@27", lambda s: s.GELU(s.x(5, 7), approximate=True), "MUL ADD LOGISTIC"),
     "erf GELU": ("mediatek", lambda s: s.GELU(s.x(5, 7)), "MUL ADD LOGISTIC"),
     "log softmax": ("gpu", lambda s: s.LOG_SOFTMAX(s.x(5, 7)), "REDUCE_MAX SUB EXP SUM LOG"),
+    "softmax with a beta": (
+        "gpu",
+        lambda s: s.SOFTMAX(s.x(5, 7), beta=0.7),
+        "REDUCE_MAX SUB MUL SOFTMAX",
+    ),
     "crossed batches": (
         "nnapi",
         lambda s: s.BATCH_MATMUL(s.x(3, 1, 5, 7), s.x(2, 7, 4)),

@@ -65,6 +65,35 @@ def softmax_with_a_temperature(s):
     return normalized(s, s.DIV(shifted(s, s.TANH(s.x(3, 5))), 0.7))
 
 
+@becomes("SOFTMAX")
+def a_temperature_on_an_input_is_beta(s):
+    return normalized(s, s.DIV(shifted(s, s.x(3, 5)), 0.7))
+
+
+def seeded_powers(s, seed):
+    x = s.fed(np.float32([[1, 2, 4], [-np.inf] * 3, [-1e30] * 3, [-50, -60, -np.inf]]))
+    powers = s.EXP(s.SUB(x, s.MAXIMUM(along(s, "REDUCE_MAX", x), seed)))
+    return powers, along(s, "SUM", powers)
+
+
+@becomes("REDUCE_MAX GREATER_EQUAL SOFTMAX SELECT_V2")
+def an_empty_row_has_an_inverse_of_zero(s):
+    powers, total = seeded_powers(s, -1e30)
+    return s.MUL(powers, s.SELECT_V2(s.LESS(0.0, total), s.DIV(1.0, total), 0.0))
+
+
+@becomes("REDUCE_MAX LESS SOFTMAX SELECT_V2")
+def an_empty_row_is_replaced(s):
+    powers, total = seeded_powers(s, -1e20)
+    return s.SELECT_V2(s.EQUAL(total, 0.0), 0.0, s.DIV(powers, total))
+
+
+@becomes("REDUCE_MAX MAXIMUM SUB EXP SUM EQUAL DIV SELECT_V2")
+def a_row_just_below_its_seed_is_not_empty(s):
+    powers, total = seeded_powers(s, -20.0)
+    return s.SELECT_V2(s.EQUAL(total, 0.0), 0.0, s.DIV(powers, total))
+
+
 def scaled_apart(s, factor):
     x = s.x(3, 5)
     return normalized(s, s.SUB(s.MUL(x, 0.3), s.MUL(along(s, "REDUCE_MAX", x), factor)))
