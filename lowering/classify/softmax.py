@@ -14,8 +14,9 @@ from lowering.formula.algebra import addends, factors, product, with_factors, wi
 from lowering.formula.float_ranges import is_rounded
 from lowering.formula.index import coordinates
 from lowering.formula.linear import row_major, volume
-from lowering.formula.logic import all_of, in_range, negate
-from lowering.formula.peaks import is_at_least_one
+from lowering.formula.logic import all_of, in_range, negate, without
+from lowering.formula.peaks import is_nonzero_mass
+from lowering.formula.pieces import is_nonzero
 from lowering.formula.ranges import Facts, conjuncts
 from lowering.formula.rewrite import Substitution, bind, opened, reduction, substitute
 from lowering.formula.runs import position_of
@@ -85,7 +86,7 @@ class SoftmaxFinder:
         """Where `test` fails, is the sum zero, and with it each of its terms?"""
         if test in (apply("lt", REAL_ZERO, mass), negate(apply("eq", mass, REAL_ZERO))):
             return True
-        live = is_at_least_one(mass)
+        live = is_nonzero_mass(mass)
         known = conjuncts(self._simplify.condition(live, facts)) if live else ()
         return all(part in known for part in conjuncts(test))
 
@@ -101,6 +102,8 @@ class SoftmaxFinder:
         for inner in (f for f in above if f.op == "exp" and f not in below):
             if share := self._share(inner, mass, facts.given(guard)):
                 body = _with_replaced(body, {inner: share})
+                if (others := without(guard, is_nonzero(inner))) is not guard:  # a skip of zeros
+                    guard = all_of(others, negate(apply("eq", share, REAL_ZERO)))
                 return located(reduction("add", axes, guard, body), factor.span)
         return None
 

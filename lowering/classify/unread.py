@@ -42,7 +42,7 @@ def zero_outside(factor: Term, facts: Facts) -> Term:
         return is_nonzero(factor)
     (axis,), (guard, _, at, _) = opened(factor)
     has_a_share = in_range(at, extent(axis)) is TRUE and is_never_empty([axis], guard, facts)
-    return substitute(guard, {axis: at}) if has_a_share else TRUE
+    return all_of(is_nonzero(factor), substitute(guard, {axis: at}) if has_a_share else TRUE)
 
 
 def read_where(

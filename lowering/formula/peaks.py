@@ -20,6 +20,7 @@ from lowering.formula.rewrite import Substitution, opened, reduction
 from lowering.formula.scalar import apply, select
 from lowering.formula.terms import FALSE, TRUE, Term, extent, real, walk
 
+_UNDERFLOW = math.log(2.0**-150)
 _COLDEST = 2.0**40  # at a lower rate, one step of a sentinel might not underflow
 
 
@@ -73,17 +74,19 @@ def beats_its_seed(peak: Term) -> Term | None:
     return None
 
 
-def is_at_least_one(mass: Term) -> Term | None:
-    """When a sum of exponentials is 1 or more, if it is zero otherwise.
+def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
+    """When a sum of exponentials is not zero. With `at_least_one`, only if it is then 1 or more.
 
-    Each exponent must be a score less the greatest score, or less a sentinel if that is greater.
+    Each exponent must be a score less the greatest score, or less a constant if that is greater.
     """
     if mass.op != "reduce" or mass.attr[0] != "add" or mass.args[1].op != "exp":
         return None
     axes, (guard, power) = opened(mass)
     offset, weights = addends(power.args[0])
     for peak in [part for part, weight in weights.items() if weight <= -1 / _COLDEST]:
-        seeds = [part for part in operands(peak) if is_seed(part)]
+        seeds = [part for part in operands(peak) if is_seed(part) or part.op == "const"]
+        if at_least_one and not all(map(is_seed, seeds)):
+            continue
         greatest, *others = [part for part in operands(peak) if part not in seeds] or [peak]
         if others or greatest.op != "reduce" or greatest.attr[0] != "max":
             continue
@@ -97,7 +100,12 @@ def is_at_least_one(mass: Term) -> Term | None:
             continue
         pairs = [(offset, their_offset), *((weights[part], w) for part, w in theirs.items())]
         if all(math.isclose(mine, rate * w, rel_tol=1e-12) for mine, w in pairs):
-            reached = (apply("le", seed, greatest) for seed in seeds if may_be_mask(score))
+            floors = (
+                seed if is_seed(seed) else real(seed.attr + _UNDERFLOW / rate)
+                for seed in seeds
+                if may_be_mask(score) or not is_seed(seed)
+            )
+            reached = (apply("le", floor, greatest) for floor in floors)
             return all_of(reduction("or", axes, guard, TRUE), *reached)
     return None
 

@@ -107,11 +107,11 @@ class Splitter:
             return True
         return may_separate(term, axes) if axes else term not in self.whole
 
-    def _seed(self, piece: Piece, test: Term, sentinel: Term) -> None:
-        """`sentinel` takes part if `test` holds at any point of `piece`."""
+    def _seed(self, piece: Piece, test: Term, seed: Term) -> None:
+        """`seed` takes part if `test` holds at any point of `piece`."""
         takes_part = reduction("or", piece.axes, all_of(piece.guard, test), TRUE)
         takes_part = decided(self._simplify(takes_part, self._facts), self._facts)
-        self.seeds.append(select(takes_part, sentinel, identity(self.op, "float")))
+        self.seeds.append(select(takes_part, seed, identity(self.op, "float")))
 
     def _guarded(self, piece: Piece, term: Term) -> tuple[Term, Term] | None:
         """A select against the identity is a guard."""
@@ -124,7 +124,9 @@ class Splitter:
         ):
             if other is identity(self.op, term.kind):
                 return test, kept
-            if self.op in ("min", "max") and is_sentinel(other, self.op):
+            is_tail = not test.is_data and piece.axes and test.free.issubset(piece.axes)
+            is_floor = is_tail and other.op == "const" and other.kind == "float"
+            if self.op in ("min", "max") and (is_floor or is_sentinel(other, self.op)):
                 self._seed(piece, negate(test), other)
                 return test, kept
         return None

@@ -64,7 +64,7 @@ REWRITES: Mapping[str, Justification] = {
     "_unseeded_index": EXACT,
     "lower_argmax": Provided("may_be_mask"),
     # Softmax and moments
-    "is_at_least_one": Provided("may_be_mask"),
+    "is_nonzero_mass": Provided("may_be_mask"),
     "_underflow": Provided("is_above_sentinels"),
     "_with_cancelled_exponents": TO_ROUNDING,
     "_inside": Provided("is_finite", "may_be_mask"),

@@ -8,7 +8,7 @@ from lowering.formula.argmax import best_index
 from lowering.formula.budget import Budget
 from lowering.formula.linear import linear, minus, plus, volume
 from lowering.formula.logic import negate
-from lowering.formula.peaks import beats_its_seed, is_at_least_one, without_seed
+from lowering.formula.peaks import beats_its_seed, is_nonzero_mass, without_seed
 from lowering.formula.ranges import Facts
 from lowering.formula.rewrite import rebuild
 from lowering.formula.scalar import select
@@ -64,7 +64,7 @@ class Finisher(NetworkForcer):
             if (
                 limit.op != "const"
                 or not 0 <= limit.attr < 1
-                or not (live := is_at_least_one(mass))
+                or not (live := is_nonzero_mass(mass, at_least_one=limit.attr > 0))
             ):
                 continue
             if limit.attr == 0 and (test.op, position) in (("lt", 0), ("le", 1)):
@@ -79,7 +79,11 @@ class Finisher(NetworkForcer):
         """An epsilon matters to a sum of exponentials only if that is zero."""
         for mass, floor in (term.args, term.args[::-1]) if term.op != "min" else ():
             most = 1 if term.op == "max" else _ONE_ROUNDING
-            if floor.op == "const" and 0 < floor.attr <= most and (live := is_at_least_one(mass)):
+            if (
+                floor.op == "const"
+                and 0 < floor.attr <= most
+                and (live := is_nonzero_mass(mass, at_least_one=True))
+            ):
                 return select(self.condition(live, facts), mass, floor)
         return None
 

@@ -63,6 +63,22 @@ def test_a_masked_row_keeps_the_kernels_answer(sums, share):
     assert "SOFTMAX" in model.ops and "EXP" not in model.ops
 
 
+def test_a_row_far_below_a_finite_seed_sums_to_zero():
+    body = row_kernel(f"{PEAK.replace('-1e30', '-65504.0')} EACH[y[at] = {GUARDED[0]};]EACH")
+    assert "EXP" not in check(body, x=with_rows(X, -7e4, [-65510, -65520], -INF)).ops
+
+
+def test_values_whose_score_is_masked_may_hold_anything():
+    body = """var m = -1e30; var z = 0.0; var s = 0.0;
+        for (var k = 0u; k < 12u; k++) { m = max(m, w[k]); }
+        for (var k = 0u; k < 12u; k++) {
+            let e = exp(w[k] - m); z += e; if (e != 0.0) { s += e * x[k * 8u + i]; } }
+        y[i] = s / z;"""
+    w, x = np.resize(F([0.5, -INF, 2]), WIDTH), normal(WIDTH, 8)
+    x[1::3] = NAN
+    assert "EXP" not in check(body, "x w y!", x=x, w=w).ops
+
+
 def test_a_guard_costs_nothing_where_no_score_is_a_mask():
     body = row_kernel(f"{PEAK} EACH[y[at] = {GUARDED[0]};]EACH")
     assert Compiled(body, dispatch=[1], assume_finite=True).arithmetic == ["SOFTMAX"]
