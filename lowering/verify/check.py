@@ -187,7 +187,7 @@ def _judge_poisoned(trial: Trial, ports: Ports, ledger: Ledger, kept: Collection
         return
     try:
         sick.judge(replace(ledger, tallies=[]), _outputs(ports, sick), kept, shader=None)
-    except Mismatch:
+    except (Mismatch, InterpreterError):
         if trial.is_whole:
             raise
         if whole := trial.completed():

@@ -2,7 +2,7 @@
 
 Each step's own graph is run on what the steps before it left in the buffers, and is compared there
 with its kernel. The final model must then give what that chain gave, which checks the linking and
-every optimisation.
+every optimisation. The same is then done on hard inputs.
 """
 
 from __future__ import annotations
@@ -211,7 +211,10 @@ class _PipelineCheck:
             fields[name] = buffers.read(Binding(name), fields[name].nbytes).view(fields[name].dtype)
         data = Data(contents, fields)
         drawn = self.places.get(dispatch, ())
-        trial = Trial.run(kernel, data, sample(kernel, self.seed), LONGEST_RUN, drawn)
+        budget = (
+            4 * self.plain[dispatch].outcome.steps + 3e5 if dispatch in self.plain else LONGEST_RUN
+        )
+        trial = Trial.run(kernel, data, sample(kernel, self.seed), budget, drawn)
         self.trials[dispatch] = trial
         self.steps += trial.outcome.steps
         self.roundings[kernel] = max(self.roundings[kernel], trial.rounding)

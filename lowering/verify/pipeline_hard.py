@@ -19,6 +19,7 @@ from lowering.verify.chain import Bytes
 from lowering.verify.commands import Command, Dispatch
 from lowering.verify.domain import Setting
 from lowering.verify.edges import Edges
+from lowering.verify.executor.flow import Role
 from lowering.verify.executor.run import Data, Kernel
 from lowering.verify.inputs import Domain
 from lowering.verify.landmarks import Landmarks, Marks, find_landmarks, passed_on
@@ -53,6 +54,9 @@ class HardInputs:
         self._plain, self._trials = plain, trials
 
     def __iter__(self) -> Iterator[Inputs]:
+        yield from self._poisoned()
+        if any(map(self._may_not_end, self._kernels)):
+            return
         marks = self._landmarks()
         edges, sizes = [], defaultdict(list)
         for dispatch, trial in self._trials.items():
@@ -63,10 +67,15 @@ class HardInputs:
                 edges.append([[(dispatch, variation)] for variation in own])
                 for variation in magnitudes(setting, trial, marks[dispatch]):
                     sizes[variation.what].append((dispatch, variation))
-        yield from self._poisoned()
         in_turn = filter(None, chain.from_iterable(zip_longest(*edges)))
         for changes in filter(None, chain.from_iterable(zip_longest(in_turn, sizes.values()))):
             yield self._with(changes)
+
+    def _may_not_end(self, dispatch: Dispatch) -> bool:
+        """Nothing stops a step's graph, and a loop that waits for floats to settle may spin."""
+        roles = self._kernels[dispatch].flow.roles
+        waits = any(source[1].is_float and Role.LOOP_BOUND in roles[source] for source in roles)
+        return waits and any(op.kind == "WHILE" for op in dispatch.graph.ops)
 
     def _with(self, changes: Sequence[tuple[Dispatch, Variation]]) -> Inputs:
         contents = Bytes(self._plain.contents)
