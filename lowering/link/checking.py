@@ -35,6 +35,7 @@ def verify_program(
         shapes=resized or {},
         given=given or {},
         seed=seed,
+        will_be_quantized=options.precision.is_all_integer,
     )
     if len(pipeline.commands) == 1 and not pipeline.manifest:
         step = program.steps[0]

@@ -70,7 +70,7 @@ def verify_step(
             ports = Ports(session, options, scalars)
             setting = _setting(kernel, ports, constants or {}, keep)
             kept = {*keep, *ports.inputs, *(constants or ())}
-            _run_trials(setting, ports, ledger, kept, shader, options.seed, is_inferred)
+            _run_trials(setting, ports, ledger, kept, shader, options, is_inferred)
         except InterpreterError as error:
             raise Mismatch(str(error), ledger.span) from None
     return summary([ledger], "wgpu" if shader else "builtin")
@@ -137,9 +137,10 @@ def _run_trials(
     ledger: Ledger,
     kept: Collection[str],
     shader: Shader | None,
-    seed: int,
+    options: Options,
     is_inferred: bool,
 ) -> None:
+    seed = options.seed
     domain, first = _first_trial(setting, seed, 0, LONGEST_RUN)
     fixed = {*setting.fixed.buffers, *setting.fixed.parameters}
     # A model that takes nothing must still be tried on whatever the kernel reads.
@@ -168,7 +169,7 @@ def _run_trials(
                 _judge_poisoned(trial, ports, ledger, kept)
     # A row of zeros must not settle a doubt, but a kernel may write only for its own constants.
     if not is_given and (not ledger.doubt() or ledger.is_empty):
-        for trial in _hard_trials(setting, domain, first, ports):
+        for trial in _hard_trials(setting, domain, first, ports, options):
             try:
                 trial.judge(ledger, _outputs(ports, trial), kept, shader=None)
             except InterpreterError:
@@ -260,13 +261,16 @@ def _whole_trial(first: Trial, ledger: Ledger) -> Iterator[Trial]:
         yield whole
 
 
-def _hard_trials(setting: Setting, domain: Domain, first: Trial, ports: Ports) -> Iterator[Trial]:
+def _hard_trials(
+    setting: Setting, domain: Domain, first: Trial, ports: Ports, options: Options
+) -> Iterator[Trial]:
     """Those that keep the caller's promise and have a result."""
     overhead = TRIAL_STEPS + sum(map(len, first.data.buffers.values())) / BYTES_PER_STEP
     shapes = {name: port.shape for name, port in ports.inputs.items()}
     marks = find_landmarks(setting.kernel)
     edges = Edges(setting, domain, first.data, shapes, marks)
-    series = edges.of_values(), magnitudes(setting, first, marks), edges.of_places()
+    sizes = magnitudes(setting, first, marks, options.will_be_quantized)
+    series = edges.of_values(), sizes, edges.of_places()
     spent = 0.0
     for number, variation in enumerate(filter(None, chain.from_iterable(zip_longest(*series))), 1):
         trial = first.varied(variation)

@@ -24,7 +24,7 @@ from lowering.verify.landmarks import MASK_SIZE, Landmarks
 from lowering.verify.trial import Variation
 
 USUAL_MASKS = (-1e9, -1e30)
-ORDINARY = 1e10
+ORDINARY = 1e8
 """No larger value is drawn once the user has promised inputs of ordinary size."""
 MOST_CONSTANTS = 4
 FEW_CELLS = 4

@@ -35,9 +35,12 @@ Change = Callable[[np.ndarray], np.ndarray]
 
 
 def magnitudes(
-    setting: Setting, plain: Trial, marks: Mapping[Source, Landmarks]
+    setting: Setting, plain: Trial, marks: Mapping[Source, Landmarks], is_coarse: bool
 ) -> Iterator[Variation]:
-    """Only those that what the kernel does with each input gives a reason for."""
+    """Only those that what the kernel does with each input gives a reason for.
+
+    If the model `is_coarse`, as a quantized one is, its last digits are not looked at.
+    """
     flow, is_ordinary = setting.kernel.flow, setting.kernel.step.assume_finite
     types = {variable.name: variable.type for variable in flow.buffers}
     free = {
@@ -57,12 +60,12 @@ def magnitudes(
     def scaled(what: str, factor: float, sources: Iterable[Source]) -> Iterator[Variation]:
         return varied(what, Hard.EDGE, dict.fromkeys(sources, partial(np.multiply, factor)))
 
-    fixed = _FixedOperands(plain)
-    near = {source: change for source in free if (change := fixed.near_centres(source))}
+    fixed, fine = _FixedOperands(plain), {} if is_coarse else free
+    near = {source: change for source in fine if (change := fixed.near_centres(source))}
     yield from varied("values near the kernel's own constants", Hard.OFFSET, near)
-    multiples = {source: change for source in free if (change := fixed.multiples(source))}
+    multiples = {source: change for source in fine if (change := fixed.multiples(source))}
     yield from varied("exact multiples of a divisor", Hard.EDGE, multiples)
-    differenced = [source for source, each in free.items() if each.is_differenced]
+    differenced = [source for source, each in fine.items() if each.is_differenced]
     for what, spread in ("a large mean and little spread", TIGHT), ("a large mean", MILD):
         around = partial(_around, SHARED_MEAN, spread)
         yield from varied(what, Hard.OFFSET, dict.fromkeys(differenced, around))

@@ -62,7 +62,7 @@ def verify_pipeline(
     with Session(model, runtime=options.runtime, xnnpack=options.xnnpack) as session:
         check = _PipelineCheck(commands, constants or {}, options.seed, progress)
         try:
-            return check.run(Ports(session, options, check.scalars()))
+            return check.run(Ports(session, options, check.scalars()), options.will_be_quantized)
         except InterpreterError as error:
             raise Mismatch(str(error), check.final.span) from None
 
@@ -123,7 +123,7 @@ class _PipelineCheck:
                 found.setdefault(dispatch.binding(name).buffer, set()).add(scalar)
         return {name: scalars.pop() for name, scalars in found.items() if len(scalars) == 1}
 
-    def run(self, ports: Ports) -> Verification:
+    def run(self, ports: Ports, will_be_quantized: bool) -> Verification:
         inputs = PipelineInputs(self.commands, self.kernels, self.constants, ports)
         self.places = inputs.places
         first = None
@@ -133,7 +133,7 @@ class _PipelineCheck:
                 first = plain, self.trials
         if first and inputs.is_random:
             hard = HardInputs(self.commands, self.kernels, inputs.places, *first)
-            self._try_hard(iter(hard), ports, first[1])
+            self._try_hard(hard.variations(will_be_quantized), ports, first[1])
         reference = "wgpu" if any(dispatch.shader for dispatch in self.kernels) else "builtin"
         return summary([*self.ledgers.values(), self.final], reference)
 

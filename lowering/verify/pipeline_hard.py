@@ -53,7 +53,7 @@ class HardInputs:
         self._commands, self._kernels, self._places = commands, kernels, places
         self._plain, self._trials = plain, trials
 
-    def __iter__(self) -> Iterator[Inputs]:
+    def variations(self, is_coarse: bool) -> Iterator[Inputs]:
         yield from self._poisoned()
         if any(map(self._may_not_end, self._kernels)):
             return
@@ -65,7 +65,7 @@ class HardInputs:
                 shapes = {name: port.shape for name, port in dispatch.graph.inputs.items()}
                 own = Edges(setting, Domain(), trial.data, shapes, marks[dispatch]).of_values()
                 edges.append([[(dispatch, variation)] for variation in own])
-                for variation in magnitudes(setting, trial, marks[dispatch]):
+                for variation in magnitudes(setting, trial, marks[dispatch], is_coarse):
                     sizes[variation.what].append((dispatch, variation))
         in_turn = filter(None, chain.from_iterable(zip_longest(*edges)))
         for changes in filter(None, chain.from_iterable(zip_longest(in_turn, sizes.values()))):

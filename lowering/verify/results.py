@@ -14,7 +14,10 @@ from lowering.verify.tolerance import Tally
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """`shapes` resizes inputs, and `given` supplies them; the other inputs are drawn at random."""
+    """`shapes` resizes inputs, and `given` supplies them; the other inputs are drawn at random.
+
+    A model that `will_be_quantized` may fold any shift, as its inputs are to be rounded coarsely.
+    """
 
     runtime: str = "litert"
     xnnpack: bool = True
@@ -23,6 +26,7 @@ class Options:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     given: Mapping[str, np.ndarray] = field(default_factory=dict)
     seed: int = 0
+    will_be_quantized: bool = False
 
 
 class Mismatch(CompilerBug):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from lowering.verify.ports import raw
+from lowering.verify.results import Options
 from tests.support.planted import UNIFORM, F, fails, model, passes
 from tests.support.steps import step_of, wgsl
 
@@ -84,6 +85,7 @@ def test_a_batch_norm_may_be_folded_where_few_bits_are_lost(mean, expect):
     step = step_of(wgsl("y[i] = (x[i] - m[i]) * 0.07;", "x m y!"), (8,))
     folded = model(lambda op, x: op("SUB", op("MUL", x, F(0.07)), means * F(0.07)), x=(64,))
     expect(step, folded, constants={"m": raw(means)})
+    passes(step, folded, constants={"m": raw(means)}, options=Options(will_be_quantized=True))
 
 
 def test_a_sum_of_differences_is_not_a_difference_of_sums():
