@@ -232,6 +232,7 @@ def test_a_manifest_whose_workgroups_stop_short_of_a_limit_is_refused():
         "if (i < p.n / 2u * 2u) { y[i] = -x[i]; }",
         "if (i < (p.n & 0xfffffffeu)) { y[i] = -x[i]; }",
         "if (i < p.n - p.n % 4099u / 4000u) { y[i] = -x[i]; }",
+        "if (i + (i + 1u) % 2u < p.n) { y[i] = -x[i]; }",
         "if ((i | 1u) < p.n) { y[i] = -x[i]; }",
         "if (i < p.n / 2u) { y[2u * i] = -x[2u * i]; y[2u * i + 1u] = -x[2u * i + 1u]; }",
         "if (2u * i + 1u < p.n) { y[2u * i] = -x[2u * i]; y[2u * i + 1u] = -x[2u * i + 1u]; }",

@@ -113,9 +113,11 @@ class _Uses:
         index, rest = self._sides(test)
         if any(atom.op == "/" for atom in atoms_in(rest)) or test.op == "==":
             return False
-        steps = [abs(factor) for _, factor in index.parts]
+        if 1 not in (abs(factor) for _, factor in index.parts):
+            return False
         kinds = {atom.op for atom, _ in index.parts}
-        return 1 in steps and (kinds <= {"id", "*"} or (len(steps) == 1 and kinds <= {"/", "%"}))
+        is_digit = len(index.parts) == 1 and kinds <= {"/", "%"}
+        return kinds <= {"id", "*"} or is_digit or _is_cell_of_a_tile(index)
 
     def _only_skips_tiles(self, test: Term) -> bool:
         """Does it pass every tile that has a cell, while each access has its own exact guard?"""
@@ -161,8 +163,7 @@ class _Uses:
         pending = [
             term
             for term in self.trace.terms
-            if (term.op == "id" and term.value.count is None and term.value.axis is not None)
-            or (term.op == "carried" and term.value and term.value[0] in turns)
+            if _runs_on(term) or (term.op == "carried" and term.value and term.value[0] in turns)
         ]
         found = set(pending)
         while pending:
@@ -180,3 +181,20 @@ class _Uses:
         if term.op == "carried":
             return bool(term.value)
         return term.op in (*FOLLOWED, "pick") or term.scalar == BOOL
+
+
+def _is_cell_of_a_tile(index: Linear) -> bool:
+    """Is it like `64 * tile + lane / 8`, with digits of other ids than those that it adds whole?"""
+    whole = {atom: factor for atom, factor in index.parts if atom.op == "id"}
+    digits = linear(part for part in index.parts if part[0] not in whole)
+    inner = [atom for atom in atoms_in(digits) if atom.op not in ("/", "%")]
+    return (
+        len({factor > 0 for _, factor in index.parts}) == 1
+        and all(atom.op == "id" and atom not in whole and not _runs_on(atom.term) for atom in inner)
+        and not any(abs(factor) == 1 and _runs_on(atom.term) for atom, factor in whole.items())
+    )
+
+
+def _runs_on(term: Term) -> bool:
+    """Is it an id that grows with the dispatch?"""
+    return term.op == "id" and term.value.count is None and term.value.axis is not None
