@@ -36,7 +36,7 @@ HARD_STEPS = 2e5
 """What the hard trials of a small kernel may cost together."""
 FEWEST_HARD = 8
 """So many are tried on any kernel, as far as MOST_HARD_STEPS pay for them."""
-MOST_HARD_STEPS = 2e7
+MOST_HARD_STEPS = 1e7
 TRIAL_STEPS = 1.5e4
 """What the smallest trial costs, for setting up the kernel and calling the model."""
 BYTES_PER_STEP = 16
@@ -169,7 +169,7 @@ def _run_trials(
                 _judge_poisoned(trial, ports, ledger, kept)
     # A row of zeros must not settle a doubt, but a kernel may write only for its own constants.
     if not is_given and (not ledger.doubt() or ledger.is_empty):
-        for trial in _hard_trials(setting, domain, first, ports, options):
+        for trial in _hard_trials(setting, domain, first, ports, options, ledger.is_empty):
             try:
                 trial.judge(ledger, _outputs(ports, trial), kept, shader=None)
             except InterpreterError:
@@ -262,17 +262,20 @@ def _whole_trial(first: Trial, ledger: Ledger) -> Iterator[Trial]:
 
 
 def _hard_trials(
-    setting: Setting, domain: Domain, first: Trial, ports: Ports, options: Options
+    setting: Setting, domain: Domain, first: Trial, ports: Ports, options: Options, is_idle: bool
 ) -> Iterator[Trial]:
-    """Those that keep the caller's promise and have a result."""
+    """Those that have a result. `is_idle`: no trial has written anything yet."""
     overhead = TRIAL_STEPS + sum(map(len, first.data.buffers.values())) / BYTES_PER_STEP
     shapes = {name: port.shape for name, port in ports.inputs.items()}
     marks = find_landmarks(setting.kernel)
     edges = Edges(setting, domain, first.data, shapes, marks)
     sizes = magnitudes(setting, first, marks, options.will_be_quantized)
     series = edges.of_values(), sizes, edges.of_places()
+    guards = edges.of_guards() if is_idle else ()
     spent = 0.0
-    for number, variation in enumerate(filter(None, chain.from_iterable(zip_longest(*series))), 1):
+    for number, variation in enumerate(
+        filter(None, chain.from_iterable(zip_longest(guards, *series))), 1
+    ):
         trial = first.varied(variation)
         if trial.is_as_defined_as(first):
             yield trial

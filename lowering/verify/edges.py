@@ -177,6 +177,16 @@ class Edges:
         offsets = (Variation("an index of -1", data) for data in self._offsets())
         return filter(None, chain.from_iterable(zip_longest(lengths, offsets)))
 
+    def of_guards(self) -> Iterator[Variation]:
+        """All that is tested at one value, for a kernel whose guards let no random draw through."""
+        tested = [each for each in self._sources if self._has(each, Role.CONDITION)]
+        marks = (self._marks[each] for each in tested if each in self._marks)
+        constants = _nearest_zero(set().union(*(each.constants for each in marks)))
+        for value in [0, *constants, 1, 7] if tested else ():
+            if abs(value) < 1 << 31:
+                data = self._edited(self._plain, tested, [partial(_filled, value)])
+                yield Variation(f"{value:g} in all that the kernel tests", data)
+
     def _repeats(self) -> Iterator[Variation]:
         scattered = self._setting.sources({Role.STORE_INDEX}, floats=False)
         for source in scattered:

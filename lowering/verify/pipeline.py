@@ -129,8 +129,11 @@ class _PipelineCheck:
         first = None
         for number, plan in enumerate(self._plans(inputs.is_random)):
             plain = Inputs({**self.constants, **inputs.draw(*plan, self.seed + number)})
-            if self._try(plain, ports, is_first=number == 0) and not (first or self._is_in_doubt()):
-                first = plain, self.trials
+            if self._try(plain, ports, is_first=number == 0) and first is None:
+                # Hard data must not settle a doubt, but a step may write only for such data.
+                ledgers = [*self.ledgers.values(), self.final]
+                if all(ledger.is_empty or not ledger.doubt() for ledger in ledgers):
+                    first = plain, self.trials
         if first and inputs.is_random:
             hard = HardInputs(self.commands, self.kernels, inputs.places, *first)
             self._try_hard(hard.variations(will_be_quantized), ports, first[1])

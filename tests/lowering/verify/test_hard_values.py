@@ -219,6 +219,21 @@ def test_a_kernel_that_writes_only_for_its_own_constant_is_checked():
     fails(step, model(partial(chosen, -1), x=(8,), mode=((1,), "int32")))
 
 
+def test_a_kernel_that_writes_only_where_two_inputs_are_equal_is_checked():
+    def matched(value, op, x, z):
+        return op(
+            "SELECT_V2",
+            op("EQUAL", op("SUM", op("ABS", op("SUB", x, z)), [1]), F(0)),
+            F(value),
+            F(0),
+        )
+
+    body = f"{ROW} {{ if (x[{AT}] != z[{AT}]) {{ return; }} }} y[i] = 2.0;"
+    step, inputs = step_of(wgsl(body, "x z y!")), {"x": (8, 24), "z": (8, 24)}
+    passes(step, model(partial(matched, 2), **inputs))
+    fails(step, model(partial(matched, 3), **inputs), "all that the kernel tests")
+
+
 def test_the_one_workgroup_that_writes_is_found():
     step = step_of(wgsl("if (i == 30001u) { y[0] = x[0]; }", size=64), (3000,))
     passes(step, model(lambda op, x: op("MUL", x, F(1)), x=(1,)))
