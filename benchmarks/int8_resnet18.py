@@ -18,7 +18,7 @@ from benchmarks.inference import race
 from benchmarks.measuring import Comparison, run
 from examples.common.runners import TfliteRunner
 from examples.resnet18.images import network_input
-from nxpu_cli.running.vela import run_vela
+from lowering.runtimes.vela import run_vela
 
 CALIBRATION = (data.astronaut, data.coffee, data.rocket, data.hubble_deep_field, data.camera)
 HELD_OUT = (data.chelsea, data.immunohistochemistry, data.coins, data.brick, data.retina)

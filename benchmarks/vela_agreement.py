@@ -13,10 +13,10 @@ from collections import Counter
 from pathlib import Path
 
 from grammar.diagnostics import CompileError
+from lowering.devices.judges import vela_takes
 from lowering.devices.placement import place
 from lowering.devices.targets import Targets, resolve_targets
 from lowering.emit import read
-from nxpu_cli.running.judges import vela_takes
 
 DEVICES = ("ethos-u55", "ethos-u85")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Level = Literal["error", "warning", "info"]
 
@@ -32,6 +32,19 @@ class Diagnostic:
     span: Span | None = None
     labels: tuple[tuple[Span, str], ...] = ()
     help: str = ""
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "level": self.level,
+            "message": self.message,
+            **_place(self.span),
+            "labels": [{"message": text, **_place(span)} for span, text in self.labels],
+            "help": self.help,
+        }
+
+
+def _place(span: Span | None) -> dict[str, Any]:
+    return {key: getattr(span, key, None) for key in ("file", "line", "column")}
 
 
 class CompileError(Exception):

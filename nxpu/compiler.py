@@ -9,15 +9,15 @@ from typing import Any, Unpack
 
 from grammar.diagnostics import Diagnostic
 from grammar.limits import recursion_room
+from lowering.compiler.build import build, plan
+from lowering.compiler.flags import FilePath, Flags
+from lowering.compiler.inputs import Input
+from lowering.compiler.report import report
+from lowering.compiler.request import request_from
+from lowering.files import write_all
 from lowering.launch.manifest import Source
 from lowering.link.listener import Collector
 from nxpu.pipeline import Pipeline
-from nxpu_cli.compiling.build import build, plan
-from nxpu_cli.compiling.flags import FilePath, Flags
-from nxpu_cli.compiling.inputs import Input
-from nxpu_cli.compiling.request import request_from
-from nxpu_cli.files import write_all
-from nxpu_cli.reports.json_report import report
 
 Compilable = FilePath | Source | Pipeline
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lowering.compiler.flags import FilePath, Param
+from lowering.compiler.inputs import Manifest
 from lowering.launch.manifest import Source
-from nxpu_cli.compiling.flags import FilePath, Param
-from nxpu_cli.compiling.inputs import Manifest
 
 
 @dataclass(frozen=True, slots=True)

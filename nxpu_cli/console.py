@@ -6,7 +6,6 @@ import json
 import sys
 import time
 import unicodedata
-from typing import Any
 
 import click
 
@@ -34,7 +33,7 @@ class Console:
             return
         self.clear()
         if self.format == "json":
-            click.echo(json.dumps(as_json(diagnostic)), err=True)
+            click.echo(json.dumps(diagnostic.as_json()), err=True)
         else:
             click.echo((as_github if self.format == "github" else as_text)(diagnostic), err=True)
 
@@ -111,20 +110,6 @@ def _printable(text: str) -> str:
     return "".join(
         "?" if unicodedata.category(c) in ("Cc", "Cs") and c not in "\n\t" else c for c in text
     )
-
-
-def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
-    return {
-        "level": diagnostic.level,
-        "message": diagnostic.message,
-        **_place(diagnostic.span),
-        "labels": [{"message": text, **_place(span)} for span, text in diagnostic.labels],
-        "help": diagnostic.help,
-    }
-
-
-def _place(span: Span | None) -> dict[str, Any]:
-    return {key: getattr(span, key, None) for key in ("file", "line", "column")}
 
 
 def as_github(diagnostic: Diagnostic) -> str:

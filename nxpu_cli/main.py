@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import click
 
 from grammar.limits import recursion_room
+from lowering.compiler.flags import WrongUsage
+from lowering.files import STOP_SIGNALS
 from lowering.launch.names import suggest
 from lowering.version import VERSION
-from nxpu_cli.compiling.flags import WrongUsage
 from nxpu_cli.console import Console, explain
-from nxpu_cli.files import STOP_SIGNALS
 
 COMMANDS = ("compile", "check", "verify", "run", "inspect", "devices", "capture", "misses")
 TRACEBACK_VERBOSITY = 2

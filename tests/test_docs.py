@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import pytest
 
-from nxpu_cli.compiling.flags import Flags
+from lowering.compiler.flags import Flags
 from nxpu_cli.main import COMMANDS, cli
 
 ROOT = Path(__file__).parent.parent

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
-from lowering.classify.labelled import Labelled
 from lowering.classify.lowerer import Lowerer, Shared
-from lowering.classify.sources import Sources, declared_dtype, dtype_of, retyped
-from lowering.classify.strides import fitted_range
-from lowering.formula.arrays import Final, Output
+from lowering.classify.tensors.labelled import Labelled
+from lowering.classify.tensors.sources import Sources, declared_dtype, dtype_of, retyped
+from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.budget import Budget
 from lowering.formula.contexts import arrays_behind, definition, loads_in
+from lowering.formula.core.arrays import Final, Output
+from lowering.formula.core.ranges import Facts, bounds
+from lowering.formula.core.terms import REAL_ZERO, Cell, extent, walk
 from lowering.formula.formulas import Formulas
-from lowering.formula.ranges import Facts, bounds
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import REAL_ZERO, Cell, extent, walk
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.misses import Miss

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lowering.classify.labelled import Labelled
-from lowering.formula.arrays import Array, Final, Recurrence, State
+from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.contexts import definition
-from lowering.formula.terms import Term, walk
+from lowering.formula.core.arrays import Array, Final, Recurrence, State
+from lowering.formula.core.terms import Term, walk
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Tensor
 

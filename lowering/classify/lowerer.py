@@ -10,19 +10,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from grammar.diagnostics import Diagnostic, Span, Unsupported
-from lowering.classify import floats, integers, reductions
-from lowering.classify.activations import activation_of, parametric_relu
-from lowering.classify.labelled import Axes, Groups, Labelled, Layout
+from lowering.classify import reductions
+from lowering.classify.elementwise import floats, integers
+from lowering.classify.elementwise.activations import activation_of, parametric_relu
 from lowering.classify.loops import Dependencies, Inside, lower_loop
+from lowering.classify.movement.resampling import resampled
+from lowering.classify.movement.scatters import scattered
+from lowering.classify.movement.selects import lower_select
+from lowering.classify.movement.views import view
 from lowering.classify.names import Namer
-from lowering.classify.resampling import resampled
-from lowering.classify.scatters import scattered
-from lowering.classify.selects import lower_select
-from lowering.classify.sources import Sources, as_cells
-from lowering.classify.strides import fitted_range
-from lowering.classify.views import view
-from lowering.formula import bits
-from lowering.formula.arrays import (
+from lowering.classify.tensors.labelled import Axes, Groups, Labelled, Layout
+from lowering.classify.tensors.sources import Sources, as_cells
+from lowering.classify.tensors.strides import fitted_range
+from lowering.formula.core import bits
+from lowering.formula.core.arrays import (
     Array,
     Computed,
     Final,
@@ -32,13 +33,13 @@ from lowering.formula.arrays import (
     State,
     Unwritten,
 )
-from lowering.formula.domain import Split, split_only
-from lowering.formula.linear import combine, exact_quotient, shifted, volume
-from lowering.formula.rewrite import opened, transform
-from lowering.formula.scalar import identity, select
+from lowering.formula.core.linear import combine, exact_quotient, shifted, volume
+from lowering.formula.core.rewrite import opened, transform
+from lowering.formula.core.scalar import identity, select
+from lowering.formula.core.terms import ZERO, Cell, Term, constant, node, real, variable, walk
+from lowering.formula.indices.domain import Split, split_only
+from lowering.formula.indices.tabulate import table_of
 from lowering.formula.simplify import Simplifier
-from lowering.formula.tabulate import table_of
-from lowering.formula.terms import ZERO, Cell, Term, constant, node, real, variable, walk
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
 from lowering.misses import Miss

@@ -6,15 +6,15 @@ It names softmaxes, and notes in each guarded sum where its result is used.
 from __future__ import annotations
 
 from lowering.classify.softmax import SoftmaxFinder
-from lowering.classify.unread import used_where, zero_outside
-from lowering.formula.algebra import factors
-from lowering.formula.float_ranges import is_finite, may_be_mask
-from lowering.formula.logic import all_of, negate, without
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import bind, opened, rebuild
-from lowering.formula.scalar import apply, select
+from lowering.classify.summing.unread import used_where, zero_outside
+from lowering.formula.core.logic import all_of, negate, without
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import bind, opened, rebuild
+from lowering.formula.core.scalar import apply, select
+from lowering.formula.core.terms import BINDERS, REAL_ZERO, TRUE, Term, located
+from lowering.formula.floats.algebra import factors
+from lowering.formula.floats.float_ranges import is_finite, may_be_mask
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import BINDERS, REAL_ZERO, TRUE, Term, located
 
 _MOST_DATA_FACTS = 3
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lowering.classify import integers
-from lowering.classify.labelled import Labelled
-from lowering.classify.pools import max_pool
-from lowering.classify.scans import prefix_sum
-from lowering.classify.scatters import scatter_sum
-from lowering.classify.strides import fitted_range
-from lowering.classify.sums import lower_sum
-from lowering.classify.views import view
-from lowering.formula import bits
-from lowering.formula.algebra import LOWEST
-from lowering.formula.counting import interval
-from lowering.formula.float_ranges import may_be_mask
-from lowering.formula.index import modulo
-from lowering.formula.linear import row_major, volume
-from lowering.formula.ranges import bounds, within
-from lowering.formula.rewrite import opened, reduction
-from lowering.formula.scalar import apply, identity, select
-from lowering.formula.terms import TRUE, ZERO, Term, extent, variable
+from lowering.classify.elementwise import integers
+from lowering.classify.movement.scatters import scatter_sum
+from lowering.classify.movement.views import view
+from lowering.classify.summing.pools import max_pool
+from lowering.classify.summing.scans import prefix_sum
+from lowering.classify.summing.sums import lower_sum
+from lowering.classify.tensors.labelled import Labelled
+from lowering.classify.tensors.strides import fitted_range
+from lowering.formula.core import bits
+from lowering.formula.core.index import modulo
+from lowering.formula.core.linear import row_major, volume
+from lowering.formula.core.ranges import bounds, within
+from lowering.formula.core.rewrite import opened, reduction
+from lowering.formula.core.scalar import apply, identity, select
+from lowering.formula.core.terms import TRUE, ZERO, Term, extent, variable
+from lowering.formula.floats.algebra import LOWEST
+from lowering.formula.floats.float_ranges import may_be_mask
+from lowering.formula.indices.counting import interval
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer

@@ -10,19 +10,13 @@ import itertools
 import math
 from collections.abc import Callable
 
-from lowering.formula.algebra import addends, factors, product, with_factors, without_addends
-from lowering.formula.float_ranges import is_rounded
-from lowering.formula.index import coordinates
-from lowering.formula.linear import row_major, volume
-from lowering.formula.logic import all_of, in_range, negate, without
-from lowering.formula.peaks import is_nonzero_mass
-from lowering.formula.pieces import is_nonzero
-from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import Substitution, bind, opened, reduction, substitute
-from lowering.formula.runs import position_of
-from lowering.formula.scalar import apply, select
-from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import (
+from lowering.formula.core.index import coordinates
+from lowering.formula.core.linear import row_major, volume
+from lowering.formula.core.logic import all_of, in_range, negate, without
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.rewrite import Substitution, bind, opened, reduction, substitute
+from lowering.formula.core.scalar import apply, select
+from lowering.formula.core.terms import (
     REAL_ONE,
     REAL_ZERO,
     TRUE,
@@ -34,6 +28,12 @@ from lowering.formula.terms import (
     real,
     variable,
 )
+from lowering.formula.floats.algebra import addends, factors, product, with_factors, without_addends
+from lowering.formula.floats.float_ranges import is_rounded
+from lowering.formula.floats.sentinels import is_nonzero_mass
+from lowering.formula.reductions.pieces import is_nonzero
+from lowering.formula.reductions.runs import position_of
+from lowering.formula.simplify import Simplifier
 
 _SAME = 1e-6
 

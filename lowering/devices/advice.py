@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from grammar.diagnostics import Diagnostic, Unsupported
 from lowering.devices.costs import operations
-from lowering.devices.facts import fact
+from lowering.devices.op_attributes import fact
 from lowering.devices.placement import Assignment, Placement
 from lowering.devices.profile import Profile
 from lowering.misses import Miss

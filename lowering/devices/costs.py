@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from lowering.devices.op_context import OpContext
 from lowering.devices.profile import Profile
-from lowering.devices.site import Site
 from lowering.graph.kinds import WEIGHTED
 
 
@@ -21,7 +21,7 @@ def route(size: int, source: Profile, target: Profile, host: Profile) -> tuple[s
     return ("staged" if len(links) == 2 else "direct"), cost
 
 
-def operations(site: Site) -> int:
+def operations(site: OpContext) -> int:
     """Multiply-adds for a contraction, and otherwise one for each element of the largest tensor."""
     kind, weights = site.op.kind, site.weights
     if weights is None or weights.rank < 2 or site.main is None or site.result is None:

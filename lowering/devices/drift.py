@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from grammar.diagnostics import CompileError
+from lowering.devices.op_context import Survey
 from lowering.devices.probes import Probe, probe_graph, probes
 from lowering.devices.profile import Decline, Profile
-from lowering.devices.site import Survey
 from lowering.emit import tensor_names
 from lowering.graph.ir import Graph
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lowering.devices.costs import route
+from lowering.devices.op_context import OpContext, Survey
 from lowering.devices.partition import Partition, partition
 from lowering.devices.profile import Decline, Profile
-from lowering.devices.site import Site, Survey
 from lowering.devices.targets import Targets
 from lowering.graph.arrays import byte_size
 from lowering.graph.ir import Graph, Tensor
@@ -21,7 +21,7 @@ UNAVAILABLE = Decline("unavailable", "it is unavailable", fix="leave out `--unav
 class Assignment:
     """`declined` has the reason of each device before `device`, which is None if all declined."""
 
-    site: Site
+    site: OpContext
     device: Profile | None
     declined: Mapping[str, Decline]
 
@@ -65,7 +65,7 @@ class Placement:
         return [a for a in self.assignments if a.device is None or (required and not a.on_npu)]
 
 
-def assign(site: Site, targets: Targets) -> Assignment:
+def assign(site: OpContext, targets: Targets) -> Assignment:
     declined: dict[str, Decline] = {}
     for profile in targets.profiles:
         decline = profile.decline(site)

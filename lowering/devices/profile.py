@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lowering.devices.facts import Value, fact
-from lowering.devices.site import CONTROL_FLOW, Site
+from lowering.devices.op_attributes import Value, fact
+from lowering.devices.op_context import CONTROL_FLOW, OpContext
 
 KINDS = ("npu", "gpu", "cpu")
 HOST_MEMORY = "host"
@@ -80,7 +80,7 @@ class Limit:
     require: tuple[Condition, ...]
     decline: Decline
 
-    def objection(self, site: Site) -> Decline | None:
+    def objection(self, site: OpContext) -> Decline | None:
         for condition in self.when:
             value = fact(condition.fact, site)
             if value is None or not condition.holds(value):
@@ -140,7 +140,7 @@ class Profile:
     def has_type(self, dtype: Value | None) -> bool:
         return any(entry.types is None or dtype in entry.types for entry in self.support)
 
-    def decline(self, site: Site) -> Decline | None:
+    def decline(self, site: OpContext) -> Decline | None:
         """The device's reason not to take the op, or None if it takes it."""
         if self.kind != "cpu" and site.op.kind in CONTROL_FLOW:
             return Decline(
@@ -159,7 +159,7 @@ class Profile:
                 return replace(decline, fix="; or ".join(filter(None, (decline.fix, later))))
         return decline
 
-    def _decline_at(self, site: Site, level: int) -> Decline | None:
+    def _decline_at(self, site: OpContext, level: int) -> Decline | None:
         limits = [limit for limit in self.limits if limit.scope.covers(site.op.kind, level)]
         return (
             _first_objection([limit for limit in limits if limit.decline.fatal], site)
@@ -167,7 +167,7 @@ class Profile:
             or _first_objection(limits, site)
         )
 
-    def _lack_of_support(self, site: Site, level: int) -> Decline | None:
+    def _lack_of_support(self, site: OpContext, level: int) -> Decline | None:
         kind, dtype = site.op.kind, fact("type", site)
         entries = [entry for entry in self.support if entry.scope.covers(kind, level)]
         if not entries:
@@ -180,7 +180,7 @@ class Profile:
         return Decline("type", reason, entries[0].source, _type_fix(str(dtype), types))
 
 
-def _first_objection(limits: list[Limit], site: Site) -> Decline | None:
+def _first_objection(limits: list[Limit], site: OpContext) -> Decline | None:
     return next(filter(None, (limit.objection(site) for limit in limits)), None)
 
 

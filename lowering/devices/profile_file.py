@@ -11,7 +11,7 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator
 from grammar.diagnostics import BadInput
 from grammar.text import decode
 from lowering.devices import records
-from lowering.devices.facts import FACTS, OPTION_PREFIX, TYPES
+from lowering.devices.op_attributes import FACTS, OPTION_PREFIX, TYPES
 from lowering.devices.profile import (
     HOST_MEMORY,
     KINDS,
@@ -24,8 +24,8 @@ from lowering.devices.profile import (
     Support,
 )
 from lowering.emit.schema import names_of
+from lowering.launch.files.reading import read_bytes
 from lowering.launch.names import suggest
-from lowering.launch.reading import read_bytes
 from lowering.launch.tables import Table
 
 FORMAT = 1

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from grammar.diagnostics import BadInput
+from lowering.launch.files.reading import parse_json, parse_toml
 from lowering.launch.names import suggest
-from lowering.launch.reading import parse_json, parse_toml
 from lowering.launch.tables import Table
 
 

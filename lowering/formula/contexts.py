@@ -6,10 +6,10 @@ import graphlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from lowering.formula.arrays import Array, Final, Mapped, Scattered, State
-from lowering.formula.logic import negate
-from lowering.formula.ranges import Facts
-from lowering.formula.terms import BINDERS, TRUE, Term, walk
+from lowering.formula.core.arrays import Array, Final, Mapped, Scattered, State
+from lowering.formula.core.logic import negate
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.terms import BINDERS, TRUE, Term, walk
 
 _MOST_CONTEXTS = 64
 

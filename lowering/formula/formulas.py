@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from grammar.diagnostics import Diagnostic
-from lowering.formula.arrays import Input, Output
+from lowering.formula.core.arrays import Input, Output
 from lowering.formula.printing import show_outputs
 
 

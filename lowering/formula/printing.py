@@ -6,10 +6,10 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from lowering.formula.arrays import Array, Computed, Final, Mapped, Output, Scattered, State
 from lowering.formula.contexts import arrays_behind, definition
-from lowering.formula.linear import affine, exact_quotient, linear, row_major, shifted
-from lowering.formula.terms import BINDERS, TRUE, Term, by_age, extent, walk
+from lowering.formula.core.arrays import Array, Computed, Final, Mapped, Output, Scattered, State
+from lowering.formula.core.linear import affine, exact_quotient, linear, row_major, shifted
+from lowering.formula.core.terms import BINDERS, TRUE, Term, by_age, extent, walk
 
 _INFIX = {
     "add": (" + ", 4), "mul": (" * ", 5), "divide": (" / ", 5), "and": (" and ", 2),

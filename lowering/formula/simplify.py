@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 
-from lowering.formula import monoids
-from lowering.formula.bits import reinterpret
 from lowering.formula.budget import Budget
-from lowering.formula.guards import as_bounds_checks
-from lowering.formula.index import wrap
-from lowering.formula.linear import minus
-from lowering.formula.logic import all_of, any_of, choose, negate
-from lowering.formula.ranges import Facts, conjuncts, is_magnitude
-from lowering.formula.reductions import Normalizer
-from lowering.formula.rewrite import bind, opened, rebuild, reduction
-from lowering.formula.scalar import identity, select
-from lowering.formula.tabulate import decided
-from lowering.formula.templates import skeleton
-from lowering.formula.terms import BINDERS, FALSE, TRUE, Term, located
+from lowering.formula.core.bits import reinterpret
+from lowering.formula.core.index import wrap
+from lowering.formula.core.linear import minus
+from lowering.formula.core.logic import all_of, any_of, choose, negate
+from lowering.formula.core.ranges import Facts, conjuncts, is_magnitude
+from lowering.formula.core.rewrite import bind, opened, rebuild, reduction
+from lowering.formula.core.scalar import identity, select
+from lowering.formula.core.terms import BINDERS, FALSE, TRUE, Term, located
+from lowering.formula.indices.bounds_checks import as_bounds_checks
+from lowering.formula.indices.tabulate import decided
+from lowering.formula.reductions import monoids
+from lowering.formula.reductions.normal_form import Normalizer
+from lowering.formula.reductions.rerolling import skeleton
 
 _MOST_CONTEXTS, _MOST_DATA_CONTEXTS = 32, 4
 _TREES = ("add", "max", "min", *monoids.MONOIDS)

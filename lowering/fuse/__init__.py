@@ -1,6 +1,6 @@
 """Makes a graph smaller and faster without changing what it computes."""
 
 from lowering.fuse.optimizer import optimize
-from lowering.fuse.promises import Promises
+from lowering.graph.rewriting.promises import Promises
 
 __all__ = ["Promises", "optimize"]

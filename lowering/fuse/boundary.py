@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from lowering.fuse.facts import PREFERRED_RANK, has_as_many_axes
+from lowering.fuse.queries import PREFERRED_RANK, has_as_many_axes
 from lowering.graph.builder import prune
 from lowering.graph.ir import Graph, Tensor
 from lowering.graph.kinds import IMAGE_OPS

@@ -6,10 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from lowering.fuse.boundary import absorb_reshapes
-from lowering.fuse.editor import Editor
 from lowering.fuse.layout.images import border_after_transposing
 from lowering.fuse.layout.propagation import propagate_layouts
-from lowering.fuse.promises import NO_PROMISES, Promises
 from lowering.fuse.rules import (
     affine,
     clamps,
@@ -34,6 +32,8 @@ from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
 from lowering.graph.edit import separate_outputs
 from lowering.graph.ir import Graph, Op
+from lowering.graph.rewriting.editor import Editor
+from lowering.graph.rewriting.promises import NO_PROMISES, Promises
 
 SIMPLIFY = (
     *shapes.RULES,

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowering.fuse.editor import Editor
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
 from lowering.graph.kinds import WEIGHTED, bias_position, channel_axis
+from lowering.graph.rewriting.editor import Editor
 
 # Weights that another op reads too are copied only up to this many elements.
 LARGEST_DUPLICATE = 1 << 16

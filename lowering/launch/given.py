@@ -16,7 +16,7 @@ from lowering.launch.pipeline import Dispatch, Kernel, Pipeline
 from lowering.launch.values import Number, Value
 
 if TYPE_CHECKING:
-    from lowering.launch.arrays import Stored
+    from lowering.launch.files.arrays import Stored
 
 MAX_WORKGROUPS = (1 << 31) - 1
 EVERY_ENTRY = ""

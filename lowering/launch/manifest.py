@@ -10,7 +10,8 @@ from typing import Any
 
 from grammar.diagnostics import Unsupported
 from grammar.ir import EntryPoint
-from lowering.launch.arrays import open_arrays
+from lowering.launch.files.arrays import open_arrays
+from lowering.launch.files.reading import parse_toml, read_text
 from lowering.launch.given import (
     MAX_WORKGROUPS,
     Launch,
@@ -36,7 +37,6 @@ from lowering.launch.pipeline import (
     Kernel,
     Pipeline,
 )
-from lowering.launch.reading import parse_toml, read_text
 from lowering.launch.tables import Table
 from lowering.launch.values import Number, Value, as_value
 

@@ -13,7 +13,7 @@ from grammar.ir import EntryPoint, Module
 from lowering.launch.values import Number, Value
 
 if TYPE_CHECKING:
-    from lowering.launch.arrays import Stored
+    from lowering.launch.files.arrays import Stored
 
 DEFAULT_SIGNATURE = "serving_default"
 MAX_COMMANDS = 100_000

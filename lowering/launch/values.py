@@ -10,7 +10,7 @@ from typing import Any
 
 from grammar.diagnostics import BadInput
 from grammar.types import BOOL, Scalar
-from lowering.launch.reading import parse_json, parse_toml, read_text
+from lowering.launch.files.reading import parse_json, parse_toml, read_text
 
 Number = bool | int | float
 Value = tuple[Number | str, ...]

@@ -6,7 +6,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from grammar.types import Scalar
-from lowering.launch.arrays import Stored
+from lowering.launch.files.arrays import Stored
 
 DTYPES = {"f32": "<f4", "f16": "<f2", "i32": "<i4", "u32": "<u4"}
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from lowering.formula.arrays import Input
-from lowering.formula.linear import linear
-from lowering.formula.ranges import conjuncts
-from lowering.formula.terms import BINDERS, Term, walk
+from lowering.formula.core.arrays import Input
+from lowering.formula.core.linear import linear
+from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.terms import BINDERS, Term, walk
 
 
 def appends(address: Term, path: Term) -> bool:

@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import TypeVar
 
 from grammar.diagnostics import Diagnostic, Unsupported
-from lowering.formula.arrays import Array, Final, Input, Mapped, Output, Scattered, State
 from lowering.formula.budget import MOST_STEPS, Budget, TooMuchWork
 from lowering.formula.contexts import is_circular
-from lowering.formula.domain import normalize
+from lowering.formula.core.arrays import Array, Final, Input, Mapped, Output, Scattered, State
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import Substitution
+from lowering.formula.core.terms import Term, walk
 from lowering.formula.formulas import Formulas
-from lowering.formula.frames import framed
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import Substitution
+from lowering.formula.indices.domain import normalize
+from lowering.formula.output_axes import framed
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import Term, walk
 from lowering.launch.step import Step
 from lowering.lift.appends import appends
 from lowering.lift.finishing import Finisher
-from lowering.lift.forcing import NoClosedForm
+from lowering.lift.lazy_loads import NoClosedForm
 from lowering.lift.loops.choice import Loops
 from lowering.lift.loops.fallback import Recurrences
 from lowering.lift.loops.initial_reads import reads_initial
@@ -31,9 +31,9 @@ from lowering.lift.machine.places import Places
 from lowering.lift.memory.accesses import accesses_to
 from lowering.lift.memory.races import check_races
 from lowering.lift.memory.versions import Memory, without_storage_tests
-from lowering.lift.networks.forcer import NetworkForcer
 from lowering.lift.outputs import cells_of, output_of, reach_of, unpacked
 from lowering.lift.reach import touched
+from lowering.lift.reduction_trees.load_resolver import TreeResolver
 
 _MOST_STEPS_WHEN_UNROLLED = 12_000  # past it, a WHILE is the smaller model too
 
@@ -49,7 +49,7 @@ class Run:
         self.state = states.State(grid, Simplifier(budget))
         self.places = Places(step, self.state, self._measure)
         self.recurrences = Recurrences(lambda memory: reads_initial(memory, self.state.events))
-        self.forcer, self._last_pass = NetworkForcer(budget), NetworkForcer(budget)
+        self.resolver, self._last_pass = TreeResolver(budget), TreeResolver(budget)
         self._last_pass.is_last_pass = True
         self._finisher = Finisher(budget)
         self._finished: set[Array] = set()
@@ -62,19 +62,19 @@ class Run:
         accesses = accesses_to(memory, self.state.events)
         key = memory, len(accesses)
         if key not in self._sizes:
-            reach = reach_of(accesses, buffer, NetworkForcer(self.state.budget))
+            reach = reach_of(accesses, buffer, TreeResolver(self.state.budget))
             self._sizes[key] = max(reach[1] + 1, 1) if reach else 1
         return self._sizes[key]
 
     def formulas(self) -> Formulas:
         self.recurrences.finish()
-        check_races(self.state.events, self.state.grid, self.forcer)
+        check_races(self.state.events, self.state.grid, self.resolver)
         outputs: list[Output] = []
         warnings: list[Diagnostic] = []
         for memory, buffer in self.places.results.items():
             writes = [a for a in accesses_to(memory, self.state.events) if a.value is not None]
             if writes and (
-                found := output_of(self.state.versions[memory], buffer, writes, self.forcer)
+                found := output_of(self.state.versions[memory], buffer, writes, self.resolver)
             ):
                 axes, value = self._settled(found[0].axes, found[0].value)
                 outputs.append(unpacked(replace(found[0], axes=axes, value=value), self._finisher))
@@ -90,7 +90,7 @@ class Run:
         for memory, buffer in self.places.results.items():
             if any(
                 appends(
-                    self.forcer(access.address), self.forcer(without_storage_tests(access.path))
+                    self.resolver(access.address), self.resolver(without_storage_tests(access.path))
                 )
                 for access in accesses_to(memory, self.state.events)
                 if access.value is not None and (access.address.is_data or access.path.is_data)
@@ -104,7 +104,7 @@ class Run:
 
     def _settled(self, axes: tuple[Term, ...], value: Term) -> tuple[tuple[Term, ...], Term]:
         """With nothing left lazy, here or in the arrays that `value` reads."""
-        axes, value = framed(axes, value, self.forcer)
+        axes, value = framed(axes, value, self.resolver)
         if value.is_lazy:
             axes, value = framed(axes, value, self._last_pass)
         axes, value = framed(axes, value, self._finisher)
@@ -135,7 +135,7 @@ class Run:
 
     def _finish_scatter(self, array: Scattered) -> None:
         domain = normalize(
-            array.axes, array.guard, (array.address, array.value), self.forcer.no_facts
+            array.axes, array.guard, (array.address, array.value), self.resolver.no_facts
         )
         place = Substitution(domain.mapping)
         array.axes, array.guard = domain.axes, self._settled((), domain.guard)[1]

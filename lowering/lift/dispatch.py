@@ -12,10 +12,10 @@ from grammar import ir
 from grammar.diagnostics import Unsupported
 from grammar.walk import reachable, walk
 from lowering.formula.budget import Budget
-from lowering.formula.ranges import bounds
-from lowering.formula.tabulate import extremes
-from lowering.formula.terms import extent
-from lowering.formula.terms import walk as walk_terms
+from lowering.formula.core.ranges import bounds
+from lowering.formula.core.terms import extent
+from lowering.formula.core.terms import walk as walk_terms
+from lowering.formula.indices.tabulate import extremes
 from lowering.launch.step import Step
 from lowering.lift.attempts import Run, attempted
 from lowering.lift.loops.plan import Plan
@@ -158,10 +158,10 @@ def _workgroups_that_store(position: int, run: Run) -> int | None:
     group, count, is_used = run.state.grid.groups[position], 1, False
     for event in flattened(run.state.events):
         if isinstance(event, Access) and event.value and event.memory.space == "storage":
-            facts = run.forcer.no_facts.given(run.forcer(without_storage_tests(event.path)))
+            facts = run.resolver.no_facts.given(run.resolver(without_storage_tests(event.path)))
             telling = [event.address, *([event.value] if event.is_atomic else [])]
             tests = [test for test in facts.ordered if event.is_atomic or not test.is_data]
-            is_used |= any(group in run.forcer(term).free for term in (*telling, *tests))
+            is_used |= any(group in run.resolver(term).free for term in (*telling, *tests))
             reach = extremes(group, facts)
             count = max(count, reach[1] + 1 if reach else 1)
     return 1 if not is_used else count if count < extent(group) else None

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from lowering.formula import monoids
-from lowering.formula.algebra import is_sentinel
-from lowering.formula.argmax import best_index
 from lowering.formula.budget import Budget
-from lowering.formula.linear import linear, minus, plus, volume
-from lowering.formula.logic import negate
-from lowering.formula.peaks import beats_its_seed, is_nonzero_mass, without_seed
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import rebuild
-from lowering.formula.scalar import select
-from lowering.formula.tabulate import MOST_POINTS, refitted
-from lowering.formula.terms import FALSE, TRUE, ZERO, Term, located
-from lowering.lift.networks.forcer import NetworkForcer
+from lowering.formula.core.linear import linear, minus, plus, volume
+from lowering.formula.core.logic import negate
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import rebuild
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, located
+from lowering.formula.floats.algebra import is_sentinel
+from lowering.formula.floats.sentinels import beats_its_seed, is_nonzero_mass, without_seed
+from lowering.formula.indices.tabulate import MOST_POINTS, refitted
+from lowering.formula.reductions import monoids
+from lowering.formula.reductions.argmax import best_index
+from lowering.lift.reduction_trees.load_resolver import TreeResolver
 
 _MOST_CHOICES = 1 << 14
 _ONE_ROUNDING = 2.0**-24
 
 
-class Finisher(NetworkForcer):
+class Finisher(TreeResolver):
     """Expands tuples, drops idle seeds, decides what tables can, and refits odd addresses."""
 
     def __init__(self, budget: Budget) -> None:

@@ -8,18 +8,18 @@ from typing import Literal
 
 from grammar.diagnostics import Diagnostic
 from grammar.types import size_of
-from lowering.formula import bits
-from lowering.formula.arrays import Computed, Input, Output
-from lowering.formula.frames import framed
-from lowering.formula.linear import combine, shifted, volume
-from lowering.formula.logic import less
-from lowering.formula.ranges import Range
-from lowering.formula.rewrite import rebuild
+from lowering.formula.core import bits
+from lowering.formula.core.arrays import Computed, Input, Output
+from lowering.formula.core.linear import combine, shifted, volume
+from lowering.formula.core.logic import less
+from lowering.formula.core.ranges import Range
+from lowering.formula.core.rewrite import rebuild
+from lowering.formula.core.terms import ZERO, Term, integer, variable, walk
+from lowering.formula.indices.tabulate import extremes
+from lowering.formula.output_axes import framed
+from lowering.formula.reductions.rerolling import as_function
 from lowering.formula.simplify import Simplifier
-from lowering.formula.tabulate import extremes
-from lowering.formula.templates import as_function
-from lowering.formula.terms import ZERO, Term, integer, variable, walk
-from lowering.lift.forcing import Forcer
+from lowering.lift.lazy_loads import Resolver
 from lowering.lift.machine.places import MissingSize
 from lowering.lift.memory.accesses import Access
 from lowering.lift.memory.carried import Closed
@@ -33,13 +33,13 @@ def cells_of(buffer: Input) -> int | None:
     return None if buffer.size is None else buffer.size // size_of(buffer.scalar)
 
 
-def reach_of(accesses: Sequence[Access], buffer: Input, forcer: Forcer) -> Range | None:
+def reach_of(accesses: Sequence[Access], buffer: Input, resolver: Resolver) -> Range | None:
     """The first and last cell that `accesses` may touch."""
     found = []
     for access in accesses:
         path = access.path if access.address.is_data else without_storage_tests(access.path)
-        facts = forcer.no_facts.given(forcer(path))
-        address = forcer(access.address, facts)
+        facts = resolver.no_facts.given(resolver(path))
+        address = resolver(access.address, facts)
         if (reach := extremes(address, facts)) is None:
             continue
         if address.is_data:
@@ -62,17 +62,17 @@ def _stores(version: Version) -> Iterator[Store]:
             return
 
 
-def _units(version: Version, forcer: Forcer) -> list[int]:
+def _units(version: Version, resolver: Resolver) -> list[int]:
     """The strides of the widest store. Cells counted in them need no division to find a writer."""
     stores = zip(_stores(version), range(_STORES_TO_COMPARE), strict=False)
-    units = (store.inverse(forcer).units for store, _ in stores)
+    units = (store.inverse(resolver).units for store, _ in stores)
     return list(max(units, key=lambda found: (found[:1], len(found)), default=()))
 
 
 def output_of(
-    version: Version, buffer: Input, writes: Sequence[Access], forcer: Forcer
+    version: Version, buffer: Input, writes: Sequence[Access], resolver: Resolver
 ) -> tuple[Output, list[Diagnostic]] | None:
-    reach, size, span = reach_of(writes, buffer, forcer), cells_of(buffer), writes[-1].span
+    reach, size, span = reach_of(writes, buffer, resolver), cells_of(buffer), writes[-1].span
     if reach is None or reach[1] < 0 or size is not None and reach[0] >= size:
         return None
     warnings = []
@@ -82,7 +82,7 @@ def output_of(
         )
         warnings.append(Diagnostic("warning", message, span, help="guard the store"))
     low, high = max(reach[0], 0), reach[1] if size is None else min(reach[1], size - 1)
-    units = _units(version, forcer) or [1]
+    units = _units(version, resolver) or [1]
     row = max(units[0], 1)
     rows = (high - low) // row + 1
     start = low - low % row if low % row + high - low < rows * row else low
@@ -95,13 +95,13 @@ def output_of(
     value = version.at(combine(start, parts), is_result=True)
     frame, count = [axis for axis, _ in parts], high + 1 - start
     if count < volume(frame):  # the last tile is ragged: the frame may end with the last cell
-        written = forcer.no_facts.given(less(combine(0, parts), integer(count)))
-        axes, trimmed = framed(frame, forcer(value, written), forcer, count)
+        written = resolver.no_facts.given(less(combine(0, parts), integer(count)))
+        axes, trimmed = framed(frame, resolver(value, written), resolver, count)
         frame, value = (list(axes), trimmed) if volume(axes) == count else (frame, value)
-    axes, value = framed(frame, value, forcer)
+    axes, value = framed(frame, value, resolver)
     if size is None and count < volume(axes) and _reads_computed(value):
         cell = variable(count)  # a computed copy of the buffer ends with the last cell touched
-        axes, value = framed((cell,), version.at(shifted(cell, start), is_result=True), forcer)
+        axes, value = framed((cell,), version.at(shifted(cell, start), is_result=True), resolver)
     kind: Literal["int", "float"] = "float" if buffer.scalar.is_float else "int"
     return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings
 

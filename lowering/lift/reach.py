@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from grammar.diagnostics import UndefinedResult
-from lowering.formula.arrays import Input
 from lowering.formula.contexts import loads_in
-from lowering.formula.evaluate import Evaluator
-from lowering.formula.linear import shifted
-from lowering.formula.logic import all_of, at_least_zero, negate
-from lowering.formula.ranges import Facts, Range
-from lowering.formula.tabulate import extremes, witness
-from lowering.formula.terms import Term
+from lowering.formula.core.arrays import Input
+from lowering.formula.core.evaluate import Evaluator
+from lowering.formula.core.linear import shifted
+from lowering.formula.core.logic import all_of, at_least_zero, negate
+from lowering.formula.core.ranges import Facts, Range
+from lowering.formula.core.terms import Term
+from lowering.formula.indices.tabulate import extremes, witness
 from lowering.lift.machine.places import MissingSize
 
 _LARGEST_INFERRED_BYTES = 1 << 30

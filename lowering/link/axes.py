@@ -12,12 +12,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import pairwise, permutations
 
-from lowering.formula.arrays import Input
 from lowering.formula.contexts import loads_in
-from lowering.formula.dimensions import dimensions
+from lowering.formula.core.arrays import Input
+from lowering.formula.core.linear import linear
+from lowering.formula.core.ranges import Facts
 from lowering.formula.formulas import Formulas
-from lowering.formula.linear import linear
-from lowering.formula.ranges import Facts
+from lowering.formula.indices.dimensions import dimensions
 from lowering.graph.ir import Shape
 
 Pitches = frozenset[int]

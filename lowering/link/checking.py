@@ -13,8 +13,9 @@ from lowering.launch.pipeline import Clear, Copy, Dispatch, subject_of, within
 from lowering.link.listener import Listener
 from lowering.link.program import Lowered, Program
 from lowering.options import Options
-from lowering.verify import check, commands, results
+from lowering.verify import check, results
 from lowering.verify.gpu import Shader
+from lowering.verify.pipelines import commands
 
 
 def verify_program(
@@ -49,7 +50,7 @@ def verify_program(
                 options=settings,
                 is_inferred=_is_inferred(program, step),
             )
-    from lowering.verify.pipeline import verify_pipeline
+    from lowering.verify.pipelines.whole import verify_pipeline
 
     return verify_pipeline(
         list(_commands(program, options)),

@@ -17,7 +17,7 @@ from lowering.quantize.grid import HUGE, Grid, is_real
 from lowering.quantize.observe import trace
 from lowering.quantize.samples import Feeds, random_samples
 from lowering.quantize.stage import Quantized
-from lowering.verify.interpreter import Model, Session
+from lowering.runtimes.interpreter import Model, Session
 
 MOST_SAMPLES = 32
 RANDOM_SAMPLES = 4

@@ -15,7 +15,7 @@ from lowering.graph.ir import Graph, Tensor
 from lowering.quantize.clipping import Histogram
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.samples import Feeds
-from lowering.verify.interpreter import InterpreterError, Session
+from lowering.runtimes.interpreter import InterpreterError, Session
 
 NOTHING = Range(np.inf, -np.inf)
 # A row of logits that is all below this is masked out, and its softmax is of no use to anyone.

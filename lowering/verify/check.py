@@ -10,19 +10,19 @@ import numpy as np
 
 from grammar.diagnostics import Diagnostic
 from lowering.launch.step import Step
-from lowering.verify import poison
+from lowering.runtimes.interpreter import InterpreterError, Model, Session
 from lowering.verify.coverage import require_covered
-from lowering.verify.domain import LONGEST_LOOP, Setting, find_domain
-from lowering.verify.edges import Edges
+from lowering.verify.drawing import poison
+from lowering.verify.drawing.domain import LONGEST_LOOP, Setting, find_domain
+from lowering.verify.drawing.edge_cases import Edges
+from lowering.verify.drawing.input_uses import find_landmarks
+from lowering.verify.drawing.magnitudes import magnitudes
+from lowering.verify.drawing.random_inputs import MIDDLE, OTHER_STYLES, Domain, Style
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.expressions import UnknownSize
 from lowering.verify.executor.flow import STEERING, Role
 from lowering.verify.executor.run import LONGEST_RUN, STEP_BUDGET, Data, Kernel
 from lowering.verify.gpu import Shader
-from lowering.verify.inputs import MIDDLE, OTHER_STYLES, Domain, Style
-from lowering.verify.interpreter import InterpreterError, Model, Session
-from lowering.verify.landmarks import find_landmarks
-from lowering.verify.magnitudes import magnitudes
 from lowering.verify.ports import Ports, raw, single_scalars
 from lowering.verify.results import Ledger, Mismatch, Options, Verification, summary
 from lowering.verify.sampling import affordable, sample

@@ -12,8 +12,8 @@ from grammar.diagnostics import BadInput
 from grammar.ir import Variable
 from grammar.types import Scalar, round_up, scalar_types, size_of
 from lowering.launch.step import Parameter
+from lowering.runtimes.interpreter import Session
 from lowering.verify.executor.arithmetic import STORED
-from lowering.verify.interpreter import Session
 from lowering.verify.results import Options
 
 NO_BYTES = np.zeros(0, np.uint8)

@@ -1,1 +1,1 @@
-"""From a running WebGPU program to a manifest: record, replay, compare the runs, write."""
+"""Runs a WebGPU program with a recorder inside, and keeps its trace."""

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.request import getproxies
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.capture.choices import BrowserSettings
+from lowering.recording.inference.choices import BrowserSettings
 from nxpu_cli.capture.program import interrupts
 from nxpu_cli.capture.recorders import recorder_script
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from grammar.diagnostics import BadInput, Diagnostic
-from lowering.launch.reading import unreadable
-from nxpu_cli.capture.choices import Choices
-from nxpu_cli.capture.events import Dispatch
-from nxpu_cli.capture.folder import HEADING, MANIFEST, files_of, samples_of
-from nxpu_cli.capture.inference import infer
-from nxpu_cli.capture.summary import summarize
-from nxpu_cli.capture.trace import read_trace
-from nxpu_cli.files import write_all
+from lowering.files import write_all
+from lowering.launch.files.reading import unreadable
+from lowering.recording.folder import HEADING, MANIFEST, files_of, samples_of
+from lowering.recording.inference.choices import Choices
+from lowering.recording.inference.routine import infer
+from lowering.recording.summary import summarize
+from lowering.recording.traces.events import Dispatch
+from lowering.recording.traces.reader import read_trace
 
 TRACE = "recording.nxtrace"
 FOLDERS = ("kernels", "weights", "samples")

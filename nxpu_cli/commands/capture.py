@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.capture.choices import BrowserSettings, Choices
-from nxpu_cli.compiling.flags import whole
+from lowering.compiler.flags import whole
+from lowering.recording.inference.choices import BrowserSettings, Choices
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import (
     Assignment,

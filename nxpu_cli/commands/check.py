@@ -24,8 +24,8 @@ def command(
 
     Lists each entry point with its bindings, and the values that a compile wants.
     """
+    from lowering.compiler.inputs import named_input, read_pipeline
     from lowering.launch.given import Launch
-    from nxpu_cli.compiling.inputs import named_input, read_pipeline
     from nxpu_cli.reports.outline import outline, outline_text
 
     launch = Launch(defines=defines, include=include)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Unpack
 import click
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
-from lowering.launch.reading import read_bytes
+from lowering.compiler.flags import Flags
+from lowering.files import write_all
+from lowering.launch.files.reading import read_bytes
 from lowering.options import Options, Verify
-from nxpu_cli.compiling.flags import Flags
 from nxpu_cli.console import Console
-from nxpu_cli.files import write_all
 from nxpu_cli.options.common import (
     PATH,
     choice_option,
@@ -26,7 +26,7 @@ from nxpu_cli.options.launch import launch_options
 from nxpu_cli.options.target import device_options, precision_options
 
 if TYPE_CHECKING:
-    from nxpu_cli.compiling.build import Built, Planned
+    from lowering.compiler.build import Built, Planned
 
 
 def _report_paths(_: object, __: object, paths: tuple[Path, ...]) -> tuple[Path, ...]:
@@ -111,10 +111,10 @@ def command(
     INPUT is a .wgsl file, - for standard input, or a .toml manifest. Several kernel files give a
     model each. Several manifests give one model, with a signature each.
     """
-    from nxpu_cli.compiling.build import build, plan, require_distinct
-    from nxpu_cli.compiling.depfile import files_read, make_rule
-    from nxpu_cli.compiling.inputs import named_input
-    from nxpu_cli.compiling.request import request_from
+    from lowering.compiler.build import build, plan, require_distinct
+    from lowering.compiler.inputs import named_input
+    from lowering.compiler.request import request_from
+    from nxpu_cli.depfile import files_read, make_rule
     from nxpu_cli.reports import stages
 
     request = request_from(flags, per_op_error=any(map(_is_page, reports)) or console.verbosity > 0)
@@ -175,8 +175,8 @@ def _is_page(path: Path) -> bool:
 def _report(
     path: Path, models: Sequence[Built], diagnostics: Sequence[Diagnostic], verify: Verify
 ) -> bytes:
+    from lowering.compiler.report import as_strict_json, report
     from nxpu_cli.reports.html_report import page
-    from nxpu_cli.reports.json_report import as_strict_json, report
 
     if _is_page(path):
         return page(models, diagnostics, verify)

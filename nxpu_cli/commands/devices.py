@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from grammar.diagnostics import BadInput, CompileError
+from lowering.files import write_all
 from nxpu_cli.columns import columns
 from nxpu_cli.console import Console
-from nxpu_cli.files import write_all
 from nxpu_cli.options.common import PATH, verbosity_options
 
 if TYPE_CHECKING:
@@ -93,8 +93,8 @@ def _details(profile: Profile) -> str:
 
 def _check(profiles: list[Profile], named: bool) -> None:
     from lowering.devices.drift import check_profile
+    from lowering.devices.judges import judge_for
     from lowering.devices.profile_file import load_profile
-    from nxpu_cli.running.judges import judge_for
 
     host, drifted = load_profile("cpu"), []
     for profile in profiles:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from lowering.launch.reading import read_bytes
+from lowering.launch.files.reading import read_bytes
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import PATH, console_options
 from nxpu_cli.options.target import device_options

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from grammar.diagnostics import Diagnostic
-from lowering.launch.reading import read_text
+from lowering.launch.files.reading import read_text
 from nxpu_cli.columns import columns
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import PATH, console_options

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from lowering.launch.reading import read_bytes
+from lowering.files import write_all
+from lowering.launch.files.reading import read_bytes
 from nxpu_cli.console import Console
-from nxpu_cli.files import write_all
 from nxpu_cli.options.common import (
     PATH,
     console_options,
@@ -21,7 +21,7 @@ from nxpu_cli.options.common import (
 if TYPE_CHECKING:
     import numpy as np
 
-    from lowering.verify.interpreter import Port
+    from lowering.runtimes.interpreter import Port
 
 
 @click.command("run", short_help="Run a model, or a plan of several, on given inputs.")
@@ -59,9 +59,9 @@ def command(
     """
     from statistics import median
 
+    from lowering.compiler.model import recorded_bounds
     from lowering.emit import DEFAULT_SIGNATURE, read
-    from lowering.model import recorded_bounds
-    from lowering.verify.interpreter import Session
+    from lowering.runtimes.interpreter import Session
     from nxpu_cli.running.feeds import check_bounds, feeds_for, open_feeds, output_files
 
     session: Session | PlanSession

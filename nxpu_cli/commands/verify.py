@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Unpack
 import click
 
 from grammar.diagnostics import BadInput, CompileError
+from lowering.compiler.flags import Flags
+from lowering.launch.files.reading import read_bytes
 from lowering.launch.names import quoted
-from lowering.launch.reading import read_bytes
-from nxpu_cli.compiling.flags import Flags
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import (
     PATH,
@@ -53,13 +53,13 @@ def command(
     Give the same values and weights as when it was compiled. Inputs that are not given are drawn
     at random.
     """
-    from lowering import driver
+    from lowering.compiler import driver
+    from lowering.compiler.inputs import named_input, read_pipeline, stem_of
+    from lowering.compiler.model import recorded_entries
+    from lowering.compiler.request import request_from
     from lowering.emit import read
     from lowering.link.checking import verify_program
-    from lowering.model import recorded_entries
     from lowering.verify.results import Inconclusive, Mismatch
-    from nxpu_cli.compiling.inputs import named_input, read_pipeline, stem_of
-    from nxpu_cli.compiling.request import request_from
     from nxpu_cli.running.feeds import open_feeds, typed
 
     request, input_, data = request_from(flags), named_input(path), read_bytes(model)

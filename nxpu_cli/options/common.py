@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from grammar.diagnostics import BadInput
+from lowering.compiler.flags import CHOICES
 from lowering.launch.values import Number, parse_numbers
-from nxpu_cli.compiling.flags import CHOICES
 from nxpu_cli.console import FORMATS, Console
 
 Command = Callable[..., Any]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from grammar.diagnostics import BadInput
+from lowering.compiler.model import Bounds, recorded_bounds
 from lowering.devices import advice
 from lowering.devices.placement import Placement
 from lowering.devices.report import placement_report
@@ -20,8 +21,7 @@ from lowering.graph.arrays import byte_size
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.printer import format_type
 from lowering.graph.table import OPERATIONS, version
-from lowering.launch.reading import parse_json
-from lowering.model import Bounds, recorded_bounds
+from lowering.launch.files.reading import parse_json
 from nxpu_cli.columns import columns
 
 SCHEMA_VERSION = 1

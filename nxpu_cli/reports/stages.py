@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 import click
 
 from grammar.printer import format_module
-from lowering import driver
+from lowering.compiler import driver
+from lowering.compiler.build import Built
+from lowering.compiler.inputs import Input, Manifest, is_manifest, read_kernel, read_pipeline
 from lowering.graph.printer import format_graph
 from lowering.launch.given import Launch
 from lowering.launch.pipeline import Kernel, Pipeline, subject_of
 from lowering.link.listener import Collector, Listener
 from lowering.options import Options
-from nxpu_cli.compiling.build import Built
-from nxpu_cli.compiling.inputs import Input, Manifest, is_manifest, read_kernel, read_pipeline
 
 
 def print_ast(inputs: Sequence[Input], launch: Launch) -> None:

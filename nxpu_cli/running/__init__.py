@@ -1,1 +1,1 @@
-"""Finished models at work: on users' arrays, as a plan, and in Arm's Vela."""
+"""Finished models at work: on users' arrays, or as a plan."""

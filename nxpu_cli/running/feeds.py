@@ -12,10 +12,10 @@ from urllib.parse import quote
 import numpy as np
 
 from grammar.diagnostics import BadInput
-from lowering.launch.arrays import Stored, open_arrays
+from lowering.launch.files.arrays import Stored, open_arrays
 from lowering.launch.names import quoted, suggest
 from lowering.launch.values import parse_numbers
-from lowering.verify.interpreter import Port
+from lowering.runtimes.interpreter import Port
 
 
 def open_feeds(words: Sequence[str], names: Sequence[str]) -> dict[str, Stored]:

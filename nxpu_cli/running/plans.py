@@ -14,9 +14,9 @@ from lowering.devices.advice import never_checked
 from lowering.devices.plan import parse_plan, unchecked_devices
 from lowering.devices.records import json_table
 from lowering.emit import DEFAULT_SIGNATURE
+from lowering.launch.files.reading import read_bytes, read_text
 from lowering.launch.names import quoted
-from lowering.launch.reading import read_bytes, read_text
-from lowering.verify.interpreter import InterpreterError, Port, Session, Signature
+from lowering.runtimes.interpreter import InterpreterError, Port, Session, Signature
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nxpu_cli.capture.choices import Choices
+from lowering.recording.inference.choices import Choices
 from nxpu_cli.capture.recording import write_recording
 from tests.support.webgpu_apps import N
 from tests.support.webgpu_host import Host, open_device, recording

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lowering.verify.interpreter import run
+from lowering.runtimes.interpreter import run
 from nxpu_cli.capture.browser import FLAGS, page_route
 from nxpu_cli.capture.recorders import recorder_script
 from tests.support.command import nxpu

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from lowering.verify.interpreter import Session
-from nxpu_cli.capture.samples import calibration_samples, relative_errors
+from lowering.recording.samples import calibration_samples, relative_errors
+from lowering.runtimes.interpreter import Session
 from tests.support import webgpu_apps as apps
 from tests.support.command import nxpu
 from tests.support.webgpu_host import Host

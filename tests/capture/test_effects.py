@@ -1,7 +1,7 @@
 import pytest
 
 from grammar.frontend import load
-from nxpu_cli.capture.effects import effects_of
+from lowering.recording.traces.effects import effects_of
 from tests.support.webgpu_apps import kernel
 
 HELPERS = """

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from grammar.diagnostics import BadInput, Unsupported
-from nxpu_cli.capture.choices import Choices
+from lowering.recording.inference.choices import Choices
 from nxpu_cli.capture.recording import write_recording
 from tests.support import webgpu_apps as apps
 from tests.support.webgpu_apps import BYTES, N

@@ -1,7 +1,7 @@
 import random
 
-from nxpu_cli.capture.events import Buffer, Content, Range
-from nxpu_cli.capture.memory import Memory, Upload, Zeros, bytes_of
+from lowering.recording.traces.events import Buffer, Content, Range
+from lowering.recording.traces.memory import Memory, Upload, Zeros, bytes_of
 
 
 def test_origins_give_the_bytes_that_real_buffers_would_hold():

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.capture.choices import Choices
-from nxpu_cli.capture.events import Write
+from lowering.recording.inference.choices import Choices
+from lowering.recording.traces.events import Write
+from lowering.recording.traces.reader import read_trace
 from nxpu_cli.capture.recording import write_recording
-from nxpu_cli.capture.trace import read_trace
 from tests.support.traces import doubling_records, encode
 
 

@@ -16,9 +16,9 @@ import numpy as np
 import nxpu
 from grammar.diagnostics import CompileError
 from lowering.emit import read
+from lowering.runtimes.interpreter import InterpreterError, Session
 from lowering.verify import gpu
 from lowering.verify.executor.run import Kernel
-from lowering.verify.interpreter import InterpreterError, Session
 from lowering.verify.ports import fitted, raw
 from lowering.verify.results import Mismatch
 from tests.differential import idioms, kernels, spellings

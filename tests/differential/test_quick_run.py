@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from lowering.classify import floats
+from lowering.classify.elementwise import floats
 from tests.differential.compare import find_fault, generate
 from tests.differential.shrink import shrunk
 from tests.support.steps import require_wgpu

@@ -9,11 +9,11 @@ import tomllib
 from pathlib import Path, PurePosixPath
 
 from grammar.diagnostics import CompileError
-from nxpu_cli.capture.choices import Choices
-from nxpu_cli.capture.folder import MANIFEST, files_of, samples_of
-from nxpu_cli.capture.inference import infer
-from nxpu_cli.capture.summary import summarize
-from nxpu_cli.capture.trace import read_trace
+from lowering.recording.folder import MANIFEST, files_of, samples_of
+from lowering.recording.inference.choices import Choices
+from lowering.recording.inference.routine import infer
+from lowering.recording.summary import summarize
+from lowering.recording.traces.reader import read_trace
 from tests.fuzz.campaign import fuzz, option_parser
 from tests.support.traces import decode, doubling_records, mutated
 

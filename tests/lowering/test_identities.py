@@ -9,8 +9,8 @@ import lowering
 from grammar.diagnostics import CompilerBug
 from lowering.devices.rewrites import rules as device_rules
 from lowering.fuse import optimizer
-from lowering.fuse.editor import rule
 from lowering.fuse.layout.propagation import CARRIERS
+from lowering.graph.rewriting.editor import rule
 from lowering.identities import terms
 from lowering.identities.graphs import REWRITES, justified
 from lowering.identities.kinds import Provided

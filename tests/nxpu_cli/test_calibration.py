@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.compiling.calibration import open_samples
+from lowering.compiler.calibration import open_samples
 from tests.support.networks import one
 from tests.support.quantized import normal
 

@@ -302,7 +302,7 @@ def test_a_race_is_refused_and_earlier_files_stay(work):
 
 
 def test_a_wrong_model_is_never_written(work, monkeypatch):
-    from lowering import driver
+    from lowering.compiler import driver
 
     def swapped(graph, **_):
         (first, a), (second, b) = graph.inputs.items()

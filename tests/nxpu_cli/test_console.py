@@ -5,8 +5,8 @@ from click import unstyle
 from click.testing import CliRunner
 
 from grammar.diagnostics import Diagnostic, Span
-from nxpu_cli.compiling import build
-from nxpu_cli.console import as_github, as_json, as_text
+from lowering.compiler import build
+from nxpu_cli.console import as_github, as_text
 from nxpu_cli.main import COMMANDS, cli
 from tests.support.command import nxpu
 
@@ -45,7 +45,7 @@ def test_github_annotations_are_escaped():
 
 
 def test_json_has_the_place():
-    record = json.loads(json.dumps(as_json(RACE)))
+    record = json.loads(json.dumps(RACE.as_json()))
     assert (record["file"], record["line"], record["labels"][0]["line"]) == ("a,b.wgsl", 12, 3)
 
 

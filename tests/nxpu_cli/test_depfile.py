@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.compiling.depfile import make_rule
+from nxpu_cli.depfile import make_rule
 
 NAMES = ["lr=0.1", "a b", "a#b", "a$b", "a:b", "50%", "a[1]", "a (2)", "größe", "a+=b c", "a\\ b"]
 BUILD_FILES = {

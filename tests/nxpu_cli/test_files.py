@@ -8,7 +8,7 @@ import time
 import pytest
 
 from grammar.diagnostics import BadInput
-from nxpu_cli.files import write_all
+from lowering.files import write_all
 from tests.support.kernels import ADD
 
 

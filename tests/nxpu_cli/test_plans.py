@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from grammar.diagnostics import CompileError
+from lowering.compiler.build import plan_files
 from lowering.devices.placement import place
 from lowering.emit import serialize
 from lowering.graph.ir import Graph
-from lowering.verify import interpreter
-from nxpu_cli.compiling.build import plan_files
+from lowering.runtimes import interpreter
 from nxpu_cli.running.plans import PlanSession
 from tests.support.devices import grid, targets, zigzag
 from tests.support.graphs import Sketch

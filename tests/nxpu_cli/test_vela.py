@@ -3,8 +3,8 @@ import pytest
 from grammar.diagnostics import BadInput, CompileError
 from lowering.emit import read, serialize
 from lowering.graph.builder import Builder
-from nxpu_cli.running import vela
-from nxpu_cli.running.vela import run_vela
+from lowering.runtimes import vela
+from lowering.runtimes.vela import run_vela
 from tests.support.graphs import kinds
 from tests.support.networks import ON_EVERY_ETHOS, one
 from tests.support.quantized import Network

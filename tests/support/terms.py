@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowering.formula import index, logic, scalar
-from lowering.formula.evaluate import Evaluator, grid
-from lowering.formula.linear import combine
-from lowering.formula.terms import Term, integer, variable
+from lowering.formula.core import index, logic, scalar
+from lowering.formula.core.evaluate import Evaluator, grid
+from lowering.formula.core.linear import combine
+from lowering.formula.core.terms import Term, integer, variable
 
 
 class Known(NamedTuple):

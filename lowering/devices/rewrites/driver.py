@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from grammar.diagnostics import Diagnostic
-from lowering.devices.facts import fact
+from lowering.devices.op_attributes import fact
+from lowering.devices.op_context import Survey
 from lowering.devices.profile import Profile
 from lowering.devices.rewrites.agreement import agrees, subgraph
 from lowering.devices.rewrites.rules import RULES, Rule
-from lowering.devices.site import Survey
 from lowering.devices.targets import Targets
 from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.frames import Frame, Labelled
-from lowering.fuse.layout.strides import Digit
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
+from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import data_position
+from lowering.graph.strides import Digit
 
 # Ops that take a list with an entry for each axis: its position, and the entry that does nothing.
 # None stands for the whole extent.

@@ -6,8 +6,10 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lowering.fuse.facts import PREFERRED_RANK
-from lowering.fuse.layout.strides import (
+from lowering.fuse.layout.values import Value
+from lowering.fuse.queries import PREFERRED_RANK
+from lowering.graph.ir import Shape
+from lowering.graph.strides import (
     Digit,
     Order,
     labels_for,
@@ -15,8 +17,6 @@ from lowering.fuse.layout.strides import (
     stored_order,
     strides_of,
 )
-from lowering.fuse.layout.values import Value
-from lowering.graph.ir import Shape
 
 Labelled = list[tuple[int, Hashable]]
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from lowering.fuse.editor import Editor, rule
 from lowering.fuse.layout.axes import active_axes, per_axis_operands
 from lowering.fuse.layout.frames import Frame
-from lowering.fuse.layout.strides import Digit, Order, strides_of
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import POOLS, VIEWS
 from lowering.graph.ops.windows import slides
+from lowering.graph.rewriting.editor import Editor, rule
+from lowering.graph.strides import Digit, Order, strides_of
 
 # Ops that change the border of an image, which the window after them may be able to do.
 BORDERS = ("PAD", "PADV2", "SLICE", "STRIDED_SLICE")

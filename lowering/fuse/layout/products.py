@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowering.fuse.facts import PREFERRED_RANK
-from lowering.fuse.layout.strides import Digit, Order, stored_order
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
+from lowering.fuse.queries import PREFERRED_RANK
 from lowering.fuse.weights import as_weights
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.shapes import last_two_swapped
+from lowering.graph.strides import Digit, Order, stored_order
 
 
 class Rows(NamedTuple):

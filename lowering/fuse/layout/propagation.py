@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from lowering.fuse.facts import has_as_many_axes
 from lowering.fuse.layout.axes import (
     ONE_AXIS,
     PER_AXIS,
@@ -22,6 +21,7 @@ from lowering.fuse.layout.images import BORDERS, carry_pool
 from lowering.fuse.layout.products import carry_batch_matmul, carry_fully_connected
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
+from lowering.fuse.queries import has_as_many_axes
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ELEMENTWISE, IMAGE_OPS, POOLS, REDUCTIONS, SOFTMAXES, VIEWS

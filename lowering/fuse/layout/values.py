@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowering.fuse.facts import PREFERRED_RANK
-from lowering.fuse.layout.strides import Order, stored_order
+from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Shape, Tensor
 from lowering.graph.shapes import without_units
+from lowering.graph.strides import Order, stored_order
 
 Transposition = tuple[Shape, list[int]]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 
-from lowering.fuse.facts import PREFERRED_RANK
 from lowering.fuse.layout.frames import Frame
 from lowering.fuse.layout.values import Value, ValueBuilder
+from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Op, Shape, Tensor
 
 

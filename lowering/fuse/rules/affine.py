@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import (
+from lowering.fuse.queries import (
     float_source,
     is_rounded,
     multiplies_exactly,
     split_constant,
 )
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
 
 KINDS = ("ADD", "SUB", "MUL", "DIV", "NEG")
 # Scales in this range can be multiplied together, or into weights, far from overflow.

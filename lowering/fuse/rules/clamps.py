@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import bounds_against, split_constant
+from lowering.fuse.queries import bounds_against, split_constant
 from lowering.graph.ir import ACTIVATION, Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS, VIEWS
 from lowering.graph.operation import CLAMPS, FUSIBLE
+from lowering.graph.rewriting.editor import Editor, rule
 
 Interval = tuple[float, float]
 KINDS = (*NAMED_CLAMPS, "MAXIMUM", "MINIMUM")

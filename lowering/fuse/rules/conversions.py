@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
 
 
 @rule("CAST", "BITCAST")

@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import float_source, is_plain_float, scalar, split_constant
-from lowering.fuse.runs import reduced_runs, repeated_runs
+from lowering.fuse.queries import float_source, is_plain_float, scalar, split_constant
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import COMPARISONS
+from lowering.graph.rewriting.editor import Editor, rule
+from lowering.graph.rewriting.runs import reduced_runs, repeated_runs
 from lowering.graph.table import OPERATIONS
 
 # The float next below a seed this low is so far from it that its power is zero.

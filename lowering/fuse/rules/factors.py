@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import is_plain_float, is_same_float
+from lowering.fuse.queries import is_plain_float, is_same_float
 from lowering.fuse.rules.affine import affine_of, is_mild
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
 
 
 @rule("MUL")

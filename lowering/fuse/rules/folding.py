@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import is_rounded, multiplies_exactly
+from lowering.fuse.queries import is_rounded, multiplies_exactly
 from lowering.fuse.rules import affine
 from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, is_mild, is_moderate
 from lowering.fuse.rules.clamps import clamp_of
 from lowering.fuse.weights import Layer, layer_of, linear_layer, scaled_in_range
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import VIEWS
+from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.shapes import without_leading_units
 
 # Adding a number of this size rounds to a whole number, or nearly, and kernels use it for that.

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import is_plain_float
+from lowering.fuse.queries import is_plain_float
 from lowering.fuse.weights import Layer
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
 
 
 @rule("ADD")

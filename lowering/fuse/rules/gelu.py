@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
 from lowering.fuse.enclosure import Curve, stays_close
-from lowering.fuse.facts import scalar
+from lowering.fuse.queries import scalar
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.table import OPERATIONS
 
 CURVES = frozenset({"EXP", "TANH", "LOGISTIC"})

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import LOWEST, bounds_against, scalar
+from lowering.fuse.queries import LOWEST, bounds_against, scalar
 from lowering.fuse.rules.affine import MILDEST_SCALE, affine_of, is_mild
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
 
 # Beside an ordinary score, one this low has a weight of exactly zero.
 NEGLIGIBLE = -1e9

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import LOWEST
+from lowering.fuse.queries import LOWEST
 from lowering.fuse.rules.clamps import is_within
 from lowering.fuse.rules.slices import fill_of, margins_of, picked_by
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import POOLS
 from lowering.graph.ops.windows import Slide, slides
+from lowering.graph.rewriting.editor import Editor, rule
 
 
 def _window(op: Op) -> tuple[Slide, Slide]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import product
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.layout.strides import Digit, Order, strides_of
 from lowering.fuse.rules.slices import picked_by
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import IMAGE_OPS
+from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.shapes import with_rank
+from lowering.graph.strides import Digit, Order, strides_of
 
 STRIDES = range(1, 5)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import PREFERRED_RANK
-from lowering.fuse.layout.strides import merged_runs
+from lowering.fuse.queries import PREFERRED_RANK
 from lowering.fuse.weights import as_weights
 from lowering.graph.ir import Op, Shape, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.shapes import last_two_swapped, with_rank
+from lowering.graph.strides import merged_runs
 
 
 def _fully_connected(graph: Editor, x: Tensor, weights: Tensor, shape: Shape) -> Tensor:

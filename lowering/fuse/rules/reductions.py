@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import math
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import (
+from lowering.fuse.queries import (
     PREFERRED_RANK,
     float_source,
     is_plain_float,
     is_same_float,
     multiplies_exactly,
 )
-from lowering.fuse.jumps import JUMPS, is_jump
-from lowering.fuse.layout.strides import labels_for, merged_runs
 from lowering.fuse.rules.affine import affine_of, is_mild, scaling_of
 from lowering.fuse.rules.clamps import clamp_of
 from lowering.fuse.rules.slices import fill_of
-from lowering.fuse.runs import Runs, composed, extents_of, reduced_runs, runs_along
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import POOLS, REDUCTIONS, VIEWS
+from lowering.graph.rewriting.editor import Editor, rule
+from lowering.graph.rewriting.jumps import JUMPS, is_jump
+from lowering.graph.rewriting.runs import Runs, composed, extents_of, reduced_runs, runs_along
 from lowering.graph.shapes import without_units
+from lowering.graph.strides import labels_for, merged_runs
 
 # The interpreter may add terms one by one, so a longer sum is more exact in two stages.
 LONGEST_SUM = 1 << 16

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.fuse.bounds import SMALLEST
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import float_source, is_plain_float, scalar, split_constant
+from lowering.fuse.queries import float_source, is_plain_float, scalar, split_constant
 from lowering.fuse.rules.affine import is_mild
 from lowering.fuse.rules.factors import private_product
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.bounds import SMALLEST
+from lowering.graph.rewriting.editor import Editor, rule
 
 # A sum with a constant of this size is never subnormal, and the constant is there as a guard.
 EPSILONS = 1e-30, 1e-2

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import PREFERRED_RANK
-from lowering.fuse.layout.strides import Order
 from lowering.fuse.layout.values import transposition_to
-from lowering.fuse.runs import composed, repeated_runs
+from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
 from lowering.graph.operation import broadcast
 from lowering.graph.repeats import is_upsampling, repeat
+from lowering.graph.rewriting.editor import Editor, rule
+from lowering.graph.rewriting.runs import composed, repeated_runs
+from lowering.graph.strides import Order
 from lowering.graph.table import takes
 
 BROADCASTING = sorted(ELEMENTWISE - {"ATAN2", "SELECT", "PRELU"})

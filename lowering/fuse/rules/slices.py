@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import scalar
+from lowering.fuse.queries import scalar
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.operation import Call
 from lowering.graph.ops.movement import strided_index
+from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.table import takes
 
 # XNNPACK takes every SLICE, but no SPLIT_V, and only this many pieces or parts.

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import (
+from lowering.fuse.queries import (
     PREFERRED_RANK,
     float_source,
     is_plain_float,
@@ -16,10 +15,11 @@ from lowering.fuse.facts import (
     scalar,
     split_constant,
 )
-from lowering.fuse.jumps import BLURS, is_jump
 from lowering.fuse.rules.affine import is_mild, scaling_of
-from lowering.fuse.runs import Runs, extents_of, reduced_runs, repeated_runs, runs_along
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.editor import Editor, rule
+from lowering.graph.rewriting.jumps import BLURS, is_jump
+from lowering.graph.rewriting.runs import Runs, extents_of, reduced_runs, repeated_runs, runs_along
 
 # How many products may lie between the powers and their division.
 MOST_PRODUCTS = 3

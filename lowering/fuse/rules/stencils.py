@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lowering.fuse.editor import Editor, rule
-from lowering.fuse.facts import PREFERRED_RANK
+from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import ELEMENTWISE
+from lowering.graph.rewriting.editor import Editor, rule
 
 # These only pick elements. A PAD adds some, which the op would have to change too.
 PICKS = ("SLICE", "STRIDED_SLICE", "MIRROR_PAD", "RESHAPE")

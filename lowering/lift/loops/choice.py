@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable
 
 from grammar import ir
 from grammar.diagnostics import Unsupported
-from lowering.formula.logic import all_of
-from lowering.formula.rewrite import substitute
-from lowering.formula.tabulate import Answer, holds_somewhere
-from lowering.formula.terms import FALSE, Term, extent, integer
-from lowering.lift.forcing import NoClosedForm
+from lowering.formula.core.logic import all_of
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.terms import FALSE, Term, extent, integer
+from lowering.formula.indices.tabulate import Answer, holds_somewhere
+from lowering.lift.lazy_loads import NoClosedForm
 from lowering.lift.loops.effects import EffectFinder
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
 from lowering.lift.loops.shapes import Shape, shape_of

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from grammar import ir
-from lowering.formula.arrays import Final, Recurrence, State
 from lowering.formula.contexts import definition, loads_in
-from lowering.formula.linear import plus, row_major, scaled, shifted, volume
-from lowering.formula.logic import all_of, less
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction, substitute
-from lowering.formula.scalar import select
-from lowering.formula.terms import TRUE, ZERO, Kind, Term, constant, integer, variable
-from lowering.lift.forcing import NoClosedForm
+from lowering.formula.core.arrays import Final, Recurrence, State
+from lowering.formula.core.linear import plus, row_major, scaled, shifted, volume
+from lowering.formula.core.logic import all_of, less
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import reduction, substitute
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import TRUE, ZERO, Kind, Term, constant, integer, variable
+from lowering.lift.lazy_loads import NoClosedForm
 from lowering.lift.loops.shapes import Shape
 from lowering.lift.loops.turns import assign, run_turn_to_its_end, scalars_of
 from lowering.lift.machine.machine import Machine

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowering.formula.arrays import State
-from lowering.formula.linear import volume
-from lowering.formula.logic import all_of
-from lowering.formula.ranges import conjuncts
-from lowering.formula.tabulate import table_of, with_limits_as_variables
-from lowering.formula.terms import ZERO, Term, by_age, walk
+from lowering.formula.core.arrays import State
+from lowering.formula.core.linear import volume
+from lowering.formula.core.logic import all_of
+from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.terms import ZERO, Term, by_age, walk
+from lowering.formula.indices.tabulate import table_of, with_limits_as_variables
 from lowering.lift.memory.accesses import Access, Event, accesses_to
 from lowering.lift.memory.versions import Memory
 

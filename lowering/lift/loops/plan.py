@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from grammar import ir
-from lowering.lift.forcing import NoClosedForm
+from lowering.lift.lazy_loads import NoClosedForm
 
 MOST_UNROLLED_TURNS = 32
 

@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 
 from grammar import ir
 from grammar.diagnostics import Diagnostic
-from lowering.formula.index import in_ring
-from lowering.formula.linear import combine, linear, minus, shifted
-from lowering.formula.logic import all_of, at_least_zero, negate, without
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import transform
-from lowering.formula.tabulate import extremes
-from lowering.formula.terms import TRUE, ZERO, Term, extent, variable
-from lowering.lift.forcing import Forcer
+from lowering.formula.core.index import in_ring
+from lowering.formula.core.linear import combine, linear, minus, shifted
+from lowering.formula.core.logic import all_of, at_least_zero, negate, without
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import transform
+from lowering.formula.core.terms import TRUE, ZERO, Term, extent, variable
+from lowering.formula.indices.tabulate import extremes
+from lowering.lift.lazy_loads import Resolver
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS
 from lowering.lift.loops.trips import Exit, most_turns, running, turns_within
 from lowering.lift.loops.turns import exits_to, forget, run_turn, scalars_of
 from lowering.lift.machine.machine import Machine, Trial
 from lowering.lift.memory.versions import Memory
-from lowering.lift.networks.forcer import NetworkForcer
+from lowering.lift.reduction_trees.load_resolver import TreeResolver
 
 _HORIZONS = (1 << 10, 1 << 16, 1 << 24)  # tried in turn: under a near one, nothing wraps
 
@@ -73,21 +73,21 @@ def shape_of(
     machine: Machine, loop: ir.Loop, keys: list[Hashable], memories: list[Memory]
 ) -> Shape:
     """`keys` are the registers that the loop writes, and `memories` the rest."""
-    seen, forcer = _trial_turn(machine, loop, keys, memories), NetworkForcer(machine.state.budget)
-    facts = forcer.no_facts.given(machine.state.path)
+    seen, resolver = _trial_turn(machine, loop, keys, memories), TreeResolver(machine.state.budget)
+    facts = resolver.no_facts.given(machine.state.path)
     initial = [
-        forcer(start, facts) if step is not None and (start.is_lazy or start.height) else start
+        resolver(start, facts) if step is not None and (start.is_lazy or start.height) else start
         for start, step in zip(scalars_of(machine, keys), seen.steps, strict=True)
     ]
     for horizon in _HORIZONS:
         endless = Shape(keys, memories, initial, seen.steps, variable(horizon))
         moved = (
-            _timed(replace(endless, skipped=skip), seen, forcer, facts)
+            _timed(replace(endless, skipped=skip), seen, resolver, facts)
             for skip in _skips(endless, facts)
         )
         options = [option for option in moved if option.is_complete and option.turns is not None]
         shortest = min(options, key=lambda option: option.turns or 0, default=None)
-        shape = shortest or _timed(endless, seen, forcer, facts)
+        shape = shortest or _timed(endless, seen, resolver, facts)
         if shape.turns is not None:
             return shape
     first = dict(zip(seen.unknowns, initial, strict=True))
@@ -136,14 +136,14 @@ def _step(old: Term, new: Term) -> int | None:
     return step.attr if step.op == "const" else None
 
 
-def _timed(shape: Shape, seen: _Seen, forcer: Forcer, facts: Facts) -> Shape:
+def _timed(shape: Shape, seen: _Seen, resolver: Resolver, facts: Facts) -> Shape:
     """`shape`, with the guard and the number of turns that its exits give."""
     values = shape.inductions(seen.unknowns)
     in_turn = [replace(e, condition=transform(e.condition, values.get)) for e in seen.exits]
-    guard, is_complete = running(in_turn, shape.counter, forcer, facts)
+    guard, is_complete = running(in_turn, shape.counter, resolver, facts)
     turns = most_turns(guard, shape.counter, facts)
     if shape.skipped is not ZERO:
-        as_written = all_of(*(forcer(negate(e.condition), facts) for e in in_turn))
+        as_written = all_of(*(resolver(negate(e.condition), facts) for e in in_turn))
         is_complete &= guard is as_written and not any(e.is_late for e in in_turn)
         guard = all_of(guard, at_least_zero(minus(shape.counter, shape.skipped)))
     is_bounded = turns < extent(shape.counter)

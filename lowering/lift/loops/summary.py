@@ -5,23 +5,23 @@ from __future__ import annotations
 import functools
 
 from grammar import ir
-from lowering.formula.counting import interval
-from lowering.formula.linear import minus, plus, scaled
-from lowering.formula.logic import all_of
-from lowering.formula.rewrite import substitute
-from lowering.formula.scalar import select
-from lowering.formula.terms import ZERO, Term, variable
-from lowering.lift.forcing import Turn, lazy
+from lowering.formula.core.linear import minus, plus, scaled
+from lowering.formula.core.logic import all_of
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import ZERO, Term, variable
+from lowering.formula.indices.counting import interval
+from lowering.lift.lazy_loads import Turn, lazy
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS
 from lowering.lift.loops.shapes import Shape
 from lowering.lift.loops.turns import assign, run_turn_to_its_end, scalars_of
 from lowering.lift.machine.machine import Machine
 from lowering.lift.memory.accesses import Repeat
 from lowering.lift.memory.carried import Closed, Head
-from lowering.lift.networks.forcer import NetworkForcer
 from lowering.lift.recurrences.rescaling import solve_cell
 from lowering.lift.recurrences.slots import Slot, Update, reduced
 from lowering.lift.recurrences.solving import solve
+from lowering.lift.reduction_trees.load_resolver import TreeResolver
 
 
 def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
@@ -30,7 +30,7 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
     counter, start, facts, events = variable(shape.turns), state.path, state.facts, state.events
     guard = state.decide(substitute(shape.guard, {shape.counter: counter}))
     turn = Turn(
-        loop, counter, guard, start, state.turns, functools.partial(NetworkForcer, state.budget)
+        loop, counter, guard, start, state.turns, functools.partial(TreeResolver, state.budget)
     )
     state.turns, state.path = (*state.turns, turn), all_of(start, guard)
     slots = [Slot(turn, state.context, initial) for initial in shape.initial]

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowering.formula.linear import (
+from lowering.formula.core.linear import (
     affine,
     coefficient_of,
     combine,
@@ -15,12 +15,12 @@ from lowering.formula.linear import (
     plus,
     shifted,
 )
-from lowering.formula.logic import all_of, any_of, at_least_zero, negate
-from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import substitute
+from lowering.formula.core.logic import all_of, any_of, at_least_zero, negate
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, extent, integer, walk
+from lowering.formula.indices.tabulate import extremes
 from lowering.formula.simplify import Simplifier
-from lowering.formula.tabulate import extremes
-from lowering.formula.terms import FALSE, TRUE, ZERO, Term, extent, integer, walk
 
 
 @dataclass(frozen=True)

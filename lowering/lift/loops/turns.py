@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from grammar import ir
-from lowering.formula.terms import FALSE, Term, unknown
+from lowering.formula.core.terms import FALSE, Term, unknown
 from lowering.lift.machine.machine import Machine
 from lowering.lift.machine.state import Arrival
 from lowering.lift.machine.values import lanewise, leaves

@@ -8,15 +8,25 @@ from grammar.diagnostics import Span, Unsupported
 from grammar.ir import Builtin
 from grammar.types import I32
 from grammar.types import Pointer as PointerType
-from lowering.formula import bits
-from lowering.formula.index import floor_divide, modulo
-from lowering.formula.linear import combine, minus, plus, scaled, volume
-from lowering.formula.logic import is_zero, less, negate
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction, transform
-from lowering.formula.scalar import identity, select
-from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, integer, unknown, variable
-from lowering.lift.forcing import Forcer, lazy
+from lowering.formula.core import bits
+from lowering.formula.core.index import floor_divide, modulo
+from lowering.formula.core.linear import combine, minus, plus, scaled, volume
+from lowering.formula.core.logic import is_zero, less, negate
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import reduction, transform
+from lowering.formula.core.scalar import identity, select
+from lowering.formula.core.terms import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Kind,
+    Term,
+    integer,
+    unknown,
+    variable,
+)
+from lowering.lift.lazy_loads import Resolver, lazy
 from lowering.lift.machine.operators import exact
 from lowering.lift.machine.places import Places
 from lowering.lift.machine.state import State
@@ -51,7 +61,7 @@ class _OrderDependent:
     def __init__(self, span: Span) -> None:
         self._span = span
 
-    def resolve(self, args: object, forcer: Forcer, facts: Facts) -> Term | None:
+    def resolve(self, args: object, resolver: Resolver, facts: Facts) -> Term | None:
         raise Unsupported(
             "unrecognized pattern: the result depends on the order in which atomics happen to run",
             self._span,

@@ -10,9 +10,9 @@ from grammar import ir
 from grammar.diagnostics import Span, Unsupported
 from grammar.types import Array, Matrix, Vector
 from grammar.walk import walk
-from lowering.formula.logic import all_of, any_of, negate
-from lowering.formula.scalar import select
-from lowering.formula.terms import FALSE, TRUE, Term, extent, integer, located
+from lowering.formula.core.logic import all_of, any_of, negate
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import FALSE, TRUE, Term, extent, integer, located
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE, Step
 from lowering.lift.machine import maths, operators
 from lowering.lift.machine.cooperation import Subgroups, atomic

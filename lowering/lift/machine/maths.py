@@ -9,14 +9,14 @@ from collections.abc import Callable
 from grammar.diagnostics import Unsupported
 from grammar.ir import Builtin
 from grammar.types import F16, I32, Scalar
-from lowering.formula import bits
-from lowering.formula.index import extreme, multiply
-from lowering.formula.linear import combine, minus, plus, scaled, shifted
-from lowering.formula.logic import all_of, any_of, is_zero
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction
-from lowering.formula.scalar import apply, join, select, subtract, to_int
-from lowering.formula.terms import (
+from lowering.formula.core import bits
+from lowering.formula.core.index import extreme, multiply
+from lowering.formula.core.linear import combine, minus, plus, scaled, shifted
+from lowering.formula.core.logic import all_of, any_of, is_zero
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import reduction
+from lowering.formula.core.scalar import apply, join, select, subtract, to_int
+from lowering.formula.core.terms import (
     ONE,
     REAL_ONE,
     REAL_ZERO,

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Iterable
 
 from grammar.types import BOOL, F16, I32, Matrix, Scalar, Type, Vector
-from lowering.formula import bits
-from lowering.formula.index import in_ring, multiply, wrap
-from lowering.formula.linear import combine, minus, plus, scaled
-from lowering.formula.logic import all_of, any_of, choose, equal, is_zero, less, negate
-from lowering.formula.ranges import Facts
-from lowering.formula.scalar import apply, join, select, subtract, to_int
-from lowering.formula.terms import ONE, REAL_ONE, REAL_ZERO, ZERO, Term
+from lowering.formula.core import bits
+from lowering.formula.core.index import in_ring, multiply, wrap
+from lowering.formula.core.linear import combine, minus, plus, scaled
+from lowering.formula.core.logic import all_of, any_of, choose, equal, is_zero, less, negate
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.scalar import apply, join, select, subtract, to_int
+from lowering.formula.core.terms import ONE, REAL_ONE, REAL_ZERO, ZERO, Term
 from lowering.lift.machine.values import Value, as_term, as_tuple, lanewise, leaves, scalar_of
 
 _BITWISE = {"&": "bit_and", "|": "bit_or", "^": "bit_xor"}

@@ -10,14 +10,14 @@ from grammar import types
 from grammar.diagnostics import BadInput, Span, Unsupported
 from grammar.ir import Variable
 from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, size_of, stride_of
-from lowering.formula import bits
-from lowering.formula.arrays import Input, Unwritten
-from lowering.formula.index import in_ring
-from lowering.formula.linear import combine, exact_quotient, minus, scaled, shifted
-from lowering.formula.logic import all_of, equal, without
-from lowering.formula.ranges import conjuncts
-from lowering.formula.scalar import select
-from lowering.formula.terms import TRUE, ZERO, Cell, Term, integer, located, variable
+from lowering.formula.core import bits
+from lowering.formula.core.arrays import Input, Unwritten
+from lowering.formula.core.index import in_ring
+from lowering.formula.core.linear import combine, exact_quotient, minus, scaled, shifted
+from lowering.formula.core.logic import all_of, equal, without
+from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import TRUE, ZERO, Cell, Term, integer, located, variable
 from lowering.launch.step import Parameter, Step
 from lowering.lift.machine.state import State
 from lowering.lift.machine.uniforms import open_input, uniform_value

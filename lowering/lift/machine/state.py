@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from grammar.diagnostics import Diagnostic
 from lowering.formula.budget import Budget
-from lowering.formula.linear import combine, row_major
-from lowering.formula.logic import all_of, either, without
-from lowering.formula.ranges import Facts, conjuncts
+from lowering.formula.core.linear import combine, row_major
+from lowering.formula.core.logic import all_of, either, without
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.terms import FALSE, TRUE, Term, extent, variable
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import FALSE, TRUE, Term, extent, variable
-from lowering.lift.forcing import Turn
+from lowering.lift.lazy_loads import Turn
 from lowering.lift.machine.values import Value, chosen
 from lowering.lift.memory.accesses import Event
 from lowering.lift.memory.versions import Memory, Version

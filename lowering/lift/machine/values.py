@@ -10,13 +10,13 @@ import numpy as np
 from grammar import types
 from grammar.ir import Constant, Variable
 from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector
-from lowering.formula.index import in_ring, lookup
-from lowering.formula.logic import less
-from lowering.formula.ranges import bounds
-from lowering.formula.rewrite import substitute
-from lowering.formula.scalar import select
-from lowering.formula.templates import as_function
-from lowering.formula.terms import Kind, Term, constant, integer
+from lowering.formula.core.index import in_ring, lookup
+from lowering.formula.core.logic import less
+from lowering.formula.core.ranges import bounds
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import Kind, Term, constant, integer
+from lowering.formula.reductions.rerolling import as_function
 
 
 @dataclass(frozen=True)

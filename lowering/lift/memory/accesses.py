@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from grammar.diagnostics import Span
-from lowering.formula.terms import Term
+from lowering.formula.core.terms import Term
 from lowering.lift.memory.versions import Memory
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from lowering.formula.counting import interval
-from lowering.formula.linear import coefficient_of, combine, minus, shifted
-from lowering.formula.logic import all_of, at_least_zero, less, without
-from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import Substitution, reduction, substitute, transform
-from lowering.formula.scalar import join, select
-from lowering.formula.tabulate import Answer, holds_somewhere
-from lowering.formula.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
-from lowering.lift.forcing import Forcer, NoClosedForm, Turn
+from lowering.formula.core.linear import coefficient_of, combine, minus, shifted
+from lowering.formula.core.logic import all_of, at_least_zero, less, without
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.rewrite import Substitution, reduction, substitute, transform
+from lowering.formula.core.scalar import join, select
+from lowering.formula.core.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
+from lowering.formula.indices.counting import interval
+from lowering.formula.indices.tabulate import Answer, holds_somewhere
+from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn
 from lowering.lift.memory.versions import Contents, Read, Reader, Store, Version
 from lowering.lift.memory.writes import Write
 from lowering.lift.recurrences.slots import as_reduction, assignment, mentions
 
-SolveCell = Callable[[Term, Term, Term, Forcer, Facts], Term | None]
+SolveCell = Callable[[Term, Term, Term, Resolver, Facts], Term | None]
 """(the cell at the top of a turn, at its end, before the loop) to the cell after the loop."""
 
 
@@ -69,7 +69,7 @@ class Head(Version):
         first = self.previous.at(substitute(before, {counter: ZERO}))
         return replace(write, value=join(op, update.start(first), prefix), update=None)
 
-    def written_earlier(self, write: Write, address: Term, forcer: Forcer) -> Term:
+    def written_earlier(self, write: Write, address: Term, resolver: Resolver) -> Term:
         """A test that holds if `write` stored to `address` in an earlier turn than this."""
         counter = self.turn.counter
 
@@ -82,8 +82,8 @@ class Head(Version):
                 self.previous, replace(write, axes=axes, guard=guard, address=target)
             ), earlier
 
-        store, earlier = forcer.once((self, write), as_store)
-        inverse = store.inverse(forcer)
+        store, earlier = resolver.once((self, write), as_store)
+        inverse = store.inverse(resolver)
         if inverse.hit is FALSE:
             return FALSE
         test = all_of(inverse.hit, less(inverse.writer[earlier], counter))
@@ -91,28 +91,28 @@ class Head(Version):
 
     def is_untouched(self, reader: Reader) -> bool:
         """Has no earlier turn written the cell that `reader` asks for?"""
-        forcer, writes = reader.forcer, self.writes()
-        with forcer.inside((self, "addresses")) as is_cycle:
+        resolver, writes = reader.resolver, self.writes()
+        with resolver.inside((self, "addresses")) as is_cycle:
             if is_cycle or writes is None:
                 return False
             for write in writes:
-                test = reader.place(self.written_earlier(write, self.memory.cell, forcer))
-                if is_possible(test, forcer, reader.facts):
+                test = reader.place(self.written_earlier(write, self.memory.cell, resolver))
+                if is_possible(test, resolver, reader.facts):
                     return False
         return True
 
     def read(self, reader: Reader) -> Term | None:
-        forcer, counter = reader.forcer, self.turn.counter
-        if forcer.is_frozen(self.turn):
+        resolver, counter = reader.resolver, self.turn.counter
+        if resolver.is_frozen(self.turn):
             return None
         if self.is_untouched(reader):
             return reader.force(reader.older(self.previous))
-        if not forcer.is_last_pass:  # until then a reader's guard may yet discard a stale value
+        if not resolver.is_last_pass:  # until then a reader's guard may yet discard a stale value
             return None
-        with forcer.inside(self) as is_cycle:
+        with resolver.inside(self) as is_cycle:
             if is_cycle:
                 return None
-            forcer.looked_back.append(self.failure())
+            resolver.looked_back.append(self.failure())
             cell = self.memory.cell
             just_before = substitute(self.end.at(cell), {counter: shifted(counter, -1)})
             value = select(at_least_zero(shifted(counter, -1)), just_before, self.previous.at(cell))
@@ -123,8 +123,8 @@ class Head(Version):
         return NoClosedForm(self.turn.loop, f"loop/{self.memory.space}-memory-recurrence", reason)
 
 
-def is_possible(test: Term, forcer: Forcer, facts: Facts) -> bool:
-    test = forcer(test, facts)
+def is_possible(test: Term, resolver: Resolver, facts: Facts) -> bool:
+    test = resolver(test, facts)
     if test is FALSE:
         return False
     static = (part for part in (*conjuncts(test), *facts.ordered) if not part.is_data)
@@ -153,15 +153,17 @@ class Closed(Version):
         if writes is None:
             return None
         writes = [_accumulating(write) for write in writes]
-        forcer = turn.new_forcer(turn.enclosing)
+        resolver = turn.new_resolver(turn.enclosing)
         for position, write in enumerate(writes):
             if not write.op and turn.counter not in write.address.free and self._rereads(write):
                 return None
-            facts = forcer.no_facts.given(write.guard)
+            facts = resolver.no_facts.given(write.guard)
             for later in writes[position + 1 :]:
                 if write.op and (write.op, write.signed) == (later.op, later.signed):
                     continue
-                if is_possible(head.written_earlier(later, write.address, forcer), forcer, facts):
+                if is_possible(
+                    head.written_earlier(later, write.address, resolver), resolver, facts
+                ):
                     return None
         version = head.previous
         for write in writes:
@@ -182,28 +184,28 @@ class Closed(Version):
     def _cell_by_cell(self) -> Version:
         """Each cell as a recurrence of its own, if a turn mixes no two of them."""
         head, turn = self.head, self.head.turn
-        forcer, cell = turn.frozen(), variable(self.memory.measure())
+        resolver, cell = turn.frozen(), variable(self.memory.measure())
         shared = frozenset(head.scope)
         path = all_of(*(test for test in conjuncts(turn.path) if test.free <= shared))
         inside = all_of(*(test for test in conjuncts(turn.guard) if test.free <= shared))
-        facts = forcer.no_facts.given(path, inside)
+        facts = resolver.no_facts.given(path, inside)
         top, mixed = unknown(self.memory.kind), []
 
         def own_cell(term: Term) -> Term | None:
             if term.op == "lazy" and isinstance(term.attr, Read) and term.attr.version is head:
                 if term.args != (cell, *head.scope) and term.args != tuple(
-                    forcer(x, facts) for x in (cell, *head.scope)
+                    resolver(x, facts) for x in (cell, *head.scope)
                 ):
                     mixed.append(term)
                 return top
             return None if term.is_lazy else term
 
-        following = transform(forcer(head.end.at(cell), facts), own_cell)
+        following = transform(resolver(head.end.at(cell), facts), own_cell)
         before = head.previous.at(cell)
         after = (
             None
             if mixed or inside is not turn.guard
-            else self._solve(top, following, before, forcer, facts)
+            else self._solve(top, following, before, resolver, facts)
         )
         if after is None:
             raise head.failure()

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lowering.formula.dimensions import Dimension, dimensions
-from lowering.formula.domain import normalize
-from lowering.formula.index import floor_divide, lookup, modulo
-from lowering.formula.linear import (
+from lowering.formula.core.index import floor_divide, lookup, modulo
+from lowering.formula.core.linear import (
     affine,
     combine,
     linear,
@@ -20,11 +18,21 @@ from lowering.formula.linear import (
     shifted,
     volume,
 )
-from lowering.formula.logic import all_of, at_least_zero, equal, in_range, is_zero, less, without
-from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import Substitution, reduction, substitute
-from lowering.formula.tabulate import table_of
-from lowering.formula.terms import FALSE, TRUE, Term, extent, variable
+from lowering.formula.core.logic import (
+    all_of,
+    at_least_zero,
+    equal,
+    in_range,
+    is_zero,
+    less,
+    without,
+)
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.rewrite import Substitution, reduction, substitute
+from lowering.formula.core.terms import FALSE, TRUE, Term, extent, variable
+from lowering.formula.indices.dimensions import Dimension, dimensions
+from lowering.formula.indices.domain import normalize
+from lowering.formula.indices.tabulate import table_of
 
 _MOST_TABLE_CELLS = 1 << 23
 _MOST_PAIRS = 1 << 26

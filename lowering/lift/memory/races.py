@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from grammar.diagnostics import UndefinedResult
-from lowering.formula.dimensions import dimensions
-from lowering.formula.evaluate import Evaluator
-from lowering.formula.linear import linear, row_major
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import substitute
-from lowering.formula.terms import Term, by_age, extent, integer
-from lowering.lift.forcing import Forcer
+from lowering.formula.core.evaluate import Evaluator
+from lowering.formula.core.linear import linear, row_major
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.terms import Term, by_age, extent, integer
+from lowering.formula.indices.dimensions import dimensions
+from lowering.lift.lazy_loads import Resolver
 from lowering.lift.machine.state import Grid
 from lowering.lift.memory.accesses import Access, Barrier, Event, flattened
 from lowering.lift.memory.versions import Memory
@@ -78,12 +78,12 @@ def _intervals(
                 yield from _intervals(event.events, turns | {event.counter: turn}, space)
 
 
-def check_races(events: Sequence[Event], grid: Grid, forcer: Forcer) -> None:
+def check_races(events: Sequence[Event], grid: Grid, resolver: Resolver) -> None:
     everything = [event for event in flattened(events) if isinstance(event, Access)]
     risky = {
         m
         for m in dict.fromkeys(a.memory for a in everything)
-        if _may_race(m, everything, forcer.no_facts)
+        if _may_race(m, everything, resolver.no_facts)
     }
 
     def is_checked(access: Access) -> bool:
@@ -91,7 +91,7 @@ def check_races(events: Sequence[Event], grid: Grid, forcer: Forcer) -> None:
 
     def check(accesses: list[tuple[Access, Turns]], owners: Sequence[Term], cause: str) -> None:
         for mine, theirs in _clashes(accesses, owners) if owners else ():
-            if not _is_harmless(mine, theirs, forcer):
+            if not _is_harmless(mine, theirs, resolver):
                 raise _race(mine, theirs, grid, cause)
 
     groups = [group for group in grid.groups if group.op == "var"]
@@ -184,7 +184,7 @@ def _clashes(
                     yield touch[number], writes[which][rivals[number] - starts[which]]
 
 
-def _is_harmless(mine: _Touch, theirs: _Touch, forcer: Forcer) -> bool:
+def _is_harmless(mine: _Touch, theirs: _Touch, resolver: Resolver) -> bool:
     """Atomics that commute, and stores of one value, give the same in any order."""
     first, second = mine.access, theirs.access
     if (
@@ -197,7 +197,9 @@ def _is_harmless(mine: _Touch, theirs: _Touch, forcer: Forcer) -> bool:
         return False
 
     def at(value: Term, point: dict[Term, int]) -> Term:
-        return forcer(substitute(value, {axis: integer(point.get(axis, 0)) for axis in value.free}))
+        return resolver(
+            substitute(value, {axis: integer(point.get(axis, 0)) for axis in value.free})
+        )
 
     return at(first.value, mine.point) is at(second.value, theirs.point)
 

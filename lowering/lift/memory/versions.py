@@ -13,16 +13,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from grammar.diagnostics import Span, Unsupported
-from lowering.formula import bits
-from lowering.formula.arrays import Array, Mapped, Scattered
-from lowering.formula.linear import combine, linear, minus, row_major, scaled, shifted, volume
-from lowering.formula.logic import all_of, in_range, less, negate
-from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import Substitution, reduction, substitute
-from lowering.formula.scalar import select
-from lowering.formula.tabulate import extremes, refitted
-from lowering.formula.templates import Pattern, pattern_of
-from lowering.formula.terms import (
+from lowering.formula.core import bits
+from lowering.formula.core.arrays import Array, Mapped, Scattered
+from lowering.formula.core.linear import combine, linear, minus, row_major, scaled, shifted, volume
+from lowering.formula.core.logic import all_of, in_range, less, negate
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.rewrite import Substitution, reduction, substitute
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import (
     FALSE,
     TRUE,
     ZERO,
@@ -35,7 +33,9 @@ from lowering.formula.terms import (
     variable,
     walk,
 )
-from lowering.lift.forcing import Forcer, lazy
+from lowering.formula.indices.tabulate import extremes, refitted
+from lowering.formula.reductions.rerolling import Pattern, pattern_of
+from lowering.lift.lazy_loads import Resolver, lazy
 from lowering.lift.memory.inverse import Inverse, invert, invert_on_table, overwritten
 from lowering.lift.memory.writes import Write, as_lanes, stay_apart
 
@@ -82,7 +82,7 @@ class Reader:
     address: Term
     scope: dict[Term, Term]
     place: Substitution
-    forcer: Forcer
+    resolver: Resolver
     facts: Facts
     is_result: bool
 
@@ -90,7 +90,7 @@ class Reader:
         return self.place(version.at(version.memory.cell, self.is_result))
 
     def force(self, term: Term) -> Term:
-        return self.forcer(term, self.facts)
+        return self.resolver(term, self.facts)
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,10 @@ class Read:
     version: Version
     is_result: bool
 
-    def resolve(self, args: Sequence[Term], forcer: Forcer, facts: Facts) -> Term | None:
+    def resolve(self, args: Sequence[Term], resolver: Resolver, facts: Facts) -> Term | None:
         scope = dict(zip(self.version.scope, args[1:], strict=True))
         place = Substitution({self.version.memory.cell: args[0], **scope})
-        return self.version.read(Reader(args[0], scope, place, forcer, facts, self.is_result))
+        return self.version.read(Reader(args[0], scope, place, resolver, facts, self.is_result))
 
 
 class Contents(Version):
@@ -139,13 +139,13 @@ class Store(Version):
         """This version, with neighbouring stores that are lanes of one store made one."""
         return self._rolled
 
-    def place(self, forcer: Forcer) -> tuple[Term, Term]:
+    def place(self, resolver: Resolver) -> tuple[Term, Term]:
         """The guard and the address, forced."""
-        guard = forcer(self.write.guard)
-        address = forcer(self.write.address, forcer.no_facts.given(guard))
-        return all_of(guard, self._promised(guard, address, forcer)), address
+        guard = resolver(self.write.guard)
+        address = resolver(self.write.address, resolver.no_facts.given(guard))
+        return all_of(guard, self._promised(guard, address, resolver)), address
 
-    def _promised(self, guard: Term, address: Term, forcer: Forcer) -> Term:
+    def _promised(self, guard: Term, address: Term, resolver: Resolver) -> Term:
         """A position read from a buffer is promised to keep all of the stores inside this one."""
         positions = [(atom, k) for atom, k in linear(address)[1].items() if atom.is_data]
         if self.memory.space != "storage" or guard.is_data or len(positions) != 1:
@@ -153,39 +153,43 @@ class Store(Version):
         ((position, k),) = positions
         if position.op != "load" or position.free or position.attr.array.limits or k < 0:
             return TRUE
-        reach = extremes(combine(0, ((address, 1), (position, -k))), forcer.no_facts.given(guard))
+        reach = extremes(combine(0, ((address, 1), (position, -k))), resolver.no_facts.given(guard))
         if reach is None:
             return TRUE
         room = (self.memory.measure() - 1 - reach[1]) // k
         return in_range(shifted(position, reach[0] // k), room + reach[0] // k + 1)
 
-    def inverse(self, forcer: Forcer) -> Inverse:
+    def inverse(self, resolver: Resolver) -> Inverse:
         def solve() -> Inverse:
-            return invert(self.write.axes, *self.place(forcer), self.memory.cell, forcer.no_facts)
+            return invert(
+                self.write.axes, *self.place(resolver), self.memory.cell, resolver.no_facts
+            )
 
-        return forcer.once((self, "inverse"), solve)
+        return resolver.once((self, "inverse"), solve)
 
     def read(self, reader: Reader) -> Term:
         if self.rolled() is not self:
             return reader.force(reader.older(self.rolled()))
-        if (found := reader.forcer.shortcut(self, reader)) is not None:
+        if (found := reader.resolver.shortcut(self, reader)) is not None:
             return reader.force(found)
-        named = reader.forcer.once((self, "named", reader.is_result), lambda: self._named(reader))
+        named = reader.resolver.once((self, "named", reader.is_result), lambda: self._named(reader))
         return self._forwarded(reader) if named is None else reader.force(reader.place(named))
 
     def _forwarded(self, reader: Reader) -> Term:
-        forcer, inverse = reader.forcer, self.inverse(reader.forcer)
+        resolver, inverse = reader.resolver, self.inverse(reader.resolver)
         if inverse.overlaps and not self.write.op:
-            irregular = forcer.once((self, "irregular"), lambda: self._irregular_inverse(forcer))
+            irregular = resolver.once(
+                (self, "irregular"), lambda: self._irregular_inverse(resolver)
+            )
             if irregular is None:
-                scattered = forcer.once((self, reader.is_result), lambda: self._scattered(reader))
+                scattered = resolver.once((self, reader.is_result), lambda: self._scattered(reader))
                 return reader.force(reader.place(scattered))
             inverse = irregular
-        hit = forcer.condition(reader.place(inverse.hit), reader.facts)
+        hit = resolver.condition(reader.place(inverse.hit), reader.facts)
         if hit is FALSE:
             return reader.force(reader.older(self.previous))
         writer = {axis: refitted(reader.place(digit)) for axis, digit in inverse.writer.items()}
-        value = substitute(self._settled(forcer), reader.scope | writer)
+        value = substitute(self._settled(resolver), reader.scope | writer)
         if op := self.write.op:
             old = replace(reader, is_result=False).older(self.previous)
             new = self.write.combined(old, reduction(op, inverse.loose, hit, value))
@@ -195,19 +199,19 @@ class Store(Version):
             located(select(hit, value, reader.older(self.previous)), self.write.span)
         )
 
-    def _irregular_inverse(self, forcer: Forcer) -> Inverse | None:
+    def _irregular_inverse(self, resolver: Resolver) -> Inverse | None:
         """Writes that may overlap need no order if they store the same value."""
-        inverse, (guard, address) = self.inverse(forcer), self.place(forcer)
+        inverse, (guard, address) = self.inverse(resolver), self.place(resolver)
         if not address.is_data and all(atom.op == "var" for atom in linear(address)[1]):
-            value = forcer(substitute(self._settled(forcer), inverse.writer))
+            value = resolver(substitute(self._settled(resolver), inverse.writer))
             if value.free.isdisjoint(inverse.loose):
                 return inverse
-        used = guard.free | address.free | self._settled(forcer).free
+        used = guard.free | address.free | self._settled(resolver).free
         axes = [axis for axis in self.write.axes if axis in used]
         return invert_on_table(axes, guard, address, self.memory.cell)
 
-    def _settled(self, forcer: Forcer) -> Term:
-        return forcer(self.write.value, forcer.no_facts.given(self.place(forcer)[0]))
+    def _settled(self, resolver: Resolver) -> Term:
+        return resolver(self.write.value, resolver.no_facts.given(self.place(resolver)[0]))
 
     def _named(self, reader: Reader) -> Term | None:
         """This version as an array, if it is one level of a network that is growing out of hand."""
@@ -220,7 +224,7 @@ class Store(Version):
             address=cell,
             scope={},
             place=Substitution({memory.cell: cell}),
-            facts=reader.forcer.no_facts,
+            facts=reader.resolver.no_facts,
         )
         value = self._forwarded(everywhere)
         loads = Counter(term.attr.array for term in walk(value) if term.op == "load")
@@ -235,8 +239,8 @@ class Store(Version):
     def _scattered(self, reader: Reader) -> Term:
         """The generic form of a store at addresses that depend on data."""
         memory, write, length = self.memory, self.write, self.memory.measure()
-        cell, (guard, address) = variable(length), self.place(reader.forcer)
-        value = self._settled(reader.forcer)
+        cell, (guard, address) = variable(length), self.place(reader.resolver)
+        value = self._settled(reader.resolver)
         old = self.previous.at(cell, reader.is_result)
         base = as_array(memory.name, write.span, (*self.scope, cell), old)
         instance = scaled(row_major(self.scope), length)

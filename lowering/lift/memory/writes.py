@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass, replace
 
 from grammar.diagnostics import Span
-from lowering.formula import bits
-from lowering.formula.linear import linear
-from lowering.formula.scalar import join
-from lowering.formula.templates import Pattern, roll
-from lowering.formula.terms import Term, walk
+from lowering.formula.core import bits
+from lowering.formula.core.linear import linear
+from lowering.formula.core.scalar import join
+from lowering.formula.core.terms import Term, walk
+from lowering.formula.reductions.rerolling import Pattern, roll
 from lowering.lift.recurrences.slots import Update
 
 

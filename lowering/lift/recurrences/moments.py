@@ -13,15 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from lowering.formula import monoids
-from lowering.formula.counting import interval
-from lowering.formula.evaluate import Evaluator, fold
-from lowering.formula.linear import shifted
-from lowering.formula.proofs import is_proved
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction, transform
-from lowering.formula.scalar import apply
-from lowering.formula.terms import (
+from lowering.formula.core.evaluate import Evaluator, fold
+from lowering.formula.core.linear import shifted
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import reduction, transform
+from lowering.formula.core.scalar import apply
+from lowering.formula.core.terms import (
     ONE,
     REAL_ONE,
     REAL_ZERO,
@@ -32,7 +29,10 @@ from lowering.formula.terms import (
     variable,
     walk,
 )
-from lowering.lift.forcing import Turn
+from lowering.formula.floats.proofs import is_proved
+from lowering.formula.indices.counting import interval
+from lowering.formula.reductions import monoids
+from lowering.lift.lazy_loads import Turn
 from lowering.lift.recurrences.slots import Slot, slots_in
 
 _SAMPLES = np.array([0.3, -1.7, 2.9, 0.55, -0.8])

@@ -13,7 +13,12 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from lowering.formula.algebra import (
+from lowering.formula.core.logic import negate
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.rewrite import reduction, substitute, transform
+from lowering.formula.core.scalar import apply, identity, select, subtract
+from lowering.formula.core.terms import FALSE, REAL_ONE, REAL_ZERO, TRUE, Term, real, unknown, walk
+from lowering.formula.floats.algebra import (
     addends,
     factors,
     is_sentinel,
@@ -21,20 +26,15 @@ from lowering.formula.algebra import (
     with_addends,
     with_factors,
 )
-from lowering.formula.float_ranges import may_be_mask
-from lowering.formula.logic import negate
-from lowering.formula.peaks import (
+from lowering.formula.floats.float_ranges import may_be_mask
+from lowering.formula.floats.proofs import Prover, is_proved
+from lowering.formula.floats.sentinels import (
     beats_its_seed,
     is_above_sentinels,
     sentinel_cases,
     tested_sentinels,
 )
-from lowering.formula.proofs import Prover, is_proved
-from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import reduction, substitute, transform
-from lowering.formula.scalar import apply, identity, select, subtract
-from lowering.formula.terms import FALSE, REAL_ONE, REAL_ZERO, TRUE, Term, real, unknown, walk
-from lowering.lift.forcing import Forcer, Turn
+from lowering.lift.lazy_loads import Resolver, Turn
 from lowering.lift.recurrences.slots import (
     Slot,
     Update,
@@ -53,21 +53,21 @@ def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     turn = slot.turn
     if slot.initial.kind != "float":
         return False
-    forcer = turn.frozen()
-    inside = forcer.no_facts.given(*facts.ordered, turn.guard)
-    following = forcer(slot.following, inside)
-    own = forcer(slot.term, inside)
+    resolver = turn.frozen()
+    inside = resolver.no_facts.given(*facts.ordered, turn.guard)
+    following = resolver(slot.following, inside)
+    own = resolver(slot.term, inside)
     if (update := as_reduction(following, own)) and not slots_in(update.change, turn):
         slot.op, slot.following = update.op, transform(following, {own: slot.term}.get)
         slot.settle(functools.partial(reduced, turn, update, slot.initial))
         return True
-    slot.after = rescaled_sum(turn, own, following, slot.initial, forcer, inside)
+    slot.after = rescaled_sum(turn, own, following, slot.initial, resolver, inside)
     slot.op = _RESCALED if slot.after else ""
     return slot.after is not None
 
 
 def solve_cell(
-    turn: Turn, old: Term, following: Term, initial: Term, forcer: Forcer, facts: Facts
+    turn: Turn, old: Term, following: Term, initial: Term, resolver: Resolver, facts: Facts
 ) -> Term | None:
     """The closed form of one cell of an array that a loop carries."""
     if update := as_reduction(following, old):
@@ -75,33 +75,35 @@ def solve_cell(
     if (assigned := assignment(following, old)) and not mentions(assigned[0], old):
         return last_written(turn, initial, *assigned, turn.guard)
     return (
-        rescaled_sum(turn, old, following, initial, forcer, facts) if old.kind == "float" else None
+        rescaled_sum(turn, old, following, initial, resolver, facts)
+        if old.kind == "float"
+        else None
     )
 
 
 def rescaled_sum(
-    turn: Turn, old: Term, following: Term, initial: Term, forcer: Forcer, facts: Facts
+    turn: Turn, old: Term, following: Term, initial: Term, resolver: Resolver, facts: Facts
 ) -> Term | None:
     """A sum that is kept relative to a running maximum m: each turn scales it by exp(m - m')."""
     for test in _ownership_tests(turn, following):
-        if forcer(following, facts.given(negate(test))) is old:
+        if resolver(following, facts.given(negate(test))) is old:
             owned = facts.given(test)
-            inner = rescaled_sum(turn, old, forcer(following, owned), initial, forcer, owned)
+            inner = rescaled_sum(turn, old, resolver(following, owned), initial, resolver, owned)
             return inner and select(test, inner, initial)
-    if (mean := _weighted_mean(turn, old, following, initial, forcer, facts)) is not None:
+    if (mean := _weighted_mean(turn, old, following, initial, resolver, facts)) is not None:
         return mean
-    return _relative_sum(turn, old, following, following, initial, forcer, facts)
+    return _relative_sum(turn, old, following, following, initial, resolver, facts)
 
 
 def _weighted_mean(
-    turn: Turn, old: Term, following: Term, initial: Term, forcer: Forcer, facts: Facts
+    turn: Turn, old: Term, following: Term, initial: Term, resolver: Resolver, facts: Facts
 ) -> Term | None:
     """Such a sum over another, divided anew at every turn. Times that other, it is such a sum."""
     totals = [t for t in _carried_in(following, turn) if t is not old and t.attr.op == _RESCALED]
     if len(totals) != 1 or (total := totals[0]).attr.initial is not REAL_ZERO:
         return None
     next_total, last_total = (
-        _as_read(total, term, forcer, facts) for term in (total.attr.following, total.attr.after)
+        _as_read(total, term, resolver, facts) for term in (total.attr.following, total.attr.after)
     )
     fresh = _times(transform(following, {old: REAL_ZERO}.get), next_total)
     if fresh is None or mentions(fresh, total) or turn.counter in last_total.free:
@@ -110,7 +112,7 @@ def _weighted_mean(
     some_total = apply("exp", old)
     step = apply("mul", following, next_total)
     step = transform(step, {old: apply("divide", old, some_total), total: some_total}.get)
-    weighted = _relative_sum(turn, old, step, fresh, REAL_ZERO, forcer, facts)
+    weighted = _relative_sum(turn, old, step, fresh, REAL_ZERO, resolver, facts)
     has_run = reduction("or", (turn.counter,), turn.guard, TRUE)
     return weighted and select(has_run, apply("divide", weighted, last_total), initial)
 
@@ -129,13 +131,19 @@ def _carried_in(term: Term, turn: Turn) -> list[Term]:
     return [t for t in walk(term) if t.op == "lazy" and t.attr in slots_in(t, turn)]
 
 
-def _as_read(read: Term, term: Term, forcer: Forcer, facts: Facts) -> Term:
+def _as_read(read: Term, term: Term, resolver: Resolver, facts: Facts) -> Term:
     """A term of some slot, for the invocation and the turn at which `read` reads that slot."""
-    return forcer(substitute(term, dict(zip(read.attr.scope, read.args, strict=True))), facts)
+    return resolver(substitute(term, dict(zip(read.attr.scope, read.args, strict=True))), facts)
 
 
 def _relative_sum(
-    turn: Turn, old: Term, following: Term, fresh: Term, initial: Term, forcer: Forcer, facts: Facts
+    turn: Turn,
+    old: Term,
+    following: Term,
+    fresh: Term,
+    initial: Term,
+    resolver: Resolver,
+    facts: Facts,
 ) -> Term | None:
     """`fresh` is `following`, or any term that equals it where `old` is zero."""
     peaks = [t for t in _carried_in(following, turn) if t is not old]
@@ -144,7 +152,7 @@ def _relative_sum(
     leader: Slot = peaks[0].attr
 
     assert leader.after is not None
-    finals = {_as_read(peak, leader.after, forcer, facts) for peak in peaks}
+    finals = {_as_read(peak, leader.after, resolver, facts) for peak in peaks}
     if len(finals) > 1 or turn.counter in (final := finals.pop()).free:
         return None
     peak, top = unknown("float"), unknown("float")
@@ -155,9 +163,9 @@ def _relative_sum(
         )
 
     step = with_state(following, {peak: peak})
-    raised = with_state(_as_read(peaks[0], leader.following, forcer, facts), {peak: peak})
+    raised = with_state(_as_read(peaks[0], leader.following, resolver, facts), {peak: peak})
     contribution = _at_the_top(with_state(fresh, {old: REAL_ZERO, peak: top}), top)
-    seed = _as_read(peaks[0], leader.initial, forcer, facts)
+    seed = _as_read(peaks[0], leader.initial, resolver, facts)
     rescaling = _Rescaling(step, raised, contribution, old, peak, top)
     is_live = is_above_sentinels(final, facts)
     rate = next((c for c in rescaling.rates() if rescaling.holds(c, seed, initial, is_live)), None)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from lowering.formula.counting import interval
-from lowering.formula.logic import all_of, less, negate
-from lowering.formula.rewrite import reduction, transform
-from lowering.formula.scalar import apply, identity, select
-from lowering.formula.terms import FALSE, ONE, TRUE, ZERO, Term, walk
+from lowering.formula.core.logic import all_of, less, negate
+from lowering.formula.core.rewrite import reduction, transform
+from lowering.formula.core.scalar import apply, identity, select
+from lowering.formula.core.terms import FALSE, ONE, TRUE, ZERO, Term, walk
+from lowering.formula.indices.counting import interval
 from lowering.lift.recurrences.slots import (
     Slot,
     assignment,

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lowering.formula.algebra import addends, without_addends
-from lowering.formula.index import wrap
-from lowering.formula.linear import coefficient_of, minus, plus
-from lowering.formula.logic import all_of, any_of, less, negate
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction, substitute, transform
-from lowering.formula.scalar import join, select, update_of
-from lowering.formula.terms import FALSE, TRUE, Term, extent, located, node, variable, walk
-from lowering.lift.forcing import Forcer, NoClosedForm, Turn, lazy
+from lowering.formula.core.index import wrap
+from lowering.formula.core.linear import coefficient_of, minus, plus
+from lowering.formula.core.logic import all_of, any_of, less, negate
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import reduction, substitute, transform
+from lowering.formula.core.scalar import join, select, update_of
+from lowering.formula.core.terms import FALSE, TRUE, Term, extent, located, node, variable, walk
+from lowering.formula.floats.algebra import addends, without_addends
+from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn, lazy
 
 _OPS = {
     "float": ("add", "max", "min", "mul"),
@@ -43,13 +43,15 @@ class Slot:
     def term(self) -> Term:
         return lazy(self, self.scope, self.initial.kind)
 
-    def resolve(self, args: Sequence[Term], forcer: Forcer, facts: Facts) -> Term | None:
-        if forcer.is_frozen(self.turn):
+    def resolve(self, args: Sequence[Term], resolver: Resolver, facts: Facts) -> Term | None:
+        if resolver.is_frozen(self.turn):
             return None
-        with forcer.inside(self) as is_cycle:
+        with resolver.inside(self) as is_cycle:
             if is_cycle or self.before is None:
                 raise self.failure()
-            return forcer(substitute(self.before, dict(zip(self.scope, args, strict=True))), facts)
+            return resolver(
+                substitute(self.before, dict(zip(self.scope, args, strict=True))), facts
+            )
 
     def failure(self) -> NoClosedForm:
         reason = "it carries a value from turn to turn that is no known reduction"

@@ -6,16 +6,16 @@ import functools
 
 import numpy as np
 
-from lowering.formula.algebra import addends
-from lowering.formula.counting import interval
-from lowering.formula.index import in_ring, lookup, modulo
-from lowering.formula.linear import shifted
-from lowering.formula.logic import all_of, at_least_zero, less
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import Substitution, transform
-from lowering.formula.scalar import select
-from lowering.formula.terms import REAL_ZERO, TRUE, ZERO, Term
-from lowering.lift.forcing import Turn
+from lowering.formula.core.index import in_ring, lookup, modulo
+from lowering.formula.core.linear import shifted
+from lowering.formula.core.logic import all_of, at_least_zero, less
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import Substitution, transform
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import REAL_ZERO, TRUE, ZERO, Term
+from lowering.formula.floats.algebra import addends
+from lowering.formula.indices.counting import interval
+from lowering.lift.lazy_loads import Turn
 from lowering.lift.recurrences.moments import solve_moments
 from lowering.lift.recurrences.rescaling import solve_rescaled_slot
 from lowering.lift.recurrences.seeds import reseed

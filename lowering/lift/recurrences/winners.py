@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 
-from lowering.formula import monoids
-from lowering.formula.linear import coefficient_of, linear, minus, scaled
-from lowering.formula.logic import all_of, less, negate, without
-from lowering.formula.ranges import Facts, conjuncts
-from lowering.formula.rewrite import reduction, substitute, transform
-from lowering.formula.scalar import apply, identity, join, select, when_ordered
-from lowering.formula.terms import FALSE, TRUE, Term, located
+from lowering.formula.core.linear import coefficient_of, linear, minus, scaled
+from lowering.formula.core.logic import all_of, less, negate, without
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.rewrite import reduction, substitute, transform
+from lowering.formula.core.scalar import apply, identity, join, select, when_ordered
+from lowering.formula.core.terms import FALSE, TRUE, Term, located
+from lowering.formula.reductions import monoids
 from lowering.lift.recurrences.slots import (
     Slot,
     assignment,

@@ -9,10 +9,10 @@ from importlib.resources import files
 from string import Template
 
 from grammar.diagnostics import Diagnostic
+from lowering.compiler.build import Built
+from lowering.compiler.report import as_strict_json
 from lowering.options import Verify
-from nxpu_cli.compiling.build import Built
 from nxpu_cli.reports.html_report.contents import contents
-from nxpu_cli.reports.json_report import as_strict_json
 
 
 def page(models: Sequence[Built], diagnostics: Sequence[Diagnostic], verify: Verify) -> bytes:

@@ -72,7 +72,7 @@ def test_a_negative_offset_in_an_unsigned_word():
 
 def test_a_store_at_a_negative_position():
     model = each(5, "y[i32(i) + 6 + by[0]] = x[i];", "x by:i32 y!", shapes={"y": [14]})
-    model.check(np.pad(floats(5), (3, 6)), x=floats(5), by=[-3])
+    model.check(np.pad(floats(5), (3, 6)), x=floats(5), by=[-3], y=np.zeros(14))
 
 
 @pytest.mark.parametrize(

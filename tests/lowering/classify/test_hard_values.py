@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 import nxpu
-from lowering.classify import activations, softmax, sums
-from lowering.formula import algebra, argmax, bits, peaks, pieces
+from lowering.classify import softmax
+from lowering.classify.elementwise import activations
+from lowering.classify.summing import sums
+from lowering.formula.core import bits
+from lowering.formula.floats import algebra, sentinels
+from lowering.formula.reductions import argmax, pieces
 from tests.support.compiled import Compiled, uniform
 from tests.support.steps import execute, wgsl
 
@@ -265,7 +269,7 @@ ARGMAX = "var m = -1e30; var w = -1; EACH[if (v > m) { m = v; w = i32(k); }]EACH
 TEMPERED = PEAK.replace("exp(v - m)", "exp((v - m) * 0.7)")
 UNSOUND = {
     "a seed is dropped": (
-        [(peaks, "is_above_sentinels", always(True))],
+        [(sentinels, "is_above_sentinels", always(True))],
         row_kernel("var m = -1e30; EACH[m = max(m, v);]EACH y[i] = exp(x[i * 12u] - m);"),
     ),
     "an argmax always has a hit": (
@@ -273,7 +277,7 @@ UNSOUND = {
         row_kernel(ARGMAX),
     ),
     "a sum of powers is never zero": (
-        [(peaks, "may_be_mask", always(False))],
+        [(sentinels, "may_be_mask", always(False))],
         row_kernel(f"{PEAK} EACH[y[at] = {GUARDED[0]};]EACH"),
     ),
     "differences are summed apart": (

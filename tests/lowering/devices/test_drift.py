@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from lowering.devices.drift import DECLINED, FAILED, TAKEN, Drift, check_profile
+from lowering.devices.judges import judge_for
+from lowering.devices.op_context import Survey
 from lowering.devices.probes import probes
 from lowering.devices.profile_file import load_profile
-from lowering.devices.site import Survey
 from lowering.graph.table import OPERATIONS
-from nxpu_cli.running.judges import judge_for
 
 HOST = load_profile("cpu")
 PROBES = {probe.label: probe for probe in probes()}

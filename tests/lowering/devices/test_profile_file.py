@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from grammar.diagnostics import CompileError
-from lowering.devices.facts import FACTS
+from lowering.devices.op_attributes import FACTS
 from lowering.devices.placement import place
 from lowering.devices.profile import Costs
 from lowering.devices.profile_file import builtin_names, load_profile

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from lowering.formula import index, logic, tabulate
-from lowering.formula.linear import combine, row_major, scaled, shifted
-from lowering.formula.ranges import Facts, bounds
-from lowering.formula.rewrite import substitute
-from lowering.formula.terms import FALSE, TRUE, integer, variable
+from lowering.formula.core import index, logic
+from lowering.formula.core.linear import combine, row_major, scaled, shifted
+from lowering.formula.core.ranges import Facts, bounds
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.terms import FALSE, TRUE, integer, variable
+from lowering.formula.indices import tabulate
 from tests.support.terms import for_seeds, low_bits
 
 

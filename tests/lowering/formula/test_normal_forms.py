@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 
-from lowering.formula.arrays import Array
-from lowering.formula.bits import load
-from lowering.formula.domain import normalize
-from lowering.formula.evaluate import Evaluator, grid
-from lowering.formula.index import floor_divide, modulo, wrap
-from lowering.formula.linear import combine, row_major
-from lowering.formula.logic import less
-from lowering.formula.ranges import Facts
-from lowering.formula.rewrite import reduction
-from lowering.formula.scalar import apply
+from lowering.formula.core.arrays import Array
+from lowering.formula.core.bits import load
+from lowering.formula.core.evaluate import Evaluator, grid
+from lowering.formula.core.index import floor_divide, modulo, wrap
+from lowering.formula.core.linear import combine, row_major
+from lowering.formula.core.logic import less
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import reduction
+from lowering.formula.core.scalar import apply
+from lowering.formula.core.terms import TRUE, Cell, extent, integer, variable
+from lowering.formula.indices.domain import normalize
 from lowering.formula.simplify import Simplifier
-from lowering.formula.terms import TRUE, Cell, extent, integer, variable
 from tests.support.terms import for_seeds
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lowering.fuse import Promises, optimize
-from lowering.fuse.editor import Editor
 from lowering.graph.evaluate import trace
+from lowering.graph.rewriting.editor import Editor
 from tests.lowering.fuse.test_rules import dense
 from tests.support.graphs import Sketch, assert_equivalent, kinds
 from tests.support.random_graphs import RandomSketch

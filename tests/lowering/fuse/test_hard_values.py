@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from lowering.fuse import optimize, weights
-from lowering.fuse.editor import Editor
 from lowering.fuse.rules import (
     affine,
     clamps,
@@ -21,6 +20,7 @@ from lowering.fuse.rules import (
     softmax,
 )
 from lowering.graph.evaluate import evaluate
+from lowering.graph.rewriting.editor import Editor
 from tests.lowering.fuse.test_joining import along, normalized, shifted
 from tests.lowering.fuse.test_rules import AROUND, dense, gelu_by_parts
 from tests.support.graphs import Sketch, interpret, kinds

@@ -3,8 +3,8 @@ import struct
 import pytest
 
 from grammar.diagnostics import BadInput
-from lowering.launch.arrays import in_memory
 from lowering.launch.drafts import Drafts
+from lowering.launch.files.arrays import in_memory
 from lowering.launch.given import Launch, check_launch, entry_pipeline, load_kernel
 from lowering.launch.parameters import with_value
 

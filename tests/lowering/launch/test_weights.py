@@ -7,7 +7,7 @@ import pytest
 
 from grammar.diagnostics import BadInput
 from grammar.types import F16, F32, U32
-from lowering.launch.arrays import open_arrays
+from lowering.launch.files.arrays import open_arrays
 from lowering.launch.weights import buffer_bytes
 
 VALUES = np.arange(-3, 3, dtype=np.float32).reshape(2, 3) / 4

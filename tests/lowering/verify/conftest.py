@@ -1,6 +1,6 @@
 import pytest
 
-from lowering.verify.interpreter import Session
+from lowering.runtimes.interpreter import Session
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import pytest
 
 from lowering.emit import serialize
 from lowering.graph.builder import Builder
-from lowering.verify import worker
-from lowering.verify.interpreter import InterpreterError, Session, load, run
+from lowering.runtimes import worker
+from lowering.runtimes.interpreter import InterpreterError, Session, load, run
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 

@@ -7,8 +7,8 @@ from grammar.diagnostics import UndefinedResult
 from lowering.emit import serialize
 from lowering.graph.builder import Builder
 from lowering.launch.pipeline import Binding, Clear, Copy
-from lowering.verify.commands import Dispatch
-from lowering.verify.pipeline import verify_pipeline
+from lowering.verify.pipelines.commands import Dispatch
+from lowering.verify.pipelines.whole import verify_pipeline
 from lowering.verify.ports import raw
 from lowering.verify.results import Mismatch
 from tests.support.steps import step_of, wgsl

@@ -1,0 +1,120 @@
+"""Element-wise float arithmetic, in the kernel's own order. The optimizer regroups what it may."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lowering.classify.elementwise.activations import Activation, activation_of, operands_of
+from lowering.classify.summing.sums import scaled_pool
+from lowering.classify.tensors.labelled import Labelled
+from lowering.formula.core.scalar import LOG2_OF_E, apply
+from lowering.formula.core.terms import REAL_ONE, Term, real
+from lowering.formula.floats.algebra import factors, product, with_factors
+
+if TYPE_CHECKING:
+    from lowering.classify.lowerer import Lowerer
+
+_KINDS = {
+    "min": "MINIMUM", "max": "MAXIMUM", "abs": "ABS", "sign": "SIGN", "floor": "FLOOR",
+    "ceil": "CEIL", "round": "ROUND", "sqrt": "SQRT", "rsqrt": "RSQRT", "exp": "EXP", "log": "LOG",
+    "pow": "POW", "sin": "SIN", "cos": "COS", "tanh": "TANH", "atan2": "ATAN2", "lt": "LESS",
+    "le": "LESS_EQUAL", "eq": "EQUAL", "mul": "MUL", "divide": "DIV", "neg": "NEG",
+}  # fmt: skip
+
+
+def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
+    if term.op == "add":
+        return _sum(lowerer, *term.args)
+    operands = term.args
+    if term.op in ("mul", "divide"):
+        if found := _with_activation(lowerer, term) or scaled_pool(lowerer, term):
+            return found
+        if LOG2_OF_E in operands and any(map(lowerer.is_stepped, operands)):
+            return _exact_log2(lowerer, *operands)
+    if term.op == "mul" and lowerer.is_constant(operands[0]):
+        operands = operands[::-1]
+    return lowerer.layout.apply(_KINDS[term.op], *map(lowerer.value, operands))
+
+
+def _exact_log2(lowerer: Lowerer, log: Term, scale: Term) -> Labelled:
+    """A GPU's log2 is exact at the powers of two, where log(x) / log(2) may fall short."""
+    op = lowerer.layout.apply
+    near = op("MUL", lowerer.value(log), lowerer.value(scale))
+    if log.op != "log":
+        return near
+    whole = op("ROUND", near)
+    is_power = op("EQUAL", op("POW", lowerer.value(real(2)), whole), lowerer.value(log.args[0]))
+    return op("SELECT_V2", is_power, whole, near)
+
+
+def activate(lowerer: Lowerer, found: Activation) -> Labelled:
+    """The activation, without its scale."""
+    layout = lowerer.layout
+    operand = lowerer.value(found.operand if found.sign > 0 else apply("neg", found.operand))
+    if found.kind == "SILU":
+        return layout.apply("MUL", operand, layout.apply("LOGISTIC", operand))
+    return layout.apply(found.kind, operand, **found.options)
+
+
+def _negated(term: Term) -> Term | None:
+    """-term, if that is simpler than `term`."""
+    if term.op == "neg":
+        return term.args[0]
+    if term.op in ("mul", "divide"):
+        left, right = term.args
+        for operands in ((_negated(left), right), (left, _negated(right))):
+            if operands[0] and operands[1]:
+                return apply(term.op, operands[0], operands[1])
+    return REAL_ONE if term is real(-1) else None
+
+
+def _sum(lowerer: Lowerer, left: Term, right: Term) -> Labelled:
+    for kept, other in ((left, right), (right, left)):
+        if not lowerer.is_constant(other) and (subtrahend := _negated(other)) is not None:
+            return lowerer.layout.apply("SUB", lowerer.value(kept), lowerer.value(subtrahend))
+    if lowerer.is_constant(left):
+        left, right = right, left
+    return lowerer.layout.apply("ADD", lowerer.value(left), lowerer.value(right))
+
+
+def _with_activation(lowerer: Lowerer, term: Term) -> Labelled | None:
+    """Takes the factors of an activation out of a product such as `up * g / (1 + exp(-g))`."""
+    if any(activation_of(operand) for operand in term.args if operand.op in ("mul", "divide")):
+        return None
+    coefficient, above, below = factors(term)
+    for factor in (f for f in (*below, *above) if f.op not in ("load", "reduce", "const")):
+        for tops, bottoms in _parts_with(factor, above, below):
+            is_alone = (tops, bottoms) == ([factor], [])
+            if not is_alone and (found := activation_of(product(1, tops, bottoms))):
+                rest = _without_factors(term, Counter((*tops, *bottoms)))
+                return _scaled(lowerer, activate(lowerer, found), rest, coefficient * found.scale)
+    return None
+
+
+def _without_factors(term: Term, taken: Counter[Term]) -> Term:
+    def unless_taken(factor: Term) -> Term:
+        taken[factor] -= 1
+        return REAL_ONE if taken[factor] >= 0 else factor
+
+    return with_factors(term, unless_taken)
+
+
+def _scaled(lowerer: Lowerer, value: Labelled, factor: Term, scale: float) -> Labelled:
+    for each in (factor, REAL_ONE if math.isclose(scale, 1, rel_tol=2e-7) else real(scale)):
+        if each is not REAL_ONE:
+            value = lowerer.layout.apply("MUL", value, lowerer.value(each))
+    return value
+
+
+def _parts_with(
+    factor: Term, above: list[Term], below: list[Term]
+) -> Iterator[tuple[list[Term], list[Term]]]:
+    """The factors that are functions of one operand of `factor`, and then `factor` alone."""
+    for operand in operands_of(factor)[:-1]:
+        tops, bottoms = ([t for t in side if operand in operands_of(t)] for side in (above, below))
+        yield tops, bottoms
+        if factor in below:
+            yield [], [factor]

@@ -1,0 +1,1 @@
+"""Terms that only move data: views, selects, scatters, windows and resizes."""

@@ -1,0 +1,148 @@
+"""Constant weights that the kernel unpacks stay small: quantized tensors, then DEQUANTIZE."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lowering.classify.tensors.labelled import Axes, Labelled
+from lowering.formula.core.linear import volume
+from lowering.formula.core.ranges import bounds
+from lowering.formula.core.scalar import apply
+from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Term
+from lowering.formula.floats.algebra import factors, product
+from lowering.graph.ir import Quantization, Shape, Tensor
+
+if TYPE_CHECKING:
+    from lowering.classify.lowerer import Lowerer
+
+_SHORTEST_BLOCK = 8
+
+
+@dataclass(frozen=True)
+class Packed:
+    """codes * scale + offset, where the codes are small integers and the rest varies less."""
+
+    codes: Term
+    scale: Term = REAL_ONE
+    offset: Term = REAL_ZERO
+
+
+def packed_form(term: Term) -> Packed | None:
+    if term.op == "to_float" and term.is_data:
+        low, high = bounds(term.args[0])
+        return Packed(term.args[0]) if high - low < 512 else None
+    if term.op == "add":
+        for main, other in (term.args, term.args[::-1]):
+            if other.free < main.free and (found := packed_form(main)):
+                return Packed(found.codes, found.scale, apply("add", found.offset, other))
+    elif term.op in ("mul", "divide", "neg"):
+        coefficient, above, below = factors(term)
+        main = max(above, key=lambda factor: volume(factor.free), default=REAL_ONE)
+        others = [factor for factor in above if factor is not main]
+        if (
+            above.count(main) == 1
+            and all(f.free < main.free for f in (*others, *below))
+            and (found := packed_form(main))
+        ):
+            scale = product(coefficient, others, below)
+            return Packed(
+                found.codes, apply("mul", found.scale, scale), apply("mul", found.offset, scale)
+            )
+    return None
+
+
+def packed_weights(
+    lowerer: Lowerer, term: Term, rows: Axes, columns: Axes, shape: Shape
+) -> Tensor | None:
+    """The matrix, if it can be kept at the size that it has in the kernel's buffer."""
+    builder = lowerer.builder
+    if (halves := _half_precision(lowerer, term, rows, columns, shape)) is not None:
+        return halves
+    form = packed_form(term)
+    if form is None:
+        return None
+    varying = form.scale.free | form.offset.free
+    split = max((n + 1 for n, axis in enumerate(columns) if axis in varying), default=0)
+    runs, block = (*rows, *columns[:split]), columns[split:]
+    if volume(block) < _SHORTEST_BLOCK:
+        return None
+    narrow = form.codes.op == "load"
+    codes = lowerer.layout.values(
+        lowerer.cells(form.codes) if narrow else lowerer.reframed(form.codes), (runs, block)
+    )
+    scales, offsets = (
+        lowerer.layout.values(lowerer.reframed(t), (runs, ())) for t in (form.scale, form.offset)
+    )
+    stored = _stored(codes, scales.copy(), offsets)
+    if stored is None:
+        return None
+    # XNNPACK takes only positive scales.
+    signs = np.sign(stored.scales) if stored.dtype == "int8" else np.ones_like(scales)
+    scales = np.where(signs == 0, np.float32(1), stored.scales * signs)[:, 0]
+    scales = scales[:1] if (scales == scales[0]).all() else scales
+    quantization = Quantization(scales, np.full(len(scales), stored.zero_point, np.int64))
+    corrections = [("MUL", signs)] if (signs <= 0).any() else []
+    if stored.offsets.any():
+        corrections.append(("ADD", stored.offsets))
+    codes = stored.codes if split or corrections else stored.codes.reshape(shape)
+    weights = builder.op(
+        "DEQUANTIZE",
+        builder.constant(codes, quantization, stored.dtype, name=lowerer.name_of(form.codes)),
+    )
+    for kind, operand in corrections:
+        weights = builder.op(kind, weights, operand)
+    return builder.reshape(weights, shape)
+
+
+def _half_precision(
+    lowerer: Lowerer, term: Term, rows: Axes, columns: Axes, shape: Shape
+) -> Tensor | None:
+    """Weights stored as f16, times any scale that varies less."""
+    layout, builder, axes = lowerer.layout, lowerer.builder, (*rows, *columns)
+    coefficient, above, below = factors(term)
+    main = next((factor for factor in above if factor.free == set(axes)), None)
+    if main is None or main.op != "load" or main.attr.width != 16:
+        return None
+    above.remove(main)
+    scale = product(coefficient, above, below)
+    if not scale.free < main.free:
+        return None
+    stored = builder.reshape(layout.grouped(lowerer.cells(main), (rows, columns)), shape)
+    weights = Labelled(builder.op("DEQUANTIZE", stored), axes)
+    if scale is not REAL_ONE:
+        weights = layout.apply("MUL", weights, lowerer.reframed(scale))
+    return builder.reshape(layout.permuted(weights, axes), shape)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """(codes - zero_point) * scales + offsets, with one row for each scale."""
+
+    codes: np.ndarray
+    dtype: str
+    scales: np.ndarray
+    offsets: np.ndarray
+    zero_point: int = 0
+
+
+def _stored(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> _Stored | None:
+    low, high = int(codes.min()), int(codes.max())
+    if high - low > 255 or not np.isfinite(scales).all() or not np.isfinite(offsets).all():
+        return None
+    half, dtype = (8, "int4") if high - low < 16 else (128, "int8")
+    largest = np.abs(scales).argmax()
+    centre = round(float(offsets.flat[largest] / (scales.flat[largest] or 1)))
+    is_centred = np.allclose(offsets, centre * scales, 1e-6, 0)
+    shift = min(max(centre if is_centred else 0, -half - low), half - 1 - high)
+    signed = codes.astype(np.int8) + np.array(shift).astype(np.int8)
+    if is_centred and -half <= shift - centre < half:
+        stored = _Stored(signed, dtype, scales, np.zeros_like(offsets), shift - centre)
+    else:
+        stored = _Stored(signed, dtype, scales, offsets - np.float32(shift) * scales)
+    if dtype == "int8" and not stored.zero_point:
+        flips = (scales[:, 0] < 0) & (signed.min(axis=1) > -128)
+        signed[flips], scales[flips] = -signed[flips], -scales[flips]
+    return stored

@@ -1,0 +1,163 @@
+"""Transposed convolutions, where input u adds to output `stride * u + k - crop` for each tap k."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lowering.classify.movement.windows import guarded
+from lowering.classify.summing.convolutions import filter_of, image_of
+from lowering.classify.tensors.labelled import Labelled
+from lowering.formula.core.linear import combine, linear, volume
+from lowering.formula.core.logic import all_of
+from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import REAL_ZERO, Term, extent, walk
+from lowering.formula.indices.tabulate import table_of
+
+if TYPE_CHECKING:
+    from lowering.classify.lowerer import Lowerer
+
+
+@dataclass(frozen=True)
+class _Spread:
+    output: Term
+    tap: Term
+    source: Term
+    stride: int
+    crop: int
+    is_flipped: bool
+
+
+def _spread(
+    lowerer: Lowerer, guard: Term, output: Term, tap: Term, stride: int, sign: int
+) -> tuple[_Spread, Term] | None:
+    """The spread that the guard's tests on (output, tap) describe, and its other tests."""
+    own = [
+        test
+        for test in conjuncts(guard)
+        if not test.is_data and test.free and test.free <= {output, tap}
+    ]
+    holds = table_of(all_of(*own), (output, tap))
+    offsets = np.arange(extent(output))[:, None] - np.arange(extent(tap))[::-sign]
+    if not holds.any():
+        return None
+    first, last = int(offsets[holds].min()), int(offsets[holds].max())
+    if (holds != (offsets >= first) & (offsets <= last) & ((offsets - first) % stride == 0)).any():
+        return None
+    source = lowerer.stand_in(output, (last - first) // stride + 1)
+    others = all_of(*(test for test in conjuncts(guard) if test not in own))
+    return _Spread(output, tap, source, stride, -first, sign > 0), others
+
+
+def transposed_convolution(
+    lowerer: Lowerer, summed: Sequence[Term], data: Term, weights: Term
+) -> Labelled | None:
+    guard, value = guarded(data, REAL_ZERO)
+    outputs, spreads = data.free - weights.free, list[_Spread]()
+    for division in [term for term in walk(data) if term.op == "div"]:
+        coefficients = linear(division.args[0])[1]
+        output, tap = (
+            next((a for a in coefficients if a in among), None) for among in (outputs, summed)
+        )
+        if (
+            len(coefficients) != 2
+            or not output
+            or not tap
+            or any(s.output is output for s in spreads)
+        ):
+            continue
+        sign = coefficients[output] * coefficients[tap]
+        if abs(sign) == 1 and (found := _spread(lowerer, guard, output, tap, division.attr, sign)):
+            spreads.append(found[0])
+            guard = found[1]
+    if not 0 < len(spreads) <= 2 or (data.free & weights.free).difference(summed):
+        return None
+    term = select(guard, value, REAL_ZERO)
+    for spread in spreads:
+        ramp = (
+            combine(extent(spread.tap) - 1, ((spread.tap, -1),))
+            if spread.is_flipped
+            else spread.tap
+        )
+        term = substitute(
+            term,
+            {spread.output: combine(-spread.crop, ((spread.source, spread.stride), (ramp, 1)))},
+        )
+        weights = substitute(weights, {spread.tap: ramp})
+    term = lowerer.simplify(term)
+    if any(spread.tap in term.free or spread.source.op != "var" for spread in spreads):
+        return None
+    return _emit(
+        lowerer,
+        lowerer.reframed(term),
+        spreads,
+        summed,
+        lowerer.simplify(weights),
+        weights.free - data.free,
+    )
+
+
+def _emit(
+    lowerer: Lowerer,
+    source: Labelled,
+    spreads: list[_Spread],
+    summed: Sequence[Term],
+    weights: Term,
+    own: frozenset[Term],
+) -> Labelled:
+    builder, features = lowerer.builder, lowerer.layout.in_order(own)
+    by_source = {spread.source: spread for spread in spreads}
+    positions = sorted(
+        by_source, key=lambda axis: source.axes.index(axis) if axis in source.axes else -1
+    )
+    image = image_of(
+        source, positions, (), [axis for axis in summed if all(axis is not s.tap for s in spreads)]
+    )
+    along = [by_source.get(axes[0]) if axes else None for axes in (image.height, image.width)]
+    kernel = filter_of(
+        lowerer, weights, (features, *((s.tap,) if s else () for s in along), image.channels)
+    )
+    full = [volume(axes) for axes in image.dimensions[:3]] + [volume(features)]
+    wanted, starts = list(full), [0, 0, 0, 0]
+    for n, spread in enumerate(along, 1):
+        if spread:
+            full[n], wanted[n], starts[n] = (
+                spread.stride * (full[n] - 1) + extent(spread.tap),
+                extent(spread.output),
+                spread.crop,
+            )
+    is_same = all(
+        -(-wanted[n] // s.stride) == extent(s.source) and s.crop == max(full[n] - wanted[n], 0) // 2
+        for n, s in enumerate(along, 1)
+        if s
+    )
+    strides: dict[str, Any] = {
+        f"stride_{side}": spread.stride if spread else 1
+        for side, spread in zip("hw", along, strict=True)
+    }
+    operands = (
+        kernel,
+        lowerer.layout.grouped(source, image.dimensions),
+        np.zeros(full[3], np.float32),
+    )
+    tensor = builder.op(
+        "TRANSPOSE_CONV",
+        wanted if is_same else full,
+        *operands,
+        padding="SAME" if is_same else "VALID",
+        **strides,
+    )
+    if not is_same:
+        pads = [
+            [max(-start, 0), max(start + size - whole, 0)]
+            for start, size, whole in zip(starts, wanted, full, strict=True)
+        ]
+        tensor = builder.op("PAD", tensor, pads) if np.any(pads) else tensor
+        if list(tensor.shape) != wanted:
+            tensor = builder.op("SLICE", tensor, [max(start, 0) for start in starts], wanted)
+    return image.result(tensor, {spread.source: spread.output for spread in spreads}, features)

@@ -1,0 +1,155 @@
+"""The model's inputs and constants, as flat tensors of the cells that loads ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from grammar.diagnostics import BadInput
+from grammar.types import round_up
+from lowering.formula.core.arrays import Input
+from lowering.formula.core.linear import common_divisor, linear
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.terms import Cell, Term
+from lowering.formula.formulas import Formulas
+from lowering.formula.indices.dimensions import dimensions
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Shape, Tensor
+
+
+def dtype_of(kind: str, width: int, signed: bool = True) -> str:
+    """The narrowest tensor type that holds such a cell. A u32 is an int32 with the same bits."""
+    if kind == "float":
+        return f"float{width}"
+    return (
+        "int32" if width == 32 else "uint8" if width < 8 else f"{'' if signed else 'u'}int{width}"
+    )
+
+
+def declared_dtype(array: Input) -> str:
+    return {"f32": "float32", "f16": "float16"}.get(array.scalar.name, "int32")
+
+
+def retyped(builder: Builder, tensor: Tensor, dtype: str) -> Tensor:
+    """The same bytes, flat, as another type."""
+    ratio = np.dtype(dtype).itemsize // np.dtype(tensor.dtype).itemsize
+    if tensor.dtype != dtype:
+        rows = builder.reshape(
+            tensor, (tensor.size // ratio, ratio) if ratio > 1 else (tensor.size,)
+        )
+        tensor = builder.op("BITCAST", rows, dtype=dtype)
+    return builder.reshape(tensor, (tensor.size,))
+
+
+def as_cells(builder: Builder, tensor: Tensor, cell: Cell) -> Tensor:
+    flat = retyped(builder, tensor, dtype_of(cell.kind, cell.width, cell.signed))
+    if cell.width >= 8:  # almost no operation takes uint16
+        return builder.op("CAST", flat, dtype="int32") if flat.dtype == "uint16" else flat
+    op, size = builder.op, 1 << cell.width
+    column = builder.reshape(op("CAST", flat, dtype="int32"), (flat.size, 1))
+    lanes = op("FLOOR_DIV", column, [1 << at for at in range(0, 8, cell.width)])
+    if cell.signed:
+        lanes = op("SUB", op("FLOOR_MOD", op("ADD", lanes, size // 2), size), size // 2)
+    else:
+        lanes = op("FLOOR_MOD", lanes, size)
+    return builder.reshape(lanes, (lanes.size,))
+
+
+def _is_low_end_of_word(load: Term) -> bool:
+    """A mask or a shift count takes the low bits of a number. Packed data has other fields too."""
+    return load.attr.width < 32 and common_divisor(load.args[0]) % 32 == 0
+
+
+class Sources:
+    """`loads` are all that the formulas make, each with what is known where it stands."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        formulas: Formulas,
+        loads: Sequence[tuple[Term, Facts]],
+        constants: Mapping[str, np.ndarray],
+        shapes: Mapping[str, Shape],
+    ) -> None:
+        self._builder, self._formulas, self._constants, self._shapes = (
+            builder,
+            formulas,
+            constants,
+            shapes,
+        )
+        self._loads: dict[object, list[tuple[Term, Facts]]] = {}
+        for load, facts in loads:
+            self._loads.setdefault(load.attr.array, []).append((load, facts))
+        self._cells: dict[tuple[Input, str, int, bool], Tensor] = {}
+        self.inputs: dict[Input, Tensor] = {}
+
+    def is_constant(self, array: object) -> bool:
+        return isinstance(array, Input) and array.name in self._constants
+
+    def natural_size(self, array: Input) -> int:
+        """In bytes: up to the end of the last row that is touched."""
+        end, row = self._formulas.touched.get(array, (0, 0))[1], array.row
+        for load, facts in self._loads.get(array, []) if end else []:
+            found = dimensions(linear(load.args[0])[1], facts.about(load))
+            corner = linear(load.args[0])[0] + sum(d.unit * d.high for d in found)
+            is_cut_short = corner >= 8 * end and not load.args[0].is_data  # by a guard
+            if (
+                found
+                and found[0].unit % (8 * array.row) == 0
+                and found[0].unit <= 8 * end
+                and not is_cut_short
+            ):
+                row = max(row, found[0].unit // 8)
+        written = (o.byte_range[1] for o in self._formulas.outputs if o.buffer is array)
+        last_written = next(written, 0)
+        return last_written if last_written >= end else round_up(end, row)
+
+    def size(self, array: Input) -> int:
+        return array.size or self.natural_size(array)
+
+    def cells(self, cell: Cell) -> Tensor:
+        array = cell.array
+        assert isinstance(array, Input)
+        key = (array, cell.kind, cell.width, cell.signed or cell.width == 32)
+        if key not in self._cells:
+            dtype = dtype_of(cell.kind, cell.width, cell.signed)
+            if self.is_constant(array):
+                self._cells[key] = self._builder.constant(
+                    self._constant(array, cell, dtype), name=array.name
+                )
+            else:
+                self._cells[key] = as_cells(self._builder, self._input(array), cell)
+        return self._cells[key]
+
+    def _constant(self, array: Input, cell: Cell, dtype: str) -> np.ndarray:
+        raw, needed = self._constants[array.name], self._formulas.touched.get(array, (0, 0))[1]
+        if raw.size < needed:
+            message = f"`{array.name}` has {raw.size:,} bytes, but the kernel reads {needed:,}"
+            raise BadInput(
+                message, array.span, help="check the file, and the sizes that the kernel is given"
+            )
+        if cell.width >= 8:
+            return raw[: raw.size - raw.size % np.dtype(dtype).itemsize].view(dtype)
+        fields = np.empty((raw.size, 8 // cell.width), np.int8 if cell.signed else np.uint8)
+        for lane in range(fields.shape[1]):
+            raised = (raw << 8 - cell.width * (lane + 1)).view(fields.dtype)
+            fields[:, lane] = raised >> 8 - cell.width
+        return fields.reshape(-1)
+
+    def _input(self, array: Input) -> Tensor:
+        if array not in self.inputs:
+            dtype, shape = declared_dtype(array), self._shapes.get(array.name)
+            loads = [load for load, _ in self._loads.get(array, [])]
+            read_as = {dtype_of(x.attr.kind, x.attr.width, x.attr.signed) for x in loads}
+            if (
+                shape is None
+                and dtype == "int32"
+                and len(read_as) == 1
+                and not read_as & {"int16", "uint16"}
+                and not all(map(_is_low_end_of_word, loads))
+            ):
+                dtype = read_as.pop()
+            shape = shape or (self.size(array) // np.dtype(dtype).itemsize,)
+            self.inputs[array] = self._builder.input(shape, dtype, array.name)
+        return self.inputs[array]

@@ -1,0 +1,145 @@
+"""A user's flags, checked, with the files that they name opened, in the form the stages take."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from grammar.diagnostics import BadInput
+from lowering.compiler.flags import Flags, Weights, WrongUsage, check_flags, whole
+from lowering.launch.files.arrays import Stored, in_memory, open_arrays
+from lowering.launch.given import EVERY_ENTRY, Launch
+from lowering.launch.values import Value, as_values, read_values
+from lowering.options import Options
+from lowering.quantize.settings import Settings
+
+if TYPE_CHECKING:
+    from lowering.devices.targets import Targets
+
+MOST_AXES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """`split` and `vela`, an accelerator's name, ask for further files beside each model."""
+
+    launch: Launch
+    options: Options
+    split: bool = False
+    vela: str | None = None
+
+
+def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
+    check_flags(flags)
+    if (vela := flags.get("vela")) is not None:
+        from lowering.runtimes.vela import require_vela
+
+        require_vela(vela)
+    options = Options(
+        symbolic_dim=whole("--symbolic-dim", flags.get("symbolic_dim", 1), least=0),
+        fuse_entries=flags.get("fuse", True),
+        channels_last=_listed(flags.get("channels_last")),
+        require_native=flags.get("require_native", False),
+        precision=_precision(flags),
+        targets=_targets(flags),
+        verify=flags.get("verify", "run"),
+        runtime=flags.get("runtime", "litert"),
+        reference=flags.get("reference", "builtin"),
+        per_op_error=per_op_error,
+    )
+    launch = _launch(flags)
+    if options.precision.is_all_integer:  # an integer tensor cannot hold a NaN
+        launch = replace(launch, assume_finite=True)
+    return Request(launch, options, flags.get("split", False), vela)
+
+
+def _targets(flags: Flags) -> Targets | None:
+    """None if nothing asks for a placement."""
+    devices, unavailable = _listed(flags.get("devices")), _listed(flags.get("unavailable"))
+    require_npu = flags.get("require_npu", False)
+    if not (devices or unavailable or require_npu or flags.get("split")):
+        return None
+    from lowering.devices.targets import resolve_targets
+
+    return resolve_targets(map(os.fspath, devices), unavailable, require_npu)
+
+
+def _precision(flags: Flags) -> Settings:
+    calibration = flags.get("calibration")
+    if isinstance(calibration, str | os.PathLike):
+        from lowering.compiler.calibration import open_samples
+
+        calibration = open_samples(Path(calibration))
+    return Settings(
+        precision=flags.get("precision", "keep"),
+        float_io=flags.get("float_io", False),
+        calibration=calibration,
+        method=flags.get("calibration_method", "minmax"),
+        min_snr=flags.get("min_snr"),
+        keep_float=_listed(flags.get("keep_float")),
+    )
+
+
+def _launch(flags: Flags) -> Launch:
+    dispatch = flags.get("dispatch")
+    if dispatch is not None and not isinstance(dispatch, Mapping):
+        dispatch = {EVERY_ENTRY: _listed(dispatch)}
+    maxima, defines = flags.get("dynamic") or {}, flags.get("defines") or {}
+    return Launch(
+        params=_params(flags),
+        overrides=flags.get("overrides") or {},
+        dispatch=_counts("--dispatch", dispatch or {}, most=3),
+        shapes=_counts("--shape", flags.get("shapes") or {}, most=MOST_AXES),
+        entries=_listed(flags.get("entries")),
+        inout=_listed(flags.get("inout")),
+        dynamic={name: whole("--dynamic", most, least=0) for name, most in maxima.items()},
+        weights=_weights(_listed(flags.get("weights"))),
+        subgroup_size=flags.get("subgroup_size"),
+        assume_finite=flags.get("assume_finite", False),
+        defines={name: _macro(value) for name, value in defines.items()},
+        include=tuple(map(Path, _listed(flags.get("include")))),
+    )
+
+
+def _params(flags: Flags) -> dict[str, Value]:
+    """A value that is given directly wins over one in a file."""
+    values: dict[str, Value] = {}
+    for path in _listed(flags.get("params_files")):
+        values |= read_values(Path(path))
+    return values | as_values(flags.get("params") or {})
+
+
+def _weights(sources: Iterable[Weights]) -> dict[str, Stored]:
+    weights: dict[str, Stored] = {}
+    for source in sources:
+        if isinstance(source, Mapping):
+            weights |= {name: in_memory(name, array) for name, array in source.items()}
+        elif arrays := open_arrays(Path(source)):
+            weights |= arrays
+        else:
+            raise BadInput(f"{source} holds no arrays", help="name its files NAME.bin or NAME.npy")
+    return weights
+
+
+def _macro(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _counts(option: str, by_name: Mapping[str, Any], most: int) -> dict[str, tuple[int, ...]]:
+    counts = {}
+    for name, numbers in by_name.items():
+        counts[name] = tuple(whole(option, number) for number in _listed(numbers))
+        if len(counts[name]) > most:
+            raise WrongUsage(f"{option} takes at most {most} numbers")
+    return counts
+
+
+def _listed(items: Any) -> tuple[Any, ...]:
+    """A Python caller may give one item in place of a list."""
+    if items is None:
+        return ()
+    is_one = isinstance(items, str | Mapping) or not isinstance(items, Iterable)
+    return (items,) if is_one else tuple(items)

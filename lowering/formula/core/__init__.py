@@ -1,0 +1,1 @@
+"""Terms, and the constructors that keep each one in normal form."""

@@ -1,0 +1,238 @@
+"""Bit operations and WGSL's integer division. A field of a loaded word is a narrower load."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from lowering.formula.core.float_formats import is_half
+from lowering.formula.core.index import WORD, floor_divide, in_ring, modulo, wrap
+from lowering.formula.core.linear import (
+    combine,
+    common_divisor,
+    linear,
+    minus,
+    plus,
+    scaled,
+    shifted,
+)
+from lowering.formula.core.logic import all_of, at_least_zero, is_zero, negate
+from lowering.formula.core.ranges import Facts, bounds, range_of_bits, within
+from lowering.formula.core.scalar import folded, select
+from lowering.formula.core.terms import ONE, ZERO, Cell, Term, integer, located, node
+
+_LOAD_WIDTHS = (1, 2, 4, 8, 16, 32)
+_MOST_MASK_RUNS = 8
+
+
+def load(cell: Cell, address: Term) -> Term:
+    return node("load", cell, (address,), cell.kind)
+
+
+def _reloaded(word: Term, offset: Term, **changes: Any) -> Term:
+    cell = replace(word.attr, **changes)
+    return located(load(cell, plus(word.args[0], offset)), word.span)
+
+
+def field(
+    word: Term, offset: Term, width: int, signed: bool = False, facts: Facts | None = None
+) -> Term:
+    """`width` bits of `word` from bit `offset` on, which all lie in its low 32."""
+    word = in_ring(word)
+    if width == 32:
+        return wrap(word, signed, facts)
+    if offset is ZERO and within(bounds(word, facts), range_of_bits(width, signed)):
+        return word
+    if offset.op == "const" and not word.is_data:
+        if offset.attr + width == 32:
+            return floor_divide(wrap(word, signed, facts), 1 << offset.attr, facts)
+        bias = 1 << width - 1 if signed else 0
+        moved = floor_divide(word, 1 << offset.attr, facts)
+        return shifted(modulo(shifted(moved, bias), 1 << width, facts), -bias)
+    found = _field_of_operand(word, offset, width, signed, facts)
+    return found or node("field", (width, signed), (word, offset), "int")
+
+
+def _field_of_operand(
+    word: Term, offset: Term, width: int, signed: bool, facts: Facts | None
+) -> Term | None:
+    end = bounds(offset, facts)[1] + width
+    match word.op:
+        case "shift_left" if bounds(minus(offset, word.args[1]), facts)[0] >= 0:
+            return field(word.args[0], minus(offset, word.args[1]), width, signed, facts)
+        case "shift_right" if bounds(word.args[1], facts)[1] + end <= 32:
+            return field(word.args[0], plus(offset, word.args[1]), width, signed, facts)
+        case "lin" if offset.op == "const":
+            return _field_of_packing(word, offset.attr, width, signed, facts)
+        case "field" | "load":
+            size, extends = word.attr if word.op == "field" else (word.attr.width, word.attr.signed)
+            if end > size:
+                if offset.op != "const" or extends:
+                    return None
+                return field(word, offset, size - offset.attr) if offset.attr < size else ZERO
+            if word.op == "field":
+                return field(word.args[0], plus(offset, word.args[1]), width, signed, facts)
+            return _field_of_load(word, offset, width, signed)
+    return None
+
+
+def _field_of_load(word: Term, offset: Term, width: int, signed: bool) -> Term | None:
+    if word.attr.array.limits:
+        return None
+    if width in _LOAD_WIDTHS and common_divisor(offset) % width == 0:
+        return _reloaded(word, offset, width=width, signed=signed)
+    inside = modulo(offset, 8)
+    if word.attr.width > 8 and inside.op == "const" and inside.attr + width <= 8:
+        byte = _reloaded(word, minus(offset, inside), width=8, signed=False)
+        return field(byte, inside, width, signed)
+    return None
+
+
+def packed_parts(word: Term) -> list[tuple[int, Term]] | None:
+    """(first bit, value) for each part of a sum whose parts share no bit, lowest first."""
+    offset, coefficients = linear(word)
+    factors = {atom: k % WORD for atom, k in coefficients.items()}
+    if offset or any(k & k - 1 or not k for k in factors.values()):
+        return None
+    parts = sorted(((k.bit_length() - 1, atom) for atom, k in factors.items()), key=lambda p: p[0])
+    for (first, atom), (following, _) in zip(parts, parts[1:], strict=False):
+        if not within(bounds(atom), range_of_bits(following - first, False)):
+            return None
+    return parts
+
+
+def _field_of_packing(
+    word: Term, offset: int, width: int, signed: bool, facts: Facts | None
+) -> Term | None:
+    parts = packed_parts(word)
+    if not parts:
+        return None
+    ends = [first for first, _ in parts[1:]] + [32]
+    for (first, atom), end in zip(parts, ends, strict=True):
+        if first <= offset and offset + width <= end:
+            return field(atom, integer(offset - first), width, signed, facts)
+    return ZERO if offset + width <= parts[0][0] else None
+
+
+def shift_left(word: Term, count: Term) -> Term:
+    """`count` is in [0, 32)."""
+    if count.op == "const":
+        return in_ring(scaled(word, 1 << count.attr % 32))
+    return node("shift_left", None, (word, count), "int")
+
+
+def shift_right(word: Term, count: Term, signed: bool, facts: Facts | None = None) -> Term:
+    if count.op == "const":
+        return field(word, integer(count.attr % 32), 32 - count.attr % 32, signed, facts)
+    return node("shift_right", signed, (wrap(word, signed, facts), count), "int")
+
+
+def _runs(mask: int) -> list[tuple[int, int]]:
+    """(first bit, length) of each run of ones."""
+    starts = [bit for bit in range(32) if (mask & ~(mask << 1)) >> bit & 1]
+    ends = [bit + 1 for bit in range(32) if (mask & ~(mask >> 1)) >> bit & 1]
+    return [(start, end - start) for start, end in zip(starts, ends, strict=True)]
+
+
+def _masked(word: Term, mask: int, facts: Facts | None) -> Term | None:
+    if mask >> 31 and not word.is_data and mask != WORD - 1:
+        cleared = _masked(word, ~mask % WORD, facts)
+        return cleared and minus(word, cleared)
+    runs = _runs(mask)
+    if len(runs) > _MOST_MASK_RUNS:
+        return None
+    fields = ((field(word, integer(at), size, False, facts), 1 << at) for at, size in runs)
+    return combine(0, fields)
+
+
+def _possible_bits(word: Term, facts: Facts | None) -> int:
+    if word.op == "const":
+        return word.attr % WORD
+    if word.op == "lin" and (parts := packed_parts(word)):
+        return sum(_possible_bits(atom, facts) << first for first, atom in parts) % WORD
+    low, high = bounds(word, facts)
+    reach = min((1 << high.bit_length()) - 1, WORD - 1) if low >= 0 else WORD - 1
+    divisor = common_divisor(word)
+    return reach & -(divisor & -divisor)
+
+
+def bitwise(op: str, left: Term, right: Term, facts: Facts | None = None) -> Term:
+    """`bit_and`, `bit_or` or `bit_xor`, modulo 2^32."""
+    if left.op == "const":
+        left, right = right, left
+    if not _possible_bits(left, facts) & _possible_bits(right, facts):
+        return ZERO if op == "bit_and" else plus(left, right)
+    if right.op == "const" and (op == "bit_and" or not left.is_data):
+        common = _masked(left, right.attr % WORD, facts)
+        if common is not None:
+            repeats = {"bit_and": None, "bit_or": -1, "bit_xor": -2}[op]
+            return combine(0, ((left, 1), (right, 1), (common, repeats))) if repeats else common
+    plain = folded(node(op, None, (in_ring(left), in_ring(right)), "int"))
+    if op == "bit_or":
+        return _unaligned_load(left, right) or _unaligned_load(right, left) or plain
+    return plain
+
+
+def _unaligned_load(low: Term, high: Term) -> Term | None:
+    """(w[i] >> s) | (w[i + 1] << (32 - s)) is the word that starts at bit s, for s > 0."""
+    if (low.op, high.op) != ("shift_right", "shift_left") or low.attr:
+        return None
+    (first, count), (second, other_count) = low.args, high.args
+    if not first.op == second.op == "load" or first.attr != second.attr or first.attr.width != 32:
+        return None
+    if minus(second.args[0], first.args[0]) is not integer(32):
+        return None
+    if common_divisor(plus(count, other_count)) % 32:
+        return None
+    return select(
+        is_zero(count), node("bit_or", None, (first, second), "int"), _reloaded(first, count)
+    )
+
+
+def divide(
+    op: str, dividend: Term, divisor: Term, signed: bool, facts: Facts | None = None
+) -> Term:
+    """The `quotient` or `remainder` of wrapped integers: towards zero, and x / 0 == x."""
+    if divisor.op != "const":
+        return node(op, signed, (dividend, divisor), "int")
+    size = abs(divisor.attr)
+    if size == 0:
+        return dividend if op == "quotient" else ZERO
+    quotient = floor_divide(dividend, size, facts)
+    if bounds(dividend, facts)[0] < 0:
+        inexact = negate(is_zero(modulo(dividend, size, facts), facts))
+        negative = negate(at_least_zero(dividend, facts))
+        quotient = plus(quotient, select(all_of(negative, inexact), ONE, ZERO))
+    if op == "remainder":
+        return combine(0, ((dividend, 1), (quotient, -size)))
+    return quotient if divisor.attr > 0 else scaled(quotient, -1)
+
+
+def reinterpret(op: str, value: Term) -> Term:
+    """`float_bits` or `half_bits` of a float; `from_bits` or `from_half` of an integer."""
+    if op == "from_half":
+        value = field(value, ZERO, 16)
+        if value.op == "half_bits" and is_half(value.args[0]):
+            return value.args[0]
+    elif op == "half_bits" and value.op == "from_half":
+        return value.args[0]
+    elif op == "from_bits":
+        value = in_ring(value)
+    if (op, value.op) in (("float_bits", "from_bits"), ("from_bits", "float_bits")):
+        return value.args[0]
+    kind = "float" if op.startswith("from") else "int"
+    width = 16 if "half" in op else 32
+    if value.op == "load" and value.attr.width == width and not value.attr.array.limits:
+        return _reloaded(value, ZERO, kind=kind, signed=kind == "float")
+    return folded(node(op, None, (value,), "float" if kind == "float" else "int"))
+
+
+def rounded_to_half(value: Term) -> Term:
+    return reinterpret("from_half", reinterpret("half_bits", value))
+
+
+def as_kind(value: Term, kind: str) -> Term:
+    """The same 32 bits."""
+    if value.kind == kind:
+        return value
+    return reinterpret("from_bits" if kind == "float" else "float_bits", value)

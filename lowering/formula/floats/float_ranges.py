@@ -1,0 +1,94 @@
+"""What is known of a float term's values, whatever its inputs hold.
+
+Each question is answered True only if that is proved, except for `may_be_mask`, which is False
+only if that is. They are the conditions of the rewrites that do not hold for all floats.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lowering.formula.core.arrays import Input
+from lowering.formula.core.terms import Term, walk
+from lowering.formula.floats.algebra import SENTINEL, factors
+
+_MASK_SIZE = SENTINEL**0.5  # the product of two smaller factors is no sentinel
+_SMALL = ("to_float", "tanh", "sin", "cos", "sign", "softmax")
+_FINITE_OPS = (
+    "add", "mul", "neg", "abs", "min", "max", "floor", "round", "sign", "tanh", "sin", "cos",
+    "select", "reduce", "softmax",
+)  # fmt: skip
+
+
+def is_promised_finite(load: Term) -> bool:
+    return isinstance(load.attr.array, Input) and load.attr.array.is_finite
+
+
+def stays_finite(term: Term) -> bool:
+    """Is the term finite at every index at which the cells that it loads are?"""
+
+    def leads_on(part: Term) -> bool:
+        return part.kind == "float" and part.op not in ("load", "const", "to_float", "table")
+
+    for part in walk(term, into=leads_on):
+        is_scaling = part.op == "divide" and part.args[1].op == "const" and part.args[1].attr != 0
+        if leads_on(part) and part.op not in _FINITE_OPS and not is_scaling:
+            return False
+    return True
+
+
+def is_finite(term: Term) -> bool:
+    """Is the term finite at every index, also where the kernel would not have read it?"""
+    parts = walk(term, into=lambda part: part.kind == "float")
+    loads = (part for part in parts if part.op == "load" and part.kind == "float")
+    return stays_finite(term) and all(map(is_promised_finite, loads))
+
+
+def may_be_mask(term: Term) -> bool:
+    """Can the term be as far out as a sentinel, or infinite?
+
+    Masks come from buffers and from constants. A dot product is none, nor is a scalar's factor.
+    """
+
+    def leads_on(part: Term) -> bool:
+        return part.kind == "float" and part.op not in _SMALL and not _is_dot_product(part)
+
+    scales = set[Term]()
+    for part in walk(term, into=leads_on):
+        if not leads_on(part):
+            continue
+        match part.op:
+            case "const":
+                is_far = abs(part.attr) >= _MASK_SIZE
+            case "table":
+                is_far = bool((np.abs(part.attr.values) >= _MASK_SIZE).any())
+            case "load":
+                is_far = not is_promised_finite(part) and part not in scales
+            case "mul" | "divide":
+                scales.update(arg for arg in part.args if not arg.free and part.free)
+                is_far = False
+            case _:
+                is_far = part.op not in (*_FINITE_OPS, "sqrt", "rsqrt", "ceil", "from_half")
+        if is_far:
+            return True
+    return False
+
+
+def _is_dot_product(term: Term) -> bool:
+    if term.op != "reduce" or term.attr[0] != "add":
+        return False
+    axes = frozenset(term.attr[1])
+    return sum(f.is_data and not axes.isdisjoint(f.free) for f in factors(term.args[1])[1]) > 1
+
+
+def is_rounded(term: Term) -> bool:
+    """Is the term the result of an inexact operation, so that one more rounding costs little?"""
+    if term.op == "select":
+        return all(is_rounded(arg) or arg.op == "const" for arg in term.args[1:])
+    return term.op == "reduce" and term.attr[0] == "add" or term.op in ("add", "mul", "divide")
+
+
+def has_epsilon(term: Term) -> bool:
+    """Is a positive constant added last, or the lower limit? The term is then not zero."""
+    is_padded = any(arg.op == "const" and arg.attr > 0 for arg in term.args)
+    return term.op in ("add", "max") and is_padded

@@ -1,0 +1,1 @@
+"""Questions about sets of index points, and changes of variables over them."""

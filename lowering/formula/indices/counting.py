@@ -1,0 +1,81 @@
+"""Reductions over a variable that only its guard mentions have closed forms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowering.formula.core.index import extreme, floor_divide
+from lowering.formula.core.linear import combine, linear, minus, scaled, shifted, volume
+from lowering.formula.core.logic import all_of, at_least_zero
+from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, by_age, extent, integer
+from lowering.formula.indices.tabulate import MOST_POINTS, decided, table_of
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A guard is `first <= axis <= last`, and `rest`, which does not mention the axis."""
+
+    lows: list[Term]
+    highs: list[Term]
+    rest: Term
+
+    @property
+    def first(self) -> Term:
+        return _fold("max", self.lows)
+
+    @property
+    def last(self) -> Term:
+        return _fold("min", self.highs)
+
+    @property
+    def size(self) -> Term:
+        return extreme("max", shifted(minus(self.last, self.first), 1), ZERO)
+
+    @property
+    def is_occupied(self) -> Term:
+        return all_of(
+            *(at_least_zero(minus(high, low)) for high in self.highs for low in self.lows)
+        )
+
+
+def _fold(op: str, ends: list[Term]) -> Term:
+    result = ends[0]
+    for end in ends[1:]:
+        result = extreme(op, result, end)
+    return result
+
+
+def interval(axis: Term, guard: Term) -> Interval | None:
+    lows, highs, rest = [ZERO], [integer(extent(axis) - 1)], []
+    for test in conjuncts(guard):
+        if axis not in test.free:
+            rest.append(test)
+            continue
+        coefficients = linear(test.args[0])[1] if test.op == "ge0" else {}
+        k = coefficients.pop(axis, 0)
+        if not k or any(axis in atom.free for atom in coefficients):
+            return None
+        reach = floor_divide(combine(0, ((test.args[0], 1), (axis, -k))), abs(k))
+        (lows if k > 0 else highs).append(scaled(reach, -1) if k > 0 else reach)
+    return Interval(lows, highs, all_of(*rest))
+
+
+def is_never_empty(axes: list[Term], guard: Term, facts: Facts) -> bool:
+    """Is there, wherever `facts` hold, a point of `axes` where `guard` does?"""
+    remaining = []
+    for axis in axes:
+        if found := interval(axis, guard):
+            guard = all_of(found.rest, found.is_occupied)
+        else:
+            remaining.append(axis)
+    if guard is FALSE:
+        return False
+    tests = [t for t in conjuncts(guard) if t.op != "ge0" or facts.bounds(t.args[0])[0] < 0]
+    if not remaining:
+        return all(test in facts.items or decided(test, facts) is TRUE for test in tests)
+    guard = all_of(*tests)
+    others = by_age(guard.free.difference(remaining))
+    if guard.is_data or volume((*others, *remaining)) > MOST_POINTS:
+        return False
+    return bool(table_of(guard, (*others, *remaining)).reshape(volume(others), -1).any(1).all())

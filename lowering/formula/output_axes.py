@@ -1,0 +1,56 @@
+"""The axes over which a value is laid out, made as plain as its indices allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lowering.formula.core.linear import volume
+from lowering.formula.core.rewrite import Substitution, substitute
+from lowering.formula.core.terms import TRUE, Term, extent, integer, variable, walk
+from lowering.formula.indices.domain import normalize
+from lowering.formula.reductions.rerolling import as_function
+from lowering.formula.simplify import Simplifier
+
+_MOST_ROUNDS = 4
+_MOST_CASES = 16
+_MOST_TERMS = 1000  # a larger value is an unrolled recurrence, and each case would copy it
+
+
+def framed(
+    axes: Sequence[Term], value: Term, simplify: Simplifier, count: int | None = None
+) -> tuple[tuple[Term, ...], Term]:
+    """The same values in the same order, over axes in which as many indices as can be are affine.
+
+    Only the first `count` values matter: the others are dropped if they make up whole rows.
+    """
+    axes, value = tuple(axis for axis in axes if axis.op == "var"), simplify(value)
+    for _ in range(_MOST_ROUNDS):
+        domain = normalize(axes, TRUE, (value,), simplify.no_facts, keep_order=True)
+        if count is not None and domain.axes:
+            rows = -(-count // volume(domain.axes[1:]))
+            if 1 < rows < extent(domain.axes[0]):
+                shorter = Substitution({domain.axes[0]: variable(rows)})
+                domain = replace(
+                    domain,
+                    axes=tuple(map(shorter, domain.axes)),
+                    mapping={a: shorter(v) for a, v in domain.mapping.items()},
+                )
+        changed = simplify(substitute(value, domain.mapping))
+        changed = _with_cases_merged(domain.axes, changed, simplify)
+        if changed is value and domain.axes == axes:
+            break
+        axes, value = domain.axes, changed
+    return axes, value
+
+
+def _with_cases_merged(axes: Sequence[Term], value: Term, simplify: Simplifier) -> Term:
+    """Lanes that were stored one by one, and are one function of the lane after all."""
+    terms = list(walk(value))
+    tested = {t.args[0].free for t in terms if t.op == "select" and not t.args[0].is_data}
+    for axis in axes if len(terms) <= _MOST_TERMS else ():
+        if extent(axis) <= _MOST_CASES and frozenset((axis,)) in tested:
+            cases = [simplify(substitute(value, {axis: integer(n)})) for n in range(extent(axis))]
+            if all(case.is_data for case in cases) and (found := as_function(cases)):
+                value = simplify(substitute(found[1], {found[0]: axis}))
+    return value

@@ -1,0 +1,82 @@
+"""Questions that several rules ask about a tensor or an op."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import NAMED_CLAMPS, VIEWS
+from lowering.graph.rewriting.bounds import PRODUCTS, Bounds
+from lowering.graph.rewriting.editor import Editor
+from lowering.graph.shapes import without_units
+
+# Accelerators, and older runtimes, stop here.
+PREFERRED_RANK = 4
+# A fill this low is minus infinity: LiteRT's own arithmetic turns one into the other.
+LOWEST = -3e38
+# No data is this large.
+EXTREME = 1e29
+# The results of these are rounded to their own size, unless the data is special.
+ROUNDING_OPS = frozenset({*PRODUCTS, "MUL", "DIV", "EXP", "LOG", "TANH", "LOGISTIC", "GELU"})
+# The relative error of a float32 constant after two or three roundings.
+ROUNDING = 2e-7
+
+
+def scalar(tensor: Tensor) -> float | None:
+    """The value of a constant with one element."""
+    if tensor.data is None or tensor.size != 1 or tensor.quantization:
+        return None
+    return tensor.data.item()
+
+
+def is_same_float(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=ROUNDING)
+
+
+def is_plain_float(op: Op) -> bool:
+    return op.output.dtype == "float32" and op.activation == "NONE"
+
+
+def float_source(graph: Editor, tensor: Tensor, *kinds: str, private: bool = False) -> Op | None:
+    """The plain float op that made `tensor` in any shape. If `private`, for no other reader."""
+    op = graph.made_by(graph.before_reshapes(tensor), *kinds)
+    if not op or not is_plain_float(op):
+        return None
+    return op if not private or op in graph.private_path(tensor, ("RESHAPE",)) else None
+
+
+def has_as_many_axes(tensor: Tensor, other: Tensor) -> bool:
+    return len(without_units(tensor.shape)) >= len(without_units(other.shape))
+
+
+def split_constant(op: Op) -> tuple[Tensor, np.ndarray] | None:
+    """The run-time operand and the constant of a binary op, if the constant does not enlarge it."""
+    for x, other in (op.operands, op.operands[::-1]):
+        if other.data is not None and x.data is None and x.shape == op.output.shape:
+            return None if other.quantization else (x, other.data)
+    return None
+
+
+def bounds_against(graph: Editor, tensor: Tensor, limit: float) -> Bounds:
+    """Its bounds for a comparison with `limit`. Promises count only against a mask or a seed."""
+    return (graph.promised if abs(limit) >= EXTREME else graph.bounds).of(tensor)
+
+
+def multiplies_exactly(factors: np.ndarray | float) -> bool:
+    """Whether each is zero or a power of two."""
+    return bool(np.isin(np.abs(np.frexp(factors)[0]), (0, 0.5)).all())
+
+
+def is_rounded(graph: Editor, tensor: Tensor) -> bool:
+    """Whether the kernel has just rounded it, so that one more error of its own size is small.
+
+    An input is not: its difference from a nearby number is exact.
+    """
+    while (op := graph.producer(tensor)) and op.kind in (*VIEWS, *NAMED_CLAMPS, "MAX_POOL_2D"):
+        tensor = op.operands[0]
+    if not op or op.kind not in ROUNDING_OPS:
+        return False
+    split = split_constant(op) if op.kind in ("MUL", "DIV") else None
+    return not (split and multiplies_exactly(split[1]))

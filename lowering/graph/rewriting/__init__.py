@@ -1,0 +1,1 @@
+"""The driver of rewrite rules, and the analyses that their conditions ask."""

@@ -1,0 +1,241 @@
+"""The values that each tensor can hold, found from the graph alone.
+
+In goes a tensor; out come its lowest and highest value, and whether it may be NaN. An input may
+hold anything, so `x * x + 1e-5` lies in [1e-5, inf] or is NaN, and `cast(byte) / 255` is finite.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowering.graph.arrays import integer_range
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import NAMED_CLAMPS, WEIGHTED, bias_position
+from lowering.graph.operation import CLAMPS
+from lowering.graph.rewriting.runs import reduced_runs, repeated_runs
+from lowering.graph.table import OPERATIONS
+
+LARGEST, SMALLEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
+# What `--assume-finite` promises of the inputs, and of the products of such values.
+ORDINARY = 1e8
+# Covers the rounding of any op, so that a clamp at the very end of a range is never idle.
+MARGIN = 1e-3
+
+PRODUCTS = (*WEIGHTED, "BATCH_MATMUL")
+_PICKS = ("REDUCE_MAX", "REDUCE_MIN", "MAX_POOL_2D", "RESIZE_NEAREST_NEIGHBOR", *NAMED_CLAMPS)
+_RISING = ("EXP", "TANH", "LOGISTIC", "FLOOR", "CEIL", "ROUND", "SQRT", "LOG")
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """Each element lies between `low` and `high`, which may be infinite, or is NaN if `nan`."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    nan: bool = True
+
+    @property
+    def size(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def is_finite(self) -> bool:
+        return not self.nan and self.size <= LARGEST
+
+    def clamped(self, low: float, high: float) -> Bounds:
+        return Bounds(min(max(self.low, low), high), min(max(self.high, low), high), self.nan)
+
+
+ANYTHING = Bounds()
+
+
+class Analysis:
+    """Bounds are found when first asked for. They hold on, since rewrites keep values."""
+
+    def __init__(self, graph: Builder, assume_finite: bool) -> None:
+        self._graph, self._assume_finite = graph, assume_finite
+        self._known: dict[Tensor, Bounds] = {}
+
+    def of(self, tensor: Tensor) -> Bounds:
+        stack = [tensor]
+        while stack:
+            if stack[-1] in self._known:
+                stack.pop()
+            elif isinstance(found := self._find(stack[-1]), Bounds):
+                self._known[stack[-1]] = found
+            else:
+                stack.append(found)
+        return self._known[tensor]
+
+    def _find(self, tensor: Tensor) -> Bounds | Tensor:
+        """Its bounds, or an operand whose own are needed first."""
+        op = self._graph.producer(tensor)
+        if op is None:
+            return _of_source(tensor, self._assume_finite)
+        if op.subgraphs or tensor.dtype != "float32":
+            return _of_type(tensor)
+        clamp = CLAMPS[op.kind if op.kind in NAMED_CLAMPS else op.activation]
+        if size := self._normalized_size(op):
+            return Bounds(-size, size, not self._assume_finite).clamped(*clamp)
+        for operand in op.operands:
+            if operand not in self._known:
+                return operand
+            if op.kind in PRODUCTS and self._known[operand].size == math.inf:
+                return ANYTHING.clamped(*clamp)  # spares a pass over the weights
+        operands = [self._known[operand] for operand in op.operands]
+        found = _picked(op, operands) or _computed(op, operands)
+        if self._assume_finite and _multiplies_ordinary_values(op, operands):
+            found = found.clamped(-ORDINARY, ORDINARY)
+        return found.clamped(*clamp)
+
+    def _normalized_size(self, op: Op) -> float | None:
+        """x / sqrt(mean(x * x) + epsilon) is at most the root of the length of a row."""
+        root_kind = {"MUL": "RSQRT", "DIV": "SQRT"}.get(op.kind)
+        orders = [op.operands, op.operands[::-1]] if op.kind == "MUL" else [op.operands]
+        for x, scale in orders if root_kind else ():
+            root = self._source(scale, root_kind)
+            guard = root and self._source(root.operands[0], "ADD")
+            if not guard or x.size != op.output.size:
+                continue
+            variance, epsilon = sorted(guard.operands, key=lambda term: term.data is not None)
+            mean = self._source(variance, "MEAN")
+            square = mean and self._source(mean.operands[0], "MUL", "SQUARE")
+            if not mean or not square or epsilon.data is None or not epsilon.data.min() >= SMALLEST:
+                continue
+            is_own = len({*map(self._graph.before_reshapes, (x, *square.operands))}) == 1
+            is_aligned = reduced_runs(mean) == repeated_runs(scale.shape, op.output.shape)
+            if is_own and is_aligned and square.output.size == x.size:
+                return 2 * math.sqrt(x.size / scale.size)  # twice, for squares that vanish
+        return None
+
+    def _source(self, tensor: Tensor, *kinds: str | None) -> Op | None:
+        op = self._graph.producer(self._graph.before_reshapes(tensor))
+        return op if op and op.kind in kinds and op.activation == "NONE" else None
+
+
+def _of_source(tensor: Tensor, assume_finite: bool) -> Bounds:
+    """The bounds of a constant or of an input."""
+    if tensor.data is not None and tensor.size and not tensor.quantization:
+        low, high = float(tensor.data.min()), float(tensor.data.max())
+        return ANYTHING if math.isnan(low) else Bounds(low, high, False)
+    if assume_finite and tensor.dtype.startswith("float"):
+        return Bounds(-ORDINARY, ORDINARY, False)
+    return _of_type(tensor)
+
+
+def _multiplies_ordinary_values(op: Op, operands: Sequence[Bounds]) -> bool:
+    """A product of run-time values, or a layer, with no mask among its constants."""
+    constants = [x for x, t in zip(operands, op.operands, strict=True) if t.data is not None]
+    is_product = op.kind in PRODUCTS or (op.kind == "MUL" and not constants)
+    return (
+        is_product
+        and all(x.is_finite and x.size <= ORDINARY**2 for x in operands)
+        and all(x.size <= ORDINARY for x in constants)
+    )
+
+
+def _of_type(tensor: Tensor) -> Bounds:
+    if tensor.dtype.startswith("float"):
+        return ANYTHING
+    low, high = (0, 1) if tensor.dtype == "bool" else integer_range(tensor.dtype)
+    if not tensor.quantization:
+        return Bounds(low, high, False)
+    size = (high - low) * float(np.abs(tensor.quantization.scales).max())
+    return Bounds(-size, size, False) if size <= LARGEST else ANYTHING
+
+
+def _picked(op: Op, operands: Sequence[Bounds]) -> Bounds | None:
+    """For an op whose results are elements of its operands, or zero."""
+    if op.kind in ("MAXIMUM", "MINIMUM"):
+        (a, b), pick = operands, max if op.kind == "MAXIMUM" else min
+        return Bounds(pick(a.low, b.low), pick(a.high, b.high), a.nan or b.nan)
+    picks = OPERATIONS[op.kind].moves or op.kind in (*_PICKS, "SELECT", "SELECT_V2")
+    if not picks or op.kind == "SCATTER_ND":
+        return None
+    sources = [x for x, t in zip(operands, op.operands, strict=True) if t.dtype == "float32"]
+    if op.kind == "PAD":
+        sources.append(Bounds(0, 0, False))
+    if not sources:
+        return None
+    low, high = min(x.low for x in sources), max(x.high for x in sources)
+    return Bounds(low, high, any(x.nan for x in sources))
+
+
+def _computed(op: Op, operands: Sequence[Bounds]) -> Bounds:
+    with np.errstate(all="ignore"):
+        extremes = np.array(_extremes(op, operands), np.float64)
+    if not extremes.size or np.isnan(extremes).any():
+        return ANYTHING
+    low, high = -_raised(-float(extremes.min())), _raised(float(extremes.max()))
+    return Bounds(low, high, not all(x.is_finite for x in operands))
+
+
+def _raised(high: float) -> float:
+    """An upper bound that rounding, overflow and flushing to zero cannot pass."""
+    high *= 1 + math.copysign(MARGIN, high)
+    if -SMALLEST < high < 0:
+        return 0.0
+    return math.inf if high > LARGEST else max(high, -LARGEST)
+
+
+def _extremes(op: Op, operands: Sequence[Bounds]) -> Sequence[float] | np.ndarray:
+    """Values that span the results on real numbers. There are none if nothing is known."""
+    x, y = operands[0], operands[-1]
+    ends, others = np.array([x.low, x.high], np.float64), np.array([y.low, y.high], np.float64)
+    sizes = np.array([max(x.low, -x.high, 0), x.size], np.float64)
+    match op.kind:
+        case "CAST" | "DEQUANTIZE" | "MEAN":
+            return ends
+        case "NEG":
+            return -ends
+        case "ABS":
+            return sizes
+        case "SQUARE" | "MUL" if len(set(op.operands)) == 1:
+            return sizes**2
+        case "SQUARED_DIFFERENCE":
+            return [0, np.square(sizes[1] + y.size)]
+        case "ADD":
+            return ends + others
+        case "SUB":
+            return ends - others[::-1]
+        case "MUL":
+            # An end of zero times an infinite one spans nothing: it is NaN, which `nan` allows.
+            return np.nan_to_num(np.outer(ends, others), posinf=np.inf, neginf=-np.inf)
+        case "DIV" if y.low > 0 or y.high < 0:
+            return np.nan_to_num(np.divide.outer(ends, others), posinf=np.inf, neginf=-np.inf)
+        case "RSQRT" if x.low >= SMALLEST:
+            return ends**-0.5
+        case "SUM":
+            return ends * (op.operands[0].size / max(op.output.size, 1))
+        case "SOFTMAX":
+            return [0, 1]
+        case "SIN" | "COS" | "SIGN":
+            return [-1, 1]
+        case "GELU":
+            return [-1, max(x.high, 0)]
+        case "AVERAGE_POOL_2D":
+            return ends
+        case kind if kind in PRODUCTS:
+            size = _product_size(op, operands)
+            return [-size, size]
+        case kind if kind in _RISING:
+            return OPERATIONS[kind].reference(op, ends)
+    return []
+
+
+def _product_size(op: Op, operands: Sequence[Bounds]) -> float:
+    if op.kind == "BATCH_MATMUL":
+        terms = op.operands[0].shape[-2 if op.options["adj_x"] else -1]
+        return terms * operands[0].size * operands[1].size
+    weights = op.operands[1]
+    if op.kind == "FULLY_CONNECTED" and weights.data is not None and not weights.quantization:
+        gain = float(np.abs(weights.data).sum(axis=1).max(initial=0))
+    else:
+        gain = weights.size / op.output.shape[-1] * operands[1].size
+    x = operands[2 if op.kind == "TRANSPOSE_CONV" else 0]
+    return gain * x.size + sum(bias.size for bias in operands[bias_position(op) :])

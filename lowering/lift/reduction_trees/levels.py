@@ -1,0 +1,174 @@
+"""The stores of a network as tables, and the lanes that feed each reader."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lowering.formula.core.index import lookup
+from lowering.formula.core.linear import combine, minus, plus, volume
+from lowering.formula.core.logic import all_of, at_least_zero, without
+from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.rewrite import Substitution
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import TRUE, Term, by_age, extent, variable, walk
+from lowering.formula.indices.tabulate import box_of, fitted, table_of
+from lowering.lift.memory.carried import Closed, Head
+from lowering.lift.memory.versions import Read, Reader, Store, Version
+
+MOST_READERS = 1 << 12
+
+
+class NoTree(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Each reader's set of lanes: `lane` at the points of `axes` where `guard` holds."""
+
+    axes: list[Term]
+    guard: Term
+    lane: Term
+
+
+class Readers:
+    """Every point at which an address is read, as far as the facts allow it."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.axes = by_age(reader.address.free)
+        if reader.address.is_data or volume(self.axes) > MOST_READERS:
+            raise NoTree
+        tests = [t for t in reader.facts.ordered if not t.is_data and t.free <= reader.address.free]
+        self._valid = table_of(all_of(*tests), self.axes)
+        self._features = [
+            *dict.fromkeys(
+                (*self.axes, *(t for t in walk(reader.address, *tests) if t.op == "div"))
+            )
+        ]
+        self.addresses = table_of(reader.address, self.axes)[self._valid]
+
+    @property
+    def pairs(self) -> np.ndarray:
+        return np.stack([np.arange(len(self.addresses)), self.addresses])
+
+    def _fit(self, values: np.ndarray) -> Term:
+        if not self._valid.all():
+            for features in ([], self.axes, self._features):
+                columns = [
+                    np.ones_like(values),
+                    *(table_of(f, self.axes)[self._valid] for f in features),
+                ]
+                matrix = np.stack(columns, axis=1)
+                weights = np.rint(np.linalg.lstsq(matrix, values, rcond=None)[0]).astype(int)
+                if (matrix @ weights == values).all():
+                    return combine(
+                        int(weights[0]), zip(features, map(int, weights[1:]), strict=True)
+                    )
+        latest = np.maximum(np.cumsum(self._valid) - 1, 0)
+        return fitted(values[latest].reshape(self._valid.shape), self.axes)
+
+    def lanes(self, origins: np.ndarray, lanes: np.ndarray) -> Lanes:
+        """The lanes of each reader, from the (reader, lane) pairs."""
+        lanes = lanes[np.lexsort((lanes, origins))]
+        counts = np.bincount(origins, minlength=len(self.addresses))
+        if (counts == counts[0]).all():
+            rows = lanes.reshape(len(counts), -1)
+            if (rows - rows[:, :1] == rows[0] - rows[0, 0]).all():
+                shape = box_of(rows[0][:, None])
+                axes = [variable(size) for size in shape]
+                pattern = fitted((rows[0] - rows[0, 0]).reshape(shape), axes)
+                return Lanes(axes, TRUE, plus(self._fit(rows[:, 0]), pattern))
+        # Otherwise each reader has a run of lanes, less any cells that are there only as padding.
+        used, places = np.unique(lanes, return_inverse=True)
+        if used[-1] - used[0] < len(used):
+            used, places = np.arange(used[-1] + 1), lanes
+        starts = np.cumsum(counts) - counts
+        first = np.append(places, places[-1] + 1)[starts]
+        if (places - np.repeat(first - starts, counts) != np.arange(len(places))).any():
+            raise NoTree
+        place = variable(len(used))
+        bounds = (minus(place, self._fit(first)), minus(self._fit(first + counts - 1), place))
+        return Lanes([place], all_of(*map(at_least_zero, bounds)), lookup(used, place))
+
+
+def shared_read(term: Term) -> Version | None:
+    if (
+        term.op == "lazy"
+        and isinstance(term.attr, Read)
+        and term.attr.version.memory.space == "workgroup"
+    ):
+        return term.attr.version
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """A store on a table: `writers[cell]` is the row-major point that wrote the cell, or -1.
+
+    `value` has the parts of the guard that depend on data folded in.
+    """
+
+    store: Store
+    axes: tuple[Term, ...]
+    writers: np.ndarray
+    value: Term
+    guard: Term
+
+    def points(self, positions: np.ndarray) -> dict[Term, Any]:
+        shape = [extent(axis) for axis in self.axes]
+        return dict(
+            zip(self.axes, np.unravel_index(positions, shape) if shape else (), strict=True)
+        )
+
+
+def level_of(store: Store, reader: Reader) -> Level:
+    write = store.write
+    axes = tuple(axis for axis in write.axes if axis.op == "var")
+    static = all_of(*(t for t in conjuncts(write.guard) if not t.is_data and t.free.issubset(axes)))
+    if write.address.is_data or not write.address.free.issubset(axes) or volume(axes) > 1 << 16:
+        raise NoTree
+    place, dynamic = Substitution(reader.scope), []
+    for test in conjuncts(without(write.guard, static)):
+        if test.is_data and not test.free.isdisjoint(axes):
+            dynamic.append(test)
+        elif not test.free.isdisjoint(axes) or reader.force(place(test)) is not TRUE:
+            raise NoTree
+    points = np.flatnonzero(table_of(static, axes))
+    cells = table_of(write.address, axes).reshape(-1)[points]
+    writers = np.full(store.memory.measure(), -1)
+    if ((cells < 0) | (cells >= len(writers))).any() or len(np.unique(cells)) < len(cells):
+        raise NoTree
+    writers[cells] = points
+    old = write.old or store.previous.at(write.address)
+    value = write.combined(old, write.value) if write.op else write.value
+    return Level(store, axes, writers, select(all_of(*dynamic), value, old), write.guard)
+
+
+def open_version(version: Version) -> Version:
+    if isinstance(version, Closed):
+        version = version.as_stores() or version
+    return version.rolled() if isinstance(version, Store) else version
+
+
+def past_head(version: Version, term: Term, level: Level, reader: Reader) -> Version:
+    """Inside a loop over rows, a level reads what the loop found there."""
+    resolver = reader.resolver
+    if not isinstance(version, Head) or version.turn.counter not in level.axes:
+        if any(a is not b for a, b in zip(version.scope, term.args[1:], strict=True)) or not set(
+            version.scope
+        ).isdisjoint(level.axes):
+            raise NoTree
+        return version
+    place = Substitution({version.memory.cell: term.args[0]})
+    own = replace(
+        reader,
+        address=term.args[0],
+        place=place,
+        facts=resolver.no_facts.given(level.guard),
+    )
+    if not version.is_untouched(own):
+        raise NoTree
+    return version.previous

@@ -1,0 +1,117 @@
+"""A program as the files of a recording: its manifest, kernels, weights and samples."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from lowering.recording.inference.routine import Program
+from lowering.recording.inference.sources import Kind, Role, Source
+from lowering.recording.layout import Table, lay_out
+from lowering.recording.traces.memory import Pieces, Written, chunks_of, from_host, same_bytes
+
+MANIFEST = "pipeline.toml"
+HEADING = "# Recorded by `nxpu capture`"
+MAX_COMPARED_RUNS = 32
+LINE_WIDTH = 100
+
+Files = dict[PurePosixPath, bytes | Iterable[bytes]]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One run. A state that is not among its `inputs` is what the sample before left."""
+
+    inputs: Mapping[str, Pieces | bytes]
+    outputs: Mapping[str, Pieces]
+
+
+def samples_of(program: Program) -> list[Sample]:
+    """The runs whose inputs the trace has, as far as they lead to a recorded output."""
+    state, given = program.having(Role.STATE), program.having(Role.INPUT)
+    samples: list[Sample] = []
+    follows = False
+    for run in range(len(program.routine.starts)):
+        fresh = [s for s in state if not (follows and is_carried(s, run, program))]
+        inputs = {source.name: source.versions[run] for source in (*given, *fresh)}
+        outputs = {o.name: o.recorded[run] for o in program.outputs if run in o.recorded}
+        follows = all(map(from_host, inputs.values())) and has_the_constants(program, run)
+        if follows and (outputs or state):
+            knobs = {knob.name: knob.series[run] for knob in program.knobs}
+            samples.append(Sample({**inputs, **knobs}, outputs))
+    compared = [index for index, sample in enumerate(samples) if sample.outputs]
+    return samples[: compared[:MAX_COMPARED_RUNS][-1] + 1] if compared else []
+
+
+def is_carried(source: Source, run: int, program: Program) -> bool:
+    start = program.routine.starts[run - 1]
+    launches = range(start, start + program.routine.length)
+    origins = (piece.origin for piece in source.versions[run])
+    return all(isinstance(origin, Written) and origin.launch in launches for origin in origins)
+
+
+def has_the_constants(program: Program, run: int) -> bool:
+    """False where a run had other values for what the user made constant."""
+    uploads = [source for source in program.having(Role.WEIGHT) if source.kind is Kind.HOST]
+    return all(knob.series[run] == knob.series[0] for knob in program.frozen) and all(
+        same_bytes([source.versions[0], source.versions[run]]) for source in uploads
+    )
+
+
+def files_of(program: Program, samples: list[Sample]) -> Files:
+    """By path within the folder. Contents are read from the trace as they are written."""
+    layout = lay_out(program)
+    files: Files = {PurePosixPath(path): code.encode() for path, code in layout.kernels.items()}
+    for source in program.having(Role.WEIGHT):
+        files[PurePosixPath("weights", f"{source.name}.bin")] = chunks_of(source.versions[0])
+    for number, sample in enumerate(samples, 1):
+        for side, contents in (("in", sample.inputs), ("out", sample.outputs)):
+            for name, data in contents.items():
+                path = PurePosixPath("samples", f"{number:04}", side, f"{name}.bin")
+                files[path] = data if isinstance(data, bytes) else chunks_of(data)
+    text = "\n".join(manifest_lines(program, layout.steps, bool(samples)))
+    return {**files, PurePosixPath(MANIFEST): f"{text}\n".encode()}
+
+
+def manifest_lines(program: Program, steps: list[Table], has_samples: bool) -> Iterator[str]:
+    yield f"{HEADING} from {program.routine}. It may be edited."
+    inputs = [source.name for source in program.having(Role.INPUT)]
+    yield f"# Inputs: {', '.join([*inputs, *(knob.name for knob in program.knobs)]) or 'the state'}"
+    top = {
+        "version": 1,
+        "outputs": [output.name for output in program.outputs],
+        "inout": [source.name for source in program.having(Role.STATE)],
+        "dynamic": {knob.name: knob.maximum for knob in program.knobs if knob.maximum is not None},
+        "weights": "weights" if program.having(Role.WEIGHT) else None,
+        "samples": "samples" if has_samples else None,
+    }
+    yield from assignments({key: value for key, value in top.items() if value})
+    for step in steps:
+        yield from ("", "[[step]]", *assignments(step))
+
+
+def assignments(table: Table, prefix: str = "") -> Iterator[str]:
+    """An inline table cannot be wrapped, so a long one is written as dotted keys."""
+    for key, value in table.items():
+        line = f"{prefix}{toml_key(key)} = {toml_value(value)}"
+        if len(line) > LINE_WIDTH and isinstance(value, dict) and not prefix:
+            yield from assignments(value, f"{key}.")
+        else:
+            yield line
+
+
+def toml_key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else toml_value(key)
+
+
+def toml_value(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{toml_key(key)} = {toml_value(item)}" for key, item in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Finds the run that a trace repeats, and its inputs, weights, state and outputs."""

@@ -1,0 +1,116 @@
+"""Readbacks as the outputs of a run."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lowering.recording.inference.choices import plain
+from lowering.recording.inference.sources import Role, Source, Sources, Value, Values
+from lowering.recording.traces.events import Buffer
+from lowering.recording.traces.memory import (
+    Piece,
+    Pieces,
+    Upload,
+    Written,
+    Zeros,
+    is_blank,
+    joined,
+    size_of,
+)
+from lowering.recording.traces.replay import Readback
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """`recorded` has the bytes that the host read, by run."""
+
+    name: str
+    values: Values
+    recorded: dict[int, Pieces] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Stretch:
+    """Neighbouring bytes of a readback, from one run and one buffer."""
+
+    run: int
+    holder: Buffer
+    start: int
+    values: list[Piece[Value]]
+
+
+def stretches_of(readback: Readback, sources: Sources) -> Iterator[Stretch]:
+    """A staging buffer may hold several results, and the leftovers of earlier ones."""
+    current: Stretch | None = None
+    gap: list[Piece[Value]] = []
+    position = 0
+    for piece in readback.pieces:
+        origin, start, position = piece.origin, position, position + piece.size
+        if is_blank((piece,)):
+            gap.append(Piece(Zeros(), 0, piece.size))
+            continue
+        launch = origin.launch if isinstance(origin, Written) else -1
+        run = bisect_right(sources.routine.starts, launch) - 1
+        value, holder = sources.in_run(piece, run), readback.holder(start)
+        if current and value and (current.run, current.holder) == (run, holder):
+            current.values += [*gap, value]
+        else:
+            if current:
+                yield current
+            current = Stretch(run, holder, start, [value]) if value else None
+        gap = []
+    if current:
+        yield current
+
+
+def is_inside(part: Values, other: Values) -> bool:
+    return size_of(part) < size_of(other) and all(
+        isinstance(piece.origin, Zeros)
+        or any(
+            piece.origin == around.origin
+            and around.offset <= piece.offset <= around.offset + around.size - piece.size
+            for around in other
+        )
+        for piece in part
+    )
+
+
+def find_outputs(sources: Sources) -> list[Output]:
+    recorded: dict[Values, dict[int, Pieces]] = {}
+    holders: dict[Values, Buffer] = {}
+    for readback in sources.timeline.readbacks:
+        upload = Upload(readback.content, "")
+        for stretch in stretches_of(readback, sources):
+            values = joined(stretch.values)
+            found = (Piece(upload, stretch.start, size_of(values)),)
+            recorded.setdefault(values, {})[stretch.run] = found
+            holders.setdefault(values, stretch.holder)
+    outputs: list[Output] = []
+    for values, by_run in recorded.items():
+        if not any(is_inside(values, other) for other in recorded):
+            name = name_for(values, holders[values], sources, outputs)
+            outputs.append(Output(name, values, by_run))
+    return outputs
+
+
+def name_for(values: Values, holder: Buffer, sources: Sources, others: Sequence[Output]) -> str:
+    """State that is read back, and an input that is updated in place, keep their names."""
+    last = values[-1].origin
+    assert isinstance(last, Written)
+    writer = sources.timeline.writer_of(last)
+
+    def is_same(source: Source) -> bool:
+        if source.role is Role.STATE:
+            return source.following == values
+        in_place = writer.is_loaded and source.buffer == holder
+        sizes = {source.size, size_of(values), writer.range.size}
+        return source.role is Role.INPUT and in_place and len(sizes) == 1
+
+    taken = {output.name for output in others}
+    for source in sources.found.values():
+        if source.name not in taken and is_same(source):
+            return source.name
+    label = plain(holder.label) or plain(writer.range.buffer.label)
+    return sources.names.claim(label or writer.variable.name)

@@ -1,0 +1,1 @@
+"""Reads a trace, and follows it through memory."""

@@ -1,0 +1,1 @@
+"""The inputs on which a kernel and its model are compared."""

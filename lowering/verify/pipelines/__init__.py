@@ -1,0 +1,1 @@
+"""The check of a model of several dispatches."""
