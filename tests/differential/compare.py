@@ -6,6 +6,7 @@ offsets, masks, tiny and huge sizes, and NaN in the bytes that are not read.
 
 import contextlib
 import random
+import re
 import signal
 import traceback
 from dataclasses import dataclass
@@ -83,7 +84,8 @@ def find_fault(case, *, on_gpu=True):
         return Fault("wrong", error.diagnostic.message)
     except CompileError as error:
         is_idle = not any(written.cells.size for written in outcome.written)
-        is_right = is_idle and "stores nothing" in error.diagnostic.message
+        # A kernel that never writes has no model, or none that could be compared.
+        is_right = is_idle and re.search("stores nothing|write nothing", error.diagnostic.message)
         return None if is_right else Fault("refused", error.diagnostic.message)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
