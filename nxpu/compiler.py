@@ -12,11 +12,11 @@ from grammar.limits import recursion_room
 from lowering.compiler.build import build, plan
 from lowering.compiler.flags import FilePath, Flags
 from lowering.compiler.inputs import Input
+from lowering.compiler.listener import Collector
 from lowering.compiler.report import report
 from lowering.compiler.request import request_from
 from lowering.files import write_all
 from lowering.launch.manifest import Source
-from lowering.link.listener import Collector
 from nxpu.pipeline import Pipeline
 
 Compilable = FilePath | Source | Pipeline

@@ -11,8 +11,8 @@ from pathlib import Path
 from grammar.diagnostics import BadInput
 from lowering.compiler.build import Planned
 from lowering.compiler.flags import Flags
+from lowering.compiler.options import Options
 from lowering.launch.pipeline import Pipeline
-from lowering.options import Options
 
 
 def files_read(planned: Planned, options: Options, flags: Flags) -> Iterator[Path]:

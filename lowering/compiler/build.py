@@ -8,20 +8,21 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from grammar.diagnostics import BadInput, Diagnostic
-from grammar.types import F16
+from grammar.diagnostics import BadInput, CompileError
 from lowering.compiler import driver
 from lowering.compiler.inputs import Input, distinct_stems, is_manifest, read_pipelines
-from lowering.compiler.model import Bounds, Model, Signature, partition_metadata
+from lowering.compiler.listener import Collector, Listener, tell
+from lowering.compiler.model import Bounds, Model, partition_metadata
+from lowering.compiler.options import Options
+from lowering.compiler.remarks import unused_weights
 from lowering.compiler.request import Request
 from lowering.emit import serialize
+from lowering.fuse.naming import is_epilogue
+from lowering.launch.names import suggest
 from lowering.launch.pipeline import Pipeline
-from lowering.link.listener import Listener, tell
-from lowering.link.remarks import unused_weights
-from lowering.options import Options
-from lowering.quantize.settings import Settings
 
 if TYPE_CHECKING:
     from lowering.devices.placement import Placement
@@ -35,15 +36,11 @@ Planned = dict[str, list[Pipeline]]
 
 @dataclass(frozen=True, slots=True)
 class Built:
-    """A model, and the files that go beside it, by name.
-
-    `recordings` says, for each signature that has sample runs, how well it matches them.
-    """
+    """A model, and the files that go beside it, by name."""
 
     stem: str
     model: Model
     companions: Mapping[str, bytes]
-    recordings: Mapping[str, str]
     vela: VelaResult | None
 
     @property
@@ -76,29 +73,60 @@ def plan(inputs: Sequence[Input], request: Request, listener: Listener) -> Plann
 
 
 def _models_of(pipeline: Pipeline, request: Request, listener: Listener) -> list[Pipeline]:
-    if pipeline.manifest or (request.launch.entries and request.options.fuse_entries):
+    """The entry points of one file, as a pipeline for each run of neighbours that fuse."""
+    options = request.options
+    if pipeline.manifest or (request.launch.entries and options.fuse_entries):
         return [pipeline]
-    return driver.separate_models(pipeline, request.options, listener)
+    alone = [replace(pipeline, commands=(command,)) for command in pipeline.commands]
+    if len(alone) == 1 or not options.fuse_entries:
+        return alone
+    heard = Collector()
+    try:
+        programs = [driver.lower(each, options, heard) for each in alone]
+    except CompileError:
+        tell(listener, heard.seen)
+        raise
+    # At assumed sizes of 1 every operation looks alike, so fusion is judged at the probe's.
+    probes = [driver.other_sizes(program, options).probe for program in programs]
+    nodes = [
+        (probe.program if probe else program).flow.nodes[0]
+        for probe, program in zip(probes, programs, strict=True)
+    ]
+    starts = [
+        index
+        for index, node in enumerate(nodes)
+        if not index or not is_epilogue(nodes[index - 1].graph, node.graph)
+    ]
+    groups = []
+    for start, end in pairwise([*starts, len(nodes)]):
+        needed = tuple(sorted({name for node in nodes[end:] for name in node.buffers_read}))
+        groups.append(replace(pipeline, commands=pipeline.commands[start:end], needed=needed))
+    return groups
 
 
 def build(planned: Planned, request: Request, listener: Listener) -> list[Built]:
     options, built = request.options, []
     for stem, pipelines in planned.items():
-        model = driver.float_model(pipelines, options, listener)
-        recordings = _check_recordings(model, options, listener)
-        precisions = [_precision(model, signature, options) for signature in model.signatures]
-        model = driver.final_model(model, options, precisions, listener)
-
+        model = driver.compile_model(pipelines, options, listener)
         companions = _quant_params(model, stem)
         if request.split:
             companions |= _plans(model, stem)
         vela = _vela(model, request.vela, listener) if request.vela else None
         if vela:
             companions[f"{stem}_vela.tflite"] = vela.model
-        built.append(Built(stem, model, companions, recordings, vela))
-    driver.check_layouts([each.model for each in built], options)
+        built.append(Built(stem, model, companions, vela))
+    _check_layouts([each.model for each in built], options)
     require_distinct(name for each in built for name in each.files)
     return built
+
+
+def _check_layouts(models: Sequence[Model], options: Options) -> None:
+    graphs = [signature.graph for model in models for signature in model.signatures]
+    ports = [name for graph in graphs for name in (*graph.inputs, *graph.outputs)]
+    for name in options.channels_last:
+        if name not in ports:
+            advice = suggest(name, ports, "inputs and outputs")
+            raise BadInput(f"--layout: no model has an input or output `{name}`", help=advice)
 
 
 def require_distinct(names: Iterable[str]) -> None:
@@ -113,39 +141,6 @@ def require_distinct(names: Iterable[str]) -> None:
 def _companion(stem: str, name: str) -> str:
     """Only the model with the default name has companions that are not named after it."""
     return name if stem == DEFAULT_STEM else f"{stem}.{name}"
-
-
-def _check_recordings(model: Model, options: Options, listener: Listener) -> dict[str, str]:
-    """Compare with what the recorded program itself computed."""
-    agreements = {}
-    for signature in model.signatures:
-        if (samples := signature.program.pipeline.samples) and options.verify == "run":
-            from lowering.recording.samples import check_recording
-
-            scalars = signature.program.drafts.scalars.values()
-            agreement = check_recording(
-                model.data,
-                samples,
-                signature.name,
-                uses_f16=any(F16 in types for types in scalars),
-                channels_last=options.channels_last,
-            )
-            agreements[signature.name] = str(agreement)
-            listener.show(Diagnostic("info", str(agreement)))
-    return agreements
-
-
-def _precision(model: Model, signature: Signature, options: Options) -> Settings:
-    """A recording's own inputs calibrate it, when there are no others."""
-    settings, samples = options.precision, signature.program.pipeline.samples
-    if not (samples and settings.needs_calibration and settings.calibration is None):
-        return settings
-    from lowering.recording.samples import calibration_samples
-
-    calibration = calibration_samples(
-        model.data, samples, signature.name, channels_last=options.channels_last
-    )
-    return replace(settings, calibration=calibration)
 
 
 def _quant_params(model: Model, stem: str) -> dict[str, bytes]:

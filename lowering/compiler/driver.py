@@ -1,7 +1,8 @@
-"""The way through the stages.
+"""The order of the stages. No stage calls another, and each is given only its own settings.
 
-Pipeline ─lift→ Formulas ─classify→ fragments ─link→ Graph ─fuse→ ─emit→ ─verify→ float model
-float model ─quantize→ ─fit to device→ ─emit→ ─verify→ final model
+    for each dispatch:   Step ─lift→ Formulas ─classify→ Graph                          `_follow`
+    for each pipeline:   Graphs ─link→ ─fuse→ Graph                                     `_fused`
+    for the model:       ─emit→ ─verify→ ─quantize→ ─fit→ ─emit→ ─verify→ bytes   `compile_model`
 
 A stage that only some compiles need is imported where it is used, which keeps start-up quick.
 """
@@ -10,132 +11,52 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from grammar.diagnostics import BadInput, CompileError, Diagnostic
+from grammar.diagnostics import Diagnostic
+from grammar.types import F16
+from lowering.compiler import remarks
+from lowering.compiler.listener import Collector, Listener, Once, tell
 from lowering.compiler.model import Model, Signature, metadata
+from lowering.compiler.options import Options
+from lowering.compiler.other_sizes import OtherSizes, Sized
+from lowering.compiler.program import Lowered, Program
+from lowering.compiler.steps.classifier import Classifier
+from lowering.compiler.steps.lifter import Lifter
+from lowering.compiler.steps.positions import with_positions
 from lowering.emit import serialize
+from lowering.formula.budget import Budget
 from lowering.fuse import Promises, optimize
 from lowering.fuse.channels_last import channels_last
 from lowering.fuse.naming import classification
 from lowering.graph.check import check
+from lowering.launch.assume.coverage import covering
 from lowering.launch.assume.guess import Analysis, Guess, assumed_warning
 from lowering.launch.drafts import Drafts
-from lowering.launch.names import suggest
-from lowering.launch.pipeline import Pipeline, subject_of
-from lowering.link import remarks
+from lowering.launch.pipeline import Clear, Copy, Dispatch, Pipeline, subject_of, within
+from lowering.link.dataflow import Dataflow, LateState
 from lowering.link.linker import link
-from lowering.link.listener import Collector, Listener, tell
-from lowering.link.neighbours import fused_groups
-from lowering.link.positions import with_positions
-from lowering.link.program import Program, follow
-from lowering.link.sizes import Graphs, OtherSizes, Sized
-from lowering.options import Options
 from lowering.quantize.settings import Settings
 
 if TYPE_CHECKING:
     from lowering.quantize.stage import Quantized
 
 
-def separate_models(pipeline: Pipeline, options: Options, listener: Listener) -> list[Pipeline]:
-    """The entry points of one file, as a pipeline for each run of neighbours that fuse."""
-    alone = [replace(pipeline, commands=(command,)) for command in pipeline.commands]
-    if len(alone) == 1 or not options.fuse_entries:
-        return alone
-    heard = Collector()
-    try:
-        programs = [lower(each, options, heard) for each in alone]
-    except CompileError:
-        tell(listener, heard.seen)
-        raise
-    # At assumed sizes of 1 every operation looks alike, so fusion is judged at the probe's.
-    probes = [OtherSizes(program, partial(_graphs, options=options)).probe for program in programs]
-    programs = [
-        probe.program if probe else each for probe, each in zip(probes, programs, strict=True)
+def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Listener) -> Model:
+    """One model, with a signature for each pipeline."""
+    signatures = [
+        _signature(lower(each, options, listener), options, listener) for each in pipelines
     ]
-    return fused_groups(pipeline, [program.steps[0] for program in programs])
-
-
-def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
-    """Fill in what was left unsaid, then lift and classify each step."""
-    size = max(options.symbolic_dim, 1)
-    drafts = with_positions(Drafts(pipeline), size, listener)
-    if pipeline.manifest:
-        return follow(drafts, None, listener)
-    guess = Guess(Analysis(list(map(drafts.of, pipeline.dispatches)), size, pipeline.shapes))
-    try:
-        return follow(drafts, guess, listener)
-    finally:
-        # An error may be due to an assumed value.
-        if guess.assumptions:
-            warning = assumed_warning(list(guess.assumptions.values()))
-            listener.show(replace(warning, message=f"{_subject(pipeline)}: {warning.message}"))
-
-
-def float_signature(pipeline: Pipeline, options: Options, listener: Listener) -> Signature:
-    program = lower(pipeline, options, listener)
-    remarks.check_weight_sizes(program)
-    generic = remarks.generic_lowerings(program)
-    if options.require_native:
-        remarks.refuse_generic(generic)
-    listener.progress("optimizing", 0, 1)
-    linked, graph = _graphs(program, options)
-    check(graph)
-    other_sizes = OtherSizes(program, partial(_graphs, options=options))
-    telling = other_sizes.probe or Sized(program, linked, graph)
-    name = classification(telling.linked, telling.graph)
-    listener.show(Diagnostic("info", f"{_subject(pipeline)}: classified as {name}"))
-    tell(listener, (remarks.generic_warning(*found) for found in generic))
-    tell(listener, remarks.runtime_filters(program, telling.graph))
-    signature = Signature(program, graph, name, tuple(miss for _, miss in generic))
-    # Quantization ranges and device limits hold at one size only.
-    if options.precision.fixes_sizes or options.targets:
-        return signature
-    resizable = other_sizes.resizable(graph)
-    return (
-        replace(signature, graph=resizable.graph, resizable=resizable) if resizable else signature
-    )
-
-
-def _graphs(program: Program, options: Options) -> Graphs:
-    linked = link(program)
-    ports = {*linked.inputs, *linked.outputs}
-    turned = [name for name in options.channels_last if name in ports]
-    graph = channels_last(linked, turned) if turned else linked
-    promises = Promises(program.pipeline.assume_finite, options.precision.is_all_integer)
-    fixed_shapes = [*program.pipeline.shapes, *turned]
-    return linked, optimize(graph, fixed_shapes=fixed_shapes, promises=promises)
-
-
-def check_layouts(models: Sequence[Model], options: Options) -> None:
-    graphs = [signature.graph for model in models for signature in model.signatures]
-    ports = [name for graph in graphs for name in (*graph.inputs, *graph.outputs)]
-    for name in options.channels_last:
-        if name not in ports:
-            advice = suggest(name, ports, "inputs and outputs")
-            raise BadInput(f"--layout: no model has an input or output `{name}`", help=advice)
-
-
-def float_model(pipelines: Sequence[Pipeline], options: Options, listener: Listener) -> Model:
-    """One model with a signature for each pipeline, in the kernels' own precision."""
-    signatures = [float_signature(pipeline, options, listener) for pipeline in pipelines]
-    return _verified(_emit(signatures), options, listener)
-
-
-def final_model(
-    model: Model, options: Options, precisions: Sequence[Settings], listener: Listener
-) -> Model:
-    """A float model for the devices, and in the precision, that were asked for.
-
-    `precisions` are `options.precision` with each signature's own calibration samples.
-    """
+    model = _verified(_emit(signatures), options, listener)
+    model = _compared_with_recordings(model, options, listener)
     if not options.precision.changes_model and options.targets is None:
         return model
+
     signatures, conversions = [], []
-    for signature, precision in zip(model.signatures, precisions, strict=True):
-        if precision.changes_model:
-            conversions.append(_quantized(signature, precision, options, listener))
+    for signature in model.signatures:
+        if options.precision.changes_model:
+            conversions.append(_quantized(model, signature, options, listener))
             signature = replace(signature, graph=conversions[-1].graph)
         signatures.append(_fitted(signature, options, listener))
     final = _emit(signatures)
@@ -144,13 +65,141 @@ def final_model(
     return final if final.data == model.data else _verified(final, options, listener)
 
 
+def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
+    """Fill in what was left unsaid, then lift and classify each step."""
+    size = max(options.symbolic_dim, 1)
+    drafts = with_positions(Drafts(pipeline), size, listener)
+    if pipeline.manifest:
+        return _follow(drafts, None, listener)
+    guess = Guess(Analysis(list(map(drafts.of, pipeline.dispatches)), size, pipeline.shapes))
+    try:
+        return _follow(drafts, guess, listener)
+    finally:
+        # An error may be due to an assumed value.
+        if guess.assumptions:
+            warning = assumed_warning(list(guess.assumptions.values()))
+            listener.show(replace(warning, message=f"{_subject(pipeline)}: {warning.message}"))
+
+
+def _follow(
+    drafts: Drafts, guess: Guess | None, listener: Listener, budget: Budget | None = None
+) -> Program:
+    """Without a `guess`, nothing is assumed. A trial compile has a `budget` for all its steps."""
+    pipeline, once = drafts.pipeline, Once(listener)
+    lifter, classifier = Lifter(guess, budget), Classifier(budget)
+    covered = cache(partial(covering, is_recorded=bool(pipeline.samples)))
+
+    def lowered(flow: Dataflow, position: int, dispatch: Dispatch) -> Lowered:
+        draft = drafts.of(dispatch)
+        draft, notes = covered(draft) if pipeline.manifest else (draft, [])
+        lifted = lifter.lifted(draft, lambda name: flow.remaining(dispatch.binding(name)))
+        bound = flow.bind(position, dispatch, lifted.step, lifted.formulas)
+        fragment = classifier.fragment(lifted, bound, flow, position)
+        for diagnostic in (*notes, *lifted.formulas.warnings, *fragment.promises):
+            once(diagnostic, dispatch)
+        flow.run(position, fragment.graph)
+        return Lowered(dispatch, lifted, fragment)
+
+    while True:
+        flow, steps = Dataflow(pipeline, drafts, once), {}
+        try:
+            for position, command in enumerate(pipeline.commands):
+                listener.progress("lifting", position, len(pipeline.commands))
+                with within(command):
+                    match command:
+                        case Dispatch():
+                            steps[position] = lowered(flow, position, command)
+                        case Copy():
+                            flow.copy(position, command)
+                        case Clear(target):
+                            flow.clear(target)
+            return Program(steps, flow, guess)
+        except LateState as late:
+            pipeline = late.pipeline
+
+
+def _fused(program: Program, options: Options) -> Sized:
+    linked = link(program.flow)
+    ports = {*linked.inputs, *linked.outputs}
+    turned = [name for name in options.channels_last if name in ports]
+    graph = channels_last(linked, turned) if turned else linked
+    promises = Promises(program.pipeline.assume_finite, options.precision.is_all_integer)
+    fixed_shapes = [*program.pipeline.shapes, *turned]
+    return Sized(program, linked, optimize(graph, fixed_shapes=fixed_shapes, promises=promises))
+
+
+def other_sizes(program: Program, options: Options) -> OtherSizes:
+    def compile_with(guess: Guess, budget: Budget) -> Sized:
+        return _fused(_follow(program.flow.drafts, guess, Collector(), budget), options)
+
+    return OtherSizes(program, compile_with)
+
+
+def _signature(program: Program, options: Options, listener: Listener) -> Signature:
+    """Link and fuse, and say what came of it."""
+    remarks.check_weight_sizes(program)
+    generic = remarks.generic_lowerings(program)
+    if options.require_native:
+        remarks.refuse_generic(generic)
+    listener.progress("optimizing", 0, 1)
+    fused, others = _fused(program, options), other_sizes(program, options)
+    graph, telling = fused.graph, others.probe or fused
+    check(graph)
+    name = classification(telling.linked, telling.graph)
+    listener.show(Diagnostic("info", f"{_subject(program.pipeline)}: classified as {name}"))
+    tell(listener, (remarks.generic_warning(*found) for found in generic))
+    tell(listener, remarks.runtime_filters(program, telling.graph))
+    signature = Signature(program, graph, name, tuple(miss for _, miss in generic))
+    # Quantization ranges and device limits hold at one size only.
+    if options.precision.fixes_sizes or options.targets:
+        return signature
+    resizable = others.resizable(graph)
+    return (
+        replace(signature, graph=resizable.graph, resizable=resizable) if resizable else signature
+    )
+
+
+def _compared_with_recordings(model: Model, options: Options, listener: Listener) -> Model:
+    """Compare with what the recorded program itself computed."""
+    signatures = []
+    for signature in model.signatures:
+        if (samples := signature.program.pipeline.samples) and options.verify == "run":
+            from lowering.recording.samples import check_recording
+
+            scalars = signature.program.flow.drafts.scalars.values()
+            agreement = check_recording(
+                model.data,
+                samples,
+                signature.name,
+                uses_f16=any(F16 in types for types in scalars),
+                channels_last=options.channels_last,
+            )
+            signature = replace(signature, recording=str(agreement))
+            listener.show(Diagnostic("info", str(agreement)))
+        signatures.append(signature)
+    return Model(model.data, tuple(signatures))
+
+
+def _precision(model: Model, signature: Signature, options: Options) -> Settings:
+    """A recording's own inputs calibrate it, when there are no others."""
+    settings, samples = options.precision, signature.program.pipeline.samples
+    if not (samples and settings.needs_calibration and settings.calibration is None):
+        return settings
+    from lowering.recording.samples import calibration_samples
+
+    calibration = calibration_samples(
+        model.data, samples, signature.name, channels_last=options.channels_last
+    )
+    return replace(settings, calibration=calibration)
+
+
 def _quantized(
-    signature: Signature, precision: Settings, options: Options, listener: Listener
+    model: Model, signature: Signature, options: Options, listener: Listener
 ) -> Quantized:
     from lowering.quantize.stage import quantize
 
     listener.progress("quantizing", 0, 1)
-    names = signature.program.step_names()
+    precision, names = _precision(model, signature, options), signature.program.step_names()
     quantized = quantize(
         signature.graph, precision, step_names=names, channels_last=options.channels_last
     )
@@ -203,7 +252,7 @@ def _verified(model: Model, options: Options, listener: Listener) -> Model:
         load(model.data, runtime=options.runtime)
     if options.verify != "run":
         return model
-    from lowering.link.checking import verify_program
+    from lowering.compiler.verification import verify_program
 
     signatures = []
     for signature in model.signatures:

@@ -11,7 +11,7 @@ from os import PathLike
 from typing import Any, TypedDict, get_args
 
 from grammar.diagnostics import BadInput
-from lowering.options import Reference, Runtime, Verify
+from lowering.compiler.options import Reference, Runtime, Verify
 from lowering.quantize.settings import Method, Precision, SampleArray
 
 FilePath = str | PathLike[str]

@@ -12,12 +12,12 @@ from typing import Any
 
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.text import decode
+from lowering.compiler.listener import Listener
 from lowering.launch.files.reading import MAX_TEXT_BYTES, read_text
 from lowering.launch.given import Launch, check_launch, entry_pipeline, load_kernel
 from lowering.launch.manifest import Source, pipeline_from, read_manifest
 from lowering.launch.pipeline import Kernel, Pipeline
 from lowering.launch.tables import Table
-from lowering.link.listener import Listener
 
 STANDARD_INPUT = "<stdin>"
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput
+from lowering.compiler.other_sizes import Resizable
+from lowering.compiler.program import Lowered, Program
 from lowering.graph.ir import Graph
 from lowering.launch.assume.guess import Assumption
 from lowering.launch.files.reading import parse_json
 from lowering.launch.pipeline import DEFAULT_SIGNATURE
 from lowering.launch.values import spell
-from lowering.link.program import Lowered, Program
-from lowering.link.sizes import Resizable
 from lowering.misses import Miss
 from lowering.version import VERSION
 
@@ -44,6 +44,7 @@ class Signature:
     verification: Verification | None = None
     placement: Placement | None = None
     accuracy: Accuracy | None = None
+    recording: str | None = None  # how well it matches the runs that were recorded
 
     @property
     def name(self) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 from grammar.diagnostics import Diagnostic
 from lowering.compiler.build import Built
 from lowering.compiler.model import Signature
+from lowering.compiler.options import Verify
 from lowering.graph.ir import Tensor
 from lowering.launch.assume.guess import Assumption
 from lowering.misses import Miss
-from lowering.options import Verify
 from lowering.version import VERSION
 
 SCHEMA_VERSION = 1
@@ -65,8 +65,8 @@ def _model(built: Built, signature: Signature, verify: Verify) -> dict[str, Any]
         "promises": [promise.as_json() for promise in promises],
         "verification": verification.as_json() if verification else unchecked,
     }
-    if signature.name in built.recordings:
-        entry["recording"] = built.recordings[signature.name]
+    if signature.recording is not None:
+        entry["recording"] = signature.recording
     if built.vela is not None:
         entry["vela"] = built.vela.as_json()
     if signature.accuracy is not None:

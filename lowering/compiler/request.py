@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from grammar.diagnostics import BadInput
 from lowering.compiler.flags import Flags, Weights, WrongUsage, check_flags, whole
+from lowering.compiler.options import Options
 from lowering.launch.files.arrays import Stored, in_memory, open_arrays
 from lowering.launch.given import EVERY_ENTRY, Launch
 from lowering.launch.values import Value, as_values, read_values
-from lowering.options import Options
 from lowering.quantize.settings import Settings
 
 if TYPE_CHECKING:

@@ -57,3 +57,7 @@ class Step:
     sizes: Mapping[str, int] = field(default_factory=dict)
     subgroup_size: int | None = None
     assume_finite: bool = False
+
+    @property
+    def open_fields(self) -> list[str]:
+        return [field.name for field in self.parameters if field.values is None]

@@ -1,1 +1,1 @@
-"""From a pipeline to one graph: each step is lifted and classified, and the pieces are joined."""
+"""Joins the graphs of a pipeline's steps into one, by the bytes that pass between them."""

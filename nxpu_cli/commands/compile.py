@@ -11,9 +11,9 @@ import click
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.compiler.flags import Flags
+from lowering.compiler.options import Options, Verify
 from lowering.files import write_all
 from lowering.launch.files.reading import read_bytes
-from lowering.options import Options, Verify
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import (
     PATH,

@@ -24,9 +24,9 @@ from nxpu_cli.options.common import (
 from nxpu_cli.options.launch import launch_options
 
 if TYPE_CHECKING:
+    from lowering.compiler.program import Program
     from lowering.graph.ir import Graph
     from lowering.launch.pipeline import Pipeline
-    from lowering.link.program import Program
 
 
 @click.command("verify", short_help="Compare a model with its kernel.")
@@ -57,8 +57,8 @@ def command(
     from lowering.compiler.inputs import named_input, read_pipeline, stem_of
     from lowering.compiler.model import recorded_entries
     from lowering.compiler.request import request_from
+    from lowering.compiler.verification import verify_program
     from lowering.emit import read
-    from lowering.link.checking import verify_program
     from lowering.verify.results import Inconclusive, Mismatch
     from nxpu_cli.running.feeds import open_feeds, typed
 
@@ -106,7 +106,7 @@ def _narrowed(pipeline: Pipeline, entries: list[str]) -> Pipeline:
 def _advice(program: Program, graph: Graph, model: Path) -> str:
     from lowering.link.linker import link
 
-    if baked := [name for name in link(program).inputs if name not in graph.inputs]:
+    if baked := [name for name in link(program.flow).inputs if name not in graph.inputs]:
         return (
             f"the kernel reads {quoted(baked)}, which the model does not take: "
             "give the --weights and --param that it was compiled with"

@@ -10,11 +10,11 @@ from grammar.printer import format_module
 from lowering.compiler import driver
 from lowering.compiler.build import Built
 from lowering.compiler.inputs import Input, Manifest, is_manifest, read_kernel, read_pipeline
+from lowering.compiler.listener import Collector, Listener
+from lowering.compiler.options import Options
 from lowering.graph.printer import format_graph
 from lowering.launch.given import Launch
 from lowering.launch.pipeline import Kernel, Pipeline, subject_of
-from lowering.link.listener import Collector, Listener
-from lowering.options import Options
 
 
 def print_ast(inputs: Sequence[Input], launch: Launch) -> None:

@@ -10,8 +10,8 @@ from string import Template
 
 from grammar.diagnostics import Diagnostic
 from lowering.compiler.build import Built
+from lowering.compiler.options import Verify
 from lowering.compiler.report import as_strict_json
-from lowering.options import Verify
 from nxpu_cli.reports.html_report.contents import contents
 
 

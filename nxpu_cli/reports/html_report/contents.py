@@ -8,13 +8,13 @@ from typing import Any
 from grammar.diagnostics import Diagnostic, Span
 from lowering.compiler.build import Built
 from lowering.compiler.model import Signature
+from lowering.compiler.options import Verify
+from lowering.compiler.program import Lowered
 from lowering.compiler.report import report
 from lowering.emit import tensor_names
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.printer import format_graph, format_options, format_type
 from lowering.launch.pipeline import subject_of
-from lowering.link.program import Lowered
-from lowering.options import Verify
 
 
 def contents(

@@ -147,7 +147,7 @@ def test_each_pipeline_is_a_signature_and_weights_are_shared():
 
 
 def test_identical_steps_are_lifted_once(monkeypatch):
-    from lowering.link import lifter
+    from lowering.compiler.steps import lifter
 
     lifted, lift = [], lifter.lift
     monkeypatch.setattr(lifter, "lift", lambda step, budget: lifted.append(step) or lift(step))

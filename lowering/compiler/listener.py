@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from grammar.diagnostics import Diagnostic
+from lowering.launch.pipeline import Command, placed
 
 
 class Listener(Protocol):
@@ -30,3 +31,16 @@ class Collector:
 
     def progress(self, activity: str, done: int, total: int) -> None:
         pass
+
+
+class Once:
+    """Shows each diagnostic for the first command that has it, however many run the same kernel."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._told: set[Diagnostic] = set()
+
+    def __call__(self, diagnostic: Diagnostic, command: Command) -> None:
+        if diagnostic not in self._told:
+            self._told.add(diagnostic)
+            self._listener.show(placed(diagnostic, command))

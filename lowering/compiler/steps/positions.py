@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.types import is_runtime_sized, size_of
+from lowering.compiler.listener import Listener
+from lowering.compiler.steps.lifter import Lifter
 from lowering.launch.assume.guess import Analysis, Guess
 from lowering.launch.assume.picks import maxima, pickers
 from lowering.launch.assume.roles import Role
@@ -14,8 +16,6 @@ from lowering.launch.assume.terms import Unknown
 from lowering.launch.drafts import Drafts
 from lowering.launch.pipeline import Dispatch, within
 from lowering.launch.step import Draft, Parameter
-from lowering.link.lifter import Lifter
-from lowering.link.listener import Listener
 
 
 def with_positions(drafts: Drafts, extent: int, listener: Listener) -> Drafts:

@@ -9,16 +9,34 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from grammar.diagnostics import BadInput, Diagnostic
 from lowering.launch.assume.faults import Trial
 from lowering.launch.assume.room import Counts, along, largest
 from lowering.launch.assume.terms import behind
 from lowering.launch.assume.trace import trace_kernels
+from lowering.launch.names import quoted
 from lowering.launch.step import Draft
 
 MOST_WORKGROUPS = 1 << 24
 
 
-def covering_counts(draft: Draft) -> Counts | None:
+def covering(draft: Draft, is_recorded: bool) -> tuple[Draft, list[Diagnostic]]:
+    """A recording's counts are extended. Those that a user wrote are theirs to change."""
+    counts = _covering_counts(draft)
+    if not (counts and draft.workgroups) or counts == draft.workgroups:
+        return draft, []
+    names = quoted(field.name for field in draft.parameters if field.maximum)
+    message = (
+        f"{list(draft.workgroups)} workgroups do not cover the limit of {names}, "
+        f"which needs {list(counts)}"
+    )
+    if not is_recorded:
+        raise BadInput(message, help="raise the step's `dispatch`, or lower the limit")
+    note = Diagnostic("info", f"{message}; the model uses those")
+    return replace(draft, workgroups=counts), [note]
+
+
+def _covering_counts(draft: Draft) -> Counts | None:
     """Its counts, raised as far as a guard on a dynamic value lets more workgroups reach further.
 
     A loop over the whole grid reaches every cell with any number of them, and keeps its counts.

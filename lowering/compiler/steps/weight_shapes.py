@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import pairwise, permutations
 
+from grammar.diagnostics import BadInput
 from lowering.formula.contexts import loads_in
 from lowering.formula.core.arrays import Input
 from lowering.formula.core.linear import linear
@@ -19,9 +20,35 @@ from lowering.formula.core.ranges import Facts
 from lowering.formula.formulas import Formulas
 from lowering.formula.indices.dimensions import dimensions
 from lowering.graph.ir import Shape
+from lowering.link.dataflow import Dataflow
+from lowering.link.memory import Piece, Weight
 
 Pitches = frozenset[int]
 MOST_PERMUTED_AXES = 6
+
+
+def check_weight_shape(
+    flow: Dataflow, position: int, name: str, piece: Piece, read: Sequence[Pitches]
+) -> None:
+    """The variable `name` of a dispatch is bound to `piece`, and is `read` with these pitches."""
+    assert isinstance(piece.source, Weight)
+    node, pipeline, weight = flow.nodes[position], flow.pipeline, piece.source.buffer
+    stored, whole = flow.drafts.weight_shapes[weight], flow.used_weights[weight].size
+    shape = len(stored) > 1 and slab_shape(stored, whole, piece.offset, piece.size)
+    if not shape:
+        return
+    bits, is_whole = 8 * piece.size, node.formulas.read_ranges[name] == (0, piece.size)
+    if piece.size == whole and weight in pipeline.shapes:
+        read = [*read, pitches_of(pipeline.shapes[weight], bits)]
+    for pitches in read:
+        if wanted := misfit(shape, bits, pitches, is_whole):
+            raise BadInput(
+                f"wrong shape: `{weight}` is {list(stored)} in "
+                f"{pipeline.weights[weight].origin}, but is indexed as {list(wanted)}",
+                next(v.span for v in node.dispatch.entry.resources if v.name == name),
+                help="transpose it; or, if its elements are already in that order, "
+                "reshape it or save it flat",
+            )
 
 
 def pitches_read(formulas: Formulas) -> dict[str, list[Pitches]]:

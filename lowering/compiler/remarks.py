@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from grammar.diagnostics import BadInput, Diagnostic, Span, Unsupported
+from lowering.compiler.program import Program
 from lowering.graph.ir import Graph, Tensor
 from lowering.launch.names import quoted, suggest
 from lowering.launch.pipeline import Dispatch, Pipeline, placed, within
-from lowering.link.program import Program
 from lowering.misses import Miss
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
@@ -106,7 +106,7 @@ def check_weight_sizes(program: Program) -> None:
     """
     if program.pipeline.manifest:
         return
-    for name, data in program.used_weights.items():
+    for name, data in program.flow.used_weights.items():
         users = [step for step in program.steps.values() if name in step.fragment.reaches]
         is_sized = any(name in step.lifted.step.sizes for step in users)
         needed = max((step.fragment.reaches[name] for step in users), default=data.size)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grammar.diagnostics import BadInput, Unsupported
-from grammar.ir import Override, Variable
+from grammar.ir import Override
 from grammar.specialize import specialize
 from lowering.formula.budget import Budget
 from lowering.launch.assume.guess import Analysis, Guess, unset_overrides
@@ -23,14 +23,6 @@ class Lifted:
     formulas: Formulas
     overrides: Mapping[Override, Number]
 
-    @property
-    def open_fields(self) -> list[str]:
-        return [field.name for field in self.step.parameters if field.values is None]
-
-    @property
-    def buffers_read(self) -> list[str]:
-        return [name for name in self.formulas.reads if name not in self.open_fields]
-
 
 class Lifter:
     """Without a `guess` nothing may be assumed. A `budget` is for all steps together."""
@@ -41,7 +33,18 @@ class Lifter:
         self._steps: dict[Draft, tuple[Step, dict[Override, Number]]] = {}
         self._lifted: dict[Hashable, Lifted | MissingSize] = {}
 
-    def lifted(self, draft: Draft, sizes: Mapping[str, int]) -> Lifted:
+    def lifted(self, draft: Draft, known_size: Callable[[str], int]) -> Lifted:
+        """`known_size` gives the bytes that earlier commands left in a variable's buffer, or 0."""
+        sizes: dict[str, int] = {}
+        while True:
+            try:
+                return self._with_sizes(draft, sizes)
+            except MissingSize as missing:
+                if (name := missing.buffer) in sizes:
+                    raise
+                sizes[name] = known_size(name) or self._assumed_size(draft, name)
+
+    def _with_sizes(self, draft: Draft, sizes: Mapping[str, int]) -> Lifted:
         """`sizes` add to those of the draft. Raises MissingSize if they are not enough."""
         key = draft, *sizes.items()
         if key not in self._lifted:
@@ -63,11 +66,11 @@ class Lifter:
             except MissingSize as missing:
                 if missing.buffer in step.sizes:
                     raise
-                variable = next(v for v in draft.entry.resources if v.name == missing.buffer)
-                size = self.assumed_size(variable)
-                step = replace(step, sizes={**step.sizes, variable.name: size})
+                size = self._assumed_size(draft, missing.buffer)
+                step = replace(step, sizes={**step.sizes, missing.buffer: size})
 
-    def assumed_size(self, variable: Variable) -> int:
+    def _assumed_size(self, draft: Draft, name: str) -> int:
+        variable = next(v for v in draft.entry.resources if v.name == name)
         if self.guess is None:
             raise BadInput(
                 f"the size of `{variable.name}` is needed, and a manifest assumes nothing",

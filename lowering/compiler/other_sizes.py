@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lowering.compiler.program import Program
 from lowering.formula.budget import Budget
 from lowering.fuse.resizing import resizable, resized
 from lowering.graph.evaluate import evaluate
@@ -17,12 +18,8 @@ from lowering.graph.ir import Graph, Shape, Tensor
 from lowering.launch.assume.guess import Guess
 from lowering.launch.assume.limits import largest_limit
 from lowering.launch.assume.terms import Unknown
-from lowering.link.listener import Collector
-from lowering.link.program import Program, follow
 
 Extents = Mapping[Unknown, int]
-Graphs = tuple[Graph, Graph]
-"""As linked, and optimized."""
 
 # Odd, and past any workgroup or tile, so that a kernel which only handles some sizes shows it.
 FAR = 4099
@@ -35,6 +32,8 @@ MOST_EVALUATED_ELEMENTS = 1 << 16
 
 @dataclass(frozen=True, slots=True)
 class Sized:
+    """A program with its graph as linked, and as optimized."""
+
     program: Program
     linked: Graph
     graph: Graph
@@ -56,9 +55,9 @@ class OtherSizes:
     one may fail the real compile, and together they may take only so much work.
     """
 
-    def __init__(self, program: Program, graphs_of: Callable[[Program], Graphs]) -> None:
+    def __init__(self, program: Program, compile_with: Callable[[Guess, Budget], Sized]) -> None:
         self.program = program
-        self.graphs_of = graphs_of
+        self._compile_with = compile_with
         self._budget = Budget(MOST_STEPS_PER_DISPATCH * len(program.steps))
         self._compiled: dict[frozenset[tuple[Unknown, int]], Sized | None] = {}
         guess = program.guess
@@ -84,10 +83,7 @@ class OtherSizes:
         try:
             is_sound = guess.is_sound
             self._budget.spend(None, guess.effort // SEARCHED_TERMS_PER_STEP)
-            if not is_sound:
-                return None
-            program = follow(self.program.drafts, guess, Collector(), self._budget)
-            return Sized(program, *self.graphs_of(program))
+            return self._compile_with(guess, self._budget) if is_sound else None
         except Exception:
             return None
 

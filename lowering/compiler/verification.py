@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from lowering.compiler.listener import Listener
+from lowering.compiler.options import Options
+from lowering.compiler.program import Lowered, Program
 from lowering.graph.ir import Shape
 from lowering.launch.pipeline import Clear, Copy, Dispatch, subject_of, within
-from lowering.link.listener import Listener
-from lowering.link.program import Lowered, Program
-from lowering.options import Options
 from lowering.verify import check, results
 from lowering.verify.gpu import Shader
 from lowering.verify.pipelines import commands
@@ -44,7 +44,7 @@ def verify_program(
             return check.verify_step(
                 step.lifted.step,
                 model,
-                constants=program.used_weights,
+                constants=program.flow.used_weights,
                 keep=pipeline.inout,
                 shader=_shader(step, options),
                 options=settings,
@@ -55,7 +55,7 @@ def verify_program(
     return verify_pipeline(
         list(_commands(program, options)),
         model,
-        constants=program.used_weights,
+        constants=program.flow.used_weights,
         options=settings,
         progress=partial(listener.progress, "verifying"),
     )
@@ -65,7 +65,7 @@ def _is_inferred(program: Program, step: Lowered) -> bool:
     """From the kernel's own guards. An assumed dispatch is not meant to cover everything."""
     assumed = program.guess.assumptions if program.guess else {}
     is_assumed = any(("--dispatch", name) in assumed for name in ("", step.dispatch.entry.name))
-    return program.drafts.of(step.dispatch).workgroups is None and not is_assumed
+    return program.flow.drafts.of(step.dispatch).workgroups is None and not is_assumed
 
 
 def _shader(step: Lowered, options: Options) -> Shader | None:
@@ -88,7 +88,7 @@ def _commands(program: Program, options: Options) -> Iterator[commands.Command]:
                     is_inferred=_is_inferred(program, step),
                 )
             case Copy(source, target):
-                size = program.copies[position]
+                size = program.flow.copies[position]
                 yield Copy(replace(source, size=size), replace(target, size=size))
             case Clear():
                 yield command
