@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from grammar.diagnostics import CompileError
-from lowering.devices.judges import vela_takes
+from lowering.devices.drift import ops_taken
 from lowering.devices.placement import place
 from lowering.devices.targets import Targets, resolve_targets
 from lowering.emit import read
@@ -26,7 +26,7 @@ def compare(path: Path, targets: Targets) -> Counter[str]:
     assignments = place(graph, targets).assignments
     foreseen = any(decline.fatal for a in assignments for decline in a.declined.values())
     try:
-        taken = vela_takes(graph, profile.tool_config)
+        taken = ops_taken(graph, profile)
     except CompileError as error:
         if not foreseen:
             print(f"  {path}: {error}")
@@ -36,7 +36,7 @@ def compare(path: Path, targets: Targets) -> Counter[str]:
         counts["agreed"] += assignment.on_npu == on_npu
         if assignment.on_npu != on_npu:
             verdict = assignment.declined.get(profile.name, "Vela declines it")
-            print(f"  {path}: op {position}, {assignment.site.op.kind}: {verdict}")
+            print(f"  {path}: op {position}, {assignment.context.op.kind}: {verdict}")
     return counts
 
 

@@ -49,23 +49,23 @@ def refusal(placement: Placement) -> Unsupported:
     else:
         lines = [f"no device takes {ops}"]
     for group in _alike(failed):
-        span = group[0].site.op.span
+        span = group[0].context.op.span
         lines.append(f"  {f'{span}: ' if span else ''}{_verdict(group)}")
-    span = next(filter(None, (a.site.op.span for a in failed)), None)
+    span = next(filter(None, (a.context.op.span for a in failed)), None)
     return Unsupported("\n".join(lines), span, help=_fixes(failed))
 
 
 def _declines(placement: Placement) -> Iterator[Diagnostic]:
     """One warning for each source line, op and set of reasons."""
     for group in _alike(a for a in placement.assignments if a.declined):
-        span = group[0].site.op.span
+        span = group[0].context.op.span
         yield Diagnostic("warning", _verdict(group), span, help=_fixes(group))
 
 
 def _alike(assignments: Iterable[Assignment]) -> Iterable[list[Assignment]]:
     groups: dict[object, list[Assignment]] = {}
     for assignment in assignments:
-        op = assignment.site.op
+        op = assignment.context.op
         key = (op.span, op.kind, tuple(assignment.declined.items()))
         groups.setdefault(key, []).append(assignment)
     return groups.values()
@@ -73,7 +73,7 @@ def _alike(assignments: Iterable[Assignment]) -> Iterable[list[Assignment]]:
 
 def _verdict(group: list[Assignment]) -> str:
     first = group[0]
-    subject = first.site.op.kind + (f" ({len(group)} ops)" if len(group) > 1 else "")
+    subject = first.context.op.kind + (f" ({len(group)} ops)" if len(group) > 1 else "")
     if first.device is not None:
         subject += f" {'falls back to' if first.fallback else 'runs on'} {first.device.name}"
     reasons = "; ".join(f"not {name}: {decline}" for name, decline in first.declined.items())
@@ -82,7 +82,7 @@ def _verdict(group: list[Assignment]) -> str:
 
 def _fixes(assignments: list[Assignment]) -> str:
     fixes = [
-        decline.fix or (_EDITS.get(assignment.site.op.kind) if decline.rule == "op" else "")
+        decline.fix or (_EDITS.get(assignment.context.op.kind) if decline.rule == "op" else "")
         for assignment in assignments
         for decline in assignment.declined.values()
     ]
@@ -123,7 +123,7 @@ def _islands(placement: Placement) -> Iterator[Diagnostic]:
     host = placement.targets.host
     for part, transfers_us in zip(placement.partitions, _transfer_shares(placement), strict=True):
         device = profiles[part.device]
-        work = sum(operations(placement.assignments[index].site) for index in part.ops)
+        work = sum(operations(placement.assignments[index].context) for index in part.ops)
         saved = work / host.costs.operations_per_us - work / device.costs.operations_per_us
         cost = transfers_us + device.costs.launch_us
         if device.kind != "cpu" and cost > saved:
@@ -164,10 +164,10 @@ def misses(placement: Placement) -> tuple[Miss, ...]:
 
 
 def _miss(assignment: Assignment, wanted: list[Profile]) -> Miss | None:
-    site, used = assignment.site, assignment.device
+    context, used = assignment.context, assignment.device
     device = next((p.name for p in wanted if p.name in assignment.declined), None)
     if device is None or used is None or used.kind == wanted[0].kind:
         return None
     decline = assignment.declined[device]
-    key = f"{site.op.kind}({fact('type', site)}):{decline.rule}"
-    return Miss(key, used.name, decline.reason, site.op.span, device)
+    key = f"{context.op.kind}({fact('type', context)}):{decline.rule}"
+    return Miss(key, used.name, decline.reason, context.op.span, device)

@@ -21,14 +21,14 @@ def route(size: int, source: Profile, target: Profile, host: Profile) -> tuple[s
     return ("staged" if len(links) == 2 else "direct"), cost
 
 
-def operations(site: OpContext) -> int:
+def operations(context: OpContext) -> int:
     """Multiply-adds for a contraction, and otherwise one for each element of the largest tensor."""
-    kind, weights = site.op.kind, site.weights
-    if weights is None or weights.rank < 2 or site.main is None or site.result is None:
-        return max((tensor.size for tensor in site.data_tensors()), default=0)
+    kind, weights = context.op.kind, context.weights
+    if weights is None or weights.rank < 2 or context.main is None or context.result is None:
+        return max((tensor.size for tensor in context.data_tensors()), default=0)
     if kind not in WEIGHTED:
-        return site.result.size * weights.shape[-1 if site.op.options.get("adj_y") else -2]
+        return context.result.size * weights.shape[-1 if context.op.options.get("adj_y") else -2]
     if kind == "TRANSPOSE_CONV":
-        return site.main.size * math.prod(weights.shape[:-1])
+        return context.main.size * math.prod(weights.shape[:-1])
     taps = weights.shape[:-1] if kind == "DEPTHWISE_CONV_2D" else weights.shape[1:]
-    return site.result.size * math.prod(taps)
+    return context.result.size * math.prod(taps)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import permutations
+from operator import attrgetter
 from typing import get_args
 
 import numpy as np
@@ -35,10 +36,10 @@ class Fact:
     read: Callable[[OpContext], Value | None]
 
 
-def fact(name: str, site: OpContext) -> Value | None:
+def fact(name: str, context: OpContext) -> Value | None:
     if not name.startswith(OPTION_PREFIX):
-        return FACTS[name].read(site)
-    value = site.op.options.get(name.removeprefix(OPTION_PREFIX))
+        return FACTS[name].read(context)
+    value = context.op.options.get(name.removeprefix(OPTION_PREFIX))
     return value if isinstance(value, Value) else None
 
 
@@ -49,12 +50,12 @@ def _integers(tensor: Tensor | None) -> list[int] | None:
     return tensor.data.reshape(-1).tolist()
 
 
-def _working_axes(site: OpContext) -> list[int] | None:
+def _working_axes(context: OpContext) -> list[int] | None:
     """The axes of the main operand that the op reduces, pads, reverses, strides or joins."""
-    kind, main = site.op.kind, site.main
-    axes = _integers(site.operand({"SPLIT": 0, "SPLIT_V": 2, "STRIDED_SLICE": 3}.get(kind, 1)))
+    kind, main = context.op.kind, context.main
+    axes = _integers(context.operand({"SPLIT": 0, "SPLIT_V": 2, "STRIDED_SLICE": 3}.get(kind, 1)))
     if kind in ("CONCATENATION", "PACK", "UNPACK", "GATHER"):
-        axes = [site.op.options.get("axis", 0)]
+        axes = [context.op.options.get("axis", 0)]
     elif axes is None:
         return None
     elif kind in ("PAD", "PADV2", "MIRROR_PAD"):
@@ -67,8 +68,8 @@ def _working_axes(site: OpContext) -> list[int] | None:
     return sorted({axis % rank for axis in axes}) if rank else None
 
 
-def _shape(site: OpContext) -> Shape:
-    return site.main.shape if site.main else ()
+def _shape(context: OpContext) -> Shape:
+    return context.main.shape if context.main else ()
 
 
 def _nhwc(shape: Shape) -> Shape:
@@ -78,134 +79,134 @@ def _nhwc(shape: Shape) -> Shape:
 
 
 def _of(pick: Callable[[OpContext], Tensor | None], read: Callable[[Tensor], Value]) -> Callable:
-    return lambda site: None if (tensor := pick(site)) is None else read(tensor)
+    return lambda context: None if (tensor := pick(context)) is None else read(tensor)
 
 
 def _largest(values: Iterable[int]) -> int | None:
     return max(values, default=None)
 
 
-def _options(site: OpContext, *names: str) -> list[int]:
-    return [site.op.options[name] for name in names if name in site.op.options]
+def _options(context: OpContext, *names: str) -> list[int]:
+    return [context.op.options[name] for name in names if name in context.op.options]
 
 
-def _strides(site: OpContext) -> list[int]:
-    if site.op.kind == "STRIDED_SLICE":
-        return _integers(site.operand(3)) or []
-    return _options(site, "stride_h", "stride_w")
+def _strides(context: OpContext) -> list[int]:
+    if context.op.kind == "STRIDED_SLICE":
+        return _integers(context.operand(3)) or []
+    return _options(context, "stride_h", "stride_w")
 
 
-def _dilations(site: OpContext) -> list[int]:
-    return _options(site, "dilation_h_factor", "dilation_w_factor")
+def _dilations(context: OpContext) -> list[int]:
+    return _options(context, "dilation_h_factor", "dilation_w_factor")
 
 
-def _kernel(site: OpContext) -> list[int]:
-    if site.op.kind in CONVOLUTIONS and site.weights is not None:
-        return list(site.weights.shape[1:3])
-    return _options(site, "filter_height", "filter_width")
+def _kernel(context: OpContext) -> list[int]:
+    if context.op.kind in CONVOLUTIONS and context.weights is not None:
+        return list(context.weights.shape[1:3])
+    return _options(context, "filter_height", "filter_width")
 
 
-def _pads(site: OpContext) -> bool | None:
+def _pads(context: OpContext) -> bool | None:
     """Whether a window ever hangs over the image's edge, which SAME does not imply."""
-    kernel, strides = _kernel(site), _strides(site)
-    if site.result is None or len(kernel) != 2 or len(strides) != 2:
+    kernel, strides = _kernel(context), _strides(context)
+    if context.result is None or len(kernel) != 2 or len(strides) != 2:
         return None
-    sides = _nhwc(_shape(site))[1:3], _nhwc(site.result.shape)[1:3]
-    axes = zip(*sides, kernel, strides, _dilations(site) or [1, 1], strict=False)
+    sides = _nhwc(_shape(context))[1:3], _nhwc(context.result.shape)[1:3]
+    axes = zip(*sides, kernel, strides, _dilations(context) or [1, 1], strict=False)
     return any((new - 1) * stride + (taps - 1) * gap >= old for old, new, taps, stride, gap in axes)
 
 
-def _groups(site: OpContext) -> int | None:
-    if site.op.kind != "CONV_2D" or site.weights is None:
+def _groups(context: OpContext) -> int | None:
+    if context.op.kind != "CONV_2D" or context.weights is None:
         return None
-    return _nhwc(_shape(site))[3] // max(_nhwc(site.weights.shape)[3], 1)
+    return _nhwc(_shape(context))[3] // max(_nhwc(context.weights.shape)[3], 1)
 
 
-def _bias(site: OpContext) -> str | None:
-    return None if site.bias_index is None else site.origin(site.bias_index) or "none"
+def _bias(context: OpContext) -> str | None:
+    return None if context.bias_index is None else context.origin(context.bias_index) or "none"
 
 
-def _parameters(site: OpContext) -> str | None:
-    origins = filter(None, (site.origin(index) for index in site.parameter_indices))
+def _parameters(context: OpContext) -> str | None:
+    origins = filter(None, (context.origin(index) for index in context.parameter_indices))
     return max(origins, key=_ORIGINS.index, default=None)
 
 
-def _quantized(site: OpContext) -> bool:
-    narrow = (tensor for tensor in site.data_tensors() if tensor.dtype in QUANTIZED)
+def _quantized(context: OpContext) -> bool:
+    narrow = (tensor for tensor in context.data_tensors() if tensor.dtype in QUANTIZED)
     return all(tensor.quantization is not None for tensor in narrow)
 
 
-def _one_quantization(site: OpContext) -> bool:
-    return len({quantization_key(tensor.quantization) for tensor in site.data_tensors()}) == 1
+def _one_quantization(context: OpContext) -> bool:
+    return len({quantization_key(tensor.quantization) for tensor in context.data_tensors()}) == 1
 
 
-def _block_scales(site: OpContext) -> bool:
-    return any(tensor.quantization and tensor.quantization.block for tensor in site.op.operands)
+def _block_scales(context: OpContext) -> bool:
+    return any(tensor.quantization and tensor.quantization.block for tensor in context.op.operands)
 
 
-def _resizable(site: OpContext) -> str:
-    signatures = [tensor.signature or () for tensor in site.data_tensors()]
+def _resizable(context: OpContext) -> str:
+    signatures = [tensor.signature or () for tensor in context.data_tensors()]
     if any(-1 in signature[1:] for signature in signatures):
         return "inner"
     return "first" if any(-1 in signature for signature in signatures) else "none"
 
 
-def _axes_extent(site: OpContext, combine: Callable[[list[int]], int]) -> int | None:
-    axes, shape = _working_axes(site), _shape(site)
+def _axes_extent(context: OpContext, combine: Callable[[list[int]], int]) -> int | None:
+    axes, shape = _working_axes(context), _shape(context)
     return combine([shape[axis] for axis in axes if axis < len(shape)] or [1]) if axes else None
 
 
-def _along(site: OpContext, from_end: int) -> bool | None:
-    axes = _working_axes(site)
-    rank = len(_shape(site)) + (site.op.kind == "PACK")
+def _along(context: OpContext, from_end: int) -> bool | None:
+    axes = _working_axes(context)
+    rank = len(_shape(context)) + (context.op.kind == "PACK")
     return None if axes is None else any(min(rank - axis, 4) == from_end for axis in axes)
 
 
-def _broadcasts(site: OpContext) -> bool:
+def _broadcasts(context: OpContext) -> bool:
     """For a matrix product, only the batch axes count."""
-    end = -2 if site.op.kind == "BATCH_MATMUL" else None
-    return len({tensor.shape[:end] for tensor in site.data_inputs()}) > 1
+    end = -2 if context.op.kind == "BATCH_MATMUL" else None
+    return len({tensor.shape[:end] for tensor in context.data_inputs()}) > 1
 
 
-def _mixed_ranks(site: OpContext) -> bool:
-    return len({tensor.rank for tensor in site.data_inputs() if tensor.rank > 1}) > 1
+def _mixed_ranks(context: OpContext) -> bool:
+    return len({tensor.rank for tensor in context.data_inputs() if tensor.rank > 1}) > 1
 
 
-def _broadcast_choices(site: OpContext) -> bool:
-    choices = filter(None, (site.operand(1), site.operand(2)))
-    return any(t.size > 1 and t.shape != site.result.shape for t in choices if site.result)
+def _broadcast_choices(context: OpContext) -> bool:
+    choices = filter(None, (context.operand(1), context.operand(2)))
+    return any(t.size > 1 and t.shape != context.result.shape for t in choices if context.result)
 
 
-def _resize_factors(site: OpContext) -> set[float]:
+def _resize_factors(context: OpContext) -> set[float]:
     """Of height and width. An axis with nothing to blend has none."""
-    if site.result is None or not site.op.kind.startswith("RESIZE"):
+    if context.result is None or not context.op.kind.startswith("RESIZE"):
         return set()
-    before, after = _nhwc(_shape(site))[1:3], _nhwc(site.result.shape)[1:3]
-    corner = int(bool(site.op.options.get("align_corners")))
+    before, after = _nhwc(_shape(context))[1:3], _nhwc(context.result.shape)[1:3]
+    corner = int(bool(context.op.options.get("align_corners")))
     pairs = [] if before in (after, (1, 1)) else zip(before, after, strict=True)
     return {(new - corner) / max(old - corner, 1) for old, new in pairs if (old, new) != (1, 1)}
 
 
-def _resize_factor(site: OpContext) -> int | None:
+def _resize_factor(context: OpContext) -> int | None:
     """The whole factor that the axes share, or else 0."""
-    if not (factors := _resize_factors(site)):
+    if not (factors := _resize_factors(context)):
         return None
     return int(max(factors)) if len(factors) == 1 and max(factors).is_integer() else 0
 
 
-def _exact_upscale(site: OpContext) -> bool | None:
+def _exact_upscale(context: OpContext) -> bool | None:
     """Whether a transposed convolution's result is the smallest that holds all it should."""
-    kernel, strides = _kernel(site), _strides(site)
-    if site.op.kind != "TRANSPOSE_CONV" or site.result is None:
+    kernel, strides = _kernel(context), _strides(context)
+    if context.op.kind != "TRANSPOSE_CONV" or context.result is None:
         return None
-    valid = site.op.options.get("padding") == "VALID"
-    sides = _nhwc(_shape(site))[1:3], _nhwc(site.result.shape)[1:3]
+    valid = context.op.options.get("padding") == "VALID"
+    sides = _nhwc(_shape(context))[1:3], _nhwc(context.result.shape)[1:3]
     axes = zip(*sides, kernel, strides, strict=False)
     return all(new == old * step + valid * max(taps - step, 0) for old, new, taps, step in axes)
 
 
-def _permutation(site: OpContext) -> str | None:
-    order = _integers(site.operand(1)) if site.op.kind == "TRANSPOSE" else None
+def _permutation(context: OpContext) -> str | None:
+    order = _integers(context.operand(1)) if context.op.kind == "TRANSPOSE" else None
     if order is None:
         return None
     added = 4 - len(order)
@@ -213,13 +214,13 @@ def _permutation(site: OpContext) -> str | None:
     return "".join("NHWC"[axis] for axis in axes) if added >= 0 else "other"
 
 
-def _indices(site: OpContext) -> Tensor | None:
-    return site.operand(0) if site.op.kind == "SCATTER_ND" else None
+def _indices(context: OpContext) -> Tensor | None:
+    return context.operand(0) if context.op.kind == "SCATTER_ND" else None
 
 
-def _skipped_axes(site: OpContext) -> int | None:
-    axes = _working_axes(site) if site.op.kind == "GATHER" else None
-    return axes[0] - site.op.options.get("batch_dims", 0) if axes else None
+def _skipped_axes(context: OpContext) -> int | None:
+    axes = _working_axes(context) if context.op.kind == "GATHER" else None
+    return axes[0] - context.op.options.get("batch_dims", 0) if axes else None
 
 
 def _is_distinct(tensor: Tensor) -> bool:
@@ -228,26 +229,17 @@ def _is_distinct(tensor: Tensor) -> bool:
     return np.unique(tensor.data).size == tensor.size
 
 
-def _zero_constants(site: OpContext) -> bool | None:
-    constants = [tensor for tensor in site.data_inputs() if tensor.data is not None]
+def _zero_constants(context: OpContext) -> bool | None:
+    constants = [tensor for tensor in context.data_inputs() if tensor.data is not None]
     zeros = [t.quantization.zero_points.flat[0] if t.quantization else 0 for t in constants]
     return all(np.all(t.data == zero) for t, zero in zip(constants, zeros, strict=True))
 
 
-def _main(site: OpContext) -> Tensor | None:
-    return site.main
+_main, _result, _weights = map(attrgetter, ("main", "result", "weights"))
 
 
-def _result(site: OpContext) -> Tensor | None:
-    return site.result
-
-
-def _weights(site: OpContext) -> Tensor | None:
-    return site.weights
-
-
-def _second(site: OpContext) -> Tensor | None:
-    return site.operand(1)
+def _second(context: OpContext) -> Tensor | None:
+    return context.operand(1)
 
 
 FACTS: dict[str, Fact] = {

@@ -100,7 +100,7 @@ class Survey:
         self._unsized: set[Tensor] = set()
 
     def visit(self, op: Op) -> OpContext:
-        """The site of `op`. The ops that produce its operands must have been visited."""
+        """The context of `op`. The ops that produce its operands must have been visited."""
         origins = tuple(None if t is None else self._origin(t) for t in op.inputs)
         shaping = [origins[i] for i in _SHAPING_OPERANDS.get(op.kind, ()) if i < len(origins)]
         data_dependent = "runtime" in shaping or not self._unsized.isdisjoint(op.inputs)

@@ -21,7 +21,7 @@ UNAVAILABLE = Decline("unavailable", "it is unavailable", fix="leave out `--unav
 class Assignment:
     """`declined` has the reason of each device before `device`, which is None if all declined."""
 
-    site: OpContext
+    context: OpContext
     device: Profile | None
     declined: Mapping[str, Decline]
 
@@ -65,16 +65,16 @@ class Placement:
         return [a for a in self.assignments if a.device is None or (required and not a.on_npu)]
 
 
-def assign(site: OpContext, targets: Targets) -> Assignment:
+def assign(context: OpContext, targets: Targets) -> Assignment:
     declined: dict[str, Decline] = {}
     for profile in targets.profiles:
-        decline = profile.decline(site)
+        decline = profile.decline(context)
         if decline is None and profile.name in targets.unavailable:
             decline = UNAVAILABLE
         if decline is None:
-            return Assignment(site, profile, declined)
+            return Assignment(context, profile, declined)
         declined[profile.name] = decline
-    return Assignment(site, None, declined)
+    return Assignment(context, None, declined)
 
 
 def place(graph: Graph, targets: Targets) -> Placement:
@@ -99,11 +99,11 @@ def _fold_shapes(graph: Graph, assignments: tuple[Assignment, ...]) -> tuple[Ass
         uses[tensor][None] = None
     folded = []
     for assignment in reversed(assignments):
-        op = assignment.site.op
+        op = assignment.context.op
         readers = {name: user for tensor in op.outputs for name, user in uses[tensor].items()}
         user = next(iter(readers.values())) if len(readers) == 1 else None
         if user is not None:
-            assignment = Assignment(assignment.site, user.device, user.declined)
+            assignment = Assignment(assignment.context, user.device, user.declined)
         device = assignment.device
         for position, operand in enumerate(op.inputs):
             vanishes = user is not None or (op.kind, position) == ("RESHAPE", 1)

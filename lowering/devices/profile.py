@@ -80,13 +80,13 @@ class Limit:
     require: tuple[Condition, ...]
     decline: Decline
 
-    def objection(self, site: OpContext) -> Decline | None:
+    def objection(self, context: OpContext) -> Decline | None:
         for condition in self.when:
-            value = fact(condition.fact, site)
+            value = fact(condition.fact, context)
             if value is None or not condition.holds(value):
                 return None
         for condition in self.require:
-            value = fact(condition.fact, site)
+            value = fact(condition.fact, context)
             if value is None or condition.holds(value):
                 continue
             if isinstance(value, bool):
@@ -140,35 +140,35 @@ class Profile:
     def has_type(self, dtype: Value | None) -> bool:
         return any(entry.types is None or dtype in entry.types for entry in self.support)
 
-    def decline(self, site: OpContext) -> Decline | None:
+    def decline(self, context: OpContext) -> Decline | None:
         """The device's reason not to take the op, or None if it takes it."""
-        if self.kind != "cpu" and site.op.kind in CONTROL_FLOW:
+        if self.kind != "cpu" and context.op.kind in CONTROL_FLOW:
             return Decline(
                 "control-flow",
                 "only the CPU runs control flow",
                 fix="bound the loop by a constant or a `--param`, not by buffer contents",
             )
-        if self.kind != "cpu" and site.data_dependent:
+        if self.kind != "cpu" and context.data_dependent:
             return Decline("data-dependent-shape", "a shape here is known only at run time")
-        decline = self._decline_at(site, self.level)
+        decline = self._decline_at(context, self.level)
         if decline is None:
             return None
         for level in range(self.level + 1, len(self.levels)):
-            if self._decline_at(site, level) is None:
+            if self._decline_at(context, level) is None:
                 later = f"`--device {self.family}@{self.levels[level]}` takes it"
                 return replace(decline, fix="; or ".join(filter(None, (decline.fix, later))))
         return decline
 
-    def _decline_at(self, site: OpContext, level: int) -> Decline | None:
-        limits = [limit for limit in self.limits if limit.scope.covers(site.op.kind, level)]
+    def _decline_at(self, context: OpContext, level: int) -> Decline | None:
+        limits = [limit for limit in self.limits if limit.scope.covers(context.op.kind, level)]
         return (
-            _first_objection([limit for limit in limits if limit.decline.fatal], site)
-            or self._lack_of_support(site, level)
-            or _first_objection(limits, site)
+            _first_objection([limit for limit in limits if limit.decline.fatal], context)
+            or self._lack_of_support(context, level)
+            or _first_objection(limits, context)
         )
 
-    def _lack_of_support(self, site: OpContext, level: int) -> Decline | None:
-        kind, dtype = site.op.kind, fact("type", site)
+    def _lack_of_support(self, context: OpContext, level: int) -> Decline | None:
+        kind, dtype = context.op.kind, fact("type", context)
         entries = [entry for entry in self.support if entry.scope.covers(kind, level)]
         if not entries:
             source = self.support[0].source if self.support else ""
@@ -180,8 +180,8 @@ class Profile:
         return Decline("type", reason, entries[0].source, _type_fix(str(dtype), types))
 
 
-def _first_objection(limits: list[Limit], site: OpContext) -> Decline | None:
-    return next(filter(None, (limit.objection(site) for limit in limits)), None)
+def _first_objection(limits: list[Limit], context: OpContext) -> Decline | None:
+    return next(filter(None, (limit.objection(context) for limit in limits)), None)
 
 
 def _type_fix(dtype: str, types: list[str]) -> str:

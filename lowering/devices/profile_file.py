@@ -27,11 +27,11 @@ from lowering.emit.schema import names_of
 from lowering.launch.files.reading import read_bytes
 from lowering.launch.names import suggest
 from lowering.launch.tables import Table
+from lowering.runtimes.backends import BACKENDS
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
 MAX_EXTENSIONS = 16
-TOOLS = ("interpreter", "vela")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _KEYS = (
@@ -145,7 +145,7 @@ def _with_check(profile: Profile, table: Table) -> Profile:
         return profile
     check = table.table("check")
     check.allow(("tool", "config", "checked_with"))
-    tool = records.choice(check, "tool", TOOLS)
+    tool = records.choice(check, "tool", BACKENDS)
     config = check.string("config") if tool == "vela" else ""
     checked_with = records.text(check, "checked_with")
     return replace(profile, tool=tool, tool_config=config, checked_with=checked_with)

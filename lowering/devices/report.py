@@ -56,10 +56,10 @@ def _counts(placement: Placement, profile: Profile) -> dict[str, int]:
 
 
 def _op_record(assignment: Assignment) -> dict[str, Any]:
-    span = assignment.site.op.span
+    span = assignment.context.op.span
     declined = assignment.declined.items()
     return {
-        "op": assignment.site.op.kind,
+        "op": assignment.context.op.kind,
         "device": assignment.device.name if assignment.device else None,
         "fallback": assignment.fallback,
         "declined": {name: decline.reason for name, decline in declined},

@@ -20,7 +20,7 @@ import numpy as np
 
 from grammar.diagnostics import CompileError
 from lowering.runtimes import worker
-from lowering.runtimes.channel import Arrays, receive, send
+from lowering.runtimes.channel import Arrays, Outcome, receive, send
 
 Model = bytes | Path
 TIMEOUT_SECONDS = 300.0
@@ -185,6 +185,11 @@ class Session:
             cause = " ".join(reply["error"].split())
             raise InterpreterError(f"the interpreter could not {verb} the model: {cause}")
         return reply, outputs
+
+
+def attempt(config: str, model: bytes, feeds: Mapping[str, Arrays]) -> Outcome:
+    with Session(model) as session:
+        return Outcome({key: session.run(arrays, key) for key, arrays in feeds.items()})
 
 
 def _ports(described: Mapping[str, Any]) -> dict[str, Port]:

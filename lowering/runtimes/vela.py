@@ -9,18 +9,21 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
+from lowering.runtimes.channel import Arrays, Outcome
 
 TIMEOUT_SECONDS = 1800
 CONFIGURATION = re.compile(r"ethos-u\d+-\d+")
 REFUSAL = re.compile(r"^Warning \(supported operators\) operator: ?(\w+).*\nReason: (.*)", re.M)
 OVERSHOOT = re.compile(r"Failed to allocate tensors\. Memory used (\d+), limit (\d+)")
 RETRIES = 3
+# The default allocator searches for minutes on many small tensors, and moves no op.
+QUICK_ALLOCATOR = ("--tensor-allocator", "LinearAlloc")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,10 @@ class VelaResult:
             "estimated_ms": self.milliseconds,
             "refusals": [{"op": kind, "reason": reason} for kind, reason in self.refusals],
         }
+
+
+def attempt(config: str, model: bytes, feeds: Mapping[str, Arrays]) -> Outcome:
+    return Outcome(compiled=run_vela(model, config, QUICK_ALLOCATOR).model)
 
 
 def require_vela(config: str) -> None:

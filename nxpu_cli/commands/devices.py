@@ -93,7 +93,6 @@ def _details(profile: Profile) -> str:
 
 def _check(profiles: list[Profile], named: bool) -> None:
     from lowering.devices.drift import check_profile
-    from lowering.devices.judges import judge_for
     from lowering.devices.profile_file import load_profile
 
     host, drifted = load_profile("cpu"), []
@@ -106,7 +105,7 @@ def _check(profiles: list[Profile], named: bool) -> None:
                 )
             click.echo(f"{profile.name}: never checked; no compiler or runtime for it runs here")
             continue
-        checked = check_profile(profile, host, judge_for(profile))
+        checked = check_profile(profile, host)
         click.echo(
             f"{profile.name}: {checked.taken} probes claimed, {checked.declined} denied; "
             f"{profile.tool} disagrees on {len(checked.drift)}"

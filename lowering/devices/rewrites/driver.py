@@ -77,10 +77,10 @@ def _form_for(
     op: Op, profile: Profile, rules: Sequence[Rule], survey: Survey, depth: int
 ) -> _Form | None:
     """The op in a form that the device takes."""
-    site = survey.visit(op)
-    if profile.decline(site) is None:
+    context = survey.visit(op)
+    if profile.decline(context) is None:
         return _Form((op,))
-    if depth == 0 or not profile.has_type(fact("type", site)):
+    if depth == 0 or not profile.has_type(fact("type", context)):
         return None
     for rule in rules:
         if (parts := _parts(op, rule)) is None:

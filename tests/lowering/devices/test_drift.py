@@ -3,7 +3,6 @@ from dataclasses import replace
 import pytest
 
 from lowering.devices.drift import DECLINED, FAILED, TAKEN, Drift, check_profile
-from lowering.devices.judges import judge_for
 from lowering.devices.op_context import Survey
 from lowering.devices.probes import probes
 from lowering.devices.profile_file import load_profile
@@ -14,7 +13,7 @@ PROBES = {probe.label: probe for probe in probes()}
 
 
 def drift(profile, *labels):
-    return check_profile(profile, HOST, judge_for(profile), [PROBES[n] for n in labels]).drift
+    return check_profile(profile, HOST, [PROBES[n] for n in labels]).drift
 
 
 def test_the_interpreter_exposes_false_claims_and_false_denials():
@@ -42,7 +41,13 @@ def test_every_op_that_nxpu_writes_has_a_probe():
 
 
 def test_the_cpu_takes_every_type_that_nxpu_may_write():
-    sites = [Survey().visit(probe.op) for probe in PROBES.values() if probe.op.kind in OPERATIONS]
-    written = [site for site in sites if site.main.dtype in OPERATIONS[site.op.kind].dtypes]
+    contexts = [
+        Survey().visit(probe.op) for probe in PROBES.values() if probe.op.kind in OPERATIONS
+    ]
+    written = [
+        context for context in contexts if context.main.dtype in OPERATIONS[context.op.kind].dtypes
+    ]
     assert len(written) > 300
-    assert [(site.op.kind, site.main.dtype) for site in written if HOST.decline(site)] == []
+    assert [
+        (context.op.kind, context.main.dtype) for context in written if HOST.decline(context)
+    ] == []

@@ -168,7 +168,7 @@ def test_a_rank_above_four_is_merged_down(kind):
     s = Sketch()
     graph = s.done(HIGH_RANK[kind](s, s.x(*RANK_5)))
     fitted = fitted_like_the_original(graph, s.feeds, "gpu")
-    on_gpu = [a.site.op.kind for a in fitted.placement.assignments if a.device.name == "gpu"]
+    on_gpu = [a.context.op.kind for a in fitted.placement.assignments if a.device.name == "gpu"]
     assert [name for name in on_gpu if name != "RESHAPE"] == [kind]
 
 
