@@ -6,6 +6,7 @@ pointed at its place there, so a weight is copied only once, into the model's by
 
 from __future__ import annotations
 
+import io
 import struct
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from grammar.diagnostics import Unsupported
 from lowering.emit.schema import IDENTIFIER, pack_options, pack_values, stored_size
 from lowering.graph.arrays import fingerprint, same_bits
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
+from lowering.graph.lazy import release
 from lowering.graph.table import OPERATIONS, version, with_defaults
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -34,7 +36,9 @@ Metadata = Mapping[str, bytes] | None
 
 def serialize(graphs: Signatures, *, metadata: Metadata = None) -> bytes:
     """A model of one graph, or of several by signature key, which then share their constants."""
-    return b"".join(chunks(graphs, metadata=metadata))
+    file = io.BytesIO()  # joining would hold every piece at once
+    file.writelines(chunks(graphs, metadata=metadata))
+    return file.getvalue()
 
 
 def chunks(
@@ -60,6 +64,7 @@ def chunks(
     for contents, start, size in zip(writer.contents, starts, sizes, strict=True):
         yield struct.pack("<I", size % 2**32).rjust(start - end, b"\0")
         yield pack_values(*contents)
+        release(*contents)
         end = start + size
     # XNNPACK's kernels may read a few bytes past their weights.
     yield bytes(ALIGNMENT)

@@ -11,6 +11,7 @@ from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
 from lowering.graph.kinds import WEIGHTED, bias_position, channel_axis
+from lowering.graph.lazy import deferred
 from lowering.graph.rewriting.editor import Editor
 
 # Weights that another op reads too are copied only up to this many elements.
@@ -65,11 +66,16 @@ class Layer:
 
 def scaled_in_range(weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
     """The product, unless it overflows, or its largest element is so small that others vanish."""
-    with np.errstate(all="ignore"):
-        scaled = np.multiply(weights, scale.astype(np.float32), order="C")
-    largest = max(scaled.max(initial=0), -scaled.min(initial=0))
+    shape = np.broadcast_shapes(weights.shape, scale.shape)
+    scaled = deferred(_product, weights, scale.astype(np.float32), shape=shape, dtype="float32")
+    largest = max(scaled.max(), -scaled.min()) if scaled.size else 0
     fits = SMALLEST_WEIGHT <= largest < math.inf or not (weights.any() and scale.any())
     return scaled if fits else None
+
+
+def _product(weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return weights * scale
 
 
 def layer_of(op: Op | None) -> Layer | None:

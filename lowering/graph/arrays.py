@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable
 
 import numpy as np
 
 from lowering.graph.ir import Quantization, Tensor
+from lowering.graph.lazy import Lazy, sample
 
-SAMPLED_ELEMENTS = 64
 # The types that NumPy lacks.
 _BITS = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}
 
@@ -34,7 +35,11 @@ def integer_range(dtype: str) -> tuple[int, int]:
 
 def dequantize(stored: np.ndarray, quantization: Quantization) -> np.ndarray:
     scales, zero_points = _aligned(quantization, stored.ndim)
-    return ((stored.astype(np.int64) - zero_points) * scales).astype(np.float32)
+    real = stored.astype(np.float32 if stored.itemsize < 4 else np.float64)
+    if zero_points.any():
+        real -= zero_points
+    real *= scales
+    return real.astype(np.float32, copy=False)
 
 
 def quantize(real: np.ndarray, quantization: Quantization, dtype: str) -> np.ndarray:
@@ -63,22 +68,23 @@ def quantization_key(quantization: Quantization | None) -> Hashable:
     """Equal exactly when two quantizations mean the same."""
     if quantization is None:
         return None
-    scales = np.asarray(quantization.scales, np.float32)
-    zero_points = np.asarray(quantization.zero_points, np.int64)
-    axis = quantization.axis if scales.size > 1 else 0
-    return scales.tobytes(), zero_points.tobytes(), axis, quantization.block
+    digest = hashlib.sha256(np.ascontiguousarray(quantization.scales, np.float32).data)
+    if np.any(quantization.zero_points):
+        digest.update(np.ascontiguousarray(quantization.zero_points, np.int64).data)
+    count = np.size(quantization.scales)
+    return digest.digest(), count, quantization.axis if count > 1 else 0, quantization.block
 
 
 def fingerprint(array: np.ndarray) -> Hashable:
-    """Equal for arrays of equal contents, and cheap: it reads only a sample of a large one."""
-    step = array.size // SAMPLED_ELEMENTS
-    sample = array if step <= 1 else array.flat[np.arange(0, array.size, step | 1)]
-    return array.dtype.str, array.size, sample.tobytes()
+    """Equal for arrays of equal contents. It holds only a sample of a large one."""
+    return array.dtype.str, array.size, sample(array).tobytes()
 
 
 def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether arrays of one type and size hold the same bits in row-major order."""
     if first is second:
+        return True
+    if isinstance(first, Lazy) and isinstance(second, Lazy) and first.key == second.key:
         return True
     bits = f"u{first.itemsize}" if first.itemsize <= 8 else first.dtype
     return np.array_equal(first.view(bits), second.view(bits).reshape(first.shape))

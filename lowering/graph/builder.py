@@ -4,21 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import Span
-from lowering.graph.arrays import (
-    SAMPLED_ELEMENTS,
-    fingerprint,
-    is_per_channel,
-    quantization_key,
-    same_bits,
-    storage,
-)
+from lowering.graph.arrays import fingerprint, is_per_channel, quantization_key, same_bits, storage
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
+from lowering.graph.lazy import SAMPLED_ELEMENTS, Lazy, deferred
 from lowering.graph.operation import Call, require
 from lowering.graph.table import OPERATIONS, infer, operation_of, with_defaults
 
@@ -62,9 +57,12 @@ class Builder:
         name: str = "",
     ) -> Tensor:
         """An array is not copied. Python's ints and floats become int32 and float32."""
-        data = np.asarray(array, storage(dtype) if dtype else None)
-        if dtype is None and not isinstance(array, np.ndarray | np.generic) and data.dtype != bool:
-            data = data.astype(np.float32 if data.dtype.kind == "f" and data.size else np.int32)
+        if isinstance(array, np.ndarray | Lazy) and (not dtype or array.dtype == storage(dtype)):
+            data = array
+        else:
+            data = np.asarray(array, storage(dtype) if dtype else None)
+            if dtype is None and not isinstance(array, np.generic) and data.dtype != bool:
+                data = data.astype(np.float32 if data.dtype.kind == "f" and data.size else np.int32)
         return self._shared(Tensor(data.shape, dtype or data.dtype.name, data, quantization, name))
 
     def op(
@@ -198,28 +196,41 @@ class Builder:
         return None if value is None else self.constant(value)
 
     def _shared(self, constant: Tensor) -> Tensor:
-        """The first constant seen with the same contents."""
+        """The first constant seen with the same contents, or the same recipe for them."""
         if constant in self._distinct:
             return constant
-        assert constant.data is not None
-        contents = fingerprint(constant.data)
+        data = constant.data
+        assert data is not None
+        contents = data.key if isinstance(data, Lazy) else fingerprint(data)
         key = constant.shape, constant.dtype, quantization_key(constant.quantization), contents
         candidates = self._constants.setdefault(key, [])
         for known in candidates:
             assert known.data is not None
-            if constant.size <= SAMPLED_ELEMENTS or same_bits(known.data, constant.data):
+            if constant.size <= SAMPLED_ELEMENTS or same_bits(known.data, data):
                 return known
         candidates.append(constant)
         self._distinct.add(constant)
         return constant
 
     def _fold(self, op: Op) -> tuple[Tensor, ...]:
-        values = run(op, [tensor.data if tensor else None for tensor in op.inputs])
+        operands = [tensor.data if tensor else None for tensor in op.inputs]
         name = max(op.operands, key=lambda tensor: tensor.size).name
-        return tuple(
-            self._shared(replace(tensor, data=value, name=name))
-            for tensor, value in zip(op.outputs, values, strict=True)
-        )
+        grids = [quantization_key(tensor.quantization) for tensor in (*op.operands, *op.outputs)]
+        results = []
+        for index, tensor in enumerate(op.outputs):
+            data = deferred(
+                partial(_result, op, index),
+                *operands,
+                shape=tensor.shape,
+                dtype=storage(tensor.dtype),
+                meaning=(op.kind, op.options, grids, tensor.dtype, index),
+            )
+            results.append(self._shared(replace(tensor, data=data, name=name)))
+        return tuple(results)
+
+
+def _result(op: Op, index: int, *operands: np.ndarray | None) -> np.ndarray:
+    return run(op, operands)[index]
 
 
 def prune(graph: Graph) -> Graph:

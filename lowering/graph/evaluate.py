@@ -8,6 +8,7 @@ import numpy as np
 
 from lowering.graph.arrays import dequantize, quantize, storage
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.lazy import release
 from lowering.graph.operation import CLAMPS, require
 from lowering.graph.table import operation_of, with_defaults
 
@@ -41,6 +42,7 @@ def trace(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Iterator[tuple[Tenso
 def run(op: Op, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
     """The outputs of one op. Where NumPy can, they are views of the operands."""
     op, operation = with_defaults(op), operation_of(op.kind)
+    operands = [None if value is None else np.asarray(value) for value in operands]
     on_reals = not operation.moves
     if on_reals:
         operands = [
@@ -60,4 +62,5 @@ def run(op: Op, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
             if on_reals and tensor.quantization:
                 result = quantize(result, tensor.quantization, tensor.dtype)
             arrays.append(result.astype(storage(tensor.dtype), copy=False))
+    release(*operands)
     return arrays

@@ -33,8 +33,9 @@ class Quantization:
 class Tensor:
     """`dtype` is NumPy's name for it, or `int4`, whose `data` holds one value in each int8.
 
-    A constant has `data`. `signature` is the shape with -1 on each axis that may be resized.
-    `foreign` keeps the schema fields of a tensor read from a file that have no place here.
+    A constant has `data`, which for a large one may be a `Lazy`. `signature` is the shape with -1
+    on each axis that may be resized. `foreign` keeps the schema fields of a tensor read from a
+    file that have no place here.
     """
 
     shape: Shape

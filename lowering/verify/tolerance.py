@@ -86,15 +86,20 @@ def pooled(part: Part, errors: np.ndarray) -> np.ndarray:
 
 
 class _Comparison:
+    """Holds only the values that are not equal, `at` these positions: most of a cache is."""
+
     def __init__(self, part: Part, rounding: float, approximates: bool, floor: float) -> None:
-        self.part, self.error = part, distance(part.expected, part.got)
-        self.is_float = part.expected.dtype.kind == "f"
-        self.counts = meaningful(part.expected)
-        self.scale = np.ones(len(part.cells))
-        self.allowed = np.zeros(len(part.cells))
+        self.part, self.at = part, (part.expected != part.got).nonzero()[0]
+        expected = self.expected = part.expected[self.at]
+        self.error = distance(expected, part.got[self.at])
+        self.is_float = expected.dtype.kind == "f"
+        self.counts = meaningful(expected)
+        self.equal = int(np.count_nonzero(meaningful(part.expected)) - self.counts.sum())
+        self.scale = np.ones(len(expected))
+        self.allowed = np.zeros(len(expected))
         if self.is_float:
-            typical, limits = typical_size(part.expected), np.finfo(part.expected.dtype)
-            size = np.abs(_clipped(np.where(self.counts, part.expected, 0)))
+            typical, limits = typical_size(part.expected), np.finfo(expected.dtype)
+            size = np.abs(_clipped(np.where(self.counts, expected, 0)))
             self.scale = size + typical + np.finfo(np.float32).tiny / EPSILON
             stored = float(limits.eps) * size + float(limits.smallest_subnormal)
             self.allowed = rounding * self.scale + stored + floor
@@ -105,16 +110,16 @@ class _Comparison:
     def excuse(self, spread: np.ndarray) -> None:
         """An integer that moves at all sits on a jump, and may land anywhere, unless saturated."""
         at = self.suspects
-        reach = SPREAD_FACTOR * spread[at]
+        reach = SPREAD_FACTOR * spread[self.at[at]]
         if not self.is_float:
-            saturated = np.isin(self.part.expected[at], list(SATURATED.values()))
+            saturated = np.isin(self.expected[at], list(SATURATED.values()))
             reach[(reach > 0) & ~saturated] = np.inf
         excused = self.error[at] <= self.allowed[at] + reach
         self.counts[at[excused & (reach > 0.1 * self.scale[at])]] = False
         self.suspects = at[~excused]
 
     def difference(self) -> str:
-        part, at = self.part, self.suspects[0]
+        part, at = self.part, self.at[self.suspects[0]]
         return (
             f"{len(self.suspects)} of {len(part.cells)} values of `{part.buffer}` differ; "
             f"element {part.cells[at]} is {part.got[at]!s}, and should be {part.expected[at]!s}"
@@ -144,7 +149,7 @@ def compare(
     errors = (each.error[each.counts] / each.scale[each.counts] for each in comparisons)
     return Tally(
         total=sum(len(part.cells) for part in parts),
-        compared=sum(int(each.counts.sum()) for each in comparisons),
+        compared=sum(each.equal + int(each.counts.sum()) for each in comparisons),
         worst_error=max((float(error.max(initial=0)) for error in errors), default=0.0),
         difference=next((each.difference() for each in comparisons if len(each.suspects)), ""),
     )

@@ -14,6 +14,7 @@ from lowering.formula.core.scalar import apply
 from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Term
 from lowering.formula.floats.algebra import factors, product
 from lowering.graph.ir import Quantization, Shape, Tensor
+from lowering.graph.lazy import deferred
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
@@ -74,16 +75,17 @@ def packed_weights(
         lowerer.cells(form.codes) if narrow else lowerer.reframed(form.codes), (runs, block)
     )
     scales, offsets = (
-        lowerer.layout.values(lowerer.reframed(t), (runs, ())) for t in (form.scale, form.offset)
+        np.asarray(lowerer.layout.values(lowerer.reframed(term), (runs, ())))
+        for term in (form.scale, form.offset)
     )
-    stored = _stored(codes, scales.copy(), offsets)
+    stored = _stored(codes, scales, offsets)
     if stored is None:
         return None
     # XNNPACK takes only positive scales.
     signs = np.sign(stored.scales) if stored.dtype == "int8" else np.ones_like(scales)
     scales = np.where(signs == 0, np.float32(1), stored.scales * signs)[:, 0]
     scales = scales[:1] if (scales == scales[0]).all() else scales
-    quantization = Quantization(scales, np.full(len(scales), stored.zero_point, np.int64))
+    quantization = Quantization(scales, np.broadcast_to(np.int64(stored.zero_point), len(scales)))
     corrections = [("MUL", signs)] if (signs <= 0).any() else []
     if stored.offsets.any():
         corrections.append(("ADD", stored.offsets))
@@ -137,12 +139,18 @@ def _stored(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> _Stor
     centre = round(float(offsets.flat[largest] / (scales.flat[largest] or 1)))
     is_centred = np.allclose(offsets, centre * scales, 1e-6, 0)
     shift = min(max(centre if is_centred else 0, -half - low), half - 1 - high)
-    signed = codes.astype(np.int8) + np.array(shift).astype(np.int8)
     if is_centred and -half <= shift - centre < half:
-        stored = _Stored(signed, dtype, scales, np.zeros_like(offsets), shift - centre)
+        zero_point, offsets = shift - centre, np.zeros_like(offsets)
     else:
-        stored = _Stored(signed, dtype, scales, offsets - np.float32(shift) * scales)
-    if dtype == "int8" and not stored.zero_point:
-        flips = (scales[:, 0] < 0) & (signed.min(axis=1) > -128)
-        signed[flips], scales[flips] = -signed[flips], -scales[flips]
-    return stored
+        zero_point, offsets = 0, offsets - np.float32(shift) * scales
+    signed = deferred(_shifted, codes, shift, shape=codes.shape, dtype="int8")
+    if dtype == "int8" and not zero_point and (scales < 0).any():
+        flips = (scales < 0) & (signed.min(axis=1, keepdims=True) > -128)
+        signs = np.where(flips, np.int8(-1), np.int8(1))
+        signed = deferred(np.multiply, signed, signs, shape=codes.shape, dtype="int8")
+        scales = scales * signs
+    return _Stored(signed, dtype, scales, offsets, zero_point)
+
+
+def _shifted(codes: np.ndarray, shift: int) -> np.ndarray:
+    return np.add(codes, np.array(shift).astype(np.int8), dtype=np.int8, casting="unsafe")

@@ -14,6 +14,7 @@ from lowering.formula.core.linear import volume
 from lowering.formula.core.terms import Term, extent
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
+from lowering.graph.lazy import deferred, reshaped
 from lowering.graph.repeats import repeat
 
 Axes = tuple[Term, ...]
@@ -96,8 +97,10 @@ class Layout:
         data = self.permuted(constant, order).data
         assert data is not None
         own = [extent(axis) if axis in constant.axes else 1 for axis in order]
-        whole = np.broadcast_to(data.reshape(own), [extent(axis) for axis in order])
-        return whole.reshape([volume(group) for group in groups])
+        whole, full = reshaped(data, own), tuple(extent(axis) for axis in order)
+        if whole.shape != full:
+            whole = deferred(np.broadcast_to, whole, full, shape=full, dtype=data.dtype)
+        return reshaped(whole, [volume(group) for group in groups])
 
     def spread(self, value: Labelled, order: Sequence[Term]) -> Tensor:
         """A tensor with a value for each point of `order`."""

@@ -16,6 +16,7 @@ from lowering.formula.formulas import Formulas
 from lowering.formula.indices.dimensions import dimensions
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Shape, Tensor
+from lowering.graph.lazy import deferred
 
 
 def dtype_of(kind: str, width: int, signed: bool = True) -> str:
@@ -54,6 +55,16 @@ def as_cells(builder: Builder, tensor: Tensor, cell: Cell) -> Tensor:
     else:
         lanes = op("FLOOR_MOD", lanes, size)
     return builder.reshape(lanes, (lanes.size,))
+
+
+def _fields(raw: np.ndarray, width: int, dtype: str) -> np.ndarray:
+    """One element for each `width` bits of the bytes `raw`, the lowest first."""
+    for half in (4, 2, 1)[: 4 - width.bit_length()]:
+        pairs = raw.astype("<u2")
+        pairs |= pairs << 8 - half
+        pairs &= 0x0101 * ((1 << half) - 1)
+        raw = pairs.view(np.uint8)
+    return (raw << 8 - width).view(dtype) >> 8 - width if dtype == "int8" else raw
 
 
 def _is_low_end_of_word(load: Term) -> bool:
@@ -131,11 +142,8 @@ class Sources:
             )
         if cell.width >= 8:
             return raw[: raw.size - raw.size % np.dtype(dtype).itemsize].view(dtype)
-        fields = np.empty((raw.size, 8 // cell.width), np.int8 if cell.signed else np.uint8)
-        for lane in range(fields.shape[1]):
-            raised = (raw << 8 - cell.width * (lane + 1)).view(fields.dtype)
-            fields[:, lane] = raised >> 8 - cell.width
-        return fields.reshape(-1)
+        shape, dtype = (8 * raw.size // cell.width,), "int8" if cell.signed else "uint8"
+        return deferred(_fields, raw, cell.width, dtype, shape=shape, dtype=dtype)
 
     def _input(self, array: Input) -> Tensor:
         if array not in self.inputs:

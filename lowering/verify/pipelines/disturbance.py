@@ -42,7 +42,7 @@ class Disturbance:
     def evaluate(self, graph: Graph, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         values: dict[Tensor, np.ndarray] = {graph.inputs[key]: feeds[key] for key in graph.inputs}
         for op in graph.ops:
-            operands = [values.get(each, each.data) if each else None for each in op.inputs]
+            operands = [np.asarray(values.get(x, x.data)) if x else None for x in op.inputs]
             with np.errstate(all="ignore"):
                 values.update(zip(op.outputs, self._run(op, operands), strict=True))
         return {key: np.asarray(values.get(each, each.data)) for key, each in graph.outputs.items()}
