@@ -14,8 +14,8 @@ from grammar.diagnostics import CompileError, Diagnostic, Span
 from lowering.emit import serialize
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.grid import HUGE, Grid, is_real
-from lowering.quantize.observe import trace
-from lowering.quantize.samples import Feeds, random_samples
+from lowering.quantize.observing.samples import Feeds, random_samples
+from lowering.quantize.observing.statistics import trace
 from lowering.quantize.stage import Quantized
 from lowering.runtimes.interpreter import Model, Session
 

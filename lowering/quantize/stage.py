@@ -10,10 +10,10 @@ from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.check import check
 from lowering.graph.edit import separate_outputs
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.quantize.calibrated import calibrate_and_convert
 from lowering.quantize.grid import is_real
+from lowering.quantize.integers.calibrated import calibrate_and_convert
+from lowering.quantize.observing.samples import Feeds, Samples
 from lowering.quantize.ports import with_float32_ports
-from lowering.quantize.samples import Feeds, Samples
 from lowering.quantize.settings import Settings
 from lowering.quantize.weights import to_half, to_int8_weights
 

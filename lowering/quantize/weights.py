@@ -13,7 +13,7 @@ from lowering.graph.edit import expand_ops, substitute
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import channel_axis
 from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, is_real, symmetric
-from lowering.quantize.operators import CONVERSIONS
+from lowering.quantize.integers.operators import CONVERSIONS
 from lowering.quantize.packed import fast_product, fast_weights, find_packed, unpacked_constants
 
 # A smaller constant saves less than its DEQUANTIZE costs.

@@ -14,8 +14,8 @@ from lowering.graph.rewriting.editor import rule
 from lowering.identities import terms
 from lowering.identities.graphs import REWRITES, justified
 from lowering.identities.kinds import Provided
-from lowering.quantize.identities import ALWAYS, FOR_INT16
-from lowering.quantize.rewrites import IN_CONTEXT
+from lowering.quantize.integers.identities import ALWAYS, FOR_INT16
+from lowering.quantize.integers.rewrites import IN_CONTEXT
 
 FOLDERS = ("fuse", "graph", "devices/rewrites", "quantize")
 TERM_FOLDERS = ("formula", "lift", "classify")

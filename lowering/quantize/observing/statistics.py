@@ -12,9 +12,9 @@ from lowering.emit import serialize
 from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
 from lowering.graph.ir import Graph, Tensor
-from lowering.quantize.clipping import Histogram
 from lowering.quantize.grid import HUGE, Range, hull
-from lowering.quantize.samples import Feeds
+from lowering.quantize.integers.clipping import Histogram
+from lowering.quantize.observing.samples import Feeds
 from lowering.runtimes.interpreter import InterpreterError, Session
 
 NOTHING = Range(np.inf, -np.inf)

@@ -9,9 +9,8 @@ from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS, WEIGHTED, bias_position, data_position
 from lowering.quantize.grid import Grid, Range, hull, is_real
-from lowering.quantize.linear import integer_bias, integer_weights
-from lowering.quantize.observe import Statistics
-from lowering.quantize.operators import (
+from lowering.quantize.integers.linear import integer_bias, integer_weights
+from lowering.quantize.integers.operators import (
     CONVERSIONS,
     FIXED_GRIDS,
     SHARING,
@@ -19,6 +18,7 @@ from lowering.quantize.operators import (
     real_operands,
     touches_reals,
 )
+from lowering.quantize.observing.statistics import Statistics
 
 # A kernel's multiplier, from its operands' scale to its result's, must stay below 256.
 LARGEST_MULTIPLIER = 128.0

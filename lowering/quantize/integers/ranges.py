@@ -17,8 +17,8 @@ import numpy as np
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS
 from lowering.quantize.grid import EVERYTHING, HUGE, Range, hull, is_real
-from lowering.quantize.observe import Statistics
-from lowering.quantize.operators import SELECTING, SHARING, real_operands
+from lowering.quantize.integers.operators import SELECTING, SHARING, real_operands
+from lowering.quantize.observing.statistics import Statistics
 
 # A tensor with several consumers takes one's wider grid, to save a QUANTIZE, at up to this cost.
 SHARING_COST = 2.0

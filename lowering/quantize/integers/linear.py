@@ -12,7 +12,7 @@ from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import bias_position, channel_axis, data_position
 from lowering.graph.operation import NO_ACTIVATION
 from lowering.quantize.grid import Grid, channel_scales, int8_weights, symmetric
-from lowering.quantize.operators import bias_of
+from lowering.quantize.integers.operators import bias_of
 
 # Room is left for the products that are added to a bias. Ethos-U55 keeps 40 bits of an int64 one.
 BIAS_TYPES = {"int8": ("int32", 2**30), "int16": ("int64", 2**38)}

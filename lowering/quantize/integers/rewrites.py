@@ -14,10 +14,10 @@ from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS
 from lowering.identities.graphs import justified
 from lowering.quantize.grid import HUGE, Range, hull
-from lowering.quantize.identities import ALWAYS, FOR_INT16, by_logarithm
-from lowering.quantize.observe import Statistics, observe
-from lowering.quantize.operators import real_operands
-from lowering.quantize.samples import Feeds
+from lowering.quantize.integers.identities import ALWAYS, FOR_INT16, by_logarithm
+from lowering.quantize.integers.operators import real_operands
+from lowering.quantize.observing.samples import Feeds
+from lowering.quantize.observing.statistics import Statistics, observe
 
 LARGEST_MULTIPLIED_POWER = 8
 # The int8 SOFTMAX counts in steps of 1/256, which leaves 32 of them for results below this.

@@ -15,7 +15,7 @@ from lowering.graph.kinds import WEIGHTED, bias_position
 from lowering.graph.operation import NO_ACTIVATION
 from lowering.identities.graphs import justified
 from lowering.quantize.grid import HUGE
-from lowering.quantize.operators import bias_of
+from lowering.quantize.integers.operators import bias_of
 
 LONGEST_CUMSUM = 1024
 # Vela's limit on an axis of MEAN.

@@ -1,0 +1,1 @@
+"""Whole models in integers: rewrites, ranges, and the converter."""

@@ -1,0 +1,1 @@
+"""What the samples show of a float graph."""
