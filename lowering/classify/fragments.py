@@ -14,9 +14,9 @@ from lowering.classify.tensors.sources import Sources, declared_dtype, dtype_of,
 from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.budget import Budget
 from lowering.formula.contexts import arrays_behind, definition, loads_in
-from lowering.formula.core.arrays import Final, Output
+from lowering.formula.core.arrays import Cell, Final, Output
 from lowering.formula.core.ranges import Facts, bounds
-from lowering.formula.core.terms import REAL_ZERO, Cell, extent, walk
+from lowering.formula.core.terms import REAL_ZERO, extent, walk
 from lowering.formula.formulas import Formulas
 from lowering.formula.simplify import Simplifier
 from lowering.graph.builder import Builder
@@ -52,7 +52,7 @@ def classify(
     loads = list(loads_in((output.value, Facts()) for output in formulas.outputs))
     kept = [array for array in formulas.inputs if array.name in keep or array in formulas.touched]
     sources = Sources(builder, formulas, loads, constants, shapes)
-    results = [load.attr.array.state for load, _ in loads if isinstance(load.attr.array, Final)]
+    results = [load.cell.array.state for load, _ in loads if isinstance(load.cell.array, Final)]
     states = list(dict.fromkeys(results))
     shared = Shared(sources, kept, states, Simplifier(budget), _stepped(formulas))
     lowerer = Lowerer(builder, shared)

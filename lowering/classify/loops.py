@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.contexts import definition
 from lowering.formula.core.arrays import Array, Final, Recurrence, State
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.terms import Term, walk
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Tensor
@@ -35,7 +36,9 @@ class Dependencies:
         if isinstance(item, Array):
             return frozenset().union(*(self(term) for term, _ in definition(item)))
         inner = [self(arg) for arg in item.args if arg.is_data]
-        return frozenset().union(*inner, *([self(item.attr.array)] if item.op == "load" else []))
+        return frozenset().union(
+            *inner, *([self(item.cell.array)] if isinstance(item, Load) else [])
+        )
 
 
 def reachable(*wanted: State) -> list[State]:
@@ -44,9 +47,9 @@ def reachable(*wanted: State) -> list[State]:
     stack: list[Array] = list(wanted)
     while stack:
         for term in walk(*(term for term, _ in definition(stack.pop()))):
-            if term.op == "load" and term.attr.array not in seen:
-                seen.add(term.attr.array)
-                stack.append(term.attr.array)
+            if isinstance(term, Load) and term.cell.array not in seen:
+                seen.add(term.cell.array)
+                stack.append(term.cell.array)
     return [state for state in wanted[0].loop.states if state in seen]
 
 

@@ -25,6 +25,7 @@ from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import (
     Array,
+    Cell,
     Computed,
     Final,
     Input,
@@ -34,9 +35,10 @@ from lowering.formula.core.arrays import (
     Unwritten,
 )
 from lowering.formula.core.linear import combine, exact_quotient, shifted, volume
+from lowering.formula.core.nodes import Binder, Field, Load, Lookup, loads_of
 from lowering.formula.core.rewrite import opened, transform
 from lowering.formula.core.scalar import identity, select
-from lowering.formula.core.terms import ZERO, Cell, Term, constant, node, real, variable, walk
+from lowering.formula.core.terms import ZERO, Term, constant, node, real, variable, walk
 from lowering.formula.indices.domain import Split, split_only
 from lowering.formula.indices.tabulate import table_of
 from lowering.formula.simplify import Simplifier
@@ -113,11 +115,11 @@ class Lowerer:
         """A root term, with its unwritten cells filled in and its idioms named."""
 
         def filled(part: Term) -> Term | None:
-            if part.op != "load" or not isinstance(array := part.attr.array, Unwritten):
+            if not isinstance(part, Load) or not isinstance(array := part.cell.array, Unwritten):
                 return None if part.is_data else part
             if array.buffer not in self._shared.kept:
                 return constant(0, part.kind)
-            cell = Cell(array.buffer, part.attr.width, part.attr.kind, part.attr.signed)
+            cell = Cell(array.buffer, part.cell.width, part.cell.kind, part.cell.signed)
             return bits.load(cell, part.args[0])
 
         whole = transform(term, filled)
@@ -135,13 +137,15 @@ class Lowerer:
     def is_constant(self, term: Term) -> bool:
         known = self._shared.constants
         if term.is_data and term not in known:
-            is_weight = term.op != "load" or self._shared.sources.is_constant(term.attr.array)
+            is_weight = not isinstance(term, Load) or self._shared.sources.is_constant(
+                term.cell.array
+            )
             known[term] = is_weight and all(self.is_constant(arg) for arg in term.args)
         return not term.is_data or known[term]
 
     def has_finite_weights(self, term: Term) -> bool:
         """Are all the constants that `term` loads finite, read or not?"""
-        loads = (part for part in walk(term) if part.op == "load" and part.kind == "float")
+        loads = (load for load in loads_of(term) if load.kind == "float")
         arrays = (self.cells(load).tensor.data for load in loads)
         return all(data is not None and np.isfinite(data).all() for data in arrays)
 
@@ -150,7 +154,7 @@ class Lowerer:
         return term.op in self._shared.stepped
 
     def name_of(self, term: Term) -> str:
-        return next((part.attr.array.name for part in walk(term) if part.op == "load"), "")
+        return next((part.cell.array.name for part in loads_of(term)), "")
 
     def stand_in(self, axis: Term, size: int) -> Term:
         """A new axis that takes the place of `axis` in the order of axes."""
@@ -220,24 +224,21 @@ class Lowerer:
             return layout.apply("PRELU", *map(self.value, parts))
         if term.kind == "float" and (image := resampled(self, term)):
             return image
-        match op:
-            case "load":
+        match term:
+            case Load():
                 return self._load(term)
+            case Binder(op="reduce"):
+                return reductions.lower_reduction(self, term)
+            case Binder(op="argmax"):
+                return reductions.lower_argmax(self, term)
+            case Binder():
+                return reductions.lower_softmax(self, term)
+            case Lookup():
+                values = self.builder.constant(term.table.values.astype(_DTYPES[term.kind]))
+                return view(self.masked, values, term.args[0], "a constant array")
+        match op:
             case "select":
                 return lower_select(self, term)
-            case "reduce":
-                return reductions.lower_reduction(self, term)
-            case "argmax":
-                return reductions.lower_argmax(self, term)
-            case "softmax":
-                return reductions.lower_softmax(self, term)
-            case "table":
-                return view(
-                    self.masked,
-                    self.builder.constant(term.attr.values.astype(_DTYPES[term.kind])),
-                    term.args[0],
-                    "a constant array",
-                )
             case "and" | "or":
                 return functools.reduce(
                     functools.partial(layout.apply, _LOGIC[op]), map(self.masked.value, term.args)
@@ -262,15 +263,15 @@ class Lowerer:
                 return layout.cast(half, "float32")
         return (integers if term.kind == "int" else floats).arithmetic(self, term)
 
-    def wide_reduction(self, term: Term) -> Labelled:
+    def wide_reduction(self, term: Binder) -> Labelled:
         axes, (guard, body) = opened(term)
-        masked = select(guard, body, identity(term.attr[0], "int"))
-        return reductions.over(self, term.attr[0], integers.wide(self, masked), axes)
+        masked = select(guard, body, identity(term.name, "int"))
+        return reductions.over(self, term.name, integers.wide(self, masked), axes)
 
     # Arrays
 
-    def _load(self, term: Term) -> Labelled:
-        cell, address = term.attr, term.args[0]
+    def _load(self, term: Load) -> Labelled:
+        cell, address = term.cell, term.args[0]
         if exact_quotient(address, cell.width) is not None:
             return self.layout.cast(self.cells(term), _DTYPES[term.kind])
         half = Cell(cell.array, cell.width // 2, "int", False)  # not aligned: two halves
@@ -288,12 +289,12 @@ class Lowerer:
         return self.value(
             word
             if cell.width == 32 or not cell.signed
-            else node("field", (cell.width, True), (word, ZERO), "int")
+            else node(Field, (word, ZERO), cell.width, True)
         )
 
-    def cells(self, load: Term) -> Labelled:
+    def cells(self, load: Load) -> Labelled:
         """An aligned load, in the type in which it is stored."""
-        cell = load.attr
+        cell = load.cell
         index = exact_quotient(load.args[0], cell.width)
         if index is None:
             return self.value(load)

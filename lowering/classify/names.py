@@ -8,10 +8,11 @@ from __future__ import annotations
 from lowering.classify.softmax import SoftmaxFinder
 from lowering.classify.summing.unread import used_where, zero_outside
 from lowering.formula.core.logic import all_of, negate, without
+from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import bind, opened, rebuild
 from lowering.formula.core.scalar import apply, select
-from lowering.formula.core.terms import BINDERS, REAL_ZERO, TRUE, Term, located
+from lowering.formula.core.terms import REAL_ZERO, TRUE, Term, located
 from lowering.formula.floats.algebra import factors
 from lowering.formula.floats.float_ranges import is_finite, may_be_mask
 from lowering.formula.simplify import Simplifier
@@ -38,12 +39,12 @@ class Namer:
         return self._done[term, facts]
 
     def _inside(self, term: Term, facts: Facts) -> Term:
-        if term.op in BINDERS:
+        if isinstance(term, Binder):
             axes, (guard, body, *rest) = opened(term)
             body = self(body, facts.given(guard))
-            if term.kind == "float" and term.attr[0] == "add" and guard is not TRUE:
+            if term.kind == "float" and term.name == "add" and guard is not TRUE:
                 body = apply("mul", body, used_where(facts, guard))
-            return bind(term.op, term.attr[0], axes, (self(guard, facts), body, *rest))
+            return bind(term.op, term.name, axes, (self(guard, facts), body, *rest))
         if term.op != "select":
             return rebuild(term, [self(arg, facts) for arg in term.args])
         test = term.args[0]

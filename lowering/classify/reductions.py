@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lowering.classify.elementwise import integers
 from lowering.classify.movement.scatters import scatter_sum
@@ -15,10 +15,11 @@ from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.core import bits
 from lowering.formula.core.index import modulo
 from lowering.formula.core.linear import row_major, volume
+from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import bounds, within
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, identity, select
-from lowering.formula.core.terms import TRUE, ZERO, Term, extent, variable
+from lowering.formula.core.terms import TRUE, ZERO, Const, Term, extent, variable
 from lowering.formula.floats.algebra import LOWEST
 from lowering.formula.floats.float_ranges import may_be_mask
 from lowering.formula.indices.counting import interval
@@ -37,8 +38,8 @@ _KINDS = {
 _PER_BIT = {"bit_or": "max", "bit_and": "min", "bit_xor": "add"}
 
 
-def lower_reduction(lowerer: Lowerer, term: Term) -> Labelled:
-    op = term.attr[0]
+def lower_reduction(lowerer: Lowerer, term: Binder) -> Labelled:
+    op = term.name
     if term.kind == "float" and op in ("add", "mean"):
         return lower_sum(lowerer, term)
     axes, (guard, body) = opened(term)
@@ -90,8 +91,8 @@ def _least_rank(lowerer: Lowerer, term: Term) -> Labelled:
     return over(lowerer, "min", layout.apply("SELECT_V2", wins, lowerer.value(rank), last), axes)
 
 
-def lower_argmax(lowerer: Lowerer, term: Term) -> Labelled:
-    if term.attr[0] == "ranked":
+def lower_argmax(lowerer: Lowerer, term: Binder) -> Labelled:
+    if term.name == "ranked":
         return _least_rank(lowerer, term)
     (axis,), (guard, body) = opened(term)
     kind = "ARG_MIN" if body.op == "neg" else "ARG_MAX"
@@ -112,7 +113,7 @@ def lower_argmax(lowerer: Lowerer, term: Term) -> Labelled:
     )
 
 
-def lower_softmax(lowerer: Lowerer, term: Term) -> Labelled:
+def lower_softmax(lowerer: Lowerer, term: Binder) -> Labelled:
     (axis,), (guard, logits, at, rate) = opened(term)
     layout = lowerer.layout
     fill = identity("max", "float") if may_be_mask(logits) else LOWEST  # below any logit
@@ -120,9 +121,9 @@ def lower_softmax(lowerer: Lowerer, term: Term) -> Labelled:
     rows = tuple(other for other in value.axes if other is not axis)
     groups = value.dimensions()
     groups = groups if groups and groups[-1] == (axis,) and len(groups) <= 4 else [rows, (axis,)]
-    kind, options = (
-        ("SOFTMAX", {"beta": rate.attr}) if term.attr[0] == "plain" else ("LOG_SOFTMAX", {})
-    )
+    assert isinstance(rate, Const)
+    options: dict[str, Any] = {"beta": rate.value} if term.name == "plain" else {}
+    kind = "SOFTMAX" if term.name == "plain" else "LOG_SOFTMAX"
     tensor = lowerer.builder.op(kind, layout.grouped(value, groups), **options)
     if at.op == "var" and extent(at) == extent(axis) and at not in rows:
         return Labelled(tensor, (*rows, at))

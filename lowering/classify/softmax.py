@@ -13,6 +13,7 @@ from collections.abc import Callable
 from lowering.formula.core.index import coordinates
 from lowering.formula.core.linear import row_major, volume
 from lowering.formula.core.logic import all_of, in_range, negate, without
+from lowering.formula.core.nodes import Binder, is_reduction
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution, bind, opened, reduction, substitute
 from lowering.formula.core.scalar import apply, select
@@ -95,7 +96,7 @@ class SoftmaxFinder:
         if factor.op == "exp":
             found = self._normalized("plain", factor.args[0], mass, facts)
             return found[0] if found and found[1] is REAL_ZERO else None
-        if factor.op != "reduce" or factor.attr[0] != "add":
+        if not is_reduction(factor, "add"):
             return None
         axes, (guard, body) = opened(factor)
         _, above, below = factors(body)
@@ -110,8 +111,8 @@ class SoftmaxFinder:
     def _logarithm(self, term: Term, facts: Facts) -> Term | None:
         if term.op == "log" and term.args[0].op in ("mul", "divide"):
             share = self._quotient(term.args[0], facts)
-            if share is not None and share.op == "softmax" and share.args[3] is REAL_ONE:
-                return node("softmax", ("log", share.attr[1]), share.args, "float")
+            if isinstance(share, Binder) and share.op == "softmax" and share.args[3] is REAL_ONE:
+                return node(Binder, share.args, "softmax", "float", "log", share.variables)
         if term.op != "add" or not term.height:
             return None
         for part, weight in addends(term)[1].items():
@@ -174,7 +175,7 @@ def _logits(exponent: Term, axis: Term, has_rate: bool) -> tuple[Term, Term]:
     shifts = [part for part in fixed if part.op in ("max", "min") or part.op == "reduce"]
     if axis not in inner.args[1].free:
         logits = inner.args[0]
-    elif shifts and all(part.attr is None or part.attr[0] != "add" for part in shifts):
+    elif shifts and not any(is_reduction(part, "add") for part in shifts):
         logits = without_addends(inner, shifts)
     else:
         return exponent, REAL_ONE
@@ -191,4 +192,4 @@ def can_scale_first(logits: Term, rate: float) -> bool:
 
 
 def _is_sum_of_powers(term: Term) -> bool:
-    return term.op == "reduce" and term.attr[0] == "add" and term.args[1].op == "exp"
+    return is_reduction(term, "add") and term.args[1].op == "exp"

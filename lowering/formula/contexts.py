@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 
 from lowering.formula.core.arrays import Array, Final, Mapped, Scattered, State
 from lowering.formula.core.logic import negate
+from lowering.formula.core.nodes import Binder, Load, loads_of
 from lowering.formula.core.ranges import Facts
-from lowering.formula.core.terms import BINDERS, TRUE, Term, walk
+from lowering.formula.core.terms import TRUE, Term
 
 _MOST_CONTEXTS = 64
 
@@ -33,7 +34,7 @@ def definition(array: Array) -> list[tuple[Term, Term]]:
     return []
 
 
-def loads_in(roots: Iterable[tuple[Term, Facts]]) -> Iterator[tuple[Term, Facts]]:
+def loads_in(roots: Iterable[tuple[Term, Facts]]) -> Iterator[tuple[Load, Facts]]:
     """Each load that `roots` depend on, through computed arrays too, with what holds there."""
     stack = list(roots)[::-1]
     seen: set[tuple[Term, Facts]] = set()
@@ -45,12 +46,12 @@ def loads_in(roots: Iterable[tuple[Term, Facts]]) -> Iterator[tuple[Term, Facts]
             continue
         seen.add((term, facts))
         visits[term] += 1
-        if term.op == "load":
+        if isinstance(term, Load):
             yield term, facts
-            if term.attr.array not in arrays:
-                arrays.add(term.attr.array)
+            if term.cell.array not in arrays:
+                arrays.add(term.cell.array)
                 stack += [
-                    (part, facts.none().given(guard)) for part, guard in definition(term.attr.array)
+                    (part, facts.none().given(guard)) for part, guard in definition(term.cell.array)
                 ]
         stack += reversed(list(operands(term, facts)))
 
@@ -79,7 +80,7 @@ def is_circular(roots: Iterable[Term]) -> bool:
 
 
 def arrays_in(terms: Iterable[Term]) -> list[Array]:
-    return [term.attr.array for term in walk(*terms) if term.op == "load"]
+    return [term.cell.array for term in loads_of(*terms)]
 
 
 def operands(term: Term, facts: Facts) -> Iterator[tuple[Term, Facts]]:
@@ -91,8 +92,8 @@ def operands(term: Term, facts: Facts) -> Iterator[tuple[Term, Facts]]:
             (rest[0], facts.given(first)),
             (rest[1], facts.given(negate(first))),
         )
-    elif term.op in BINDERS:
-        bound = frozenset(term.attr[1])  # a sibling's facts may use the same names
+    elif isinstance(term, Binder):
+        bound = frozenset(term.variables)  # a sibling's facts may use the same names
         outer = facts.none().given(*(fact for fact in facts.ordered if bound.isdisjoint(fact.free)))
         yield from (
             (first, outer),

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from lowering.formula.contexts import arrays_behind, definition
 from lowering.formula.core.arrays import Array, Computed, Final, Mapped, Output, Scattered, State
 from lowering.formula.core.linear import affine, exact_quotient, linear, row_major, shifted
-from lowering.formula.core.terms import BINDERS, TRUE, Term, by_age, extent, walk
+from lowering.formula.core.nodes import Binder, Div, Load
+from lowering.formula.core.terms import BINDERS, TRUE, Const, Term, by_age, extent, is_bound, walk
 
 _INFIX = {
     "add": (" + ", 4), "mul": (" * ", 5), "divide": (" / ", 5), "and": (" and ", 2),
@@ -28,12 +29,12 @@ class _Printer:
         self._uses = Counter(arg for term in walk(*terms) for arg in term.args)
         self._arrays: dict[Array, str] = {}
         self._temporaries = itertools.count()
-        self._letters = {False: itertools.count(), True: itertools.count()}
+        self._letters = {"klmn": itertools.count(), "ijpqrs": itertools.count()}
 
     def variable(self, var: Term) -> str:
         if var not in self._names:
-            is_bound = var.attr.height > 0
-            letters, number = "klmn" if is_bound else "ijpqrs", next(self._letters[is_bound])
+            letters = "klmn" if is_bound(var) else "ijpqrs"
+            number = next(self._letters[letters])
             suffix = str(number // len(letters) or "")
             self._names[var] = letters[number % len(letters)] + suffix
         return self._names[var]
@@ -58,14 +59,13 @@ class _Printer:
 
     def _text(self, term: Term) -> tuple[str, int]:
         op, args = term.op, term.args
-        if op == "const":
-            return (
-                f"{term.attr:.7g}" if term.kind == "float" else str(term.attr).lower()
-            ), _TIGHTEST
+        if isinstance(term, Const):
+            text = f"{term.value:.7g}" if term.kind == "float" else str(term.value).lower()
+            return text, _TIGHTEST
         if op == "lin":
             return self._affine(term), 4
-        if op == "div":
-            return f"{self.show(args[0], 5)} // {term.attr}", 4
+        if isinstance(term, Div):
+            return f"{self.show(args[0], 5)} // {term.divisor}", 4
         if op == "ge0":
             offset, coefficients = linear(args[0])
             negated = {atom: -k for atom, k in coefficients.items()}
@@ -82,13 +82,13 @@ class _Printer:
         if op in _INFIX:
             symbol, own = _INFIX[op]
             return symbol.join(self.show(x, own + bool(n)) for n, x in enumerate(args)), own
-        if op == "load":
+        if isinstance(term, Load):
             return self._load(term), _TIGHTEST
-        if op in BINDERS:
-            name = term.attr[0].replace("add", "sum") if op == "reduce" else op
+        if isinstance(term, Binder):
+            name = term.name.replace("add", "sum") if op == "reduce" else op
             guard = "" if args[0] is TRUE else f" | {self.show(args[0])}"
             at = "".join(f" by {self.show(arg)}" for arg in args[2:])
-            return f"{name}{{{self.box(term.attr[1])}{guard}}} {self.show(args[1], 5)}{at}", 0
+            return f"{name}{{{self.box(term.variables)}{guard}}} {self.show(args[1], 5)}{at}", 0
         return f"{op}({', '.join(map(self.show, args))})", _TIGHTEST
 
     def _affine(self, term: Term) -> str:
@@ -100,8 +100,8 @@ class _Printer:
         ]
         return " + ".join([*parts, *([str(offset)] if offset else [])]).replace("+ -", "- ")
 
-    def _load(self, term: Term) -> str:
-        cell = term.attr
+    def _load(self, term: Load) -> str:
+        cell = term.cell
         name = self._array(cell.array)
         if cell.width != 32:
             name += f".{'f' if cell.kind == 'float' else 'i' if cell.signed else 'u'}{cell.width}"

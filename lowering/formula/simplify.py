@@ -9,10 +9,11 @@ from lowering.formula.core.bits import reinterpret
 from lowering.formula.core.index import wrap
 from lowering.formula.core.linear import minus
 from lowering.formula.core.logic import all_of, any_of, choose, negate
+from lowering.formula.core.nodes import Binder, Part
 from lowering.formula.core.ranges import Facts, conjuncts, is_magnitude
 from lowering.formula.core.rewrite import bind, opened, rebuild, reduction
 from lowering.formula.core.scalar import identity, select
-from lowering.formula.core.terms import BINDERS, FALSE, TRUE, Term, located
+from lowering.formula.core.terms import FALSE, TRUE, Term, located
 from lowering.formula.indices.bounds_checks import as_bounds_checks
 from lowering.formula.indices.tabulate import decided
 from lowering.formula.reductions import monoids
@@ -75,7 +76,7 @@ class Simplifier:
             return self._select(term, facts)
         if op in ("and", "or"):
             return self._junction(term, facts)
-        if op in BINDERS:
+        if isinstance(term, Binder):
             return self._binder(term, facts)
         result = term
         if term.args:
@@ -86,8 +87,8 @@ class Simplifier:
             result = term if is_settled else rebuild(term, args, facts)
         if result.op == "lazy":
             return self.resolve(result, facts)
-        if result.op == "part":
-            return monoids.part(result.attr[0], result.attr[1], result.args[0])
+        if isinstance(result, Part):
+            return monoids.part(result.monoid, result.position, result.args[0])
         if result.kind == "bool":
             return (
                 self._junction(result, facts)
@@ -209,10 +210,10 @@ class Simplifier:
             return all_of(*(decided(part, facts, self._most_points) for part in test.args))
         return test
 
-    def _binder(self, term: Term, facts: Facts) -> Term:
+    def _binder(self, term: Binder, facts: Facts) -> Term:
         axes, (guard, body, *rest) = opened(term)
         guard = self(guard, facts)
-        op = term.attr[0]
+        op = term.name
         if guard is FALSE and term.op == "reduce":
             return identity(op, term.kind)
         body = self(body, facts.given(guard))
@@ -252,7 +253,7 @@ def _agree(left: Term, right: Term, facts: Facts) -> bool:
         return True
     if left.kind == right.kind == "int" and not (left.is_data or right.is_data):
         return facts.bounds(minus(left, right)) == (0, 0)
-    if (left.op, left.attr, len(left.args)) != (right.op, right.attr, len(right.args)):
+    if (left.op, left.fields[1:], len(left.args)) != (right.op, right.fields[1:], len(right.args)):
         return False
     return bool(left.args) and all(map(_agree, left.args, right.args, [facts] * len(left.args)))
 

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 
 from lowering.formula.core.arrays import Input
 from lowering.formula.core.linear import linear
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.terms import BINDERS, Term, walk
+from lowering.lift.lazy_loads import Lazy
 
 
 def appends(address: Term, path: Term) -> bool:
@@ -36,8 +38,8 @@ def appends(address: Term, path: Term) -> bool:
 def _is_given(term: Term) -> bool:
     """Is it made of integers that the caller gives, rather than found by a search or a sum?"""
     parts = list(walk(term))
-    loads = [part.attr for part in parts if part.op == "load"]
-    is_plain = not any(part.op in BINDERS or part.op == "lazy" for part in parts)
+    loads = [part.cell for part in parts if isinstance(part, Load)]
+    is_plain = not any(part.op in BINDERS or isinstance(part, Lazy) for part in parts)
     return is_plain and {(isinstance(c.array, Input), c.kind) for c in loads} == {(True, "int")}
 
 

@@ -10,6 +10,7 @@ from grammar.diagnostics import Diagnostic, Unsupported
 from lowering.formula.budget import MOST_STEPS, Budget, TooMuchWork
 from lowering.formula.contexts import is_circular
 from lowering.formula.core.arrays import Array, Final, Input, Mapped, Output, Scattered, State
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import Substitution
 from lowering.formula.core.terms import Term, walk
@@ -29,8 +30,9 @@ from lowering.lift.machine import state as states
 from lowering.lift.machine.machine import Machine
 from lowering.lift.machine.places import Places
 from lowering.lift.memory.accesses import accesses_to
+from lowering.lift.memory.carried import Head
 from lowering.lift.memory.races import check_races
-from lowering.lift.memory.versions import Memory, without_storage_tests
+from lowering.lift.memory.versions import Memory, version_read, without_storage_tests
 from lowering.lift.outputs import cells_of, output_of, reach_of, unpacked
 from lowering.lift.reach import touched
 from lowering.lift.reduction_trees.load_resolver import TreeResolver
@@ -109,10 +111,10 @@ class Run:
             axes, value = framed(axes, value, self._last_pass)
         axes, value = framed(axes, value, self._finisher)
         for term in walk(value):
-            if term.op == "lazy":
-                raise term.attr.version.failure()
-            if term.op == "load":
-                self._finish(term.attr.array)
+            if isinstance(head := version_read(term), Head):
+                raise head.failure()
+            if isinstance(term, Load):
+                self._finish(term.cell.array)
         return axes, value
 
     def _finish(self, array: Array | None) -> None:

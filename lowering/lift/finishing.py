@@ -5,10 +5,11 @@ from __future__ import annotations
 from lowering.formula.budget import Budget
 from lowering.formula.core.linear import linear, minus, plus, volume
 from lowering.formula.core.logic import negate
+from lowering.formula.core.nodes import Load, Part
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import rebuild
 from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, located
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Const, Term, located
 from lowering.formula.floats.algebra import is_sentinel
 from lowering.formula.floats.sentinels import beats_its_seed, is_nonzero_mass, without_seed
 from lowering.formula.indices.tabulate import MOST_POINTS, refitted
@@ -32,11 +33,11 @@ class Finisher(TreeResolver):
                 return self._floored_mass(term, facts) or without_seed(term, facts)
             case "add" if term.kind == "float":
                 return self._floored_mass(term, facts) or term
-            case "part":
-                (monoid, position), combined = term.attr, term.args[0]
-                if monoid == "best":
+            case "part" if isinstance(term, Part):
+                combined = term.args[0]
+                if term.monoid == "best":
                     return self(located(best_index(combined, self, facts), term.span), facts)
-                return self(monoids.moment(position, combined), facts)
+                return self(monoids.moment(term.position, combined), facts)
             case "load":
                 return rebuild(term, (refitted(term.args[0]),))
             case "select":
@@ -62,14 +63,14 @@ class Finisher(TreeResolver):
         """A sum of exponentials against zero, or against an epsilon."""
         for position, (mass, limit) in enumerate((test.args, test.args[::-1])):
             if (
-                limit.op != "const"
-                or not 0 <= limit.attr < 1
-                or not (live := is_nonzero_mass(mass, at_least_one=limit.attr > 0))
+                not isinstance(limit, Const)
+                or not 0 <= limit.value < 1
+                or not (live := is_nonzero_mass(mass, at_least_one=limit.value > 0))
             ):
                 continue
-            if limit.attr == 0 and (test.op, position) in (("lt", 0), ("le", 1)):
+            if limit.value == 0 and (test.op, position) in (("lt", 0), ("le", 1)):
                 return FALSE if test.op == "lt" else TRUE
-            if test.op == "eq" and limit.attr:
+            if test.op == "eq" and limit.value:
                 return FALSE
             live = self.condition(live, facts)
             return negate(live) if test.op == "eq" or position == 0 else live
@@ -80,8 +81,8 @@ class Finisher(TreeResolver):
         for mass, floor in (term.args, term.args[::-1]) if term.op != "min" else ():
             most = 1 if term.op == "max" else _ONE_ROUNDING
             if (
-                floor.op == "const"
-                and 0 < floor.attr <= most
+                isinstance(floor, Const)
+                and 0 < floor.value <= most
                 and (live := is_nonzero_mass(mass, at_least_one=True))
             ):
                 return select(self.condition(live, facts), mass, floor)
@@ -90,10 +91,10 @@ class Finisher(TreeResolver):
 
 def _as_one_load(condition: Term, then: Term, otherwise: Term) -> Term | None:
     """Two loads that an index test chooses between, if together they step evenly."""
-    if condition.is_data or not then.op == otherwise.op == "load" or then.attr != otherwise.attr:
+    if not (isinstance(then, Load) and isinstance(otherwise, Load) and then.cell == otherwise.cell):
         return None
     gap = minus(then.args[0], otherwise.args[0])
-    if gap.is_data or volume(condition.free | gap.free) > _MOST_CHOICES:
+    if condition.is_data or gap.is_data or volume(condition.free | gap.free) > _MOST_CHOICES:
         return None
     address = refitted(plus(otherwise.args[0], select(condition, gap, ZERO)))
     is_affine = all(atom.op == "var" or atom.is_data for atom in linear(address)[1])

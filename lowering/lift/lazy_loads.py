@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from grammar.ir import Loop
 from lowering.formula.budget import Budget
 from lowering.formula.core.ranges import Facts
-from lowering.formula.core.terms import Kind, Term, node
+from lowering.formula.core.terms import Kind, Term, node, term_class
 from lowering.formula.simplify import Simplifier
 
 Result = TypeVar("Result")
@@ -21,8 +21,18 @@ class Source(Protocol):
         """The forced value, or None if it is to stay lazy for now."""
 
 
+@term_class
+class Lazy(Term):
+    """A read of memory, or of a loop-carried value, that has not been resolved yet."""
+
+    op = "lazy"
+    args: tuple[Term, ...]
+    kind: Kind
+    source: Source
+
+
 def lazy(source: Source, args: Sequence[Term], kind: Kind) -> Term:
-    return node("lazy", source, tuple(args), kind)
+    return node(Lazy, tuple(args), kind, source)
 
 
 @dataclass(eq=False)
@@ -64,7 +74,8 @@ class Resolver(Simplifier):
         self._active: list[Hashable] = []
 
     def resolve(self, term: Term, facts: Facts) -> Term:
-        return term.attr.resolve(term.args, self, facts) or term
+        assert isinstance(term, Lazy)
+        return term.source.resolve(term.args, self, facts) or term
 
     def shortcut(self, store: Any, reader: Any) -> Term | None:
         """What a read of a store gives, if there is a better way to find it than forwarding."""

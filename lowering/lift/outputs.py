@@ -12,6 +12,7 @@ from lowering.formula.core import bits
 from lowering.formula.core.arrays import Computed, Input, Output
 from lowering.formula.core.linear import combine, shifted, volume
 from lowering.formula.core.logic import less
+from lowering.formula.core.nodes import Field, Load
 from lowering.formula.core.ranges import Range
 from lowering.formula.core.rewrite import rebuild
 from lowering.formula.core.terms import ZERO, Term, integer, variable, walk
@@ -151,10 +152,12 @@ def _low_bits(part: Term, width: int) -> Term:
     """A narrow cell keeps only the low bits anyway."""
     return (
         part.args[0]
-        if part.op == "field" and (part.attr[0], part.args[1]) == (width, ZERO)
+        if isinstance(part, Field) and (part.width, part.args[1]) == (width, ZERO)
         else part
     )
 
 
 def _reads_computed(value: Term) -> bool:
-    return any(term.op == "load" and isinstance(term.attr.array, Computed) for term in walk(value))
+    return any(
+        isinstance(term, Load) and isinstance(term.cell.array, Computed) for term in walk(value)
+    )

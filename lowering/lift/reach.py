@@ -10,6 +10,7 @@ from lowering.formula.core.arrays import Input
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.linear import shifted
 from lowering.formula.core.logic import all_of, at_least_zero, negate
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import Facts, Range
 from lowering.formula.core.terms import Term
 from lowering.formula.indices.tabulate import extremes, witness
@@ -22,15 +23,15 @@ def touched(roots: Iterable[tuple[Term, Facts]]) -> dict[Input, Range]:
     """The bytes of each input, from the first to the last that may be read."""
     found: dict[Input, Range] = {}
     for load, facts in loads_in(roots):
-        array = load.attr.array
+        array = load.cell.array
         if isinstance(array, Input) and (read := _bytes(load, array, facts)):
             first, end = found.get(array, read)
             found[array] = min(first, read[0]), max(end, read[1])
     return found
 
 
-def _bytes(load: Term, array: Input, facts: Facts) -> Range | None:
-    address, width = load.args[0], load.attr.width
+def _bytes(load: Load, array: Input, facts: Facts) -> Range | None:
+    address, width = load.args[0], load.cell.width
     reach = extremes(address, facts.about(address) if address.free else facts)
     if reach is None:
         return None
@@ -50,13 +51,13 @@ def _bytes(load: Term, array: Input, facts: Facts) -> Range | None:
     return max(reach[0] // 8, 0), max(min(end, array.size or end), width // 8, 1)
 
 
-def _refuse_if(outside: Term, load: Term, facts: Facts, what: str) -> None:
+def _refuse_if(outside: Term, load: Load, facts: Facts, what: str) -> None:
     point = witness(all_of(outside, *(fact for fact in facts.ordered if not fact.is_data)))
     if point is not None:
         address = load.args[0]
-        index = int(Evaluator(dict.fromkeys(address.free, 0) | point)(address)) // load.attr.width
+        index = int(Evaluator(dict.fromkeys(address.free, 0) | point)(address)) // load.cell.width
         raise UndefinedResult(
-            f"out of bounds: a value read from `{load.attr.array.name}` at {what} "
+            f"out of bounds: a value read from `{load.cell.array.name}` at {what} "
             f"reaches an output (for example at index {index})",
             load.span,
             help="guard the read, or check the sizes and the dispatch",

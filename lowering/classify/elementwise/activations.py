@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from lowering.formula.core.evaluate import Evaluator
-from lowering.formula.core.terms import Term, walk
+from lowering.formula.core.nodes import Load
+from lowering.formula.core.terms import Const, Term, walk
 from lowering.formula.floats.algebra import factors
 
 TOLERANCE = 1e-6
@@ -207,10 +208,10 @@ def parametric_relu(term: Term) -> tuple[Term, Term] | None:
 
 def _is_half(operand: Term, nodes: list[Term]) -> bool:
     """Computed in f16, where even the constants are right only to f16's rounding."""
-    numbers = [arg.attr for node in nodes for arg in node.args if arg.op == "const"]
+    numbers = [arg.value for node in nodes for arg in node.args if isinstance(arg, Const)]
     with np.errstate(over="ignore"):
         return (
-            operand.op == "load"
-            and operand.attr.width == 16
+            isinstance(operand, Load)
+            and operand.cell.width == 16
             and all(np.float16(n) == np.float64(n) for n in numbers)
         )

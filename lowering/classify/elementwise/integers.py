@@ -17,10 +17,21 @@ from lowering.formula.core import bits
 from lowering.formula.core.index import WORD, extreme, multiply, wrap
 from lowering.formula.core.linear import affine, combine, linear, minus, plus, scaled, shifted
 from lowering.formula.core.logic import all_of, any_of, equal, is_zero, less, negate
+from lowering.formula.core.nodes import Binder, Div, Field, Lin, Load, Signed, is_reduction
 from lowering.formula.core.ranges import INFINITY_BITS, INT32, UINT32, bounds, within
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, select
-from lowering.formula.core.terms import ONE, REAL_ZERO, ZERO, Term, integer, node, real
+from lowering.formula.core.terms import (
+    ONE,
+    REAL_ZERO,
+    ZERO,
+    Integer,
+    Operation,
+    Term,
+    integer,
+    node,
+    real,
+)
 
 if TYPE_CHECKING:
     from lowering.classify.lowerer import Lowerer
@@ -46,7 +57,7 @@ def wide(lowerer: Lowerer, term: Term) -> Labelled:
     if (shift := window(term)) is not None:
         value = layout.cast(lowerer.value(shifted(term, shift)), "int64")
         return layout.apply("SUB", value, _number(lowerer, shift, "int64")) if shift else value
-    if term.op == "lin":
+    if isinstance(term, Lin):
         offset, coefficients = linear(term)
         parts = (
             layout.apply("MUL", wide(lowerer, a), _number(lowerer, k, "int64"))
@@ -64,7 +75,7 @@ def wide(lowerer: Lowerer, term: Term) -> Labelled:
     if term.op in ("min", "max", "mul"):
         kind = {"min": "MINIMUM", "max": "MAXIMUM", "mul": "MUL"}[term.op]
         return layout.apply(kind, *(wide(lowerer, t) for t in term.args))
-    if term.op == "reduce" and term.attr[0] in ("min", "max", "add"):
+    if isinstance(term, Binder) and term.name in ("min", "max", "add"):
         return lowerer.wide_reduction(term)
     raise Unsupported("unrecognized pattern: an integer that may need more than 32 bits", term.span)
 
@@ -102,7 +113,7 @@ def _as_test_for_nan(test: Term) -> Term | None:
     """A float's bits, less the sign, against those of infinity: one comparison of floats."""
     offset, coefficients = linear(test.args[0])
     (size, k), *others = coefficients.items()
-    if others or test.op != "ge0" or size.op != "field" or size.attr != (31, False):
+    if others or test.op != "ge0" or not isinstance(size, Field) or size.width != 31 or size.signed:
         return None
     least = -offset if k > 0 else offset + 1
     if size.args[1] is not ZERO or least not in (INFINITY_BITS, INFINITY_BITS + 1):
@@ -117,16 +128,16 @@ def to_float(lowerer: Lowerer, term: Term) -> Labelled:
     layout = lowerer.layout
     if is_dot_product(term) and within(bounds(term), INT32):
         return dot_product(lowerer, term)
-    if term.op == "load" and term.attr.width < 32:
+    if isinstance(term, Load) and term.cell.width < 32:
         return layout.cast(lowerer.cells(term), "float32")
     if (
-        term.op == "lin"
+        isinstance(term, Lin)
         and len(term.args) == 1
-        and term.attr[1] == (1,)
+        and term.factors == (1,)
         and within(bounds(term.args[0]), EXACT_IN_FLOAT)
         and within(bounds(term), EXACT_IN_FLOAT)
     ):
-        return lowerer.value(apply("add", apply("to_float", term.args[0]), real(term.attr[0])))
+        return lowerer.value(apply("add", apply("to_float", term.args[0]), real(term.offset)))
     if within(bounds(term), INT32):
         return layout.cast(lowerer.value(term), "float32")
     if within(bounds(term), UINT32):
@@ -150,14 +161,14 @@ def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
                 layout.apply("MINIMUM" if term.op == "min" else "MAXIMUM", *operands),
                 shift,
             )
-        case "div":
-            return _floor_divide(lowerer, args[0], term.attr)
-        case "quotient" | "remainder":
+        case "div" if isinstance(term, Div):
+            return _floor_divide(lowerer, args[0], term.divisor)
+        case "quotient" | "remainder" if isinstance(term, Signed):
             return _divide(lowerer, term)
-        case "field":
-            return _field(lowerer, args[0], args[1], *term.attr)
-        case "shift_right":
-            return _shift_right(lowerer, value(args[0]), value(args[1]), term.attr)
+        case "field" if isinstance(term, Field):
+            return _field(lowerer, args[0], args[1], term.width, term.signed)
+        case "shift_right" if isinstance(term, Signed):
+            return _shift_right(lowerer, value(args[0]), value(args[1]), term.signed)
         case "shift_left":
             power = _shift_right(
                 lowerer, _number(lowerer, 2**31), value(minus(integer(31), args[1])), False
@@ -169,7 +180,7 @@ def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
             return value(_conjunction(*args))
         case "bit_or":
             return value(minus(plus(*args), _conjunction(*args)))
-        case "to_int" if term.attr:
+        case "to_int" if isinstance(term, Signed) and term.signed:
             return layout.cast(value(args[0]), "int32")
         case "to_int":
             return layout.bitcast(
@@ -185,7 +196,7 @@ def _affine(lowerer: Lowerer, term: Term) -> Labelled:
     layout = lowerer.layout
     offset, coefficients = linear(term)
     for atom, k in coefficients.items():  # x - m * (x // m) is one operation
-        if atom.op == "div" and k == -atom.attr and _has_remainder_of_word(atom):
+        if isinstance(atom, Div) and k == -atom.divisor and _has_remainder_of_word(atom):
             rest = combine(0, ((term, 1), (atom.args[0], -1), (atom, -k)))
             if not rest.is_data:
                 remainder = layout.apply(
@@ -214,9 +225,9 @@ def _affine(lowerer: Lowerer, term: Term) -> Labelled:
     )
 
 
-def _has_remainder_of_word(division: Term) -> bool:
+def _has_remainder_of_word(division: Div) -> bool:
     """Does the int32 that holds the dividend leave the same remainder?"""
-    divides_word = WORD % division.attr == 0 and division.attr <= INT32[1]
+    divides_word = WORD % division.divisor == 0 and division.divisor <= INT32[1]
     return divides_word or within(bounds(division.args[0]), INT32)
 
 
@@ -228,7 +239,7 @@ def _shift_right(lowerer: Lowerer, word: Labelled, count: Labelled, signed: bool
 
 def _field(lowerer: Lowerer, word: Term, offset: Term, width: int, signed: bool) -> Labelled:
     layout, value = lowerer.layout, lowerer.value(word)
-    if offset.op == "const" and offset.attr + width == 32:
+    if isinstance(offset, Integer) and offset.value + width == 32:
         return _shift_right(
             lowerer, value, lowerer.value(offset), signed or within(bounds(word), (0, INT32[1]))
         )
@@ -243,7 +254,7 @@ def _field(lowerer: Lowerer, word: Term, offset: Term, width: int, signed: bool)
 def _conjunction(left: Term, right: Term) -> Term:
     """There is no AND: a + b == (a ^ b) + 2 * (a & b), on halves so that no bit is lost."""
     halves = [bits.field(x, ONE, 31) for x in (left, right)]
-    doubled = minus(plus(*halves), node("bit_xor", None, tuple(halves), "int"))
+    doubled = minus(plus(*halves), node(Operation, tuple(halves), "bit_xor", "int"))
     return plus(doubled, multiply(bits.field(left, ZERO, 1), bits.field(right, ZERO, 1)))
 
 
@@ -257,9 +268,7 @@ def _floor_divide(lowerer: Lowerer, dividend: Term, divisor: int) -> Labelled:
     if divisor & divisor - 1:
         return lowerer.value(shifted(_unsigned_quotient(natural, integer(divisor)), whole))
     shift = divisor.bit_length() - 1
-    return lowerer.value(
-        shifted(node("field", (32 - shift, False), (natural, integer(shift)), "int"), whole)
-    )
+    return lowerer.value(shifted(node(Field, (natural, integer(shift)), 32 - shift, False), whole))
 
 
 def _divided_in_parts(dividend: Term, divisor: int) -> Term:
@@ -267,35 +276,37 @@ def _divided_in_parts(dividend: Term, divisor: int) -> Term:
     offset, coefficients = linear(dividend)
     whole, rest = integer(offset // divisor), integer(offset % divisor)
     for atom, k in coefficients.items():
-        quotient = node("div", divisor, (atom,), "int")
+        quotient = node(Div, (atom,), divisor)
         whole = combine(0, ((whole, 1), (atom, k // divisor), (quotient, k % divisor)))
         rest = combine(0, ((rest, 1), (atom, k % divisor), (quotient, -divisor * (k % divisor))))
     if dividend.op != "lin" or not within(bounds(rest), UINT32):
         raise Unsupported(
             "unrecognized pattern: a division that may need more than 32 bits", dividend.span
         )
-    return plus(whole, node("div", divisor, (rest,), "int"))
+    return plus(whole, node(Div, (rest,), divisor))
 
 
 def _unsigned_quotient(dividend: Term, divisor: Term) -> Term:
     """Divide half the dividend, which is a natural int32, and correct the last bit."""
-    half = node("field", (31, False), (dividend, ONE), "int")
+    half = node(Field, (dividend, ONE), 31, False)
     small = extreme("min", divisor, integer(INT32[1]))
     rough = select(
         less(integer(INT32[1]), divisor),
         ZERO,
         scaled(bits.divide("quotient", half, small, True), 2),
     )
-    rest = node("wrap", False, (minus(dividend, multiply(rough, divisor)),), "int")
+    rest = node(Signed, (minus(dividend, multiply(rough, divisor)),), "wrap", False)
     return plus(rough, select(less(rest, divisor), ZERO, ONE))
 
 
-def _divide(lowerer: Lowerer, term: Term) -> Labelled:
+def _divide(lowerer: Lowerer, term: Signed) -> Labelled:
     """WGSL's x / 0 and INT_MIN / -1 are x, and their remainders 0. TFLite would stop at either."""
     # A guard may have shown that an operand does not wrap, which its own bounds do not show.
-    dividend, divisor = (wrap(operand, term.attr) for operand in term.args)
+    dividend, divisor = (wrap(operand, term.signed) for operand in term.args)
     overflows = all_of(equal(dividend, integer(INT32[0])), equal(divisor, integer(-1)))
-    safe = node("select", None, (any_of(is_zero(divisor), overflows), ONE, divisor), "int")
+    safe: Term = node(
+        Operation, (any_of(is_zero(divisor), overflows), ONE, divisor), "select", "int"
+    )
     safe = divisor if safe.args[0].op == "const" and not lowerer.is_masked else safe
     layout = lowerer.layout
     if within(bounds(dividend), INT32) and within(bounds(divisor), INT32):
@@ -310,7 +321,7 @@ def _divide(lowerer: Lowerer, term: Term) -> Labelled:
 
 
 def is_dot_product(term: Term) -> bool:
-    return term.op == "reduce" and term.attr[0] == "add" and term.args[1].op == "mul"
+    return is_reduction(term, "add") and term.args[1].op == "mul"
 
 
 def dot_product(lowerer: Lowerer, term: Term) -> Labelled:

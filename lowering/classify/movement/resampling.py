@@ -21,6 +21,7 @@ from lowering.formula.core import bits
 from lowering.formula.core.evaluate import Evaluator, grid
 from lowering.formula.core.index import coordinates, lookup
 from lowering.formula.core.linear import affine, combine, linear, row_major, volume
+from lowering.formula.core.nodes import Load, is_reduction
 from lowering.formula.core.rewrite import reduction, substitute
 from lowering.formula.core.scalar import apply
 from lowering.formula.core.terms import REAL_ZERO, TRUE, ZERO, Term, extent, variable, walk
@@ -61,7 +62,7 @@ def resampled(lowerer: Lowerer, term: Term) -> Labelled | None:
     if not 0 < len(moving) <= 4 or len(others) > 1 or volume(moving) > _MOST_PIXELS:
         return None
     # Where the scale is a whole number, each side of the output may have been split in two.
-    axes, first_pixel = lowerer.layout.in_order(moving), bits.load(loads[0].attr, others.pop())
+    axes, first_pixel = lowerer.layout.in_order(moving), bits.load(loads[0].cell, others.pop())
     for cut in (1, 2) if len(axes) == 3 else (len(axes) // 2,):
         sides = axes[:cut], axes[cut:]
         whole = [lowerer.stand_in(side[0], volume(side)) if side else ZERO for side in sides]
@@ -76,7 +77,7 @@ def resampled(lowerer: Lowerer, term: Term) -> Labelled | None:
 
 
 def _filtered(
-    lowerer: Lowerer, term: Term, axes: Sequence[Term], first_pixel: Term, is_nearest: bool
+    lowerer: Lowerer, term: Term, axes: Sequence[Term], first_pixel: Load, is_nearest: bool
 ) -> Labelled | None:
     if (found := _plane(term, axes)) is None:
         return None
@@ -85,7 +86,7 @@ def _filtered(
     def source(shape: tuple[int, ...]) -> tuple[Term, list[Term]]:
         positions = [lowerer.stand_in(axis, n) for axis, n in zip(outputs, shape, strict=True)]
         parts = [(first_pixel.args[0], 1), *zip(positions, plane.steps, strict=True)]
-        return bits.load(first_pixel.attr, combine(plane.corner, parts)), positions
+        return bits.load(first_pixel.cell, combine(plane.corner, parts)), positions
 
     pixels = np.random.default_rng(0).random(plane.shape, np.float32)
     result = _run(term, outputs, lambda at: pixels[plane.pixel(at)])
@@ -146,7 +147,7 @@ def _telling_images(
         yield ((rows % down == row) & (columns % across == column)).astype(np.float32), 2 * slack
 
 
-def _weighted_loads(term: Term) -> list[Term]:
+def _weighted_loads(term: Term) -> list[Load]:
     """The loads of `term`, if it is linear in them and they are all of one array."""
     loads = []
     for count, part in enumerate(walk(term, into=lambda p: p.is_data and p.op != "load")):
@@ -154,9 +155,9 @@ def _weighted_loads(term: Term) -> list[Term]:
             continue
         if count > _MOST_TERMS or not _is_linear(part):
             return []
-        if part.op == "load":
+        if isinstance(part, Load):
             loads.append(part)
-    return loads if len({load.attr for load in loads}) == 1 else []
+    return loads if len({load.cell for load in loads}) == 1 else []
 
 
 def _is_linear(term: Term) -> bool:
@@ -172,7 +173,7 @@ def _is_linear(term: Term) -> bool:
             return not is_data[1]
         case "select":
             return not is_data[0] and all(x.is_data or x is REAL_ZERO for x in term.args[1:])
-    return term.op == "reduce" and term.attr[0] == "add" and not is_data[0]
+    return is_reduction(term, "add") and not is_data[0]
 
 
 def _odd_parts(term: Term) -> list[Term]:

@@ -24,7 +24,7 @@ from lowering.formula.core.logic import all_of, in_range, without
 from lowering.formula.core.ranges import INT32, bounds, conjuncts
 from lowering.formula.core.rewrite import transform
 from lowering.formula.core.scalar import identity, select
-from lowering.formula.core.terms import REAL_ONE, ZERO, Term, extent, integer, variable
+from lowering.formula.core.terms import REAL_ONE, ZERO, Const, Term, extent, integer, variable
 from lowering.graph.ir import Tensor
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def scattered(lowerer: Lowerer, array: Scattered) -> Tensor:
         sums = functools.partial(_scatter, lowerer, writers, guard, row, columns=columns, rows=rows)
         fresh = _averaged(lowerer, sums, value, counts, volume(writers))
         old = lowerer.prepared(array.base.value)
-        if old.op == "const" and not old.attr:
+        if isinstance(old, Const) and not old.value:
             return fresh
     base = builder.reshape(lowerer.array(array.base), (rows, volume(columns)))
     return builder.op("SELECT_V2", builder.op("GREATER", counts, 0.0), fresh, base)

@@ -17,7 +17,17 @@ from lowering.formula.core.logic import all_of, in_range, negate, without
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import TRUE, ZERO, Term, extent, integer, walk
+from lowering.formula.core.terms import (
+    FALSE,
+    REAL_ZERO,
+    TRUE,
+    ZERO,
+    Integer,
+    Term,
+    extent,
+    integer,
+    walk,
+)
 from lowering.formula.indices.counting import interval
 from lowering.formula.indices.domain import split_guard
 from lowering.formula.indices.tabulate import table_of
@@ -115,7 +125,7 @@ def _padded(lowerer: Lowerer, box: Box, inside: Term, fill: Term) -> Labelled:
 
 
 def pad(lowerer: Lowerer, tensor: Tensor, amounts: list[list[int]], fill: Term) -> Tensor:
-    if fill.attr == 0:
+    if fill in (ZERO, REAL_ZERO, FALSE):
         return lowerer.builder.op("PAD", tensor, amounts)
     return lowerer.builder.op("PADV2", tensor, amounts, lowerer.value(fill).tensor)
 
@@ -160,8 +170,8 @@ def _moving_range(condition: Term, axis: Term) -> tuple[Term, int, Term] | None:
         return None
     start, count = found.lows[1], shifted(minus(found.highs[1], found.lows[1]), 1)
     return (
-        (start, count.attr, rest)
-        if start.is_data and not start.free and count.op == "const"
+        (start, count.value, rest)
+        if start.is_data and not start.free and isinstance(count, Integer)
         else None
     )
 

@@ -13,6 +13,7 @@ from lowering.classify.tensors.labelled import Labelled
 from lowering.classify.tensors.strides import strided
 from lowering.formula.core.index import extreme
 from lowering.formula.core.linear import combine, linear, shifted, volume
+from lowering.formula.core.nodes import Signed
 from lowering.formula.core.ranges import INT32, Facts, bounds, within
 from lowering.formula.core.terms import ZERO, Term, extent, integer, node, variable
 from lowering.formula.indices.dimensions import Dimension, dimensions
@@ -135,7 +136,7 @@ def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name
     if lowerer.is_masked or not position.is_data:
         # An index that matters is in range, so it does not matter how the others wrap.
         word = (
-            position if within(bounds(position), INT32) else node("wrap", True, (position,), "int")
+            position if within(bounds(position), INT32) else node(Signed, (position,), "wrap", True)
         )
         position = extreme("min", extreme("max", word, ZERO), integer(last))
     indices = lowerer.value(position)

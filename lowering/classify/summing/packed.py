@@ -9,6 +9,7 @@ import numpy as np
 
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.linear import volume
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import bounds
 from lowering.formula.core.scalar import apply
 from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Term
@@ -70,9 +71,9 @@ def packed_weights(
     runs, block = (*rows, *columns[:split]), columns[split:]
     if volume(block) < _SHORTEST_BLOCK:
         return None
-    narrow = form.codes.op == "load"
     codes = lowerer.layout.values(
-        lowerer.cells(form.codes) if narrow else lowerer.reframed(form.codes), (runs, block)
+        lowerer.cells(form.codes) if isinstance(form.codes, Load) else lowerer.reframed(form.codes),
+        (runs, block),
     )
     scales, offsets = (
         np.asarray(lowerer.layout.values(lowerer.reframed(term), (runs, ())))
@@ -106,7 +107,7 @@ def _half_precision(
     layout, builder, axes = lowerer.layout, lowerer.builder, (*rows, *columns)
     coefficient, above, below = factors(term)
     main = next((factor for factor in above if factor.free == set(axes)), None)
-    if main is None or main.op != "load" or main.attr.width != 16:
+    if main is None or not isinstance(main, Load) or main.cell.width != 16:
         return None
     above.remove(main)
     scale = product(coefficient, above, below)

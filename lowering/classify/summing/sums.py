@@ -19,10 +19,11 @@ from lowering.classify.summing.unread import read_where, zero_outside
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import volume
 from lowering.formula.core.logic import all_of, negate
+from lowering.formula.core.nodes import Lookup, is_reduction
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, select
-from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Term, located, real
+from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Const, Term, located, real
 from lowering.formula.floats.algebra import IsWhole, factors, is_moderate, product, with_factors
 from lowering.formula.floats.float_ranges import is_finite, stays_finite
 from lowering.formula.indices.counting import is_never_empty
@@ -76,7 +77,7 @@ def scaled_pool(lowerer: Lowerer, term: Term) -> Labelled | None:
     """A sum over a window times a factor that needs no data, which may be the pool's own."""
     coefficient, above, below = factors(term)
     total, *others = [factor for factor in (*above, *below) if factor.is_data]
-    if others or total in below or total.op != "reduce" or total.attr[0] != "add":
+    if others or total in below or not is_reduction(total, "add"):
         return None
     known = product(coefficient, [factor for factor in above if factor is not total], below)
     if not known.free <= total.free or lowerer.is_stepped(total):
@@ -97,7 +98,7 @@ def _times(lowerer: Lowerer, value: Labelled, outside: Term, scale: Term) -> Lab
             REAL_ONE,
         )
     rest = product(1, (outside, scale))
-    if rest.op == "const" and math.isclose(rest.attr, 1, rel_tol=2e-7):
+    if isinstance(rest, Const) and math.isclose(rest.value, 1, rel_tol=2e-7):
         return value
     return lowerer.layout.apply("MUL", value, lowerer.value(rest))
 
@@ -124,14 +125,16 @@ def _taken_apart(lowerer: Lowerer, term: Term) -> tuple[list[Term], Summand, Ter
     whole = Summand(body, conjuncts(guard), tuple(context), is_whole)
     inner = {factor for factor in (*above, *below) if stays(factor)}
     outside = whole.part({*above, *below} - inner)
-    scale = real(coefficient / (volume(axes) if term.attr[0] == "mean" else 1))
+    scale = real(coefficient / (volume(axes) if is_reduction(term, "mean") else 1))
     return axes, replace(whole, body=located(whole.part(inner), body.span)), outside, scale
 
 
 def _is_prescaled(lowerer: Lowerer, reduced: frozenset[Term], term: Term) -> bool:
     """A value that is scaled before it meets another: that may be what keeps both in range."""
     for value, scale in (term.args, term.args[::-1]) if term.op in ("mul", "divide") else ():
-        is_known = is_moderate(scale.attr) if scale.op == "const" else lowerer.is_constant(scale)
+        is_known = (
+            is_moderate(scale.value) if isinstance(scale, Const) else lowerer.is_constant(scale)
+        )
         if not is_known and reduced.isdisjoint(scale.free) and scale.free <= value.free:
             return sum(not reduced.isdisjoint(f.free) for f in factors(value)[1]) == 1
     return False
@@ -229,8 +232,8 @@ def _idle_tests(lowerer: Lowerer, summand: Summand, side: Side) -> list[Term]:
 
 def _zeroed(lowerer: Lowerer, summand: Summand, sides: list[Side]) -> list[Side]:
     """Each side with the tests that it needs, so that no unread byte meets a zero."""
-    taps = [f for side in sides for f in side.factors if f.op == "table" and not f.is_data]
-    holes = [negate(apply("eq", f, REAL_ZERO)) for f in taps if not f.attr.values.all()]
+    taps = [f for side in sides for f in side.factors if isinstance(f, Lookup) and not f.is_data]
+    holes = [negate(apply("eq", f, REAL_ZERO)) for f in taps if not f.table.values.all()]
     result = []
     for side in sides:
         idle = _idle_tests(lowerer, summand, side)

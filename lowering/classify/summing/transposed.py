@@ -13,6 +13,7 @@ from lowering.classify.summing.convolutions import filter_of, image_of
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import combine, linear, volume
 from lowering.formula.core.logic import all_of
+from lowering.formula.core.nodes import Div
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import select
@@ -59,7 +60,7 @@ def transposed_convolution(
 ) -> Labelled | None:
     guard, value = guarded(data, REAL_ZERO)
     outputs, spreads = data.free - weights.free, list[_Spread]()
-    for division in [term for term in walk(data) if term.op == "div"]:
+    for division in [term for term in walk(data) if isinstance(term, Div)]:
         coefficients = linear(division.args[0])[1]
         output, tap = (
             next((a for a in coefficients if a in among), None) for among in (outputs, summed)
@@ -72,7 +73,9 @@ def transposed_convolution(
         ):
             continue
         sign = coefficients[output] * coefficients[tap]
-        if abs(sign) == 1 and (found := _spread(lowerer, guard, output, tap, division.attr, sign)):
+        if abs(sign) == 1 and (
+            found := _spread(lowerer, guard, output, tap, division.divisor, sign)
+        ):
             spreads.append(found[0])
             guard = found[1]
     if not 0 < len(spreads) <= 2 or (data.free & weights.free).difference(summed):

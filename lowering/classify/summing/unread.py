@@ -14,9 +14,10 @@ import numpy as np
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import combine, linear, shifted, volume
 from lowering.formula.core.logic import all_of, at_least_zero, in_range
+from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.rewrite import opened, reduction, substitute
-from lowering.formula.core.terms import REAL_ONE, TRUE, Term, by_age, extent, node, walk
+from lowering.formula.core.terms import REAL_ONE, TRUE, Operation, Term, by_age, extent, node, walk
 from lowering.formula.indices.counting import is_never_empty
 from lowering.formula.indices.dimensions import dimensions
 from lowering.formula.indices.tabulate import table_of
@@ -33,12 +34,12 @@ def used_where(facts: Facts, guard: Term) -> Term:
         for fact in facts.ordered
         if not fact.free.isdisjoint(guard.free) or guard.is_data and not fact.free
     ]
-    return node("context", None, (all_of(*related),), "float") if related else REAL_ONE
+    return node(Operation, (all_of(*related),), "context", "float") if related else REAL_ONE
 
 
 def zero_outside(factor: Term, facts: Facts) -> Term:
     """Tests that fail only where `factor` is zero."""
-    if factor.op != "softmax" or factor.attr[0] != "plain":
+    if not isinstance(factor, Binder) or factor.name != "plain":
         return is_nonzero(factor)
     (axis,), (guard, _, at, _) = opened(factor)
     has_a_share = in_range(at, extent(axis)) is TRUE and is_never_empty([axis], guard, facts)

@@ -8,10 +8,10 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from grammar.types import round_up
-from lowering.formula.core.arrays import Input
+from lowering.formula.core.arrays import Cell, Input
 from lowering.formula.core.linear import common_divisor, linear
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import Facts
-from lowering.formula.core.terms import Cell, Term
 from lowering.formula.formulas import Formulas
 from lowering.formula.indices.dimensions import dimensions
 from lowering.graph.builder import Builder
@@ -67,9 +67,9 @@ def _fields(raw: np.ndarray, width: int, dtype: str) -> np.ndarray:
     return (raw << 8 - width).view(dtype) >> 8 - width if dtype == "int8" else raw
 
 
-def _is_low_end_of_word(load: Term) -> bool:
+def _is_low_end_of_word(load: Load) -> bool:
     """A mask or a shift count takes the low bits of a number. Packed data has other fields too."""
-    return load.attr.width < 32 and common_divisor(load.args[0]) % 32 == 0
+    return load.cell.width < 32 and common_divisor(load.args[0]) % 32 == 0
 
 
 class Sources:
@@ -79,7 +79,7 @@ class Sources:
         self,
         builder: Builder,
         formulas: Formulas,
-        loads: Sequence[tuple[Term, Facts]],
+        loads: Sequence[tuple[Load, Facts]],
         constants: Mapping[str, np.ndarray],
         shapes: Mapping[str, Shape],
     ) -> None:
@@ -89,9 +89,9 @@ class Sources:
             constants,
             shapes,
         )
-        self._loads: dict[object, list[tuple[Term, Facts]]] = {}
+        self._loads: dict[object, list[tuple[Load, Facts]]] = {}
         for load, facts in loads:
-            self._loads.setdefault(load.attr.array, []).append((load, facts))
+            self._loads.setdefault(load.cell.array, []).append((load, facts))
         self._cells: dict[tuple[Input, str, int, bool], Tensor] = {}
         self.inputs: dict[Input, Tensor] = {}
 
@@ -149,7 +149,7 @@ class Sources:
         if array not in self.inputs:
             dtype, shape = declared_dtype(array), self._shapes.get(array.name)
             loads = [load for load, _ in self._loads.get(array, [])]
-            read_as = {dtype_of(x.attr.kind, x.attr.width, x.attr.signed) for x in loads}
+            read_as = {dtype_of(x.cell.kind, x.cell.width, x.cell.signed) for x in loads}
             if (
                 shape is None
                 and dtype == "int32"

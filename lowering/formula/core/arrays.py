@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from grammar.diagnostics import Span
 from grammar.types import Scalar
-from lowering.formula.core.linear import volume
-from lowering.formula.core.terms import Kind, Term
+from lowering.formula.core.terms import Kind, Term, extent
 
 
 @dataclass(eq=False)
@@ -18,6 +18,16 @@ class Array:
     name: str
     span: Span | None
     limits: tuple[int, int] | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """`width` bits of `array`, read as a float or as an integer."""
+
+    array: Array
+    width: int
+    kind: Kind
+    signed: bool = True
 
 
 @dataclass(eq=False)
@@ -113,4 +123,5 @@ class Output:
 
     @property
     def byte_range(self) -> tuple[int, int]:
-        return self.start * self.width // 8, (self.start + volume(self.axes)) * self.width // 8
+        end = self.start + math.prod(map(extent, self.axes))
+        return self.start * self.width // 8, end * self.width // 8

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from lowering.formula.core.arrays import Cell
 from lowering.formula.core.float_formats import is_half
 from lowering.formula.core.index import WORD, floor_divide, in_ring, modulo, wrap
 from lowering.formula.core.linear import (
@@ -17,20 +18,21 @@ from lowering.formula.core.linear import (
     shifted,
 )
 from lowering.formula.core.logic import all_of, at_least_zero, is_zero, negate
+from lowering.formula.core.nodes import Field, Lin, Load, Signed
 from lowering.formula.core.ranges import Facts, bounds, range_of_bits, within
 from lowering.formula.core.scalar import folded, select
-from lowering.formula.core.terms import ONE, ZERO, Cell, Term, integer, located, node
+from lowering.formula.core.terms import ONE, ZERO, Integer, Operation, Term, integer, located, node
 
 _LOAD_WIDTHS = (1, 2, 4, 8, 16, 32)
 _MOST_MASK_RUNS = 8
 
 
-def load(cell: Cell, address: Term) -> Term:
-    return node("load", cell, (address,), cell.kind)
+def load(cell: Cell, address: Term) -> Load:
+    return node(Load, (address,), cell.kind, cell)
 
 
-def _reloaded(word: Term, offset: Term, **changes: Any) -> Term:
-    cell = replace(word.attr, **changes)
+def _reloaded(word: Load, offset: Term, **changes: Any) -> Term:
+    cell = replace(word.cell, **changes)
     return located(load(cell, plus(word.args[0], offset)), word.span)
 
 
@@ -43,14 +45,14 @@ def field(
         return wrap(word, signed, facts)
     if offset is ZERO and within(bounds(word, facts), range_of_bits(width, signed)):
         return word
-    if offset.op == "const" and not word.is_data:
-        if offset.attr + width == 32:
-            return floor_divide(wrap(word, signed, facts), 1 << offset.attr, facts)
+    if isinstance(offset, Integer) and not word.is_data:
+        if offset.value + width == 32:
+            return floor_divide(wrap(word, signed, facts), 1 << offset.value, facts)
         bias = 1 << width - 1 if signed else 0
-        moved = floor_divide(word, 1 << offset.attr, facts)
+        moved = floor_divide(word, 1 << offset.value, facts)
         return shifted(modulo(shifted(moved, bias), 1 << width, facts), -bias)
     found = _field_of_operand(word, offset, width, signed, facts)
-    return found or node("field", (width, signed), (word, offset), "int")
+    return found or node(Field, (word, offset), width, signed)
 
 
 def _field_of_operand(
@@ -62,27 +64,27 @@ def _field_of_operand(
             return field(word.args[0], minus(offset, word.args[1]), width, signed, facts)
         case "shift_right" if bounds(word.args[1], facts)[1] + end <= 32:
             return field(word.args[0], plus(offset, word.args[1]), width, signed, facts)
-        case "lin" if offset.op == "const":
-            return _field_of_packing(word, offset.attr, width, signed, facts)
-        case "field" | "load":
-            size, extends = word.attr if word.op == "field" else (word.attr.width, word.attr.signed)
-            if end > size:
-                if offset.op != "const" or extends:
-                    return None
-                return field(word, offset, size - offset.attr) if offset.attr < size else ZERO
-            if word.op == "field":
-                return field(word.args[0], plus(offset, word.args[1]), width, signed, facts)
-            return _field_of_load(word, offset, width, signed)
-    return None
+        case "lin" if isinstance(offset, Integer):
+            return _field_of_packing(word, offset.value, width, signed, facts)
+    if not isinstance(word, Field | Load):
+        return None
+    cell = word if isinstance(word, Field) else word.cell
+    if end > cell.width:
+        if not isinstance(offset, Integer) or cell.signed:
+            return None
+        return field(word, offset, cell.width - offset.value) if offset.value < cell.width else ZERO
+    if isinstance(word, Field):
+        return field(word.args[0], plus(offset, word.args[1]), width, signed, facts)
+    return _field_of_load(word, offset, width, signed)
 
 
-def _field_of_load(word: Term, offset: Term, width: int, signed: bool) -> Term | None:
-    if word.attr.array.limits:
+def _field_of_load(word: Load, offset: Term, width: int, signed: bool) -> Term | None:
+    if word.cell.array.limits:
         return None
     if width in _LOAD_WIDTHS and common_divisor(offset) % width == 0:
         return _reloaded(word, offset, width=width, signed=signed)
     inside = modulo(offset, 8)
-    if word.attr.width > 8 and inside.op == "const" and inside.attr + width <= 8:
+    if word.cell.width > 8 and isinstance(inside, Integer) and inside.value + width <= 8:
         byte = _reloaded(word, minus(offset, inside), width=8, signed=False)
         return field(byte, inside, width, signed)
     return None
@@ -116,15 +118,15 @@ def _field_of_packing(
 
 def shift_left(word: Term, count: Term) -> Term:
     """`count` is in [0, 32)."""
-    if count.op == "const":
-        return in_ring(scaled(word, 1 << count.attr % 32))
-    return node("shift_left", None, (word, count), "int")
+    if isinstance(count, Integer):
+        return in_ring(scaled(word, 1 << count.value % 32))
+    return node(Operation, (word, count), "shift_left", "int")
 
 
 def shift_right(word: Term, count: Term, signed: bool, facts: Facts | None = None) -> Term:
-    if count.op == "const":
-        return field(word, integer(count.attr % 32), 32 - count.attr % 32, signed, facts)
-    return node("shift_right", signed, (wrap(word, signed, facts), count), "int")
+    if isinstance(count, Integer):
+        return field(word, integer(count.value % 32), 32 - count.value % 32, signed, facts)
+    return node(Signed, (wrap(word, signed, facts), count), "shift_right", signed)
 
 
 def _runs(mask: int) -> list[tuple[int, int]]:
@@ -146,9 +148,9 @@ def _masked(word: Term, mask: int, facts: Facts | None) -> Term | None:
 
 
 def _possible_bits(word: Term, facts: Facts | None) -> int:
-    if word.op == "const":
-        return word.attr % WORD
-    if word.op == "lin" and (parts := packed_parts(word)):
+    if isinstance(word, Integer):
+        return word.value % WORD
+    if isinstance(word, Lin) and (parts := packed_parts(word)):
         return sum(_possible_bits(atom, facts) << first for first, atom in parts) % WORD
     low, high = bounds(word, facts)
     reach = min((1 << high.bit_length()) - 1, WORD - 1) if low >= 0 else WORD - 1
@@ -162,12 +164,12 @@ def bitwise(op: str, left: Term, right: Term, facts: Facts | None = None) -> Ter
         left, right = right, left
     if not _possible_bits(left, facts) & _possible_bits(right, facts):
         return ZERO if op == "bit_and" else plus(left, right)
-    if right.op == "const" and (op == "bit_and" or not left.is_data):
-        common = _masked(left, right.attr % WORD, facts)
+    if isinstance(right, Integer) and (op == "bit_and" or not left.is_data):
+        common = _masked(left, right.value % WORD, facts)
         if common is not None:
             repeats = {"bit_and": None, "bit_or": -1, "bit_xor": -2}[op]
             return combine(0, ((left, 1), (right, 1), (common, repeats))) if repeats else common
-    plain = folded(node(op, None, (in_ring(left), in_ring(right)), "int"))
+    plain = folded(node(Operation, (in_ring(left), in_ring(right)), op, "int"))
     if op == "bit_or":
         return _unaligned_load(left, right) or _unaligned_load(right, left) or plain
     return plain
@@ -175,17 +177,17 @@ def bitwise(op: str, left: Term, right: Term, facts: Facts | None = None) -> Ter
 
 def _unaligned_load(low: Term, high: Term) -> Term | None:
     """(w[i] >> s) | (w[i + 1] << (32 - s)) is the word that starts at bit s, for s > 0."""
-    if (low.op, high.op) != ("shift_right", "shift_left") or low.attr:
+    if (low.op, high.op) != ("shift_right", "shift_left") or isinstance(low, Signed) and low.signed:
         return None
     (first, count), (second, other_count) = low.args, high.args
-    if not first.op == second.op == "load" or first.attr != second.attr or first.attr.width != 32:
+    if not (isinstance(first, Load) and isinstance(second, Load) and first.cell == second.cell):
         return None
-    if minus(second.args[0], first.args[0]) is not integer(32):
+    if first.cell.width != 32 or minus(second.args[0], first.args[0]) is not integer(32):
         return None
     if common_divisor(plus(count, other_count)) % 32:
         return None
     return select(
-        is_zero(count), node("bit_or", None, (first, second), "int"), _reloaded(first, count)
+        is_zero(count), node(Operation, (first, second), "bit_or", "int"), _reloaded(first, count)
     )
 
 
@@ -193,9 +195,9 @@ def divide(
     op: str, dividend: Term, divisor: Term, signed: bool, facts: Facts | None = None
 ) -> Term:
     """The `quotient` or `remainder` of wrapped integers: towards zero, and x / 0 == x."""
-    if divisor.op != "const":
-        return node(op, signed, (dividend, divisor), "int")
-    size = abs(divisor.attr)
+    if not isinstance(divisor, Integer):
+        return node(Signed, (dividend, divisor), op, signed)
+    size = abs(divisor.value)
     if size == 0:
         return dividend if op == "quotient" else ZERO
     quotient = floor_divide(dividend, size, facts)
@@ -205,7 +207,7 @@ def divide(
         quotient = plus(quotient, select(all_of(negative, inexact), ONE, ZERO))
     if op == "remainder":
         return combine(0, ((dividend, 1), (quotient, -size)))
-    return quotient if divisor.attr > 0 else scaled(quotient, -1)
+    return quotient if divisor.value > 0 else scaled(quotient, -1)
 
 
 def reinterpret(op: str, value: Term) -> Term:
@@ -222,9 +224,9 @@ def reinterpret(op: str, value: Term) -> Term:
         return value.args[0]
     kind = "float" if op.startswith("from") else "int"
     width = 16 if "half" in op else 32
-    if value.op == "load" and value.attr.width == width and not value.attr.array.limits:
+    if isinstance(value, Load) and value.cell.width == width and not value.cell.array.limits:
         return _reloaded(value, ZERO, kind=kind, signed=kind == "float")
-    return folded(node(op, None, (value,), "float" if kind == "float" else "int"))
+    return folded(node(Operation, (value,), op, "float" if kind == "float" else "int"))
 
 
 def rounded_to_half(value: Term) -> Term:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from lowering.formula.core.nodes import Binder, Div, Field, Lin, Lookup, Signed
 from lowering.formula.core.ranges import INT32, UINT32, range_of_bits
-from lowering.formula.core.terms import Kind, Term, extent
+from lowering.formula.core.terms import Const, Kind, Operation, Term, extent
 
 
 def _quotient(dividend: Any, divisor: Any) -> Any:
@@ -115,38 +116,38 @@ class Evaluator:
         return found
 
     def _compute(self, term: Term) -> Any:
-        op, attr = term.op, term.attr
-        if op == "const":
-            return {"float": self._real, "int": _int64, "bool": np.bool_}[term.kind](attr)
-        if op == "reduce":
+        op = term.op
+        if isinstance(term, Const):
+            return {"float": self._real, "int": _int64, "bool": np.bool_}[term.kind](term.value)
+        if op == "reduce" and isinstance(term, Binder):
             return self._reduce(term)
         args = [self._value(arg) for arg in term.args]
-        match op:
-            case "lin":
+        match term:
+            case Lin():
                 # Small operands first: each is then added to as few elements as can be.
-                parts = sorted(zip(args, attr[1], strict=True), key=lambda part: np.size(part[0]))
-                return sum((x * _int64(k) if k != 1 else x for x, k in parts), _int64(attr[0]))
-            case "div":
-                return args[0] // attr
-            case "wrap":
-                return _low_bits(args[0], 32, attr)
-            case "field":
-                return _low_bits(args[0] >> (args[1] & 31), *attr)
-            case "table":
-                return attr.values.take(args[0], mode="clip")
-            case "to_float":
+                parts = sorted(zip(args, term.factors, strict=True), key=lambda p: np.size(p[0]))
+                return sum((x * _int64(k) if k != 1 else x for x, k in parts), _int64(term.offset))
+            case Div():
+                return args[0] // term.divisor
+            case Signed(op="wrap"):
+                return _low_bits(args[0], 32, term.signed)
+            case Field():
+                return _low_bits(args[0] >> (args[1] & 31), term.width, term.signed)
+            case Lookup():
+                return term.table.values.take(args[0], mode="clip")
+            case Operation(op="to_float"):
                 return np.asarray(args[0]).astype(self._real)
-            case "to_int":
+            case Signed(op="to_int"):
                 whole = np.nan_to_num(np.asarray(args[0], np.float64))
-                return np.clip(whole, *range_of_bits(32, attr)).astype(np.int64)
+                return np.clip(whole, *range_of_bits(32, term.signed)).astype(np.int64)
         if op in OPERATIONS:
             return OPERATIONS[op](*args)
         if self._source is None:
             raise ValueError(f"a term of kind {op} has no value at compile time")
         return self._source(term, args)
 
-    def _reduce(self, term: Term) -> Any:
-        (op, variables), (guard, body) = term.attr, term.args
+    def _reduce(self, term: Binder) -> Any:
+        op, variables, (guard, body) = term.name, term.variables, term.args
         rank = max((np.ndim(value) for value in self._given.values()), default=0)
         points = {
             var: values.reshape(values.shape + (1,) * rank)

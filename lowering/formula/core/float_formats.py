@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import bounds, within
-from lowering.formula.core.terms import Term, walk
+from lowering.formula.core.terms import Const, Term, walk
 
 _CHOICES = ("neg", "abs", "min", "max", "select")
 _WHOLE = ("to_float", "floor", "ceil", "round", "sign")
@@ -16,7 +17,7 @@ _WHOLE = ("to_float", "floor", "ceil", "round", "sign")
 def is_whole(term: Term) -> bool:
     """Is the term an integer wherever it is finite?"""
     return all(
-        x.attr % 1 == 0 if x.op == "const" else x.op in _WHOLE
+        x.value % 1 == 0 if isinstance(x, Const) else x.op in _WHOLE
         for x in _sources(term, (*_CHOICES, "add", "mul"))
     )
 
@@ -31,12 +32,12 @@ def _sources(term: Term, through: tuple[str, ...]) -> Iterator[Term]:
 
 
 def _is_plain_half(term: Term) -> bool:
-    if term.op == "const":
+    if isinstance(term, Const):
         with np.errstate(over="ignore"):
-            return float(np.float16(term.attr)) == term.attr
+            return float(np.float16(term.value)) == term.value
     if (span := _whole_range(term)) is not None:
         return within(span, (-2048, 2048))
-    return term.op == "from_half" or term.op == "load" and term.attr.width == 16
+    return term.op == "from_half" or isinstance(term, Load) and term.cell.width == 16
 
 
 def _whole_range(term: Term) -> tuple[int, int] | None:
@@ -44,6 +45,6 @@ def _whole_range(term: Term) -> tuple[int, int] | None:
     if term.op == "to_float":
         return bounds(term.args[0])
     for code, shift in (term.args, term.args[::-1]) if term.op == "add" else ():
-        if shift.op == "const" and is_whole(shift) and (span := _whole_range(code)):
-            return span[0] + int(shift.attr), span[1] + int(shift.attr)
+        if isinstance(shift, Const) and is_whole(shift) and (span := _whole_range(code)):
+            return span[0] + int(shift.value), span[1] + int(shift.value)
     return None

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lowering.formula.core.arrays import Cell
 from lowering.formula.core.linear import (
     affine,
     combine,
@@ -22,8 +23,19 @@ from lowering.formula.core.linear import (
     scaled,
     shifted,
 )
+from lowering.formula.core.nodes import Div, Load, Lookup, Signed, Table
 from lowering.formula.core.ranges import Facts, bounds, range_of_bits, within
-from lowering.formula.core.terms import ZERO, Kind, Table, Term, constant, extent, integer, node
+from lowering.formula.core.terms import (
+    ZERO,
+    Integer,
+    Kind,
+    Operation,
+    Term,
+    constant,
+    extent,
+    integer,
+    node,
+)
 
 WORD = 2**32
 
@@ -51,12 +63,12 @@ def floor_divide(term: Term, divisor: int, facts: Facts | None = None) -> Term:
         meant = -(-divisor // multiplier)
         if meant > 1 and (multiplier * meant - divisor) * (high // multiplier) < divisor:
             return floor_divide(exact_quotient(term, multiplier) or term, meant, facts)
-    nested = [atom for atom, k in coefficients.items() if atom.op == "div" and k == 1]
+    nested = [atom for atom, k in coefficients.items() if isinstance(atom, Div) and k == 1]
     if len(nested) == 1:  # (x // a + z) // m == (x + a*z) // (a*m)
         inner = nested[0]
-        merged = combine(0, ((inner.args[0], 1), (minus(term, inner), inner.attr)))
-        return floor_divide(merged, divisor * inner.attr, facts)
-    return node("div", divisor, (term,), "int")
+        merged = combine(0, ((inner.args[0], 1), (minus(term, inner), inner.divisor)))
+        return floor_divide(merged, divisor * inner.divisor, facts)
+    return node(Div, (term,), divisor)
 
 
 def modulo(term: Term, divisor: int, facts: Facts | None = None) -> Term:
@@ -87,18 +99,17 @@ def wrap(term: Term, signed: bool, facts: Facts | None = None) -> Term:
         if turns == (high - least) // WORD:
             return shifted(candidate, -turns * WORD)
     term = in_ring(term)
-    if term.op == "load" and term.attr.width == 32 and not within(bounds(term), (least, most)):
-        cell = type(term.attr)(term.attr.array, 32, "int", signed)
-        return node("load", cell, term.args, "int")
-    return node("wrap", signed, (term,), "int")
+    if isinstance(term, Load) and term.cell.width == 32 and not within(bounds(term), (least, most)):
+        return node(Load, term.args, "int", Cell(term.cell.array, 32, "int", signed))
+    return node(Signed, (term,), "wrap", signed)
 
 
 def multiply(left: Term, right: Term) -> Term:
-    if right.op == "const":
-        return scaled(left, right.attr)
-    if left.op == "const":
-        return scaled(right, left.attr)
-    return node("mul", None, (left, right), "int")
+    if isinstance(right, Integer):
+        return scaled(left, right.value)
+    if isinstance(left, Integer):
+        return scaled(right, left.value)
+    return node(Operation, (left, right), "mul", "int")
 
 
 def extreme(op: str, left: Term, right: Term, facts: Facts | None = None) -> Term:
@@ -106,20 +117,20 @@ def extreme(op: str, left: Term, right: Term, facts: Facts | None = None) -> Ter
     low, high = bounds(minus(left, right), facts)
     if low >= 0 or high <= 0:
         return right if (low >= 0) == (op == "min") else left
-    return node(op, None, (left, right), "int")
+    return node(Operation, (left, right), op, "int")
 
 
 def lookup(values: np.ndarray, index: Term) -> Term:
     """values[index]. An index out of range gives some element."""
     kind: Kind = "float" if values.dtype.kind == "f" else "int"
-    if index.op == "const":
-        return constant(values[min(max(index.attr, 0), len(values) - 1)], kind)
+    if isinstance(index, Integer):
+        return constant(values[min(max(index.value, 0), len(values) - 1)], kind)
     if (values == values[0]).all():
         return constant(values[0], kind)
     if kind == "int" and (np.diff(values) == values[1] - values[0]).all():
         return combine(int(values[0]), ((index, int(values[1] - values[0])),))
     stored = values.astype(np.float32 if kind == "float" else np.int64)
-    return node("table", Table(stored), (index,), kind)
+    return node(Lookup, (index,), kind, Table(stored))
 
 
 def coordinates(position: Term, axes: Sequence[Term]) -> dict[Term, Term]:

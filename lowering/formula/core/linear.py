@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from lowering.formula.core.terms import Term, extent, integer, node
+from lowering.formula.core.nodes import Lin
+from lowering.formula.core.terms import Integer, Term, extent, integer, node
 
 Coefficients = dict[Term, int]
 
 
 def linear(term: Term) -> tuple[int, Coefficients]:
-    if term.op == "const":
-        return term.attr, {}
-    if term.op == "lin":
-        return term.attr[0], dict(zip(term.args, term.attr[1], strict=True))
+    if isinstance(term, Integer):
+        return term.value, {}
+    if isinstance(term, Lin):
+        return term.offset, dict(zip(term.args, term.factors, strict=True))
     return 0, {term: 1}
 
 
@@ -25,18 +26,18 @@ def affine(offset: int, coefficients: Coefficients) -> Term:
     if len(atoms) == 1 and offset == 0 and coefficients[atoms[0]] == 1:
         return atoms[0]
     atoms.sort(key=lambda atom: atom.serial)
-    return node("lin", (offset, tuple([coefficients[a] for a in atoms])), tuple(atoms), "int")
+    return node(Lin, tuple(atoms), offset, tuple([coefficients[a] for a in atoms]))
 
 
 def combine(offset: int, parts: Iterable[tuple[Term, int]]) -> Term:
     """offset + the sum of term * factor."""
     total: Coefficients = {}
     for term, factor in parts:
-        if term.op == "const":
-            offset += factor * term.attr
-        elif term.op == "lin":
-            offset += factor * term.attr[0]
-            for atom, coefficient in zip(term.args, term.attr[1], strict=True):
+        if isinstance(term, Integer):
+            offset += factor * term.value
+        elif isinstance(term, Lin):
+            offset += factor * term.offset
+            for atom, coefficient in zip(term.args, term.factors, strict=True):
                 total[atom] = total.get(atom, 0) + factor * coefficient
         else:
             total[term] = total.get(term, 0) + factor

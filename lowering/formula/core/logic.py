@@ -16,8 +16,9 @@ from lowering.formula.core.linear import (
     scaled,
     shifted,
 )
+from lowering.formula.core.nodes import Div, Signed
 from lowering.formula.core.ranges import Facts, bounds, conjuncts
-from lowering.formula.core.terms import FALSE, TRUE, Term, boolean, by_age, node
+from lowering.formula.core.terms import FALSE, TRUE, Operation, Term, boolean, by_age, node
 
 _MOST_CASE_SPLITS = 4
 
@@ -42,16 +43,16 @@ def at_least_zero(term: Term, facts: Facts | None = None) -> Term:
     coefficients = {atom: k // divisor for atom, k in coefficients.items()}
     if len(coefficients) == 1:
         ((atom, k),) = coefficients.items()
-        if atom.op == "div":
-            edge = offset * atom.attr if k > 0 else (offset + 1) * atom.attr - 1
+        if isinstance(atom, Div):
+            edge = offset * atom.divisor if k > 0 else (offset + 1) * atom.divisor - 1
             return at_least_zero(combine(edge, ((atom.args[0], k),)), facts)
-    return node("ge0", None, (affine(offset, coefficients),), "bool")
+    return node(Operation, (affine(offset, coefficients),), "ge0", "bool")
 
 
 def _splits_into_cases(atom: Term, coefficient: int) -> bool:
-    if atom.op == "wrap":
+    if atom.op == "wrap" and isinstance(atom, Signed):
         low, high = bounds(atom.args[0])
-        return not atom.attr and low >= -WORD // 2 and high < WORD // 2
+        return not atom.signed and low >= -WORD // 2 and high < WORD // 2
     if atom.op in ("min", "max") and atom.is_data:  # only where it gives a conjunction
         return (atom.op == "min") == (coefficient > 0)
     return atom.op in ("min", "max") or atom.op == "select" and not atom.args[0].is_data
@@ -84,7 +85,7 @@ def is_zero(term: Term, facts: Facts | None = None) -> Term:
         return boolean(low == high == 0)
     first_coefficient = next(iter(linear(term)[1].values()))
     unit = common_divisor(term) * (1 if first_coefficient > 0 else -1)
-    return node("eq0", None, (exact_quotient(term, unit) or term,), "bool")
+    return node(Operation, (exact_quotient(term, unit) or term,), "eq0", "bool")
 
 
 def equal(left: Term, right: Term, facts: Facts | None = None) -> Term:
@@ -106,16 +107,16 @@ def negate(condition: Term) -> Term:
 def _negated(condition: Term) -> Term:
     match condition.op:
         case "const":
-            return boolean(not condition.attr)
+            return boolean(condition is FALSE)
         case "ge0":
-            return node("ge0", None, (combine(-1, ((condition.args[0], -1),)),), "bool")
+            return node(Operation, (combine(-1, ((condition.args[0], -1),)),), "ge0", "bool")
         case "and":
             return any_of(*map(negate, condition.args))
         case "or":
             return all_of(*map(negate, condition.args))
         case "not":
             return condition.args[0]
-    return node("not", None, (condition,), "bool")
+    return node(Operation, (condition,), "not", "bool")
 
 
 def all_of(*conditions: Term) -> Term:
@@ -137,7 +138,7 @@ def _junction(op: str, unit: Term, decisive: Term, conditions: Iterable[Term]) -
             return decisive
     if len(members) < 2:
         return members.pop() if members else unit
-    return node(op, None, tuple(by_age(members)), "bool")
+    return node(Operation, tuple(by_age(members)), op, "bool")
 
 
 def _merge_parallel_bounds(op: str, members: set[Term]) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from grammar.types import F32
 from lowering.formula.core.arrays import Input
 from lowering.formula.core.linear import Coefficients, linear, volume
-from lowering.formula.core.terms import TRUE, Term, by_age
+from lowering.formula.core.nodes import Binder, Div, Field, Lin, Load, Lookup, Signed, is_reduction
+from lowering.formula.core.terms import TRUE, Const, Integer, Term, Var, by_age
 
 Range = tuple[int, int]
 INT32: Range = (-(2**31), 2**31 - 1)
@@ -158,8 +159,8 @@ def _box(offset: int, coefficients: Coefficients, of: Callable[[Term], Range]) -
         return low, high
     scale, slack_low, slack_high = 1, 0, 0
     while divisions := _entangled_divisions(coefficients):
-        division = max(divisions, key=lambda atom: (atom.serial, atom.attr))
-        divisor, k = division.attr, coefficients[division]
+        division = max(divisions, key=lambda atom: atom.serial)
+        divisor, k = division.divisor, coefficients[division]
         inner_offset, inner = linear(division.args[0])
         coefficients = {a: c * divisor for a, c in coefficients.items() if a is not division}
         for atom, c in inner.items():
@@ -175,29 +176,41 @@ def _box(offset: int, coefficients: Coefficients, of: Callable[[Term], Range]) -
     return low, high
 
 
-def _entangled_divisions(coefficients: Coefficients) -> list[Term]:
+def _entangled_divisions(coefficients: Coefficients) -> list[Div]:
     """A division that shares no variable with another atom is bounded best by its own range."""
     atoms = [atom for atom, k in coefficients.items() if k]
     return [
         atom
         for atom in atoms
-        if atom.op == "div"
+        if isinstance(atom, Div)
         and (atom.is_data or any(o is not atom and not o.free.isdisjoint(atom.free) for o in atoms))
     ]
 
 
 def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
     args = term.args
-    match term.op:
-        case "const":
-            return term.attr, term.attr
-        case "var":
-            return 0, term.attr.extent - 1
-        case "lin":
-            return _box(*linear(term), of)
-        case "div":
+    if isinstance(term, Lin):
+        return _box(*linear(term), of)
+    match term:
+        case Integer():
+            return term.value, term.value
+        case Var():
+            return 0, term.extent - 1
+        case Div():
             low, high = of(args[0])
-            return low // term.attr, high // term.attr
+            return low // term.divisor, high // term.divisor
+        case Signed(op="wrap" | "to_int"):
+            whole = range_of_bits(32, term.signed)
+            return of(args[0]) if term.op == "wrap" and within(of(args[0]), whole) else whole
+        case Field():
+            return _field(term, of)
+        case Load():
+            return term.cell.array.limits or range_of_bits(term.cell.width, term.cell.signed)
+        case Lookup():
+            return int(term.table.values.min()), int(term.table.values.max())
+        case Binder():
+            return _reduction(term) if term.op == "reduce" else (0, volume(term.variables) - 1)
+    match term.op:
         case "select":
             lows, highs = zip(*map(of, args[1:]), strict=True)
             return min(lows), max(highs)
@@ -207,17 +220,6 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
         case "mul":
             products = [x * y for x in of(args[0]) for y in of(args[1])]
             return min(products), max(products)
-        case "wrap":
-            whole = range_of_bits(32, term.attr)
-            return of(args[0]) if within(of(args[0]), whole) else whole
-        case "to_int":
-            return range_of_bits(32, term.attr)
-        case "field":
-            return _field(term, of)
-        case "load":
-            return term.attr.array.limits or range_of_bits(term.attr.width, term.attr.signed)
-        case "table":
-            return int(term.attr.values.min()), int(term.attr.values.max())
         case "float_bits" if is_magnitude(args[0]):
             return 0, INT32[1]
         case "half_bits":
@@ -232,20 +234,16 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
             return min(low, 0), max(high, 0)
         case "quotient" | "remainder":
             return _division(term.op, of(args[0]), of(args[1]))
-        case "reduce":
-            return _reduction(term)
-        case "argmax":
-            return 0, volume(term.attr[1]) - 1
     return _ANY_WORD
 
 
-def _field(term: Term, of: Callable[[Term], Range]) -> Range:
-    (word, offset), whole = term.args, range_of_bits(*term.attr)
-    if offset.op != "const":
+def _field(term: Field, of: Callable[[Term], Range]) -> Range:
+    (word, offset), whole = term.args, range_of_bits(term.width, term.signed)
+    if not isinstance(offset, Integer):
         return whole
-    if term.attr == (31, False) and offset.attr == 0 and _is_a_finite_float(word):
+    if (term.width, term.signed) == (31, False) and offset.value == 0 and _is_a_finite_float(word):
         return 0, INFINITY_BITS - 1
-    low, high = (end >> offset.attr for end in of(word))
+    low, high = (end >> offset.value for end in of(word))
     return (low, high) if within((low, high), whole) else whole
 
 
@@ -265,8 +263,8 @@ def _division(op: str, dividend: Range, divisor: Range) -> Range:
     return (0 if natural else -most), most
 
 
-def _reduction(term: Term) -> Range:
-    (op, variables), (guard, body) = term.attr, term.args
+def _reduction(term: Binder) -> Range:
+    op, variables, (guard, body) = term.name, term.variables, term.args
     low, high = bounds(body)
     if op == "add":
         return min(0, low * volume(variables)), max(0, high * volume(variables))
@@ -276,7 +274,7 @@ def _reduction(term: Term) -> Range:
 
 
 def _is_a_finite_float(word: Term) -> bool:
-    array = word.attr.array if word.op == "load" else None
+    array = word.cell.array if isinstance(word, Load) else None
     return isinstance(array, Input) and array.is_finite and array.scalar == F32
 
 
@@ -286,6 +284,6 @@ def is_magnitude(term: Term) -> bool:
         return any(map(is_magnitude, term.args))
     if term.op == "select":
         return all(map(is_magnitude, term.args[1:]))
-    if term.op == "reduce":
-        return term.attr[0] == "max" and term.args[0].op == "const" and is_magnitude(term.args[1])
-    return term.op in ("abs", "exp") or term.op == "const" and term.attr >= 0
+    if is_reduction(term, "max"):
+        return term.args[0].op == "const" and is_magnitude(term.args[1])
+    return term.op in ("abs", "exp") or isinstance(term, Const) and term.value >= 0

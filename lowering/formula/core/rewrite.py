@@ -7,8 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from lowering.formula.core import bits, index, logic, scalar
 from lowering.formula.core.evaluate import OPERATIONS
 from lowering.formula.core.linear import combine
+from lowering.formula.core.nodes import Binder, Div, Field, Lin, Lookup, Signed
 from lowering.formula.core.ranges import Facts
-from lowering.formula.core.terms import BINDERS, FALSE, Axis, Term, extent, located, node, variable
+from lowering.formula.core.terms import (
+    FALSE,
+    Operation,
+    Term,
+    Var,
+    extent,
+    located,
+    node,
+    variable,
+    with_operands,
+)
 
 
 def rebuild(term: Term, args: Sequence[Term], facts: Facts | None = None) -> Term:
@@ -17,12 +28,31 @@ def rebuild(term: Term, args: Sequence[Term], facts: Facts | None = None) -> Ter
 
 
 def _construct(term: Term, args: Sequence[Term], facts: Facts | None) -> Term:
-    op, attr, first = term.op, term.attr, args[0] if args else term
+    if isinstance(term, Lin):
+        return combine(term.offset, zip(args, term.factors, strict=True))
+    if isinstance(term, Operation):
+        return _operation(term, args, facts)
+    match term:
+        case Div():
+            return index.floor_divide(args[0], term.divisor, facts)
+        case Lookup():
+            return index.lookup(term.table.values, args[0])
+        case Field():
+            return bits.field(args[0], args[1], term.width, term.signed, facts)
+        case Signed(op="wrap"):
+            return index.wrap(args[0], term.signed, facts)
+        case Signed(op="to_int"):
+            return scalar.to_int(args[0], term.signed)
+        case Signed(op="shift_right"):
+            return bits.shift_right(args[0], args[1], term.signed, facts)
+        case Signed():
+            return bits.divide(term.op, args[0], args[1], term.signed, facts)
+    return with_operands(term, tuple(args))
+
+
+def _operation(term: Operation, args: Sequence[Term], facts: Facts | None) -> Term:
+    op, first = term.op, args[0] if args else term
     match op:
-        case "lin":
-            return combine(attr[0], zip(args, attr[1], strict=True))
-        case "div":
-            return index.floor_divide(first, attr, facts)
         case "ge0":
             return logic.at_least_zero(first, facts)
         case "eq0":
@@ -35,29 +65,17 @@ def _construct(term: Term, args: Sequence[Term], facts: Facts | None) -> Term:
             return logic.negate(first)
         case "select":
             return scalar.select(*args)
-        case "wrap":
-            return index.wrap(first, attr, facts)
-        case "table":
-            return index.lookup(attr.values, first)
-        case "to_int":
-            return scalar.to_int(first, attr)
-        case "field":
-            return bits.field(first, args[1], attr[0], attr[1], facts)
         case "shift_left":
             return bits.shift_left(*args)
-        case "shift_right":
-            return bits.shift_right(first, args[1], attr, facts)
         case "bit_and" | "bit_or" | "bit_xor":
             return bits.bitwise(op, first, args[1], facts)
-        case "quotient" | "remainder":
-            return bits.divide(op, first, args[1], attr, facts)
         case "float_bits" | "from_bits" | "half_bits" | "from_half":
             return bits.reinterpret(op, first)
         case "add" | "mul" | "min" | "max":
             return scalar.join(op, first, args[1], facts)
     if op in OPERATIONS or op == "to_float":
         return scalar.apply(op, *args)
-    return node(op, attr, tuple(args), term.kind)
+    return with_operands(term, tuple(args))
 
 
 def substitute(term: Term, values: Mapping[Term, Term]) -> Term:
@@ -104,10 +122,10 @@ def opened(binder: Term, *, fresh: bool = False) -> tuple[list[Term], list[Term]
     Nothing may be built from the operands of a closed binder: its variables would be captured.
     A binder always opens to the same terms, so work on them is shared, unless `fresh` is asked.
     """
-    assert binder.op in BINDERS
+    assert isinstance(binder, Binder)
     if fresh or binder.opened is None:
-        rename = Substitution({var: variable(extent(var)) for var in binder.attr[1]})
-        parts = tuple(map(rename, binder.attr[1])), tuple(map(rename, binder.args))
+        rename = Substitution({var: variable(extent(var)) for var in binder.variables})
+        parts = tuple(map(rename, binder.variables)), tuple(map(rename, binder.args))
         if fresh:
             return list(parts[0]), list(parts[1])
         binder.opened = parts
@@ -117,13 +135,10 @@ def opened(binder: Term, *, fresh: bool = False) -> tuple[list[Term], list[Term]
 def bind(op: str, name: str, variables: Sequence[Term], args: Sequence[Term]) -> Term:
     """A binder over `variables`, which get the names that its height gives them."""
     height = max(arg.height for arg in args) + 1
-    names = {
-        var: node("var", Axis(extent(var), number, height), (), "int")
-        for number, var in enumerate(variables)
-    }
+    names = {var: node(Var, extent(var), number, height) for number, var in enumerate(variables)}
     rename = Substitution(names)
     kind = "int" if op == "argmax" else args[1].kind
-    return node(op, (name, tuple(names.values())), tuple(map(rename, args)), kind)
+    return node(Binder, tuple(map(rename, args)), op, kind, name, tuple(names.values()))
 
 
 def reduction(op: str, variables: Sequence[Term], guard: Term, body: Term) -> Term:

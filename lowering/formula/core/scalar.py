@@ -9,13 +9,16 @@ from lowering.formula.core.float_formats import is_whole
 from lowering.formula.core.index import extreme, multiply
 from lowering.formula.core.linear import affine, linear, minus, plus, shifted
 from lowering.formula.core.logic import all_of, any_of, choose, negate
+from lowering.formula.core.nodes import Signed
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.terms import (
     FALSE,
     REAL_ONE,
     REAL_ZERO,
     TRUE,
+    Const,
     Kind,
+    Operation,
     Term,
     boolean,
     constant,
@@ -31,7 +34,7 @@ _RESULT_KINDS: dict[str, Kind] = {"lt": "bool", "le": "bool", "eq": "bool", "to_
 
 def identity(op: str, kind: Kind) -> Term:
     if kind == "tuple":
-        return node("nothing", op, (), kind)
+        return node(Operation, (), "nothing", kind)
     return constant(identity_value(op, kind), kind)
 
 
@@ -47,7 +50,7 @@ def apply(op: str, *args: Term) -> Term:
     first, last = args[0], args[-1]
     if (unit := _FLOAT_UNITS.get(op)) in args:
         return last if first is unit else first
-    term = folded(node(op, None, args, _RESULT_KINDS.get(op, "float")))
+    term = folded(node(Operation, args, op, _RESULT_KINDS.get(op, "float")))
     if term.op == "const":
         return term
     match op:
@@ -59,8 +62,8 @@ def apply(op: str, *args: Term) -> Term:
             return FALSE
         case "eq" | "le" if first is last and not first.is_data:
             return TRUE
-        case "lt" | "le" if first.op == "const" and last.op == "neg":
-            return apply(op, last.args[0], real(-first.attr))
+        case "lt" | "le" if isinstance(first, Const) and last.op == "neg":
+            return apply(op, last.args[0], real(-first.value))
         case "neg" if first.op == "neg":
             return first.args[0]
         case "divide" if last is REAL_ONE:
@@ -74,15 +77,15 @@ def apply(op: str, *args: Term) -> Term:
         case "pow" if term.is_data:
             return _power(first, last) or term
         case "to_float" if first.op == "select" and all(x.op == "const" for x in first.args[1:]):
-            return select(first.args[0], real(first.args[1].attr), real(first.args[2].attr))
+            return select(first.args[0], *(apply(op, x) for x in first.args[1:]))
     return term
 
 
 def _power(base: Term, exponent: Term) -> Term | None:
     is_exact = base is real(2) and is_whole(exponent)  # which EXP would not be
-    if base.op == "const" and base.attr > 0 and not is_exact:
-        return apply("exp", apply("mul", exponent, real(math.log(base.attr))))
-    match exponent.attr if exponent.op == "const" else None:
+    if isinstance(base, Const) and base.value > 0 and not is_exact:
+        return apply("exp", apply("mul", exponent, real(math.log(base.value))))
+    match exponent.value if isinstance(exponent, Const) else None:
         case 1.0:
             return base
         case 2.0:
@@ -104,7 +107,7 @@ def subtract(left: Term, right: Term) -> Term:
 
 def to_int(value: Term, signed: bool) -> Term:
     """Towards zero, saturating."""
-    return folded(node("to_int", signed, (value,), "int"))
+    return folded(node(Signed, (value,), "to_int", signed))
 
 
 def join(op: str, left: Term, right: Term, facts: Facts | None = None) -> Term:
@@ -120,7 +123,7 @@ def join(op: str, left: Term, right: Term, facts: Facts | None = None) -> Term:
         if op in ("min", "max"):
             return extreme(op, left, right, facts)
         return (plus if op == "add" else multiply)(left, right)
-    return folded(node(op, None, (left, right), left.kind))
+    return folded(node(Operation, (left, right), op, left.kind))
 
 
 def select(condition: Term, then: Term, otherwise: Term) -> Term:
@@ -138,7 +141,7 @@ def select(condition: Term, then: Term, otherwise: Term) -> Term:
         found = rule(condition, then, otherwise) or rule(negate(condition), otherwise, then)
         if found is not None:
             return found
-    return node("select", None, (condition, then, otherwise), then.kind)
+    return node(Operation, (condition, then, otherwise), "select", then.kind)
 
 
 def _select_as_extreme(condition: Term, then: Term, otherwise: Term) -> Term | None:

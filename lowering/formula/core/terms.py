@@ -1,60 +1,40 @@
-"""The one node type of formulas. Terms are interned, so equal means identical.
+"""Terms: the expressions of which formulas are made. They are interned, so equal means identical.
 
-| op | attr | args | meaning |
-|---|---|---|---|
-| `const` | the value | | |
-| `var` | `Axis` | | every integer in [0, extent) |
-| `lin` | (constant, coefficients) | atoms | an affine form |
-| `div` | divisor | x | floor division; `x % m` is `x - m * div(x, m)` |
-| `wrap` | signed | x | x modulo 2^32. Elsewhere integers are unbounded |
-| `field` | (width, signed) | x, offset | a bit field |
-| `table` | `Table` | index | a constant |
-| `load` | `Cell` | bit address | the contents of an array |
-| `ge0`, `eq0` | | x | integer comparisons; `eq0` only where x depends on data |
-| `select` | | condition, a, b | |
-| `reduce` | (op, variables) | guard, body | `body` combined over the points where `guard` holds |
-| `argmax` | (op, (k,)) | guard, body | the first k at which `body` is greatest |
-| `argmax` | ("ranked", variables) | guard, body, rank | the least rank among those points |
-| `softmax` | (op, (k,)) | guard, body, at, rate | the softmax of `rate` * `body`, at k = `at` |
-| `context` | | condition | 1, in a sum that matters only where `condition` holds |
-| `tuple`, `part` | monoid, (monoid, index) | | the states of `monoids.py` |
-
-The rest are scalar operations, which `evaluate.py` lists. While a kernel is being lifted there are
-also `lazy` terms, which stand for a value that has not been looked up yet.
+This module has the base class, the leaves and the plain operations. `nodes.py` has the kinds that
+hold more than their operands. Test `op` to ask what a term does, and its class to read its fields.
 """
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
-
-import numpy as np
+from typing import Any, Literal, ParamSpec, TypeVar, dataclass_transform
 
 from grammar.diagnostics import Span
 
-if TYPE_CHECKING:
-    from lowering.formula.core.arrays import Array
-
 Kind = Literal["int", "float", "bool", "tuple"]
 BINDERS = ("reduce", "argmax", "softmax")
-_VARIABLES = ("var", "hole")
-DATA_SOURCES = ("load", "lazy", "unknown", "tuple", "argmax", "context")  # none can be tabulated
+DATA_SOURCES = frozenset(("load", "lazy", "unknown", "tuple", "argmax", "context"))
 _NO_VARIABLES: frozenset[Term] = frozenset()
+_Fields = ParamSpec("_Fields")
+_Node = TypeVar("_Node", bound="Term")
 
 
 class Term:
     """Build terms with the constructors of this package, which keep them in normal form."""
 
     __slots__ = (
-        "op", "attr", "args", "kind", "serial", "free", "is_data", "is_lazy", "height",
+        "fields", "serial", "free", "is_data", "is_lazy", "height",
         "span", "range", "skeleton", "opened", "negation", "__weakref__",
     )  # fmt: skip
+    op: str
+    kind: Kind
+    args: tuple[Term, ...]
+    fields: tuple[Hashable, ...]  # as given to `node`. Operands, if there are any, come first
 
-    def __init__(self, op: str, attr: Any, args: tuple[Term, ...], kind: Kind) -> None:
-        self.op, self.attr, self.args, self.kind = op, attr, args, kind
+    def __post_init__(self) -> None:
         self.serial: int = next(_serials)
         self.span: Span | None = None
         # Caches, which the modules that know how fill in.
@@ -62,64 +42,76 @@ class Term:
         self.skeleton: int | None = None
         self.negation: Term | None = None
         self.opened: tuple[tuple[Term, ...], tuple[Term, ...]] | None = None
+        op = self.op
         free, is_data, is_lazy, height = _NO_VARIABLES, op in DATA_SOURCES, op == "lazy", 0
-        for arg in args:
+        for arg in self.args:
             if not arg.free <= free:
                 free = free | arg.free if free else arg.free
             is_data |= arg.is_data
             is_lazy |= arg.is_lazy
-            height = max(height, arg.height)
-        if op in _VARIABLES:
-            free = frozenset((self,))
-        elif op in BINDERS:
-            free = free.difference(attr[1])
-            height = max(height, attr[1][0].attr.height)
-        self.free: frozenset[Term] = free
+            if arg.height > height:
+                height = arg.height
+        self.free: frozenset[Term] = frozenset((self,)) if op in ("var", "hole") else free
         self.is_data: bool = is_data  # false: known at compile time for every index
         self.is_lazy: bool = is_lazy
-        self.height: int = height  # above the name of every variable that is bound inside
+        self.height: int = height  # how deeply binders are nested inside
 
 
-@dataclass(frozen=True, slots=True)
-class Axis:
-    """A bound variable is named by its binder's `height`, so renamed reductions are one term."""
+@dataclass_transform(eq_default=False)
+def term_class(cls: type[_Node]) -> type[_Node]:
+    return dataclass(eq=False, repr=False, slots=True)(cls)
 
+
+@term_class
+class Const(Term):
+    op, args = "const", ()
+    kind: Kind
+    value: float
+
+
+@term_class
+class Integer(Const):
+    value: int
+
+
+@term_class
+class Var(Term):
+    """Every integer in [0, extent). A bound one is named by its binder's height, its `level`."""
+
+    op, kind, args = "var", "int", ()
     extent: int
     number: int
-    height: int = 0
+    level: int
 
 
-@dataclass(frozen=True, slots=True)
-class Cell:
-    """`width` bits of `array`, read as a float or as an integer."""
+@term_class
+class Symbol(Term):
+    """An `unknown` value, or a `hole` in a template."""
 
-    array: Array
-    width: int
+    args = ()
+    op: str
     kind: Kind
-    signed: bool = True
+    number: int
 
 
-class Table:
-    """A constant vector that compares by contents."""
+@term_class
+class Operation(Term):
+    """One of `evaluate.OPERATIONS`, `to_float`, or a `tuple` of `monoids.py`.
 
-    __slots__ = ("values", "_key")
+    Integers are compared by `ge0` (x >= 0), and by `eq0` only where x depends on data.
+    `context(c)` is 1, as a factor of a sum that matters only where c holds.
+    """
 
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
-        self._key = (values.dtype.str, values.tobytes())
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table) and self._key == other._key
+    args: tuple[Term, ...]
+    op: str
+    kind: Kind
 
 
 class _Entry(weakref.ref[Term]):
     """A WeakValueDictionary does the same, but costs a tenth of a whole compile."""
 
     __slots__ = ("key",)
-    key: tuple[Any, ...]
+    key: Hashable
 
 
 def _forget(entry: _Entry) -> None:
@@ -128,32 +120,39 @@ def _forget(entry: _Entry) -> None:
 
 
 # Neither can be observed: the table holds only live terms, and serials only order them.
-_interned: dict[tuple[Any, ...], _Entry] = {}
+_interned: dict[Hashable, Any] = {}
 _serials = itertools.count()
 
 
-def node(op: str, attr: Any, args: tuple[Term, ...], kind: Kind) -> Term:
-    """The term with exactly these parts, not simplified."""
-    key = (op, attr, args, kind)
+def node(cls: Callable[_Fields, _Node], /, *fields: _Fields.args, **_: _Fields.kwargs) -> _Node:
+    """The one term `cls(*fields)`, not simplified. Terms are made in no other way."""
+    key = (cls, fields)
     entry = _interned.get(key)
     found = None if entry is None else entry()
     if found is None:
-        found = Term(op, attr, args, kind)
+        found = cls(*fields, **_)
+        found.fields = fields
         entry = _interned[key] = _Entry(found, _forget)
         entry.key = key
     return found
 
 
+def with_operands(term: Term, args: tuple[Term, ...]) -> Term:
+    """`term`'s operation on `args`, not simplified."""
+    cls: Callable[..., Term] = type(term)
+    return node(cls, args, *term.fields[1:]) if args else term
+
+
 def integer(value: int) -> Term:
-    return node("const", int(value), (), "int")
+    return node(Integer, "int", int(value))
 
 
 def real(value: float) -> Term:
-    return node("const", float(value), (), "float")
+    return node(Const, "float", float(value))
 
 
 def boolean(value: bool) -> Term:
-    return node("const", bool(value), (), "bool")
+    return node(Const, "bool", bool(value))
 
 
 def constant(value: Any, kind: Kind) -> Term:
@@ -166,16 +165,20 @@ REAL_ZERO, REAL_ONE = real(0.0), real(1.0)
 
 def variable(size: int) -> Term:
     """A new variable over [0, size); over one value it is the constant 0."""
-    return node("var", Axis(size, next(_serials)), (), "int") if size > 1 else ZERO
+    return node(Var, size, next(_serials), 0) if size > 1 else ZERO
 
 
 def unknown(kind: Kind) -> Term:
     """A new value of which nothing is known."""
-    return node("unknown", next(_serials), (), kind)
+    return node(Symbol, "unknown", kind, next(_serials))
 
 
 def extent(var: Term) -> int:
-    return var.attr.extent if var.op == "var" else 1
+    return var.extent if isinstance(var, Var) else 1
+
+
+def is_bound(var: Term) -> bool:
+    return isinstance(var, Var) and var.level > 0
 
 
 def by_age(terms: frozenset[Term] | set[Term]) -> list[Term]:

@@ -9,24 +9,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Iterable
+from typing import TypeGuard
 
 import numpy as np
 
 from lowering.formula.core.scalar import apply
-from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Term, located, real
+from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Const, Term, located, node, real
 
 SENTINEL = float(np.float32(1e30))
-LOWEST = real(float(np.finfo(np.float32).min))
+LOWEST = node(Const, "float", float(np.finfo(np.float32).min))
 _MOST_MOVED = 2.0**24
 _MOST_FACTORS = 64
 IsWhole = Callable[[Term], bool]
 
 
-def is_sentinel(term: Term, op: str = "max") -> bool:
+def is_sentinel(term: Term, op: str = "max") -> TypeGuard[Const]:
     """A constant so far out that it stands for an infinity."""
-    if term.op != "const" or term.kind != "float":
+    if not isinstance(term, Const) or term.kind != "float":
         return False
-    return term.attr <= -SENTINEL if op == "max" else term.attr >= SENTINEL
+    return term.value <= -SENTINEL if op == "max" else term.value >= SENTINEL
 
 
 def is_moderate(scale: float) -> bool:
@@ -57,11 +58,13 @@ def factors(term: Term, is_whole: IsWhole | None = None) -> tuple[float, list[Te
             stack += [(part.args[1], second_power), (part.args[0], power)]
         else:
             found[power].append(part)
-            if part.op == "const" and (is_movable := is_movable and is_moderate(part.attr)):
-                scale *= part.attr**power
+            if isinstance(part, Const) and (is_movable := is_movable and is_moderate(part.value)):
+                scale *= part.value**power
     if not is_movable or not is_moderate(scale):
         return sign, found[1], found[-1]
-    above, below = ([part for part in found[power] if part.op != "const"] for power in (1, -1))
+    above, below = (
+        [part for part in found[power] if not isinstance(part, Const)] for power in (1, -1)
+    )
     return sign * scale, above, below
 
 
@@ -119,8 +122,8 @@ def _addends(
 ) -> tuple[float, dict[Term, float]]:
     if term in done:
         return done[term]
-    if term.op == "const":
-        return term.attr, {}
+    if isinstance(term, Const):
+        return term.value, {}
     coefficient, inner = _scaled_part(term)
     if inner.op != "add":
         return 0.0, {inner: coefficient}

@@ -9,7 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from lowering.formula.core.arrays import Input
-from lowering.formula.core.terms import Term, walk
+from lowering.formula.core.nodes import Load, Lookup, is_reduction
+from lowering.formula.core.terms import Const, Operation, Term, walk
 from lowering.formula.floats.algebra import SENTINEL, factors
 
 _MASK_SIZE = SENTINEL**0.5  # the product of two smaller factors is no sentinel
@@ -20,8 +21,8 @@ _FINITE_OPS = (
 )  # fmt: skip
 
 
-def is_promised_finite(load: Term) -> bool:
-    return isinstance(load.attr.array, Input) and load.attr.array.is_finite
+def is_promised_finite(load: Load) -> bool:
+    return isinstance(load.cell.array, Input) and load.cell.array.is_finite
 
 
 def stays_finite(term: Term) -> bool:
@@ -31,7 +32,9 @@ def stays_finite(term: Term) -> bool:
         return part.kind == "float" and part.op not in ("load", "const", "to_float", "table")
 
     for part in walk(term, into=leads_on):
-        is_scaling = part.op == "divide" and part.args[1].op == "const" and part.args[1].attr != 0
+        is_scaling = (
+            part.op == "divide" and isinstance(part.args[1], Const) and part.args[1].value != 0
+        )
         if leads_on(part) and part.op not in _FINITE_OPS and not is_scaling:
             return False
     return True
@@ -40,7 +43,7 @@ def stays_finite(term: Term) -> bool:
 def is_finite(term: Term) -> bool:
     """Is the term finite at every index, also where the kernel would not have read it?"""
     parts = walk(term, into=lambda part: part.kind == "float")
-    loads = (part for part in parts if part.op == "load" and part.kind == "float")
+    loads = (part for part in parts if isinstance(part, Load) and part.kind == "float")
     return stays_finite(term) and all(map(is_promised_finite, loads))
 
 
@@ -57,14 +60,14 @@ def may_be_mask(term: Term) -> bool:
     for part in walk(term, into=leads_on):
         if not leads_on(part):
             continue
-        match part.op:
-            case "const":
-                is_far = abs(part.attr) >= _MASK_SIZE
-            case "table":
-                is_far = bool((np.abs(part.attr.values) >= _MASK_SIZE).any())
-            case "load":
+        match part:
+            case Const():
+                is_far = abs(part.value) >= _MASK_SIZE
+            case Lookup():
+                is_far = bool((np.abs(part.table.values) >= _MASK_SIZE).any())
+            case Load():
                 is_far = not is_promised_finite(part) and part not in scales
-            case "mul" | "divide":
+            case Operation(op="mul" | "divide"):
                 scales.update(arg for arg in part.args if not arg.free and part.free)
                 is_far = False
             case _:
@@ -75,9 +78,9 @@ def may_be_mask(term: Term) -> bool:
 
 
 def _is_dot_product(term: Term) -> bool:
-    if term.op != "reduce" or term.attr[0] != "add":
+    if not is_reduction(term, "add"):
         return False
-    axes = frozenset(term.attr[1])
+    axes = frozenset(term.variables)
     return sum(f.is_data and not axes.isdisjoint(f.free) for f in factors(term.args[1])[1]) > 1
 
 
@@ -85,10 +88,10 @@ def is_rounded(term: Term) -> bool:
     """Is the term the result of an inexact operation, so that one more rounding costs little?"""
     if term.op == "select":
         return all(is_rounded(arg) or arg.op == "const" for arg in term.args[1:])
-    return term.op == "reduce" and term.attr[0] == "add" or term.op in ("add", "mul", "divide")
+    return is_reduction(term, "add") or term.op in ("add", "mul", "divide")
 
 
 def has_epsilon(term: Term) -> bool:
     """Is a positive constant added last, or the lower limit? The term is then not zero."""
-    is_padded = any(arg.op == "const" and arg.attr > 0 for arg in term.args)
+    is_padded = any(isinstance(arg, Const) and arg.value > 0 for arg in term.args)
     return term.op in ("add", "max") and is_padded

@@ -18,8 +18,9 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from lowering.formula.core.linear import linear
+from lowering.formula.core.nodes import Binder, is_reduction
 from lowering.formula.core.rewrite import Substitution
-from lowering.formula.core.terms import Term, extent, variable, walk
+from lowering.formula.core.terms import TRUE, Const, Term, extent, variable, walk
 from lowering.formula.floats.algebra import SENTINEL
 
 Monomial = frozenset[tuple[Hashable, Fraction]]
@@ -151,9 +152,9 @@ class Prover:
 
     def _expanded(self, term: Term) -> Ratio:
         args, value = term.args, self._value
+        if isinstance(term, Const):
+            return _number(term.value), _ONE
         match term.op:
-            case "const":
-                return _number(term.attr), _ONE
             case "add":
                 return _added(value(args[0]), value(args[1]))
             case "neg":
@@ -172,7 +173,7 @@ class Prover:
                 return self._extreme(term)
             case "select":
                 return self._chosen(term)
-            case "reduce" if term.attr[0] == "add" and self._has_state(args[1]):
+            case "reduce" if is_reduction(term, "add") and self._has_state(args[1]):
                 return self._summed(term)
         return self._unknown(term)
 
@@ -223,10 +224,10 @@ class Prover:
                 raise
             return self._unknown(term)
 
-    def _summed(self, term: Term) -> Ratio:
+    def _summed(self, term: Binder) -> Ratio:
         """Each monomial is summed apart, with the factors that do not vary taken out."""
-        names = [_bound_name(len(self._bound), n, extent(v)) for n, v in enumerate(term.attr[1])]
-        guard, body = map(Substitution(dict(zip(term.attr[1], names, strict=True))), term.args)
+        names = [_bound_name(len(self._bound), n, extent(v)) for n, v in enumerate(term.variables)]
+        guard, body = map(Substitution(dict(zip(term.variables, names, strict=True))), term.args)
         outer, self._bound = self._bound, self._bound.union(names)
         top, bottom = self._value(body)
         self._bound = outer
@@ -243,7 +244,7 @@ class Prover:
     def _holds(self, test: Term) -> bool:
         match test.op:
             case "const":
-                return test.attr
+                return test is TRUE
             case "not":
                 return not self._holds(test.args[0])
             case "and" | "or":

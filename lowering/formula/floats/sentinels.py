@@ -12,10 +12,11 @@ import math
 from collections.abc import Iterator
 
 from lowering.formula.core.logic import all_of, any_of
+from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import Substitution, opened, reduction
 from lowering.formula.core.scalar import apply, select
-from lowering.formula.core.terms import FALSE, TRUE, Term, extent, real, walk
+from lowering.formula.core.terms import FALSE, TRUE, Const, Term, extent, real, walk
 from lowering.formula.floats.algebra import LOWEST, addends, is_sentinel
 from lowering.formula.floats.float_ranges import may_be_mask
 from lowering.formula.indices.counting import is_never_empty
@@ -39,7 +40,7 @@ def is_seed(term: Term, op: str = "max") -> bool:
 def is_above_sentinels(peak: Term, facts: Facts, op: str = "max") -> bool:
     """Has the maximum surely seen a value that is no mask? For `min`, read "below"."""
     for part in operands(peak, op):
-        if part.op == "reduce" and part.attr[0] == op:
+        if is_reduction(part, op):
             axes, (guard, body) = opened(part)
             if not may_be_mask(body) and is_never_empty(axes, guard, facts):
                 return True
@@ -62,7 +63,7 @@ def beats_its_seed(peak: Term) -> Term | None:
     """When a maximum is above every sentinel, if that is just when it has any value."""
     if is_seed(peak):
         return FALSE
-    if peak.op == "reduce" and peak.attr[0] == "max":
+    if is_reduction(peak, "max"):
         axes, (guard, body) = opened(peak)
         return None if may_be_mask(body) else reduction("or", axes, guard, TRUE)
     if peak.op in ("max", "select"):
@@ -79,7 +80,7 @@ def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
 
     Each exponent must be a score less the greatest score, or less a constant if that is greater.
     """
-    if mass.op != "reduce" or mass.attr[0] != "add" or mass.args[1].op != "exp":
+    if not is_reduction(mass, "add") or mass.args[1].op != "exp":
         return None
     axes, (guard, power) = opened(mass)
     offset, weights = addends(power.args[0])
@@ -88,7 +89,7 @@ def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
         if at_least_one and not all(map(is_seed, seeds)):
             continue
         greatest, *others = [part for part in operands(peak) if part not in seeds] or [peak]
-        if others or greatest.op != "reduce" or greatest.attr[0] != "max":
+        if others or not is_reduction(greatest, "max"):
             continue
         their_axes, parts = opened(greatest)
         if [*map(extent, axes)] != [*map(extent, their_axes)]:
@@ -101,7 +102,9 @@ def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
         pairs = [(offset, their_offset), *((weights[part], w) for part, w in theirs.items())]
         if all(math.isclose(mine, rate * w, rel_tol=1e-12) for mine, w in pairs):
             floors = (
-                seed if is_seed(seed) else real(seed.attr + _UNDERFLOW / rate)
+                real(seed.value + _UNDERFLOW / rate)
+                if isinstance(seed, Const) and not is_seed(seed)
+                else seed
                 for seed in seeds
                 if may_be_mask(score) or not is_seed(seed)
             )
@@ -112,12 +115,12 @@ def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
 
 def tested_sentinels(term: Term) -> set[float]:
     tests = (part for part in walk(term) if part.op in ("lt", "le", "eq"))
-    return {arg.attr for test in tests for arg in test.args if is_sentinel(arg)}
+    return {arg.value for test in tests for arg in test.args if is_sentinel(arg)}
 
 
 def sentinel_cases(tested: set[float], seed: Term) -> list[Term]:
     """A maximum from `seed` on, at each of the `tested` sentinels and once between any two."""
-    least = seed.attr if is_sentinel(seed) else -math.inf
-    marks = sorted(mark for mark in {*tested, max(least, LOWEST.attr)} if mark >= least)
+    least = seed.value if is_sentinel(seed) else -math.inf
+    marks = sorted(mark for mark in {*tested, max(least, LOWEST.value)} if mark >= least)
     between = ((low + high) / 2 for low, high in itertools.pairwise(marks))
     return [real(mark) for mark in sorted({*marks, *between})]

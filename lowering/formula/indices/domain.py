@@ -16,11 +16,13 @@ from dataclasses import dataclass, replace
 from lowering.formula.core.index import floor_divide, modulo
 from lowering.formula.core.linear import affine, coefficient_of, combine, linear, scaled, shifted
 from lowering.formula.core.logic import all_of, in_range, is_zero, less, without
+from lowering.formula.core.nodes import Div, loads_of
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution
 from lowering.formula.core.terms import (
     FALSE,
     TRUE,
+    Operation,
     Term,
     by_age,
     extent,
@@ -148,7 +150,7 @@ def equalities(guard: Term) -> list[Term]:
         for part in parts
         if part.op == "eq0"
         or part.op == "ge0"
-        and node("ge0", None, (scaled(part.args[0], -1),), "bool") in parts
+        and node(Operation, (scaled(part.args[0], -1),), "ge0", "bool") in parts
     ]
 
 
@@ -200,17 +202,17 @@ def _fuse(domain: Domain, forms: list[Term], keep_order: bool, fuse_all: bool) -
     return None
 
 
-def _divisions(terms: Iterable[Term], axes: Iterable[Term]) -> list[Term]:
+def _divisions(terms: Iterable[Term], axes: Iterable[Term]) -> list[Div]:
     variables = frozenset(axes)
     reached = walk(*terms, into=lambda term: not variables.isdisjoint(term.free))
-    return [term for term in reached if term.op == "div" and not variables.isdisjoint(term.free)]
+    return [t for t in reached if isinstance(t, Div) and not variables.isdisjoint(t.free)]
 
 
 def _split(domain: Domain, forms: list[Term], ragged: bool) -> _Change | None:
     for axis in domain.axes:
         divisions = _divisions(forms, (axis,))
         periods = {
-            term.attr // math.gcd(term.attr, k)
+            term.divisor // math.gcd(term.divisor, k)
             for term in divisions
             if (k := coefficient_of(term.args[0], axis))
         }
@@ -254,7 +256,7 @@ def split_only(term: Term, new_axis: Callable[[Term, int], Term]) -> tuple[list[
     """`term` with axes split wherever that takes a division out of an address."""
     splits: list[Split] = []
     while True:
-        addresses = [part.args[0] for part in walk(term) if part.op == "load"]
+        addresses = [part.args[0] for part in loads_of(term)]
         options = (
             split for axis in by_age(term.free) for split in _splits(axis, addresses, new_axis)
         )
@@ -272,7 +274,7 @@ def _splits(
     for division in divisions:
         offset, coefficients = linear(division.args[0])
         k = coefficients.get(axis, 0)
-        period = division.attr // math.gcd(division.attr, k)
+        period = division.divisor // math.gcd(division.divisor, k)
         shifts = (0, offset % period if k > 0 else (-offset - 1) % period) if abs(k) == 1 else (0,)
         for shift in dict.fromkeys(shifts) if 1 < period < extent(axis) else ():
             split = Split(

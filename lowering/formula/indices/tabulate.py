@@ -12,6 +12,7 @@ from lowering.formula.core.evaluate import Evaluator, grid
 from lowering.formula.core.index import floor_divide, lookup, modulo
 from lowering.formula.core.linear import affine, combine, linear, row_major, shifted, volume
 from lowering.formula.core.logic import all_of
+from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import Facts, Range, conjuncts
 from lowering.formula.core.rewrite import substitute, transform
 from lowering.formula.core.terms import (
@@ -55,7 +56,7 @@ def with_limits_as_variables(terms: Sequence[Term]) -> list[Term]:
     stand_ins: dict[Term, Term] = {}
 
     def stand_in(term: Term) -> Term | None:
-        if term.op == "load" and not term.free and (limits := term.attr.array.limits):
+        if isinstance(term, Load) and not term.free and (limits := term.cell.array.limits):
             if term not in stand_ins:
                 stand_ins[term] = shifted(variable(limits[1] - limits[0] + 1), limits[0])
             return stand_ins[term]
@@ -66,8 +67,8 @@ def with_limits_as_variables(terms: Sequence[Term]) -> list[Term]:
 
 def _has_limits(term: Term) -> bool:
     """Is all the data in `term` run-time scalars with stated limits?"""
-    for part in walk(term, into=lambda part: part.is_data and part.op != "load"):
-        is_limited = part.op == "load" and not part.free and part.attr.array.limits
+    for part in walk(term, into=lambda part: part.is_data and not isinstance(part, Load)):
+        is_limited = isinstance(part, Load) and not part.free and part.cell.array.limits
         if part.op in DATA_SOURCES and not is_limited:
             return False
     return True

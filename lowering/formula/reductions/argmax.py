@@ -11,10 +11,11 @@ from collections.abc import Callable
 
 from lowering.formula.core.linear import coefficient_of, combine, linear, minus
 from lowering.formula.core.logic import all_of, any_of, less
+from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import bind, opened, reduction, substitute
 from lowering.formula.core.scalar import apply, identity, join, select
-from lowering.formula.core.terms import FALSE, TRUE, Term, extent, located
+from lowering.formula.core.terms import FALSE, TRUE, Const, Term, extent, located
 from lowering.formula.floats.algebra import is_sentinel
 from lowering.formula.floats.sentinels import is_above_sentinels, is_seed
 from lowering.formula.indices.counting import is_never_empty
@@ -36,13 +37,13 @@ def best_index(combined: Term, simplify: Callable[[Term, Facts], Term], facts: F
     seed_index = simplify(_unseeded_index(seed), facts)
     first = simplify(monoids.over_states(rest, "min", "int", lambda _, index: index), facts)
     low, high = facts.bounds(minus(seed_index, first))
-    if floor.op == "const" and rest.op == "reduce" and rest.args[1].op == "tuple":
+    if isinstance(floor, Const) and rest.op == "reduce" and rest.args[1].op == "tuple":
         axes, (guard, body) = opened(rest)
         if is_never_empty(axes, guard, facts):
-            if low >= 0 and is_sentinel(floor) and floor.attr <= -_INFINITE:
+            if low >= 0 and is_sentinel(floor) and floor.value <= -_INFINITE:
                 return _unseeded_index(rest)
             if low == high == 0:  # all values up to the seed tie, and the first has its index
-                raised = monoids.state("best", _at_least(body.args[0], floor), body.args[1])
+                raised = monoids.state(_at_least(body.args[0], floor), body.args[1])
                 return _unseeded_index(reduction("best", axes, guard, raised))
     index = _unseeded_index(rest)
     wins_tie = simplify(less(index, seed_index, facts), facts) if high > 0 else FALSE
@@ -60,7 +61,11 @@ def _at_least(value: Term, floor: Term) -> Term:
 def _unseeded_index(combined: Term) -> Term:
     if combined.op == "tuple":
         return combined.args[1]
-    if combined.op == "reduce" and len(combined.attr[1]) == 1 and combined.args[1].op == "tuple":
+    if (
+        is_reduction(combined, "best")
+        and len(combined.variables) == 1
+        and combined.args[1].op == "tuple"
+    ):
         (axis,), (guard, body) = opened(combined, fresh=True)
         value, index = body.args
         slope = coefficient_of(index, axis)

@@ -10,23 +10,24 @@ from collections.abc import Callable, Sequence
 
 from lowering.formula.core.index import WORD
 from lowering.formula.core.linear import minus, shifted
+from lowering.formula.core.nodes import Part
 from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.rewrite import opened, reduction, transform
 from lowering.formula.core.scalar import apply, identity, join, select, subtract, when_ordered
-from lowering.formula.core.terms import REAL_ZERO, Kind, Term, node, walk
+from lowering.formula.core.terms import REAL_ZERO, Kind, Operation, Term, node, walk
 
 MONOIDS = ("best", "moments")
 
 
-def state(monoid: str, *parts: Term) -> Term:
-    return node("tuple", monoid, parts, "tuple")
+def state(*parts: Term) -> Term:
+    return node(Operation, parts, "tuple", "tuple")
 
 
 def part(monoid: str, position: int, combined: Term) -> Term:
     if combined.op == "tuple":
         return combined.args[position]
     kind: Kind = "int" if monoid == "best" else "float"
-    return node("part", (monoid, position), (combined,), kind)
+    return node(Part, (combined,), kind, monoid, position)
 
 
 def over_states(combined: Term, op: str, kind: Kind, value: Callable[..., Term]) -> Term:
@@ -60,7 +61,7 @@ def is_seed(combined: Term) -> bool:
         return all(map(is_seed, combined.args))
     if combined.op in ("reduce", "select"):
         return is_seed(combined.args[1])
-    return combined.op == "tuple" and combined.attr == "best" and combined.args[0].op == "const"
+    return combined.op == "tuple" and combined.args[0].op == "const"
 
 
 def ranked_before(index: Term, others: Term, facts: Facts | None = None) -> Term:
@@ -98,7 +99,7 @@ def contest_in(choice: Term) -> Term | None:
     tie = outcome(choice, one, other, is_tie=True)
     if tie.op != "min" or {*tie.args} != {*indices} or any(i.op != "part" for i in indices):
         return None
-    return join("best", state("best", one, indices[0]), state("best", other, indices[1]))
+    return join("best", state(one, indices[0]), state(other, indices[1]))
 
 
 def _compared(condition: Term) -> list[tuple[Term, ...]]:

@@ -11,6 +11,7 @@ from lowering.formula.core.evaluate import fold
 from lowering.formula.core.index import multiply
 from lowering.formula.core.linear import coefficient_of, combine, linear, minus, volume
 from lowering.formula.core.logic import all_of, in_range
+from lowering.formula.core.nodes import is_reduction, loads_of
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution, substitute
 from lowering.formula.core.scalar import apply, identity, join, select
@@ -18,6 +19,8 @@ from lowering.formula.core.terms import (
     FALSE,
     REAL_ONE,
     TRUE,
+    Const,
+    Integer,
     Kind,
     Term,
     constant,
@@ -77,7 +80,7 @@ class Normalizer:
                 if visits[term] > _MOST_USES_OF_A_PARTIAL:  # a recurrence: flat, it is exponential
                     return False
                 stack += [(arg, weight) for arg in term.args]
-            elif term.op == "reduce" and term.attr[0] == self._op:
+            elif is_reduction(term, self._op):
                 stack.append((term.args[1], _FEWEST_TERMS_TO_ROLL - 1))
             elif term.op == "select" and any(arg.op == "const" for arg in term.args[1:]):
                 stack += [(arg, weight) for arg in term.args[1:]]
@@ -139,8 +142,8 @@ class Normalizer:
                 end = span.last if (slope > 0) == (op == "max") else span.first
                 guard = all_of(span.rest, span.is_occupied)
                 piece = replace(piece, guard=guard, body=substitute(body, {axis: end}))
-            elif span.size.op == "const":
-                piece = replace(piece, guard=span.rest, weight=piece.weight * span.size.attr)
+            elif isinstance(span.size, Integer):
+                piece = replace(piece, guard=span.rest, weight=piece.weight * span.size.value)
             elif body.kind == "int":
                 piece = replace(piece, guard=span.rest, body=multiply(body, span.size))
             else:
@@ -241,7 +244,7 @@ def _strongest(op: str, seeds: list[Term]) -> list[Term]:
     sign = 1 if op == "max" else -1
 
     def strength(seed: Term) -> float:
-        return max(sign * x.attr for x in walk(seed) if x.op == "const" and x.kind == "float")
+        return max(sign * x.value for x in walk(seed) if isinstance(x, Const) and x.kind == "float")
 
     sure = sorted((seed for seed in seeds if seed.op == "const"), key=strength)[-1:]
     others = (seed for seed in dict.fromkeys(seeds) if seed.op != "const")
@@ -321,7 +324,7 @@ def _rejoined(op: str, pieces: list[Piece]) -> list[Piece]:
 
 def _ascending(piece: Piece) -> Piece:
     """A loop that walks down through every array is turned round."""
-    addresses = [t.args[0] for t in walk(piece.body) if t.op == "load"] if piece.axes else []
+    addresses = [t.args[0] for t in loads_of(piece.body)] if piece.axes else []
     mirror = {}
     for axis in piece.axes:
         slopes = [k for address in addresses if (k := coefficient_of(address, axis))]

@@ -8,6 +8,7 @@ from functools import partial
 
 from lowering.formula.core.linear import linear, scaled
 from lowering.formula.core.logic import all_of, is_zero, less, negate, without
+from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import Facts, bounds, conjuncts
 from lowering.formula.core.rewrite import opened, reduction, transform
 from lowering.formula.core.scalar import apply, identity, select
@@ -86,7 +87,7 @@ class Splitter:
             offset, coefficients = linear(body)
             for atom, k in (*coefficients.items(), *([(ONE, offset)] if offset else ())):
                 yield from self.split(replace(piece, body=atom, weight=piece.weight * k))
-        elif body.op == "reduce" and body.attr[0] == op:
+        elif is_reduction(body, op):
             axes, (guard, inner) = opened(body, fresh=True)
             yield from self.split(
                 Piece((*piece.axes, *axes), all_of(piece.guard, guard), inner, piece.weight)
@@ -146,7 +147,7 @@ class Splitter:
                 body = with_factors(body, partial(_swapped, factor, found[1]))
                 yield from self.split(replace(piece, guard=guard, body=body))
                 return
-            is_sum = factor.op == "reduce" and factor.attr[0] == "add"
+            is_sum = is_reduction(factor, "add")
             if not is_sum and not (factor.op == "add" and self._may_split(piece.axes, factor)):
                 continue
             if not others and not below:
@@ -210,7 +211,7 @@ class Splitter:
             for test, value in zip(
                 (first.args[0], negate(first.args[0])), first.args[1:], strict=True
             ):
-                case = monoids.state("best", value, self._simplify(second, facts.given(test)))
+                case = monoids.state(value, self._simplify(second, facts.given(test)))
                 yield from self.split(replace(piece, guard=all_of(piece.guard, test), body=case))
         elif second.op == "part" and self._restates(piece.body, second.args[0], facts):
             yield from self.split(replace(piece, body=second.args[0]))
@@ -255,7 +256,7 @@ def _seed_and_rival(value: Term, index: Term) -> list[Term] | None:
     elif seed.op != "const" or value is not apply("max", seed, rival):
         return None
     rank = monoids.ranked_before(otherwise, winner)
-    return [monoids.state("best", seed, rank), monoids.state("best", rival, winner)]
+    return [monoids.state(seed, rank), monoids.state(rival, winner)]
 
 
 def _underflow(facts: Facts, term: Term) -> Term | None:

@@ -13,9 +13,21 @@ import numpy as np
 
 from lowering.formula.core.linear import affine, linear, plus, volume
 from lowering.formula.core.logic import all_of, at_least_zero
+from lowering.formula.core.nodes import Lin
 from lowering.formula.core.ranges import bounds, conjuncts
 from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.terms import REAL_ONE, TRUE, Term, located, node, variable, walk
+from lowering.formula.core.terms import (
+    REAL_ONE,
+    TRUE,
+    Operation,
+    Symbol,
+    Term,
+    located,
+    node,
+    variable,
+    walk,
+    with_operands,
+)
 from lowering.formula.indices.tabulate import box_of, fitted, table_of
 
 MOST_ROWS = 1 << 22
@@ -24,7 +36,7 @@ MOST_ROWS = 1 << 22
 def skeleton(term: Term) -> int:
     """Equal for terms that may share a template: a quick test before the real one."""
     if term.skeleton is None:
-        if term.kind == "int" and term.op == "lin":
+        if term.kind == "int" and isinstance(term, Lin):
             parts = [skeleton(atom) for atom in term.args if atom.is_data]
             term.skeleton = parts[0] if len(parts) == 1 else sum(parts)
         elif not term.is_data:
@@ -33,7 +45,7 @@ def skeleton(term: Term) -> int:
             parts = [skeleton(arg) for arg in term.args]
             if term.op in ("mul", "add", "and", "or"):
                 parts.sort()
-            label = term.attr if term.op in ("load", "lazy", "unknown") else None
+            label = term.fields[1:] if term.op in ("load", "lazy", "unknown") else None
             term.skeleton = hash((term.op, label, *parts))
     return term.skeleton
 
@@ -53,13 +65,13 @@ class _Abstraction:
 
     def _hole(self, filler: Term) -> Term:
         self.fillers.append(filler)
-        return node("hole", len(self.fillers) - 1, (), filler.kind)
+        return node(Symbol, "hole", filler.kind, len(self.fillers) - 1)
 
     def __call__(self, term: Term) -> Term:
         if term.kind == "int":
             own, others = self.own_part(term)
             args = (self._hole(own), *map(self._atom, others))
-            return node("lin", (0, (1, *others.values())), args, "int")
+            return node(Lin, args, 0, (1, *others.values()))
         if term.op == "const" and term.kind == "float" and self._with_floats:
             return self._hole(term)
         return self._atom(term)
@@ -69,7 +81,7 @@ class _Abstraction:
             return term
         if term not in self._done:
             args = tuple(self(arg) for arg in term.args)
-            self._done[term] = located(node(term.op, term.attr, args, term.kind), term.span)
+            self._done[term] = located(with_operands(term, args), term.span)
         return self._done[term]
 
 
@@ -110,7 +122,10 @@ def pattern_of(
                 limits.append((affine(0, others), own))
                 continue
         other_tests.append(test)
-    parts = (*map(abstract, terms), node("and", None, tuple(map(abstract, other_tests)), "bool"))
+    parts = (
+        *map(abstract, terms),
+        node(Operation, tuple(map(abstract, other_tests)), "and", "bool"),
+    )
     valid = table_of(all_of(*own_tests), axes)
     merged_limits: dict[Term, np.ndarray] = {}
     for form, own in limits:
@@ -119,7 +134,10 @@ def pattern_of(
     tables = {filler: table_of(filler, axes)[valid] for filler in dict.fromkeys(abstract.fillers)}
     columns = [tables[filler] for filler in abstract.fillers]
     return Pattern(
-        node("bundle", None, parts, "tuple"), columns, merged_limits, table_of(weight, axes)[valid]
+        node(Operation, parts, "bundle", "tuple"),
+        columns,
+        merged_limits,
+        table_of(weight, axes)[valid],
     )
 
 
@@ -173,7 +191,9 @@ def roll(
         shape = box_of(rows[order])
     axes = [variable(size) for size in shape]
     fits = [fitted(column[order].reshape(shape), axes) for column in everything]
-    holes = {node("hole", n, (), fit.kind): fit for n, fit in enumerate(fits[: len(columns)])}
+    holes: dict[Term, Term] = {
+        node(Symbol, "hole", fit.kind, n): fit for n, fit in enumerate(fits[: len(columns)])
+    }
     *terms, other_tests = substitute(patterns[0].template, holes).args
     bounded = (
         at_least_zero(plus(f, fit)) for f, fit in zip(forms, fits[len(columns) :], strict=False)

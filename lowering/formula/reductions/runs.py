@@ -20,7 +20,7 @@ from lowering.formula.core.linear import (
 from lowering.formula.core.logic import all_of, at_least_zero
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.terms import ZERO, Term, extent, variable
+from lowering.formula.core.terms import ZERO, Term, extent, is_bound, variable
 from lowering.formula.indices.counting import interval
 from lowering.formula.indices.domain import index_forms
 from lowering.formula.indices.tabulate import extremes, refitted
@@ -130,6 +130,4 @@ def position_of(general: Term, special: Term, axis: Term) -> Term | None:
     else:
         return None
     guesses = (position_of(mine, theirs, axis) for mine, theirs in pairs if axis in mine.free)
-    return next(
-        (at for at in guesses if at is not None and all(not v.attr.height for v in at.free)), None
-    )
+    return next((at for at in guesses if at is not None and not any(map(is_bound, at.free))), None)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lowering.formula.core.linear import linear
 from lowering.formula.core.ranges import bounds
 from lowering.formula.reductions.rerolling import Pattern
 
@@ -19,7 +20,7 @@ def completed(patterns: Sequence[Pattern]) -> Pattern | None:
     if load.op != "load" or len(patterns[0].columns) != 1 or any(p.size != 1 for p in patterns):
         return None
     offsets = np.array([pattern.columns[0][0] for pattern in patterns])
-    pitches = [abs(pitch) for pitch in load.args[0].attr[1][1:]]
+    pitches = [abs(k) for atom, k in linear(load.args[0])[1].items() if atom.op != "hole"]
     options = [_digits(offsets, pitch) for pitch in pitches]
     rows, columns, pitch, unit = min(options, key=_area, default=(offsets, offsets, 0, 0))
     shape = (rows.max() + 1, columns.max() + 1)

@@ -11,6 +11,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
+from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.terms import Term, walk
 from lowering.formula.floats.algebra import factors
 from lowering.formula.reductions.rerolling import skeleton
@@ -52,7 +53,7 @@ def _data_factors(term: Term) -> list[Term]:
 
 def _holds_a_sum(term: Term) -> bool:
     found = (_bare(factor)[1] for factor in _data_factors(term))
-    return any(f.op == "lazy" or f.op == "reduce" and f.attr[0] == "add" for f in found)
+    return any(f.op == "lazy" or is_reduction(f, "add") for f in found)
 
 
 def may_separate(addition: Term, axes: Sequence[Term]) -> bool:

@@ -103,10 +103,10 @@ def _exchange_once(machine: Machine, loop: ir.Loop, guesses: list[Hashable]) -> 
 
 def _refuse_if_endless(loop: ir.Loop, shape: Shape, path: Term) -> None:
     if shape.turns is None and shape.is_complete:
-        last = integer(extent(shape.counter) - 1)
-        still_running = all_of(path, substitute(shape.guard, {shape.counter: last}))
+        last = extent(shape.counter) - 1
+        still_running = all_of(path, substitute(shape.guard, {shape.counter: integer(last)}))
         if not still_running.is_data and holds_somewhere(still_running) is not Answer.NO:
-            message = f"this loop never ends, or runs for more than {last.attr:,} turns"
+            message = f"this loop never ends, or runs for more than {last:,} turns"
             raise Unsupported(message, loop.span, help="check its condition and its step")
 
 

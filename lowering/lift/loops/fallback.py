@@ -112,7 +112,7 @@ class Recurrences:
 
 
 def _finals(roots: Iterable[tuple[Term, Facts]]) -> list[Final]:
-    arrays = dict.fromkeys(load.attr.array for load, _ in loads_in(roots))
+    arrays = dict.fromkeys(load.cell.array for load, _ in loads_in(roots))
     return [array for array in arrays if isinstance(array, Final)]
 
 

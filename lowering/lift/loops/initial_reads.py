@@ -9,6 +9,7 @@ import numpy as np
 from lowering.formula.core.arrays import State
 from lowering.formula.core.linear import volume
 from lowering.formula.core.logic import all_of
+from lowering.formula.core.nodes import Load, loads_of
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.terms import ZERO, Term, by_age, walk
 from lowering.formula.indices.tabulate import table_of, with_limits_as_variables
@@ -54,8 +55,8 @@ def _surely_runs(write: Access, read: Access) -> bool:
     """Has `write` no test on data but those that `read` has too, and that never change?"""
     tests = conjuncts(write.path)
     for test, plain in zip(tests, with_limits_as_variables(tests), strict=True):
-        loads = (part for part in walk(test) if part.op == "load")
-        may_change = test.is_lazy or any(isinstance(x.attr.array, State) for x in loads)
+        loads = (part for part in loads_of(test))
+        may_change = test.is_lazy or any(isinstance(x.cell.array, State) for x in loads)
         if plain.is_data and (may_change or test not in conjuncts(read.path)):
             return False
     return True
@@ -66,7 +67,7 @@ def _touches(access: Access) -> tuple[Term, np.ndarray, np.ndarray] | None:
     counters = [
         t
         for t in walk(access.path)
-        if t.op == "load" and isinstance(t.attr.array, State) and t.attr.array.limits
+        if isinstance(t, Load) and isinstance(t.cell.array, State) and t.cell.array.limits
     ]
     counter = min(counters, key=lambda term: term.serial, default=ZERO)
     turn, address, *tests = with_limits_as_variables(

@@ -12,7 +12,7 @@ from lowering.formula.core.linear import combine, linear, minus, shifted
 from lowering.formula.core.logic import all_of, at_least_zero, negate, without
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import transform
-from lowering.formula.core.terms import TRUE, ZERO, Term, extent, variable
+from lowering.formula.core.terms import TRUE, ZERO, Integer, Term, extent, variable
 from lowering.formula.indices.tabulate import extremes
 from lowering.lift.lazy_loads import Resolver
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS
@@ -133,7 +133,7 @@ def _trial_turn(
 
 def _step(old: Term, new: Term) -> int | None:
     step = in_ring(minus(new, old)) if old.kind == "int" else old
-    return step.attr if step.op == "const" else None
+    return step.value if isinstance(step, Integer) else None
 
 
 def _timed(shape: Shape, seen: _Seen, resolver: Resolver, facts: Facts) -> Shape:

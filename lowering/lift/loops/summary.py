@@ -9,7 +9,7 @@ from lowering.formula.core.linear import minus, plus, scaled
 from lowering.formula.core.logic import all_of
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import ZERO, Term, variable
+from lowering.formula.core.terms import ZERO, Integer, Term, variable
 from lowering.formula.indices.counting import interval
 from lowering.lift.lazy_loads import Turn, lazy
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS
@@ -68,7 +68,7 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
 def _stepped(machine: Machine, slot: Slot, step: Term) -> Term:
     """Where a variable that steps evenly ends up."""
     turn = slot.turn
-    if step.op == "const" and (turns := interval(turn.counter, turn.guard)):
-        return plus(slot.initial, scaled(select(turns.rest, turns.size, ZERO), step.attr))
+    if isinstance(step, Integer) and (turns := interval(turn.counter, turn.guard)):
+        return plus(slot.initial, scaled(select(turns.rest, turns.size, ZERO), step.value))
     total = reduced(turn, Update("add", step), slot.initial, turn.guard)
     return total if total.is_data else machine.state.simplify(total, machine.state.facts)

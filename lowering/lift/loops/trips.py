@@ -16,9 +16,10 @@ from lowering.formula.core.linear import (
     shifted,
 )
 from lowering.formula.core.logic import all_of, any_of, at_least_zero, negate
+from lowering.formula.core.nodes import Lin
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, extent, integer, walk
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Integer, Term, extent, integer, walk
 from lowering.formula.indices.tabulate import extremes
 from lowering.formula.simplify import Simplifier
 
@@ -39,7 +40,7 @@ def slope(term: Term, counter: Term) -> int | None:
         return 1
     if term.op not in ("lin", "div", "min", "max"):
         return None
-    weights = term.attr[1] if term.op == "lin" else (1,) * len(term.args)
+    weights = term.factors if isinstance(term, Lin) else (1,) * len(term.args)
     signs = set()
     for part, weight in zip(term.args, weights, strict=True):
         if (sign := slope(part, counter)) is None:
@@ -77,9 +78,9 @@ def _until_gap(test: Term, counter: Term, facts: Facts) -> Term | None:
     falling, rising = sorted(test.args, key=lambda part: coefficient_of(part.args[0], counter))
     form = falling.args[0]
     step, gap = -coefficient_of(form, counter), plus(form, rising.args[0])
-    if step <= 0 or gap.op != "const" or slope(form, counter) != -1:
+    if step <= 0 or not isinstance(gap, Integer) or slope(form, counter) != -1:
         return None
-    width = -gap.attr - 1
+    width = -gap.value - 1
     lands = step <= width or common_divisor(shifted(form, width)) % step == 0
     starts_before = facts.bounds(substitute(form, {counter: ZERO}))[0] >= -width
     return falling if lands and starts_before else None

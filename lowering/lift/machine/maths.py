@@ -22,6 +22,7 @@ from lowering.formula.core.terms import (
     REAL_ZERO,
     TRUE,
     ZERO,
+    Integer,
     Term,
     integer,
     real,
@@ -98,8 +99,8 @@ def _over_bits(op: str, word: Term, value: Callable[[Term], Term], otherwise: in
 def _extract(signed: bool, facts: Facts, word: Term, offset: Term, count: Term) -> Term:
     offset = extreme("min", offset, integer(32), facts)
     count = extreme("min", count, minus(integer(32), offset), facts)
-    if count.op == "const":
-        return bits.field(word, offset, count.attr, signed, facts) if count.attr else ZERO
+    if isinstance(count, Integer):
+        return bits.field(word, offset, count.value, signed, facts) if count.value else ZERO
     raised = bits.shift_left(word, bits.field(combine(32, ((offset, -1), (count, -1))), ZERO, 5))
     lowered = bits.shift_right(raised, bits.field(minus(integer(32), count), ZERO, 5), signed)
     return select(is_zero(count), ZERO, lowered)

@@ -11,13 +11,13 @@ from grammar.diagnostics import BadInput, Span, Unsupported
 from grammar.ir import Variable
 from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, size_of, stride_of
 from lowering.formula.core import bits
-from lowering.formula.core.arrays import Input, Unwritten
+from lowering.formula.core.arrays import Cell, Input, Unwritten
 from lowering.formula.core.index import in_ring
 from lowering.formula.core.linear import combine, exact_quotient, minus, scaled, shifted
 from lowering.formula.core.logic import all_of, equal, without
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import TRUE, ZERO, Cell, Term, integer, located, variable
+from lowering.formula.core.terms import TRUE, ZERO, Integer, Term, integer, located, variable
 from lowering.launch.step import Parameter, Step
 from lowering.lift.machine.state import State
 from lowering.lift.machine.uniforms import open_input, uniform_value
@@ -330,7 +330,7 @@ def _replaced(whole: Value, path: tuple[int | Term, ...], value: Value) -> Value
     step = integer(path[0]) if isinstance(path[0], int) else in_ring(path[0])
     return tuple(
         part
-        if step.op == "const" and step.attr != number
+        if isinstance(step, Integer) and step.value != number
         else chosen(equal(step, integer(number)), _replaced(part, path[1:], value), part)
         for number, part in enumerate(as_tuple(whole))
     )

@@ -10,11 +10,11 @@ import numpy as np
 from grammar import types
 from grammar.types import Scalar, size_of
 from lowering.formula.core import bits
-from lowering.formula.core.arrays import Input
+from lowering.formula.core.arrays import Cell, Input
 from lowering.formula.core.index import in_ring
 from lowering.formula.core.linear import exact_quotient, linear, shifted
 from lowering.formula.core.ranges import bounds
-from lowering.formula.core.terms import ZERO, Cell, Term, constant, integer
+from lowering.formula.core.terms import ZERO, Term, constant, integer
 from lowering.launch.step import Parameter
 from lowering.lift.machine.values import as_term, element, kind_of
 

@@ -15,7 +15,7 @@ from lowering.formula.core.logic import less
 from lowering.formula.core.ranges import bounds
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import Kind, Term, constant, integer
+from lowering.formula.core.terms import Const, Integer, Kind, Term, constant, integer
 from lowering.formula.reductions.rerolling import as_function
 
 
@@ -93,14 +93,15 @@ def element(value: Value, index: Term) -> Value:
 
 
 def _one_of(options: Sequence[Value], index: Term) -> Value:
-    if index.op == "const":
-        return options[min(max(index.attr, 0), len(options) - 1)]
+    if isinstance(index, Integer):
+        return options[min(max(index.value, 0), len(options) - 1)]
     return lanewise(lambda *cases: _one_scalar_of(cases, index), *options)
 
 
 def _one_scalar_of(cases: Sequence[Term], index: Term) -> Term:
-    if all(case.op == "const" and case.kind != "bool" for case in cases):
-        return lookup(np.array([case.attr for case in cases]), index)
+    numbers = [case.value for case in cases if isinstance(case, Const) and case.kind != "bool"]
+    if len(numbers) == len(cases):
+        return lookup(np.array(numbers), index)
     low, high = bounds(index)
     if found := as_function(cases):
         return substitute(found[1], {found[0]: index})

@@ -14,7 +14,14 @@ from lowering.formula.core.terms import FALSE, ZERO, Term, extent, unknown, vari
 from lowering.formula.indices.counting import interval
 from lowering.formula.indices.tabulate import Answer, holds_somewhere
 from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn
-from lowering.lift.memory.versions import Contents, Read, Reader, Store, Version
+from lowering.lift.memory.versions import (
+    Contents,
+    Reader,
+    Store,
+    Version,
+    reads_memory,
+    version_read,
+)
 from lowering.lift.memory.writes import Write
 from lowering.lift.recurrences.slots import as_reduction, assignment, mentions
 
@@ -173,8 +180,7 @@ class Closed(Version):
         return version
 
     def _rereads(self, write: Write) -> bool:
-        reads = (t.attr for t in walk(write.value) if t.op == "lazy" and isinstance(t.attr, Read))
-        return any(read.version.memory is self.memory for read in reads)
+        return any(reads_memory(term, self.memory) for term in walk(write.value))
 
     def read(self, reader: Reader) -> Term:
         if self._cells is None:
@@ -192,7 +198,7 @@ class Closed(Version):
         top, mixed = unknown(self.memory.kind), []
 
         def own_cell(term: Term) -> Term | None:
-            if term.op == "lazy" and isinstance(term.attr, Read) and term.attr.version is head:
+            if version_read(term) is head:
                 if term.args != (cell, *head.scope) and term.args != tuple(
                     resolver(x, facts) for x in (cell, *head.scope)
                 ):

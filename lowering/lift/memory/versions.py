@@ -14,9 +14,10 @@ from dataclasses import dataclass, field, replace
 
 from grammar.diagnostics import Span, Unsupported
 from lowering.formula.core import bits
-from lowering.formula.core.arrays import Array, Mapped, Scattered
+from lowering.formula.core.arrays import Array, Cell, Mapped, Scattered
 from lowering.formula.core.linear import combine, linear, minus, row_major, scaled, shifted, volume
 from lowering.formula.core.logic import all_of, in_range, less, negate
+from lowering.formula.core.nodes import Load, loads_of
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution, reduction, substitute
 from lowering.formula.core.scalar import select
@@ -24,7 +25,7 @@ from lowering.formula.core.terms import (
     FALSE,
     TRUE,
     ZERO,
-    Cell,
+    Integer,
     Kind,
     Term,
     by_age,
@@ -35,7 +36,7 @@ from lowering.formula.core.terms import (
 )
 from lowering.formula.indices.tabulate import extremes, refitted
 from lowering.formula.reductions.rerolling import Pattern, pattern_of
-from lowering.lift.lazy_loads import Resolver, lazy
+from lowering.lift.lazy_loads import Lazy, Resolver, lazy
 from lowering.lift.memory.inverse import Inverse, invert, invert_on_table, overwritten
 from lowering.lift.memory.writes import Write, as_lanes, stay_apart
 
@@ -151,7 +152,7 @@ class Store(Version):
         if self.memory.space != "storage" or guard.is_data or len(positions) != 1:
             return TRUE
         ((position, k),) = positions
-        if position.op != "load" or position.free or position.attr.array.limits or k < 0:
+        if not isinstance(position, Load) or position.free or position.cell.array.limits or k < 0:
             return TRUE
         reach = extremes(combine(0, ((address, 1), (position, -k))), resolver.no_facts.given(guard))
         if reach is None:
@@ -216,7 +217,7 @@ class Store(Version):
     def _named(self, reader: Reader) -> Term | None:
         """This version as an array, if it is one level of a network that is growing out of hand."""
         memory, write = self.memory, self.write
-        if len({t.args[0] for t in walk(write.value, write.guard) if _reads(t, memory)}) < 2:
+        if len({t.args[0] for t in walk(write.value, write.guard) if reads_memory(t, memory)}) < 2:
             return None
         cell = variable(memory.measure())
         everywhere = replace(
@@ -227,7 +228,7 @@ class Store(Version):
             facts=reader.resolver.no_facts,
         )
         value = self._forwarded(everywhere)
-        loads = Counter(term.attr.array for term in walk(value) if term.op == "load")
+        loads = Counter(term.cell.array for term in loads_of(value))
         if value.is_lazy or max(loads.values(), default=0) <= _MOST_INLINED_LOADS:
             return None
         array = as_array(memory.name, write.span, (*by_age(value.free - {cell}), cell), value)
@@ -272,16 +273,20 @@ class Store(Version):
         )
 
 
-def _reads(term: Term, memory: Memory) -> bool:
-    return term.op == "lazy" and isinstance(term.attr, Read) and term.attr.version.memory is memory
+def version_read(term: Term) -> Version | None:
+    """The version of memory that `term` loads from, if it is an unresolved load."""
+    return term.source.version if isinstance(term, Lazy) and isinstance(term.source, Read) else None
+
+
+def reads_memory(term: Term, memory: Memory) -> bool:
+    return (version := version_read(term)) is not None and version.memory is memory
 
 
 def without_storage_tests(path: Term) -> Term:
     """`path`, less its tests on what the kernel has stored. They bound no index, and cost much."""
 
     def reads_storage(term: Term) -> bool:
-        source = term.attr if term.op == "lazy" else None
-        return isinstance(source, Read) and source.version.memory.space == "storage"
+        return (version := version_read(term)) is not None and version.memory.space == "storage"
 
     def is_kept(test: Term) -> bool:
         return not any(map(reads_storage, walk(test, into=lambda term: term.is_lazy)))
@@ -354,12 +359,12 @@ def _lanes_of(top: Store) -> list[Store]:
         ):
             break
         if (
-            gap.op != "const"
-            or gap.attr in offsets
+            not isinstance(gap, Integer)
+            or gap.value in offsets
             or is_in_loop
-            and not stay_apart(write, gap.attr)
+            and not stay_apart(write, gap.value)
         ):
             break
-        offsets.add(gap.attr)
+        offsets.add(gap.value)
         run.append(store)
     return run

@@ -65,7 +65,7 @@ def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
         return False
 
     def closed(guard: Term) -> Term:
-        one = monoids.state("moments", REAL_ONE, samples[0], REAL_ZERO)
+        one = monoids.state(REAL_ONE, samples[0], REAL_ZERO)
         merged = reduction("moments", (turn.counter,), guard, one)
         part = monoids.part("moments", 1 if roles[slot] is Role.MEAN else 2, merged)
         size = apply("max", monoids.count(merged), REAL_ONE)

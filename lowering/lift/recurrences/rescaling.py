@@ -34,7 +34,7 @@ from lowering.formula.floats.sentinels import (
     sentinel_cases,
     tested_sentinels,
 )
-from lowering.lift.lazy_loads import Resolver, Turn
+from lowering.lift.lazy_loads import Lazy, Resolver, Turn
 from lowering.lift.recurrences.slots import (
     Slot,
     Update,
@@ -42,6 +42,7 @@ from lowering.lift.recurrences.slots import (
     assignment,
     last_written,
     mentions,
+    reads_in,
     reduced,
     slots_in,
 )
@@ -99,11 +100,13 @@ def _weighted_mean(
     turn: Turn, old: Term, following: Term, initial: Term, resolver: Resolver, facts: Facts
 ) -> Term | None:
     """Such a sum over another, divided anew at every turn. Times that other, it is such a sum."""
-    totals = [t for t in _carried_in(following, turn) if t is not old and t.attr.op == _RESCALED]
-    if len(totals) != 1 or (total := totals[0]).attr.initial is not REAL_ZERO:
+    reads = reads_in(following, turn)
+    totals = [t for t in reads if t is not old and reads[t].op == _RESCALED]
+    if len(totals) != 1 or (slot := reads[total := totals[0]]).initial is not REAL_ZERO:
         return None
+    assert slot.after is not None
     next_total, last_total = (
-        _as_read(total, term, resolver, facts) for term in (total.attr.following, total.attr.after)
+        _as_read(total, slot, term, resolver, facts) for term in (slot.following, slot.after)
     )
     fresh = _times(transform(following, {old: REAL_ZERO}.get), next_total)
     if fresh is None or mentions(fresh, total) or turn.counter in last_total.free:
@@ -127,13 +130,9 @@ def _times(term: Term, divisor: Term) -> Term | None:
     )
 
 
-def _carried_in(term: Term, turn: Turn) -> list[Term]:
-    return [t for t in walk(term) if t.op == "lazy" and t.attr in slots_in(t, turn)]
-
-
-def _as_read(read: Term, term: Term, resolver: Resolver, facts: Facts) -> Term:
-    """A term of some slot, for the invocation and the turn at which `read` reads that slot."""
-    return resolver(substitute(term, dict(zip(read.attr.scope, read.args, strict=True))), facts)
+def _as_read(read: Term, slot: Slot, term: Term, resolver: Resolver, facts: Facts) -> Term:
+    """A term of `slot`, for the invocation and the turn at which `read` reads that slot."""
+    return resolver(substitute(term, dict(zip(slot.scope, read.args, strict=True))), facts)
 
 
 def _relative_sum(
@@ -146,26 +145,25 @@ def _relative_sum(
     facts: Facts,
 ) -> Term | None:
     """`fresh` is `following`, or any term that equals it where `old` is zero."""
-    peaks = [t for t in _carried_in(following, turn) if t is not old]
-    if not peaks or any(peak.attr is not peaks[0].attr or peak.attr.op != "max" for peak in peaks):
+    reads = reads_in(following, turn)
+    peaks = [t for t in reads if t is not old]
+    if len({reads[t] for t in peaks}) != 1 or (leader := reads[peaks[0]]).op != "max":
         return None
-    leader: Slot = peaks[0].attr
-
     assert leader.after is not None
-    finals = {_as_read(peak, leader.after, resolver, facts) for peak in peaks}
+    finals = {_as_read(peak, leader, leader.after, resolver, facts) for peak in peaks}
     if len(finals) > 1 or turn.counter in (final := finals.pop()).free:
         return None
     peak, top = unknown("float"), unknown("float")
 
     def with_state(term: Term, values: dict[Term, Term]) -> Term:
         return transform(
-            term, lambda t: values.get(peak if t.op == "lazy" and t.attr is leader else t)
+            term, lambda t: values.get(peak if isinstance(t, Lazy) and t.source is leader else t)
         )
 
     step = with_state(following, {peak: peak})
-    raised = with_state(_as_read(peaks[0], leader.following, resolver, facts), {peak: peak})
+    raised = with_state(_as_read(peaks[0], leader, leader.following, resolver, facts), {peak: peak})
     contribution = _at_the_top(with_state(fresh, {old: REAL_ZERO, peak: top}), top)
-    seed = _as_read(peaks[0], leader.initial, resolver, facts)
+    seed = _as_read(peaks[0], leader, leader.initial, resolver, facts)
     rescaling = _Rescaling(step, raised, contribution, old, peak, top)
     is_live = is_above_sentinels(final, facts)
     rate = next((c for c in rescaling.rates() if rescaling.holds(c, seed, initial, is_live)), None)

@@ -9,12 +9,23 @@ from dataclasses import dataclass
 from lowering.formula.core.index import wrap
 from lowering.formula.core.linear import coefficient_of, minus, plus
 from lowering.formula.core.logic import all_of, any_of, less, negate
+from lowering.formula.core.nodes import Signed
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import reduction, substitute, transform
 from lowering.formula.core.scalar import join, select, update_of
-from lowering.formula.core.terms import FALSE, TRUE, Term, extent, located, node, variable, walk
+from lowering.formula.core.terms import (
+    FALSE,
+    TRUE,
+    Operation,
+    Term,
+    extent,
+    located,
+    node,
+    variable,
+    walk,
+)
 from lowering.formula.floats.algebra import addends, without_addends
-from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn, lazy
+from lowering.lift.lazy_loads import Lazy, NoClosedForm, Resolver, Turn, lazy
 
 _OPS = {
     "float": ("add", "max", "min", "mul"),
@@ -69,9 +80,14 @@ def before_and_after(turn: Turn, closed: Callable[[Term], Term]) -> tuple[Term, 
     return substitute(closed(all_of(turn.guard, less(counter, now))), {now: counter}), after
 
 
+def reads_in(term: Term, turn: Turn) -> dict[Term, Slot]:
+    """Each read in `term` of a value that the loop carries, with its slot."""
+    lazies = (part for part in walk(term, into=lambda part: part.is_lazy) if isinstance(part, Lazy))
+    return {x: x.source for x in lazies if isinstance(x.source, Slot) and x.source.turn is turn}
+
+
 def slots_in(term: Term, turn: Turn) -> list[Slot]:
-    found = (part.attr for part in walk(term, into=lambda part: part.is_lazy) if part.op == "lazy")
-    return [slot for slot in found if isinstance(slot, Slot) and slot.turn is turn]
+    return list(reads_in(term, turn).values())
 
 
 def mentions(term: Term, part: Term) -> bool:
@@ -113,11 +129,11 @@ def as_reduction(following: Term, old: Term) -> Update | None:
         if (change := change_of(following, old, op)) is not None:
             return Update(op, change)
     parts = walk(following, into=lambda part: part.is_data) if old.kind == "int" else ()
-    for exact in [part for part in parts if part.op == "wrap" and part.args[0] is old]:
+    for exact in [p for p in parts if isinstance(p, Signed) and (p.op, p.args) == ("wrap", (old,))]:
         compared = transform(following, {exact: exact, old: exact}.get)
         for op in ("max", "min"):
             if (change := change_of(compared, exact, op)) is not None and not mentions(change, old):
-                return Update(op, change, exact.attr)
+                return Update(op, change, exact.signed)
     return None
 
 
@@ -136,7 +152,7 @@ def assignment(following: Term, old: Term) -> tuple[Term, Term] | None:
         step = minus(following, old)  # how a guarded integer update is kept
         if step.op == "select":
             branches = (plus(old, branch) for branch in step.args[1:])
-            return assignment(node("select", None, (step.args[0], *branches), "int"), old)
+            return assignment(node(Operation, (step.args[0], *branches), "select", "int"), old)
     return None if mentions(following, old) else (TRUE, following)
 
 

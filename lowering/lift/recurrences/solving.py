@@ -6,6 +6,7 @@ import functools
 
 import numpy as np
 
+from lowering.formula.core.evaluate import fold
 from lowering.formula.core.index import in_ring, lookup, modulo
 from lowering.formula.core.linear import shifted
 from lowering.formula.core.logic import all_of, at_least_zero, less
@@ -69,7 +70,7 @@ def _solve_periodic(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
             }
         )
         if orbit[-1] == orbit[0]:
-            cycle = np.array([int(state[slot.term].attr) for state in orbit[:-1]])
+            cycle = np.array([int(fold(state[slot.term])) for state in orbit[:-1]])
             values = (
                 lookup(cycle, modulo(turns, len(cycle)))
                 for turns in (turn.counter, select(span.rest, span.size, ZERO))

@@ -117,14 +117,14 @@ def _winner(
     is_index, direction = _is_index(payload, counter), -1 if tie is Tie.LAST else 1
     sign = direction * (1 if not is_index or coefficient_of(payload, counter) > 0 else -1)
     rank = scaled(payload if is_index else counter, sign)
-    best = reduction("best", (counter,), guard, monoids.state("best", value, rank))
+    best = reduction("best", (counter,), guard, monoids.state(value, rank))
     if is_index and not leader.takes_first:
         seed_rank = scaled(slot.initial, sign)
         if tie is Tie.FIRST and seed.op == "const":
             seed_rank = monoids.ranked_before(seed_rank, rank, facts)
         low, high = facts.bounds(minus(rank, seed_rank))
         if {Tie.FIRST: low >= 0, Tie.LAST: high <= 0, Tie.LOWEST_INDEX: True}[tie]:
-            seeded = join("best", monoids.state("best", seed, seed_rank), best)
+            seeded = join("best", monoids.state(seed, seed_rank), best)
             return scaled(located(monoids.part("best", 1, seeded), slot.turn.loop.span), sign)
     winner = scaled(monoids.part("best", 1, best), sign)
     kept = winner if is_index else substitute(payload, {counter: winner})

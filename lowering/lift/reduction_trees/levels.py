@@ -16,7 +16,7 @@ from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import TRUE, Term, by_age, extent, variable, walk
 from lowering.formula.indices.tabulate import box_of, fitted, table_of
 from lowering.lift.memory.carried import Closed, Head
-from lowering.lift.memory.versions import Read, Reader, Store, Version
+from lowering.lift.memory.versions import Reader, Store, Version, version_read
 
 MOST_READERS = 1 << 12
 
@@ -95,13 +95,8 @@ class Readers:
 
 
 def shared_read(term: Term) -> Version | None:
-    if (
-        term.op == "lazy"
-        and isinstance(term.attr, Read)
-        and term.attr.version.memory.space == "workgroup"
-    ):
-        return term.attr.version
-    return None
+    version = version_read(term)
+    return version if version and version.memory.space == "workgroup" else None
 
 
 @dataclass(frozen=True, eq=False)

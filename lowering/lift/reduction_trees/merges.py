@@ -12,6 +12,7 @@ import numpy as np
 from lowering.formula.core.index import WORD, lookup
 from lowering.formula.core.linear import row_major, scaled, shifted, volume
 from lowering.formula.core.logic import all_of, any_of, equal, less
+from lowering.formula.core.nodes import Signed
 from lowering.formula.core.rewrite import bind, reduction
 from lowering.formula.core.scalar import apply, join, select, subtract
 from lowering.formula.core.terms import FALSE, ONE, REAL_ZERO, ZERO, Term, unknown, variable
@@ -47,7 +48,7 @@ class Merge:
 
     def stand_in(self, term: Term, given: Mapping[Term, Term]) -> Term | None:
         """The symbols for a read. That of an index is the number that the merge compares."""
-        is_compared = term.op == "wrap" and term.attr == self.signed
+        is_compared = isinstance(term, Signed) and term.op == "wrap" and term.signed == self.signed
         return given.get(term.args[0] if is_compared else term)
 
     def is_free(self, state: State, position: int) -> bool:
@@ -87,7 +88,7 @@ def _ranked(value_sign: int, index_sign: int, signed: bool) -> Merge:
 
     def formula(lanes: Lanes, value: Term, index: Term) -> Term:
         ranked = monoids.state(
-            "best", value if value_sign > 0 else apply("neg", value), scaled(index, index_sign)
+            value if value_sign > 0 else apply("neg", value), scaled(index, index_sign)
         )
         return scaled(
             monoids.part("best", 1, reduction("best", lanes.axes, lanes.guard, ranked)), index_sign
@@ -144,9 +145,7 @@ def _merged_moments(
     position: int, lanes: Lanes, count: Term, mean: Term, squares: Term = REAL_ZERO
 ) -> Term:
     size = count if count.kind == "float" else apply("to_float", count)
-    merged = reduction(
-        "moments", lanes.axes, lanes.guard, monoids.state("moments", size, mean, squares)
-    )
+    merged = reduction("moments", lanes.axes, lanes.guard, monoids.state(size, mean, squares))
     return monoids.part("moments", position, merged)
 
 

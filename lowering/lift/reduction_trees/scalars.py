@@ -14,6 +14,7 @@ import numpy as np
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import coordinates
 from lowering.formula.core.linear import row_major
+from lowering.formula.core.nodes import Lin
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import Substitution, reduction, substitute
 from lowering.formula.core.scalar import identity, join
@@ -112,7 +113,9 @@ class _Walk:
             return np.broadcast_to(Evaluator(level.points(pairs[1]))(index), pairs[1].shape)
 
         op = (
-            "add" if term.op == "lin" and set(term.attr[1]) == {1} and not term.attr[0] else term.op
+            "add"
+            if isinstance(term, Lin) and set(term.factors) == {1} and not term.offset
+            else term.op
         )
         version = shared_read(term)
         if version is not None and (cells := at_points(term.args[0])) is not None:

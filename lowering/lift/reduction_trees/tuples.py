@@ -17,10 +17,11 @@ from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import modulo
 from lowering.formula.core.linear import coefficient_of, minus, plus, scaled, volume
 from lowering.formula.core.logic import is_zero
+from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import bounds
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import apply
-from lowering.formula.core.terms import FALSE, REAL_ZERO, Term, by_age, integer, walk
+from lowering.formula.core.terms import FALSE, REAL_ZERO, Integer, Term, by_age, integer, walk
 from lowering.formula.indices.tabulate import MOST_POINTS, table_of
 from lowering.lift.memory.versions import Memory, Reader, Store, Version, history
 from lowering.lift.reduction_trees.induction import Induction
@@ -112,7 +113,11 @@ def _later(first: Version, second: Version) -> Version:
         for store in history(later) if isinstance(earlier, Store) else ():
             assert isinstance(earlier, Store)
             gap = minus(store.write.address, earlier.write.address)
-            if gap.op != "const" or not gap.attr or store.write.epoch != earlier.write.epoch:
+            if (
+                not isinstance(gap, Integer)
+                or not gap.value
+                or store.write.epoch != earlier.write.epoch
+            ):
                 break
             if open_version(store.previous) is earlier:
                 return later
@@ -140,7 +145,7 @@ def _is_natural(count: Term) -> bool:
         return bool(((values >= 0) & (values % 1 == 0)).all())
     if count.op == "to_float":
         return _is_natural(count.args[0])
-    if count.op in ("add", "mul", "select") or count.op == "reduce" and count.attr[0] == "add":
+    if count.op in ("add", "mul", "select") or is_reduction(count, "add"):
         return all(_is_natural(arg) for arg in count.args if arg.kind != "bool")
     return count.kind == "int" and bounds(count)[0] >= 0
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from grammar.types import U32
 from lowering.formula.core import bits
-from lowering.formula.core.arrays import Input
+from lowering.formula.core.arrays import Cell, Input
 from lowering.formula.core.index import wrap
 from lowering.formula.core.linear import plus, scaled
-from lowering.formula.core.terms import Cell, integer, variable
+from lowering.formula.core.terms import integer, variable
 from tests.support.terms import Known, for_seeds, low_bits
 
 BITWISE = {"bit_and": operator.and_, "bit_or": operator.or_, "bit_xor": operator.xor}

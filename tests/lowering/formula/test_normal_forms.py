@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lowering.formula.core.arrays import Array
+from lowering.formula.core.arrays import Array, Cell
 from lowering.formula.core.bits import load
 from lowering.formula.core.evaluate import Evaluator, grid
 from lowering.formula.core.index import floor_divide, modulo, wrap
@@ -12,7 +12,7 @@ from lowering.formula.core.logic import less
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import reduction
 from lowering.formula.core.scalar import apply
-from lowering.formula.core.terms import TRUE, Cell, extent, integer, variable
+from lowering.formula.core.terms import TRUE, extent, integer, variable
 from lowering.formula.indices.domain import normalize
 from lowering.formula.simplify import Simplifier
 from tests.support.terms import for_seeds
