@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import NAMED_CLAMPS, VIEWS
-from lowering.graph.rewriting.bounds import PRODUCTS, Bounds
+from lowering.graph.kinds import NAMED_CLAMPS, VIEWS, having
+from lowering.graph.rewriting.bounds import Bounds
 from lowering.graph.rewriting.editor import Editor
 from lowering.graph.shapes import without_units
+from lowering.graph.traits import Trait
 
 # Accelerators, and older runtimes, stop here.
 PREFERRED_RANK = 4
@@ -19,7 +20,7 @@ LOWEST = -3e38
 # No data is this large.
 EXTREME = 1e29
 # The results of these are rounded to their own size, unless the data is special.
-ROUNDING_OPS = frozenset({*PRODUCTS, "MUL", "DIV", "EXP", "LOG", "TANH", "LOGISTIC", "GELU"})
+ROUNDING_OPS = having(Trait.PRODUCT | Trait.ROUNDED)
 # The relative error of a float32 constant after two or three roundings.
 ROUNDING = 2e-7
 

@@ -16,10 +16,12 @@ from dataclasses import replace
 from lowering.graph.arrays import byte_size
 from lowering.graph.edit import copy_op
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import having
+from lowering.graph.traits import Trait
 
 # SQUEEZE and EXPAND_DIMS are views too, but nxpu never writes them.
 _VIEWS = frozenset({"RESHAPE", "BITCAST"})
-_IN_PLACE = frozenset({"ADD", "SUB", "MUL", "DIV", "SOFTMAX", "DYNAMIC_UPDATE_SLICE"})
+_IN_PLACE = having(Trait.IN_PLACE)
 # LiteRT writes over no tensor of up to this size.
 _SCALAR_BYTES = 4
 

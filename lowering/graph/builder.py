@@ -13,9 +13,11 @@ from grammar.diagnostics import Span
 from lowering.graph.arrays import fingerprint, is_per_channel, quantization_key, same_bits, storage
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
+from lowering.graph.kinds import having
 from lowering.graph.lazy import SAMPLED_ELEMENTS, Lazy, deferred
 from lowering.graph.operation import Call, require
 from lowering.graph.table import OPERATIONS, infer, operation_of, with_defaults
+from lowering.graph.traits import Trait
 
 Operand = Tensor | np.ndarray | np.generic | Sequence[Any] | int | float | None
 
@@ -24,7 +26,7 @@ FOLDED_GROWTH = 4
 # or of this many elements (a mask made from two ranges), or fewer if it only repeats elements.
 FOLDED_ELEMENTS = 1 << 18
 REPEATED_ELEMENTS = 1 << 12
-REPEATING = frozenset({"BROADCAST_TO", "TILE", "PAD", "PADV2", "SCATTER_ND"})
+REPEATING = having(Trait.REPEATS)
 NEVER_FOLDED = frozenset({"DEQUANTIZE", "WHILE"})
 
 

@@ -1,24 +1,31 @@
-"""Families of operations that the stages treat alike."""
+"""Families of operations that the stages treat alike, read from the traits in the table."""
 
 from __future__ import annotations
 
 from lowering.graph.ir import Op
-from lowering.graph.ops import elementwise
 from lowering.graph.table import OPERATIONS
+from lowering.graph.traits import Trait
 
-ELEMENTWISE = frozenset({"CAST", *(operation.kind for operation in elementwise.OPERATIONS)})
-COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-NAMED_CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
-REDUCTIONS = tuple(kind for kind, row in OPERATIONS.items() if "keep_dims" in row.defaults)
-ARG_REDUCTIONS = ("ARG_MAX", "ARG_MIN")
-SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
-VIEWS = ("RESHAPE", "TRANSPOSE")
 
-CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
-POOLS = ("MAX_POOL_2D", "AVERAGE_POOL_2D")
-IMAGE_OPS = (*CONVOLUTIONS, *POOLS, "RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR")
-# Ops that have weights, as operand 1, and may have a bias.
-WEIGHTED = (*CONVOLUTIONS, "FULLY_CONNECTED")
+def having(traits: Trait, without: Trait = Trait.NONE) -> tuple[str, ...]:
+    """The operations that have any of `traits`, in the table's order."""
+    rows = OPERATIONS.values()
+    return tuple(row.kind for row in rows if row.traits & traits and not row.traits & without)
+
+
+ELEMENTWISE = frozenset(having(Trait.ELEMENTWISE))
+COMPARISONS = having(Trait.COMPARISON)
+NAMED_CLAMPS = having(Trait.CLAMP)
+REDUCTIONS = having(Trait.REDUCTION)
+ARG_REDUCTIONS = having(Trait.POSITION)
+SOFTMAXES = having(Trait.SOFTMAX)
+VIEWS = having(Trait.VIEW)
+MOVES = tuple(kind for kind, row in OPERATIONS.items() if row.moves)
+IMAGE_OPS = having(Trait.IMAGE)
+POOLS = having(Trait.POOL)
+PRODUCTS = having(Trait.PRODUCT)
+WEIGHTED = having(Trait.WEIGHTED)
+CONVOLUTIONS = tuple(kind for kind in WEIGHTED if kind in IMAGE_OPS)
 
 
 def channel_axis(op: Op) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from grammar.diagnostics import CompilerBug
 from lowering.graph.ir import ACTIVATION, Op, Shape, Tensor
+from lowering.graph.traits import Trait
 
 Result = tuple[Shape, str]
 Condition = Callable[[Op], bool]
@@ -89,6 +90,10 @@ class Operation:
     `defaults` has every option. An op's version is the highest in `versions` whose key, a dtype
     of that operand or a condition, applies. An op that `moves` elements does no arithmetic on
     them. `derived` gives options that only restate what the operands say.
+
+    Two fields let an op commute with a transpose. `axis` is the operand that names the axis along
+    which it works. `per_axis` has the operands with an entry for each axis, and for each the entry
+    that does nothing, where None stands for the whole extent.
     """
 
     kind: str
@@ -103,6 +108,9 @@ class Operation:
     data: int = 0
     moves: bool = False
     derived: Callable[[Op], Mapping[str, Any]] | None = None
+    traits: Trait = Trait.NONE
+    axis: int | None = None
+    per_axis: Mapping[int, Any] = field(default_factory=dict)
 
     def version(self, op: Op) -> int:
         dtype = op.operands[self.data].dtype

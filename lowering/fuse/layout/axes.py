@@ -12,23 +12,15 @@ from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import data_position
+from lowering.graph.kinds import data_position, having
 from lowering.graph.strides import Digit
+from lowering.graph.table import OPERATIONS
+from lowering.graph.traits import Trait
 
-# Ops that take a list with an entry for each axis: its position, and the entry that does nothing.
-# None stands for the whole extent.
-PER_AXIS: dict[str, dict[int, Any]] = {
-    "PAD": {1: [0, 0]},
-    "PADV2": {1: [0, 0]},
-    "MIRROR_PAD": {1: [0, 0]},
-    "SLICE": {1: 0, 2: None},
-    "STRIDED_SLICE": {1: 0, 2: None, 3: 1},
-    "TILE": {1: 1},
-}
-# Ops along one axis, and the position of the operand that names it.
-ONE_AXIS = {"CONCATENATION": None, "SPLIT": 0, "SPLIT_V": 2, "CUMSUM": 1, "REVERSE_V2": 1}
+PER_AXIS = {kind: row.per_axis for kind, row in OPERATIONS.items() if row.per_axis}
+ONE_AXIS = ("CONCATENATION", *(kind for kind, row in OPERATIONS.items() if row.axis is not None))
 # These can work in blocks, on the first digit of an axis that has several.
-BLOCKWISE = frozenset({"PAD", "PADV2", "SLICE", "CONCATENATION", "SPLIT"})
+BLOCKWISE = having(Trait.BLOCKWISE)
 
 
 def carry_reduction(walk: Walk, op: Op) -> list[Value] | None:
@@ -103,7 +95,7 @@ def _stored_shape(frame: Frame, active: Sequence[int], stored: Tensor) -> Labell
 def active_axes(op: Op, x: Tensor) -> list[int] | None:
     """The axes that an op works along, or None if it is in a form that cannot be moved."""
     if op.kind in ONE_AXIS:
-        position = ONE_AXIS[op.kind]
+        position = OPERATIONS[op.kind].axis
         axes = [op.options["axis"]] if position is None else op.integers(position)
         return [axes[0] % x.rank] if len(axes) == 1 else None
     if op.kind == "STRIDED_SLICE" and (any(op.options.values()) or op.operands[1].size != x.rank):
@@ -160,7 +152,7 @@ def _move_axes(op: Op, operands: list[Any], frame: Frame, stored: Labelled) -> d
     if op.kind not in ONE_AXIS:
         return {}
     moved = next(place for place, (_, axis) in enumerate(stored) if axis is not None)
-    if (named := ONE_AXIS[op.kind]) is None:
+    if (named := OPERATIONS[op.kind].axis) is None:
         return {"axis": moved}
     operands[named] = np.full(op.operands[named].shape, moved, np.int32)
     return {}

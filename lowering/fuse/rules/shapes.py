@@ -7,15 +7,16 @@ import numpy as np
 from lowering.fuse.layout.values import transposition_to
 from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES
+from lowering.graph.kinds import REDUCTIONS, SOFTMAXES, having
 from lowering.graph.operation import broadcast
 from lowering.graph.repeats import is_upsampling, repeat
 from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.rewriting.runs import composed, repeated_runs
 from lowering.graph.strides import Order
 from lowering.graph.table import takes
+from lowering.graph.traits import Trait
 
-BROADCASTING = sorted(ELEMENTWISE - {"ATAN2", "SELECT", "PRELU"})
+BROADCASTING = having(Trait.ELEMENTWISE, without=Trait.ONE_SHAPE)
 
 
 @rule("RESHAPE")

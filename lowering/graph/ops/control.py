@@ -9,6 +9,7 @@ import numpy as np
 
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.operation import ANY, Call, Operation, Result, require
+from lowering.graph.traits import Trait
 
 
 def _types(tensors: Iterable[Tensor]) -> list[Result]:
@@ -49,5 +50,6 @@ OPERATIONS = [
         "WhileOptions",
         {"cond": None, "body": None},
         moves=True,
+        traits=Trait.SUMS | Trait.JUMPS | Trait.FLOAT_ONLY,
     )
 ]

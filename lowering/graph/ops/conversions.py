@@ -18,6 +18,7 @@ from lowering.graph.operation import (
     Result,
     require,
 )
+from lowering.graph.traits import Trait
 
 
 def _infer_conversion(call: Call) -> list[Result]:
@@ -74,8 +75,9 @@ OPERATIONS = [
             _either_side("uint16"): 4,
             _either_side("float16"): 5,
         },
+        traits=Trait.ELEMENTWISE | Trait.CONVERSION | Trait.EXACT,
     ),
-    Operation("BITCAST", 1, _infer_bitcast, _bitcast, ANY | {"uint16"}),
+    Operation("BITCAST", 1, _infer_bitcast, _bitcast, ANY | {"uint16"}, traits=Trait.EXACT),
     Operation(
         "QUANTIZE",
         1,
@@ -87,6 +89,7 @@ OPERATIONS = [
             lambda op: is_per_channel(op.output): 3,
             _either_side("int4"): 4,
         },
+        traits=Trait.CONVERSION,
     ),
     Operation(
         "DEQUANTIZE",
@@ -101,5 +104,6 @@ OPERATIONS = [
             lambda op: is_per_channel(op.operands[0]): 5,
             "int4": 6,
         },
+        traits=Trait.CONVERSION | Trait.EXACT,
     ),
 ]

@@ -36,6 +36,7 @@ from lowering.graph.operation import (
     like_input,
     require,
 )
+from lowering.graph.traits import Trait
 
 SIGNED_REAL = FLOAT | INT16 | {"int8"}
 
@@ -45,12 +46,23 @@ def _unary(
     function: Callable[[np.ndarray], Any],
     dtypes: frozenset[str] = FLOAT,
     versions: Versions | None = None,
+    traits: Trait = Trait.NONE,
 ) -> Operation:
-    return Operation(kind, 1, like_input, lambda _, x: function(x), dtypes, versions=versions or {})
+    return Operation(
+        kind,
+        1,
+        like_input,
+        lambda _, x: function(x),
+        dtypes,
+        versions=versions or {},
+        traits=traits | Trait.ELEMENTWISE,
+    )
 
 
 def _clamp(kind: str, versions: Versions, dtypes: frozenset[str] = REAL) -> Operation:
-    return _unary(kind, lambda x: np.clip(x, *CLAMPS[kind]), dtypes, versions)
+    return _unary(
+        kind, lambda x: np.clip(x, *CLAMPS[kind]), dtypes, versions, Trait.CLAMP | Trait.RESCALES
+    )
 
 
 def _binary(
@@ -60,11 +72,12 @@ def _binary(
     versions: Versions | None = None,
     *,
     table: str | None = None,
-    result: str | None = None,
+    traits: Trait = Trait.NONE,
 ) -> Operation:
     def infer(call: Call) -> list[Result]:
         dtype = common_dtype([call[0], call[1]])
-        return [(broadcast(call[0].shape, call[1].shape), result or dtype)]
+        result = "bool" if Trait.COMPARISON in traits else dtype
+        return [(broadcast(call[0].shape, call[1].shape), result)]
 
     return Operation(
         kind,
@@ -76,13 +89,16 @@ def _binary(
         NO_ACTIVATION if table else {},
         versions or {},
         derived=_general_rescaling if kind in ("ADD", "SUB") else None,
+        traits=traits | Trait.ELEMENTWISE,
     )
 
 
 def _comparison(
     kind: str, function: np.ufunc, versions: Versions, extra: frozenset[str] = frozenset()
 ) -> Operation:
-    return _binary(kind, function, FLOAT | INTEGERS | INT8 | extra, versions, result="bool")
+    return _binary(
+        kind, function, FLOAT | INTEGERS | INT8 | extra, versions, traits=Trait.COMPARISON
+    )
 
 
 def _general_rescaling(op: Op) -> dict[str, Any]:
@@ -147,23 +163,54 @@ def _select(_: Op, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.nd
 
 
 UNARY = [
-    _unary("ABS", np.abs, SIGNED_REAL | INT32, {"int8": 2, "int16": 3, "int32": 5}),
-    _unary("NEG", np.negative, SIGNED_REAL | INTEGERS | HALF),
-    _unary("SIGN", np.sign, FLOAT | INT32, {"int32": 2}),
-    _unary("FLOOR", np.floor, FLOAT | HALF),
-    _unary("CEIL", np.ceil),
-    _unary("ROUND", np.rint),
+    _unary(
+        "ABS",
+        np.abs,
+        SIGNED_REAL | INT32,
+        {"int8": 2, "int16": 3, "int32": 5},
+        traits=Trait.EXACT | Trait.RESCALES,
+    ),
+    _unary("NEG", np.negative, SIGNED_REAL | INTEGERS | HALF, traits=Trait.EXACT),
+    _unary("SIGN", np.sign, FLOAT | INT32, {"int32": 2}, traits=Trait.EXACT | Trait.JUMPS),
+    _unary("FLOOR", np.floor, FLOAT | HALF, traits=Trait.EXACT | Trait.RISING | Trait.JUMPS),
+    _unary("CEIL", np.ceil, traits=Trait.EXACT | Trait.RISING | Trait.JUMPS),
+    _unary("ROUND", np.rint, traits=Trait.EXACT | Trait.RISING | Trait.JUMPS),
     _unary("SQUARE", np.square),
-    _unary("SQRT", np.sqrt, SIGNED_REAL, QUANTIZED_2),
-    _unary("RSQRT", lambda x: 1 / np.sqrt(x), SIGNED_REAL, INT8_2_INT16_3),
-    _unary("EXP", np.exp, SIGNED_REAL, QUANTIZED_2),
-    _unary("LOG", np.log, SIGNED_REAL, QUANTIZED_2),
-    _unary("SIN", np.sin),
-    _unary("COS", np.cos),
-    _unary("TANH", np.tanh, REAL | HALF, INT8_2_INT16_3),
-    _unary("LOGISTIC", _logistic, REAL, INT8_2_INT16_3),
-    _unary("ELU", lambda x: np.where(x < 0, np.expm1(x), x), FLOAT | {"int8"}),
-    _unary("HARD_SWISH", lambda x: x * np.clip(x + 3, 0, 6) / 6, FLOAT | INT8),
+    _unary("SQRT", np.sqrt, SIGNED_REAL, QUANTIZED_2, traits=Trait.RISING),
+    _unary("RSQRT", lambda x: 1 / np.sqrt(x), SIGNED_REAL, INT8_2_INT16_3, traits=Trait.RESCALES),
+    _unary(
+        "EXP",
+        np.exp,
+        SIGNED_REAL,
+        QUANTIZED_2,
+        traits=Trait.ROUNDED | Trait.RISING | Trait.RESCALES,
+    ),
+    _unary(
+        "LOG",
+        np.log,
+        SIGNED_REAL,
+        QUANTIZED_2,
+        traits=Trait.APPROXIMATE | Trait.ROUNDED | Trait.RISING | Trait.RESCALES,
+    ),
+    _unary("SIN", np.sin, traits=Trait.APPROXIMATE),
+    _unary("COS", np.cos, traits=Trait.APPROXIMATE),
+    _unary(
+        "TANH",
+        np.tanh,
+        REAL | HALF,
+        INT8_2_INT16_3,
+        traits=Trait.APPROXIMATE | Trait.ROUNDED | Trait.RISING,
+    ),
+    _unary("LOGISTIC", _logistic, REAL, INT8_2_INT16_3, traits=Trait.ROUNDED | Trait.RISING),
+    _unary(
+        "ELU",
+        lambda x: np.where(x < 0, np.expm1(x), x),
+        FLOAT | {"int8"},
+        traits=Trait.APPROXIMATE | Trait.RESCALES,
+    ),
+    _unary(
+        "HARD_SWISH", lambda x: x * np.clip(x + 3, 0, 6) / 6, FLOAT | INT8, traits=Trait.RESCALES
+    ),
     _unary("LOGICAL_NOT", np.logical_not, BOOL),
     _clamp("RELU", INT8_2_INT16_3),
     _clamp("RELU6", INT8_2_INT16_3),
@@ -178,9 +225,18 @@ UNARY = [
         "LeakyReluOptions",
         {"alpha": 0.0},
         {"int16": 2},
+        traits=Trait.ELEMENTWISE | Trait.RESCALES,
     ),
     Operation(
-        "GELU", 1, like_input, _gelu, REAL, "GeluOptions", {"approximate": False}, QUANTIZED_2
+        "GELU",
+        1,
+        like_input,
+        _gelu,
+        REAL,
+        "GeluOptions",
+        {"approximate": False},
+        QUANTIZED_2,
+        traits=Trait.ELEMENTWISE | Trait.APPROXIMATE | Trait.ROUNDED | Trait.RESCALES,
     ),
 ]
 
@@ -192,6 +248,7 @@ BINARY = [
         NUMBERS | HALF,
         {"int8": 2, "int16": 3, "int64": 4, "float16": 6},
         table="AddOptions",
+        traits=Trait.IN_PLACE | Trait.RESCALES,
     ),
     _binary(
         "SUB",
@@ -199,6 +256,7 @@ BINARY = [
         NUMBERS,
         {"int8": 2, _broadcasts_above_rank_4: 3, "int64": 4, "int16": 5},
         table="SubOptions",
+        traits=Trait.IN_PLACE | Trait.RESCALES,
     ),
     _binary(
         "MUL",
@@ -206,14 +264,28 @@ BINARY = [
         NUMBERS | UINT32 | HALF,
         {"int8": 2, _rescales_upward: 3, "int16": 4, "int64": 5, "uint32": 7, "float16": 8},
         table="MulOptions",
+        traits=Trait.ROUNDED | Trait.IN_PLACE | Trait.RESCALES,
     ),
-    _binary("DIV", _divide, REAL | INT32, {_broadcasts_above_rank_4: 2}, table="DivOptions"),
-    _binary("FLOOR_DIV", _floor_divide, FLOAT | INT32, {"float32": 2}),
-    _binary("FLOOR_MOD", np.mod, FLOAT | INTEGERS),
+    _binary(
+        "DIV",
+        _divide,
+        REAL | INT32,
+        {_broadcasts_above_rank_4: 2},
+        table="DivOptions",
+        traits=Trait.ROUNDED | Trait.IN_PLACE,
+    ),
+    _binary("FLOOR_DIV", _floor_divide, FLOAT | INT32, {"float32": 2}, traits=Trait.JUMPS),
+    _binary("FLOOR_MOD", np.mod, FLOAT | INTEGERS, traits=Trait.JUMPS),
     _binary("POW", np.power, FLOAT | INT32),
-    _binary("MAXIMUM", np.maximum, NUMBERS | HALF, EXTREMUM_VERSIONS),
-    _binary("MINIMUM", np.minimum, NUMBERS | HALF, EXTREMUM_VERSIONS),
-    _binary("SQUARED_DIFFERENCE", lambda a, b: np.square(a - b), FLOAT | {"int8", "int32"}, INT8_2),
+    _binary("MAXIMUM", np.maximum, NUMBERS | HALF, EXTREMUM_VERSIONS, traits=Trait.PICKS),
+    _binary("MINIMUM", np.minimum, NUMBERS | HALF, EXTREMUM_VERSIONS, traits=Trait.PICKS),
+    _binary(
+        "SQUARED_DIFFERENCE",
+        lambda a, b: np.square(a - b),
+        FLOAT | {"int8", "int32"},
+        INT8_2,
+        traits=Trait.RESCALES,
+    ),
     _binary("LOGICAL_AND", np.logical_and, BOOL),
     _binary("LOGICAL_OR", np.logical_or, BOOL),
     _binary("BITWISE_XOR", np.bitwise_xor, INT32 | UINT32 | QUANTIZED),
@@ -227,7 +299,14 @@ BINARY = [
 ]
 
 OTHERS = [
-    Operation("ATAN2", 2, _infer_equal_shapes, lambda _, y, x: np.arctan2(y, x), FLOAT),
+    Operation(
+        "ATAN2",
+        2,
+        _infer_equal_shapes,
+        lambda _, y, x: np.arctan2(y, x),
+        FLOAT,
+        traits=Trait.ONE_SHAPE | Trait.ELEMENTWISE,
+    ),
     Operation(
         "PRELU",
         2,
@@ -235,8 +314,18 @@ OTHERS = [
         lambda _, x, slopes: np.where(x < 0, x * slopes, x),
         FLOAT | INT8,
         max_rank=4,
+        traits=Trait.ONE_SHAPE | Trait.ELEMENTWISE | Trait.RESCALES,
     ),
-    Operation("SELECT_V2", 3, _infer_select, _select, ANY, versions={"uint32": 2}, data=1),
+    Operation(
+        "SELECT_V2",
+        3,
+        _infer_select,
+        _select,
+        ANY,
+        versions={"uint32": 2},
+        data=1,
+        traits=Trait.ELEMENTWISE | Trait.PICKS,
+    ),
     Operation(
         "SELECT",
         3,
@@ -245,6 +334,7 @@ OTHERS = [
         ANY,
         versions={"int8": 2, lambda op: op.output.rank > 4: 3, "uint32": 4},
         data=1,
+        traits=Trait.ONE_SHAPE | Trait.ELEMENTWISE | Trait.PICKS,
     ),
 ]
 

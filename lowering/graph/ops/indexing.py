@@ -19,6 +19,7 @@ from lowering.graph.operation import (
     has_option,
     require,
 )
+from lowering.graph.traits import Trait
 
 
 def _require_in_range(indices: np.ndarray, extents: Shape | int) -> None:
@@ -112,7 +113,13 @@ OPERATIONS = [
         moves=True,
     ),
     Operation(
-        "SCATTER_ND", 3, _infer_scatter_nd, _scatter_nd, FLOAT | INTEGERS | INT8 | BOOL, data=1
+        "SCATTER_ND",
+        3,
+        _infer_scatter_nd,
+        _scatter_nd,
+        FLOAT | INTEGERS | INT8 | BOOL,
+        data=1,
+        traits=Trait.SUMS | Trait.REPEATS,
     ),
     Operation(
         "DYNAMIC_UPDATE_SLICE",
@@ -122,5 +129,6 @@ OPERATIONS = [
         ANY - {"uint32", "uint8"},
         versions={lambda op: op.operands[2].dtype == "int64": 2, "float16": 3, "int16": 4},
         moves=True,
+        traits=Trait.IN_PLACE,
     ),
 ]

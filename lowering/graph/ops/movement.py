@@ -32,6 +32,7 @@ from lowering.graph.operation import (
     rank_above,
     require,
 )
+from lowering.graph.traits import Trait
 
 MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 PAD_VERSIONS: Versions = {"int8": 2, "int16": 3, rank_above(4): 4, "bool": 5}
@@ -206,6 +207,7 @@ OPERATIONS = [
         _shaped(_reshaped),
         lambda op, x, _: x.reshape(op.output.shape),
         ANY | {"uint16"},
+        traits=Trait.VIEW,
     ),
     _movement(
         "TRANSPOSE",
@@ -215,6 +217,7 @@ OPERATIONS = [
         ANY,
         versions={"int8": 2, "bool": 3, rank_above(4): 4, "int16": 5, rank_above(5): 6},
         max_rank=6,
+        traits=Trait.VIEW,
     ),
     _movement(
         "SLICE",
@@ -223,6 +226,8 @@ OPERATIONS = [
         _slice,
         ANY,
         versions={"int8": 2, "int16": 4, rank_above(4): 5, "uint32": 6, "float16": 8},
+        traits=Trait.BLOCKWISE,
+        per_axis={1: 0, 2: None},
     ),
     _movement(
         "STRIDED_SLICE",
@@ -240,12 +245,29 @@ OPERATIONS = [
             has_option("new_axis_mask"): 6,
             "uint32": 7,
         },
+        per_axis={1: 0, 2: None, 3: 1},
     ),
     _movement(
-        "PAD", 2, _shaped(_padded), _pad, ANY - {"uint32"}, versions=PAD_VERSIONS, max_rank=5
+        "PAD",
+        2,
+        _shaped(_padded),
+        _pad,
+        ANY - {"uint32"},
+        versions=PAD_VERSIONS,
+        max_rank=5,
+        traits=Trait.REPEATS | Trait.BLOCKWISE,
+        per_axis={1: [0, 0]},
     ),
     _movement(
-        "PADV2", 3, _shaped(_padded), _pad, ANY - {"uint32"}, versions=PAD_VERSIONS, max_rank=5
+        "PADV2",
+        3,
+        _shaped(_padded),
+        _pad,
+        ANY - {"uint32"},
+        versions=PAD_VERSIONS,
+        max_rank=5,
+        traits=Trait.REPEATS | Trait.BLOCKWISE,
+        per_axis={1: [0, 0]},
     ),
     _movement(
         "MIRROR_PAD",
@@ -256,6 +278,7 @@ OPERATIONS = [
         "MirrorPadOptions",
         {"mode": "REFLECT"},
         INT8_2_INT16_3,
+        per_axis={1: [0, 0]},
     ),
     _movement(
         "REVERSE_V2",
@@ -264,6 +287,7 @@ OPERATIONS = [
         lambda _, x, axes: np.flip(x, tuple(axes)),
         ANY - {"uint32"},
         versions={"bool": 2, "int8": 3},
+        axis=1,
     ),
     _movement(
         "CONCATENATION",
@@ -275,6 +299,7 @@ OPERATIONS = [
         {"axis": 0},
         {"int8": 2, "int16": 3, "uint32": 4, "float16": 6},
         max_rank=6,
+        traits=Trait.BLOCKWISE,
     ),
     _movement(
         "SPLIT",
@@ -287,6 +312,8 @@ OPERATIONS = [
         {"int8": 2, "int32": 3, "int16": 4},
         max_rank=6,
         data=1,
+        traits=Trait.BLOCKWISE,
+        axis=0,
     ),
     _movement(
         "SPLIT_V",
@@ -297,6 +324,7 @@ OPERATIONS = [
         "SplitVOptions",
         versions=INT8_2,
         derived=_piece_count,
+        axis=2,
     ),
     _movement(
         "BROADCAST_TO",
@@ -305,6 +333,7 @@ OPERATIONS = [
         lambda op, x, _: np.broadcast_to(x, op.output.shape),
         ANY,
         versions={always: 2, "int8": 3, "int16": 3},
+        traits=Trait.REPEATS | Trait.FLOAT_ONLY,
     ),
     _movement(
         "TILE",
@@ -313,6 +342,8 @@ OPERATIONS = [
         lambda _, x, counts: np.tile(x, counts),
         ANY,
         versions={"int8": 3},
+        traits=Trait.REPEATS,
+        per_axis={1: 1},
     ),
     _movement(
         "DEPTH_TO_SPACE",
@@ -323,6 +354,7 @@ OPERATIONS = [
         "DepthToSpaceOptions",
         {"block_size": 1},
         INT8_2,
+        traits=Trait.FLOAT_ONLY,
     ),
     _movement(
         "SPACE_TO_DEPTH",
@@ -333,5 +365,6 @@ OPERATIONS = [
         "SpaceToDepthOptions",
         {"block_size": 1},
         INT8_2,
+        traits=Trait.FLOAT_ONLY,
     ),
 ]

@@ -17,6 +17,7 @@ from lowering.graph.operation import (
     has_option,
     require,
 )
+from lowering.graph.traits import Trait
 
 
 def check_weights(x: Tensor, weights: Tensor, bias: Tensor | None, channels: int) -> None:
@@ -86,6 +87,7 @@ OPERATIONS = [
         {"adj_x": False, "adj_y": False, "asymmetric_quantize_inputs": False},
         {"int8": 2, "int16": 3, has_option("asymmetric_quantize_inputs"): 4},
         max_rank=5,
+        traits=Trait.PRODUCT | Trait.RESCALES,
     ),
     Operation(
         "FULLY_CONNECTED",
@@ -107,5 +109,6 @@ OPERATIONS = [
             lambda op: has_int4_weights(op) and op.output.dtype == "int16": 13,
         },
         max_rank=6,
+        traits=Trait.WEIGHTED | Trait.PRODUCT,
     ),
 ]

@@ -27,6 +27,7 @@ from lowering.graph.operation import (
     like_input,
     require,
 )
+from lowering.graph.traits import Trait
 
 XNNPACK_MAX_RANK = 6
 
@@ -42,7 +43,11 @@ def _infer_reduction(call: Call) -> list[Result]:
 
 
 def _reduction(
-    kind: str, function: Callable[..., Any], dtypes: frozenset[str], versions: Versions
+    kind: str,
+    function: Callable[..., Any],
+    dtypes: frozenset[str],
+    versions: Versions,
+    traits: Trait = Trait.NONE,
 ) -> Operation:
     def reference(op: Op, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
         distinct = tuple({axis % x.ndim for axis in axes.ravel().tolist()})
@@ -58,6 +63,7 @@ def _reduction(
         {"keep_dims": False},
         versions,
         XNNPACK_MAX_RANK,
+        traits=traits | Trait.REDUCTION,
     )
 
 
@@ -81,6 +87,7 @@ def _position(kind: str, function: Callable[..., Any], table: str) -> Operation:
         table,
         versions={"int8": 2, "bool": 3},
         derived=lambda op: {"output_type": op.output.dtype.upper()},
+        traits=Trait.POSITION,
     )
 
 
@@ -109,10 +116,10 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
 
 
 OPERATIONS = [
-    _reduction("SUM", np.sum, NUMBERS, INT8_2),
-    _reduction("MEAN", np.mean, NUMBERS, INT8_2_INT16_3),
-    _reduction("REDUCE_MAX", np.max, NUMBERS, INT8_2_INT16_3),
-    _reduction("REDUCE_MIN", np.min, NUMBERS, INT8_2_INT16_3),
+    _reduction("SUM", np.sum, NUMBERS, INT8_2, traits=Trait.SUMS | Trait.RESCALES),
+    _reduction("MEAN", np.mean, NUMBERS, INT8_2_INT16_3, traits=Trait.SUMS | Trait.RESCALES),
+    _reduction("REDUCE_MAX", np.max, NUMBERS, INT8_2_INT16_3, traits=Trait.PICKS),
+    _reduction("REDUCE_MIN", np.min, NUMBERS, INT8_2_INT16_3, traits=Trait.PICKS),
     _reduction("REDUCE_PROD", np.prod, NUMBERS - {"uint8"}, QUANTIZED_2),
     _reduction("REDUCE_ANY", np.any, BOOL, {}),
     _reduction("REDUCE_ALL", np.all, BOOL, {}),
@@ -126,6 +133,8 @@ OPERATIONS = [
         FLOAT | INTEGERS,
         "CumsumOptions",
         {"exclusive": False, "reverse": False},
+        traits=Trait.SUMS,
+        axis=1,
     ),
     Operation(
         "SOFTMAX",
@@ -137,6 +146,7 @@ OPERATIONS = [
         {"beta": 1.0},
         INT8_2_INT16_3,
         XNNPACK_MAX_RANK,
+        traits=Trait.SOFTMAX | Trait.IN_PLACE,
     ),
     Operation(
         "LOG_SOFTMAX",
@@ -145,5 +155,6 @@ OPERATIONS = [
         lambda _, x: _log_softmax(_widened(x)),
         FLOAT | INT8,
         versions=INT8_2,
+        traits=Trait.SOFTMAX | Trait.APPROXIMATE,
     ),
 ]

@@ -25,6 +25,7 @@ from lowering.graph.ops.products import (
     is_hybrid,
     is_hybrid_per_channel,
 )
+from lowering.graph.traits import Trait
 
 STRIDED = {**NO_ACTIVATION, "padding": "VALID", "stride_h": 1, "stride_w": 1}
 DILATED = {**STRIDED, "dilation_h_factor": 1, "dilation_w_factor": 1}
@@ -218,8 +219,19 @@ def _is_grouped(op: Op) -> bool:
     return op.operands[0].shape[3:] != op.operands[1].shape[3:]
 
 
-def _pool(kind: str, reference: Any) -> Operation:
-    return Operation(kind, 1, _infer_pool, reference, REAL, "Pool2DOptions", POOLED, INT8_2_INT16_3)
+def _pool(kind: str, reference: Any, traits: Trait) -> Operation:
+    traits |= Trait.POOL | Trait.IMAGE
+    return Operation(
+        kind,
+        1,
+        _infer_pool,
+        reference,
+        REAL,
+        "Pool2DOptions",
+        POOLED,
+        INT8_2_INT16_3,
+        traits=traits,
+    )
 
 
 OPERATIONS = [
@@ -239,6 +251,7 @@ OPERATIONS = [
             _is_grouped: 6,
             has_int4_weights: 7,
         },
+        traits=Trait.IMAGE | Trait.WEIGHTED | Trait.PRODUCT,
     ),
     Operation(
         "DEPTHWISE_CONV_2D",
@@ -257,6 +270,7 @@ OPERATIONS = [
             has_int4_weights: 7,
         },
         derived=lambda op: {"depth_multiplier": op.output.shape[3] // op.operands[0].shape[3]},
+        traits=Trait.IMAGE | Trait.WEIGHTED | Trait.PRODUCT,
     ),
     Operation(
         "TRANSPOSE_CONV",
@@ -272,9 +286,10 @@ OPERATIONS = [
             has_option(ACTIVATION): 4,
         },
         data=2,
+        traits=Trait.IMAGE | Trait.WEIGHTED | Trait.PRODUCT,
     ),
-    _pool("MAX_POOL_2D", _max_pool),
-    _pool("AVERAGE_POOL_2D", _average_pool),
+    _pool("MAX_POOL_2D", _max_pool, traits=Trait.PICKS),
+    _pool("AVERAGE_POOL_2D", _average_pool, traits=Trait.SUMS | Trait.SHARES_SCALE),
     Operation(
         "RESIZE_NEAREST_NEIGHBOR",
         2,
@@ -290,6 +305,7 @@ OPERATIONS = [
             "int16": 4,
         },
         moves=True,
+        traits=Trait.IMAGE,
     ),
     Operation(
         "RESIZE_BILINEAR",
@@ -300,5 +316,6 @@ OPERATIONS = [
         "ResizeBilinearOptions",
         RESIZED,
         {"int8": 2, has_option("half_pixel_centers"): 3, "int16": 4},
+        traits=Trait.IMAGE | Trait.SUMS | Trait.SHARES_SCALE,
     ),
 ]

@@ -15,10 +15,11 @@ import numpy as np
 from lowering.graph.arrays import integer_range
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import NAMED_CLAMPS, WEIGHTED, bias_position
+from lowering.graph.kinds import NAMED_CLAMPS, PRODUCTS, bias_position, having
 from lowering.graph.operation import CLAMPS
 from lowering.graph.rewriting.runs import reduced_runs, repeated_runs
 from lowering.graph.table import OPERATIONS
+from lowering.graph.traits import Trait
 
 LARGEST, SMALLEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 # What `--assume-finite` promises of the inputs, and of the products of such values.
@@ -26,9 +27,8 @@ ORDINARY = 1e8
 # Covers the rounding of any op, so that a clamp at the very end of a range is never idle.
 MARGIN = 1e-3
 
-PRODUCTS = (*WEIGHTED, "BATCH_MATMUL")
-_PICKS = ("REDUCE_MAX", "REDUCE_MIN", "MAX_POOL_2D", "RESIZE_NEAREST_NEIGHBOR", *NAMED_CLAMPS)
-_RISING = ("EXP", "TANH", "LOGISTIC", "FLOOR", "CEIL", "ROUND", "SQRT", "LOG")
+_PICKS = (*having(Trait.PICKS | Trait.CLAMP), "RESIZE_NEAREST_NEIGHBOR")
+_RISING = having(Trait.RISING)
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,8 +154,7 @@ def _picked(op: Op, operands: Sequence[Bounds]) -> Bounds | None:
     if op.kind in ("MAXIMUM", "MINIMUM"):
         (a, b), pick = operands, max if op.kind == "MAXIMUM" else min
         return Bounds(pick(a.low, b.low), pick(a.high, b.high), a.nan or b.nan)
-    picks = OPERATIONS[op.kind].moves or op.kind in (*_PICKS, "SELECT", "SELECT_V2")
-    if not picks or op.kind == "SCATTER_ND":
+    if not OPERATIONS[op.kind].moves and op.kind not in _PICKS:
         return None
     sources = [x for x, t in zip(operands, op.operands, strict=True) if t.dtype == "float32"]
     if op.kind == "PAD":

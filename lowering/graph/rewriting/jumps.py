@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from lowering.graph.ir import Op
-from lowering.graph.kinds import SOFTMAXES
-from lowering.graph.rewriting.bounds import PRODUCTS
+from lowering.graph.kinds import PRODUCTS, SOFTMAXES, having
+from lowering.graph.traits import Trait
 
-JUMPS = frozenset({"FLOOR", "CEIL", "ROUND", "SIGN", "FLOOR_DIV", "FLOOR_MOD", "WHILE"})
+JUMPS = having(Trait.JUMPS)
 # These round their terms, and add them in any order, so no kernel can count on their last bit.
 BLURS = frozenset({*PRODUCTS, *SOFTMAXES})
 

@@ -7,27 +7,20 @@ from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import (
     ARG_REDUCTIONS,
     COMPARISONS,
-    NAMED_CLAMPS,
+    MOVES,
     WEIGHTED,
     bias_position,
+    having,
 )
-from lowering.graph.table import OPERATIONS
+from lowering.graph.traits import Trait
 from lowering.quantize.grid import Grid, is_real
 
 # Each result is one of the operands' values, so they share a grid, and saturate alike.
-SELECTING = frozenset(
-    {kind for kind, operation in OPERATIONS.items() if operation.moves}
-    - {"WHILE", "BROADCAST_TO", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"}
-    | {"SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN"}
-)
-SHARING = SELECTING | {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
-CONVERSIONS = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})
+SELECTING = frozenset((*MOVES, *having(Trait.PICKS))).difference(having(Trait.FLOAT_ONLY))
+SHARING = SELECTING.union(having(Trait.SHARES_SCALE))
+CONVERSIONS = frozenset(having(Trait.CONVERSION))
 # The result may be on any grid.
-RESCALING = (
-    frozenset(NAMED_CLAMPS)
-    | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "MEAN", "SUM", "BATCH_MATMUL"}
-    | {"ABS", "EXP", "LOG", "RSQRT", "GELU", "ELU", "HARD_SWISH", "LEAKY_RELU", "PRELU"}
-)
+RESCALING = frozenset(having(Trait.RESCALES))
 FIXED_GRIDS = {
     "SOFTMAX": {"int8": Grid("int8", 1 / 256, -128), "int16": Grid("int16", 1 / 32768)},
     "LOGISTIC": {"int8": Grid("int8", 1 / 256, -128), "int16": Grid("int16", 1 / 32768)},

@@ -13,21 +13,16 @@ import numpy as np
 
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import having
 from lowering.graph.table import operation_of
+from lowering.graph.traits import Trait
 from lowering.verify.executor.arithmetic import SMALLEST_NORMAL
 from lowering.verify.executor.numeric import ACTIVATION_ERROR, LARGEST_ANGLE
 from lowering.verify.tolerance import EPSILON, rounding_of
 
-_SUMS = {
-    *("SUM", "MEAN", "CUMSUM", "BATCH_MATMUL", "FULLY_CONNECTED", "AVERAGE_POOL_2D", "WHILE"),
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "RESIZE_BILINEAR", "SCATTER_ND"),
-}
-_APPROXIMATE = {"TANH", "GELU", "ELU", "SIN", "COS", "LOG", "LOG_SOFTMAX"}
-_EXACT = {
-    *("ABS", "NEG", "SIGN", "FLOOR", "CEIL", "ROUND", "RELU", "RELU6", "RELU_N1_TO_1", "CAST"),
-    *("RELU_0_TO_1", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN", "MAX_POOL_2D", "BITCAST"),
-    *("SELECT", "SELECT_V2", "DEQUANTIZE"),
-}
+_SUMS = having(Trait.SUMS | Trait.PRODUCT)
+_APPROXIMATE = having(Trait.APPROXIMATE)
+_EXACT = having(Trait.EXACT | Trait.PICKS | Trait.CLAMP)
 
 
 class Disturbance:
