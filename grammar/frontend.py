@@ -12,6 +12,7 @@ from grammar.source import syntax
 from grammar.source.parser import parse
 from grammar.source.preprocess import preprocess
 from grammar.source.tokens import digest, tokenize
+from grammar.types import is_byte_buffer
 
 
 def load(
@@ -28,6 +29,10 @@ def load(
         nodes = parse(tokens)
         start = Span(file, 1, 1, 1, text.partition("\n")[0].rstrip())
         module = check_module(nodes, start, is_template=source.is_template)
+        if any(is_byte_buffer(variable.type) for variable in module.variables):
+            from grammar.expand.buffer_views import without_views
+
+            module = without_views(module)
     plain = _write_slots("\n".join(line.code for line in source.lines), nodes, module)
     return replace(module, text=plain, digest=digest(tokens), includes=source.includes)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from grammar.diagnostics import Diagnostic, Span
+from grammar.texel_formats import TexelFormat
 from grammar.types import Scalar, Space, Type
 
 Constant = bool | int | float | tuple["Constant", ...]
@@ -35,6 +36,34 @@ class Variable:
     writable: bool = True
     slot: tuple[int, int] | None = None
     initializer: Expression | None = None  # of a `var<private>`
+    is_immediate: bool = False  # a uniform that the host sets directly; its `slot` is made up
+
+
+@dataclass(frozen=True, slots=True)
+class Texture:
+    """What a host binds to a texture variable. `layers` is the depth of a 3-D one."""
+
+    format: TexelFormat
+    width: int
+    height: int = 1
+    layers: int = 1
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.layers, self.height, self.width, len(self.format.channels)
+
+    @property
+    def size(self) -> int:
+        """In bytes, with no padding between rows."""
+        return self.layers * self.height * self.width * self.format.size
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """What a host binds to a sampler variable. `address` has a mode for each axis."""
+
+    filter: str = "nearest"
+    address: tuple[str, ...] = ("clamp-to-edge",) * 3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -255,12 +284,15 @@ class EntryPoint:
 
     Every parameter is one built-in value: a struct of them is rebuilt by a first `Let`.
     `variables` are the module-scope ones, resources first and in binding order.
+    `bind_textures` makes buffers of the textures, and keeps what they were in `handles`.
     """
 
     function: Function
     workgroup_size: tuple[Expression, Expression, Expression]  # Literals after `specialize`
     variables: tuple[Variable, ...]
     overrides: tuple[Override, ...]
+    subgroup_size: Expression | None = None  # from `@subgroup_size`
+    handles: tuple[tuple[Variable, Texture | Sampler], ...] = ()
 
     @property
     def name(self) -> str:
@@ -280,6 +312,12 @@ class EntryPoint:
             if isinstance(size, Literal) and isinstance(size.value, int)
         )
         return x, y, z
+
+    @property
+    def fixed_subgroup_size(self) -> int | None:
+        """The one that a specialized entry point asks for."""
+        size = self.subgroup_size
+        return size.value if isinstance(size, Literal) and isinstance(size.value, int) else None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -154,7 +154,7 @@ def _override(override: ir.Override) -> str:
 def _variable(variable: ir.Variable, value: ir.Expression | None) -> str:
     slot = "@group({}) @binding({}) ".format(*variable.slot) if variable.slot else ""
     access = ", read_write" if variable.space == "storage" and variable.writable else ""
-    space = "" if variable.space == "function" else f"<{variable.space}{access}>"
+    space = "" if variable.space in ("function", "handle") else f"<{variable.space}{access}>"
     type_ = variable.type
     written = str(type_)
     if isinstance(type_, Array) and type_.override_count:

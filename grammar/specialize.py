@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from grammar import ir
-from grammar.check.entry_points import check_workgroup_size
+from grammar.check.entry_points import check_subgroup_size, check_workgroup_size
 from grammar.check.expressions import require_constant
 from grammar.check.properties import enforce_value_limit
 from grammar.check.type_names import positive_count
-from grammar.constants.fold import fold, short_circuits
+from grammar.constants.fold import short_circuits
 from grammar.constants.numbers import INTEGERS, NoValue, represent
-from grammar.diagnostics import BadInput, InvalidSource, Span
+from grammar.diagnostics import BadInput, InvalidSource
 from grammar.limits import recursion_room
-from grammar.types import Array, Matrix, Scalar, Struct, Vector
+from grammar.rewrite import Rewriter
+from grammar.types import Array
 
 
 def specialize(
@@ -33,6 +34,7 @@ def specialize(
             specialized: ir.EntryPoint = substitution.apply(replace(entry, overrides=()))
         size = specialized.workgroup_size
         check_workgroup_size([require_constant(extent, "a workgroup's size") for extent in size])
+        check_subgroup_size(specialized.subgroup_size, size[0])
     except InvalidSource as error:
         raise BadInput(
             f"with these override values: {error}",
@@ -42,24 +44,12 @@ def specialize(
     return specialized
 
 
-class _Substitution:
+class _Substitution(Rewriter):
     def __init__(self, values: Mapping[ir.Override, bool | int | float]) -> None:
+        super().__init__()
         self._values = values
-        self._done: dict[int, Any] = {}  # by identity, so that shared nodes stay shared
 
-    def apply(self, node: Any) -> Any:
-        if isinstance(node, Span | Scalar | Vector | Matrix | Struct | ir.Literal):
-            return node
-        if isinstance(node, tuple):
-            parts = [self.apply(part) for part in node]
-            return node if all(a is b for a, b in zip(parts, node, strict=True)) else tuple(parts)
-        if not is_dataclass(node):
-            return node
-        if id(node) not in self._done:
-            self._done[id(node)] = self._rebuild(node)
-        return self._done[id(node)]
-
-    def _rebuild(self, node: Any) -> Any:
+    def rebuild(self, node: Any) -> Any:
         match node:
             case ir.OverrideUse():
                 return replace(self.apply(node.override), span=node.span)
@@ -72,15 +62,7 @@ class _Substitution:
                 array = Array(node.element, positive_count(count, "an array's size", size.span))
                 enforce_value_limit(array, size.span)
                 return array
-        changes = {}
-        for field in fields(node):
-            old = getattr(node, field.name)
-            if (new := self.apply(old)) is not old:
-                changes[field.name] = new
-        if not changes:
-            return node
-        node = replace(node, **changes)
-        return fold(node) if isinstance(node, ir.Expression) else node
+        return super().rebuild(node)
 
     def _value_of(self, override: ir.Override) -> ir.Expression:
         name, type_, span = override.name, override.type, override.span

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, assert_never
 if TYPE_CHECKING:
     from grammar.ir import Expression
 
-Space = Literal["function", "private", "workgroup", "uniform", "storage"]
+Space = Literal["function", "private", "workgroup", "uniform", "storage", "handle"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,8 @@ class Scalar:
 
 
 BOOL, I32, U32, F32, F16 = (Scalar(name) for name in ("bool", "i32", "u32", "f32", "f16"))
+BYTE = Scalar("byte")
+"""The type `buffer` is an array of these, until `expand.buffer_views` gives it a real type."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +60,8 @@ class Array:
     override_count: Expression | None = None
 
     def __str__(self) -> str:
+        if self.element == BYTE:
+            return f"buffer<{self.count}>" if self.count else "buffer"
         return f"array<{self.element}{'' if self.count is None else f', {self.count}'}>"
 
 
@@ -82,6 +86,53 @@ class Struct:
 
 
 @dataclass(frozen=True, slots=True)
+class SubgroupMatrix(Struct):
+    """A struct of one array of rows. Only the checker tells it from any other struct.
+
+    `role` is left, right or result. `component` may be u8 or i8, and is held as a `scalar`.
+    """
+
+    role: str
+    component: str
+    scalar: Scalar
+    columns: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """A texture or a sampler, by its WGSL name. Only a storage texture has a `format`."""
+
+    name: str
+    element: Scalar
+    format: str = ""
+    access: str = "read"
+
+    @property
+    def is_sampler(self) -> bool:
+        return self.name == "sampler"
+
+    @property
+    def is_array(self) -> bool:
+        return self.name.endswith("_array")
+
+    @property
+    def is_depth(self) -> bool:
+        return "_depth_" in self.name
+
+    @property
+    def axes(self) -> int:
+        """How many coordinates a texel has, not counting a layer."""
+        return {"1d": 1, "3d": 3}.get(self.name[-2:], 2)
+
+    def __str__(self) -> str:
+        if self.format:
+            return f"{self.name}<{self.format}, {self.access}>"
+        is_plain = self.is_sampler or self.is_depth or self.name == "texture_external"
+        return self.name if is_plain else f"{self.name}<{self.element}>"
+
+
+@dataclass(frozen=True, slots=True)
 class Atomic:
     element: Scalar
 
@@ -101,7 +152,7 @@ class Pointer:
         return f"ptr<{self.space}, {self.target}>"
 
 
-Type = Scalar | Vector | Matrix | Array | Struct | Atomic | Pointer
+Type = Scalar | Vector | Matrix | Array | Struct | Atomic | Pointer | Handle
 
 
 def round_up(size: int, alignment: int) -> int:
@@ -110,7 +161,7 @@ def round_up(size: int, alignment: int) -> int:
 
 def align_of(type_: Type) -> int:
     match type_:
-        case Scalar() | Atomic() | Pointer():
+        case Scalar() | Atomic() | Pointer() | Handle():
             return size_of(type_)
         case Vector(element, count):
             return size_of(element) * (4 if count == 3 else count)
@@ -124,8 +175,8 @@ def align_of(type_: Type) -> int:
 def size_of(type_: Type) -> int:
     """In bytes. A run-time array counts as one element."""
     match type_:
-        case Scalar() | Atomic() | Pointer():
-            return 2 if type_ == F16 else 4
+        case Scalar() | Atomic() | Pointer() | Handle():
+            return 2 if type_ == F16 else 1 if type_ == BYTE else 4
         case Vector() | Matrix() | Array():
             return stride_of(type_) * (type_.count or 1)
         case Struct():
@@ -164,6 +215,10 @@ def scalar_types(type_: Type | None) -> tuple[Scalar, ...]:
             found = (scalar for member in type_.members for scalar in scalar_types(member.type))
             return tuple(dict.fromkeys(found))
     return ()
+
+
+def is_byte_buffer(type_: Type | None) -> bool:
+    return isinstance(type_, Array) and type_.element == BYTE
 
 
 def is_runtime_sized(type_: Type) -> bool:

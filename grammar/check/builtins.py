@@ -42,6 +42,7 @@ from grammar.types import (
     Struct,
     Type,
     Vector,
+    is_byte_buffer,
     size_of,
 )
 
@@ -94,7 +95,7 @@ _TABLE: tuple[tuple[tuple[Scalar, ...], str, str], ...] = (
     ((), "u32 -> vec4i", "unpack4xI8"),
     ((), "u32 -> vec4u", "unpack4xU8"),
     ((), "u32 -> vec2f", "unpack2x16snorm unpack2x16unorm unpack2x16float"),
-    ((), "-> nothing", "workgroupBarrier storageBarrier subgroupBarrier"),
+    ((), "-> nothing", "workgroupBarrier storageBarrier subgroupBarrier textureBarrier"),
     (NUMBERS, "T -> T", """subgroupAdd subgroupExclusiveAdd subgroupInclusiveAdd subgroupMul
         subgroupExclusiveMul subgroupInclusiveMul subgroupMax subgroupMin subgroupBroadcastFirst
         quadSwapDiagonal quadSwapX quadSwapY"""),
@@ -156,6 +157,8 @@ BUILTIN_FUNCTIONS = frozenset([*_OVERLOADS, *_ON_POINTERS, "bitcast"])
 def call_builtin(name: str, arguments: Arguments, span: Span) -> ir.Expression:
     if name == "subgroupBallot" and not arguments:
         arguments = [ir.Literal(BOOL, span, True)]  # wgpu's spelling
+    if name == "textureBarrier":
+        name = "storageBarrier"  # textures become storage buffers
     if name in _ON_POINTERS:
         typed = _match_pointer_function(name, arguments)
     else:
@@ -249,7 +252,7 @@ def _match_pointer_function(name: str, arguments: Arguments) -> Typed | None:
     target = pointer.target
     if name == "arrayLength":
         is_open = isinstance(target, Array) and not target.count and not is_override_sized(target)
-        return (U32, arguments) if is_open else None
+        return (U32, arguments) if is_open and not is_byte_buffer(target) else None
     if name == "workgroupUniformLoad":
         loaded = target.element if isinstance(target, Atomic) else target
         is_loadable = pointer.space == "workgroup" and is_constructible(loaded)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from grammar import ir
 from grammar.constants.fold import ConstantError
@@ -17,7 +18,7 @@ from grammar.constants.numbers import (
     with_scalar,
 )
 from grammar.diagnostics import InvalidSource
-from grammar.types import BOOL, F32, I32, Pointer, Scalar, Type, Vector
+from grammar.types import BOOL, F32, I32, U32, Pointer, Scalar, Type, Vector, is_byte_buffer
 
 SCALARS = (*NUMBERS, BOOL)
 _WIDENINGS = {ABSTRACT_INT: NUMBERS, ABSTRACT_FLOAT: FLOATS}
@@ -66,10 +67,25 @@ def try_coerce(value: ir.Expression, target: Type) -> ir.Expression | None:
     if value.type == target:
         pointers = [one for one in (value.type, target) if isinstance(one, Pointer)]
         return value if len({pointer.writable for pointer in pointers}) < 2 else None
+    if isinstance(value.type, Pointer) and isinstance(target, Pointer):
+        return _as_smaller_buffer(value, value.type, target)
     scalar = scalar_of(target)
     if scalar and converts(scalar_of(value.type), scalar):
         return to_scalar(value, scalar) if with_scalar(value.type, scalar) == target else None
     return None
+
+
+def _as_smaller_buffer(value: ir.Expression, source: Any, target: Any) -> ir.Expression | None:
+    """A pointer to a `buffer` converts to one to a smaller buffer, or to one without a size."""
+    is_alike = (source.space, source.writable) == (target.space, target.writable)
+    if not (is_alike and is_byte_buffer(source.target) and is_byte_buffer(target.target)):
+        return None
+    if (size := target.target.count) is None:
+        return None if target.target.override_count else value
+    if size > (source.target.count or 0):
+        return None
+    start, length = (ir.Literal(U32, value.span, number) for number in (0, size))
+    return ir.Builtin(target, value.span, "bufferArrayView", (value, start, length))
 
 
 def coerce(value: ir.Expression, target: Type, role: str) -> ir.Expression:

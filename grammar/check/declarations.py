@@ -9,13 +9,13 @@ from grammar.check.expressions import Expressions, require_constant, require_ove
 from grammar.check.flow import check_flow
 from grammar.check.scope import redeclared
 from grammar.check.statements import Statements
-from grammar.check.type_names import address_space
+from grammar.check.type_names import IMMEDIATE_SPACES, address_space, word_of
 from grammar.diagnostics import InvalidSource, Span
 from grammar.source import syntax
-from grammar.types import Array, Pointer, Scalar, Space, Struct, Type, align_of, size_of
+from grammar.types import Array, Handle, Pointer, Scalar, Space, Struct, Type, align_of, size_of
 
 FUNCTION_ATTRIBUTES = ("must_use", "diagnostic")
-ENTRY_ATTRIBUTES = ("compute", "workgroup_size", "diagnostic")
+ENTRY_ATTRIBUTES = ("compute", "workgroup_size", "subgroup_size", "diagnostic")
 _LARGEST_OVERRIDE_ID = 65535
 
 
@@ -43,6 +43,8 @@ def variable(
     node: syntax.Value, slot: tuple[int, int] | None, expressions: Expressions
 ) -> ir.Variable:
     type_, value = expressions.declared(node)
+    if isinstance(type_, Handle) and not node.template:
+        return ir.Variable(node.name, type_, "handle", node.span, False, slot)
     space, writable = address_space(node.template) if node.template else ("function", True)
     if space == "function":
         raise InvalidSource(
@@ -59,12 +61,17 @@ def variable(
         if space != "private":
             raise InvalidSource(f"a {space} variable cannot have an initial value", value.span)
         require_override_expression(value, f"the initial value of `{node.name}`")
-    return ir.Variable(node.name, type_, space, node.span, writable, slot, value)
+    is_immediate = word_of(node.template[0]) in IMMEDIATE_SPACES
+    return ir.Variable(node.name, type_, space, node.span, writable, slot, value, is_immediate)
 
 
 def _storage_fault(type_: Type, space: Space, writable: bool) -> str | None:
     if isinstance(type_, Pointer):
         return "pointers cannot be stored"
+    if isinstance(type_, Handle):
+        return "declare a texture or a sampler with a plain `var`"
+    if space == "private" and properties.is_opaque(type_):
+        return "a `buffer` is in storage, uniform or workgroup memory"
     if space in ("uniform", "storage") and not properties.is_host_shareable(type_):
         return "a buffer cannot hold a bool (use u32), or an array sized by an override"
     if properties.has_atomic(type_) and not (writable and space in ("storage", "workgroup")):
@@ -86,7 +93,7 @@ def struct(node: syntax.Struct, expressions: Expressions) -> Struct:
         type_ = expressions.type(member.type)
         is_open_array = isinstance(type_, Array) and not properties.is_override_sized(type_)
         may_be_open = is_open_array and member is node.members[-1]
-        if isinstance(type_, Pointer) or not (properties.has_fixed_size(type_) or may_be_open):
+        if properties.is_opaque(type_) or not (properties.has_fixed_size(type_) or may_be_open):
             raise InvalidSource(
                 f"this member cannot be {type_}",
                 member.span,
@@ -112,7 +119,7 @@ def function(node: syntax.Function, expressions: Expressions) -> ir.Function:
     for parameter in node.parameters:
         Attributes(parameter.attributes, ("builtin",) if is_entry else (), expressions)
         type_ = expressions.type(parameter.type)
-        if not isinstance(type_, Pointer) and not properties.is_constructible(type_):
+        if not isinstance(type_, Pointer | Handle) and not properties.is_constructible(type_):
             raise InvalidSource(
                 f"a parameter cannot be {type_}", parameter.span, help="pass a pointer to it"
             )

@@ -8,9 +8,11 @@ from math import prod
 
 from grammar import ir, limits
 from grammar.check.attributes import Attributes, builtin_of
-from grammar.check.conversions import coerce
+from grammar.check.constructors import construct
+from grammar.check.conversions import coerce, concretize
 from grammar.check.declarations import ENTRY_ATTRIBUTES
 from grammar.check.expressions import Expressions
+from grammar.check.operators import binary
 from grammar.check.scope import suggest
 from grammar.check.type_names import positive_count
 from grammar.diagnostics import InvalidSource, Span
@@ -26,6 +28,8 @@ _INPUTS: dict[str, Type] = {
     **dict.fromkeys(
         (
             "local_invocation_index",
+            "global_invocation_index",
+            "workgroup_index",
             "subgroup_invocation_id",
             "subgroup_size",
             "subgroup_id",
@@ -34,6 +38,7 @@ _INPUTS: dict[str, Type] = {
         U32,
     ),
 }
+_FLATTENED = {"global_invocation_index": "global_invocation_id", "workgroup_index": "workgroup_id"}
 
 
 def entry_point(
@@ -42,9 +47,16 @@ def entry_point(
     declarations: Mapping[str, syntax.Declaration],
     expressions: Expressions,
 ) -> ir.EntryPoint:
-    function = _flatten_inputs(function, declarations)
-    size = _workgroup_size(node, expressions)
-    variables, overrides = _uses(function, *size)
+    attributes = Attributes(node.attributes, ENTRY_ATTRIBUTES, expressions)
+    size = _workgroup_size(node, attributes, expressions)
+    subgroups = [
+        concretize(expressions.override_expression(argument, "a subgroup's size"))
+        for argument in attributes.arguments("subgroup_size")
+    ]
+    subgroup_size = next(iter(subgroups), None)
+    check_subgroup_size(subgroup_size, size[0])
+    function = _derive_linear_indices(_flatten_inputs(function, declarations), size)
+    variables, overrides = _uses(function, *size, *subgroups)
     position = {name: index for index, name in enumerate(declarations)}
     variables.sort(key=lambda one: (one.slot is None, one.slot, position[one.name]))
     overrides.sort(key=lambda one: position[one.name])
@@ -56,7 +68,7 @@ def entry_point(
                 second.span,
                 labels=[(first.span, "the other one")],
             )
-    return ir.EntryPoint(function, size, tuple(variables), tuple(overrides))
+    return ir.EntryPoint(function, size, tuple(variables), tuple(overrides), subgroup_size)
 
 
 def check_workgroup_size(size: Sequence[ir.Expression]) -> None:
@@ -70,10 +82,20 @@ def check_workgroup_size(size: Sequence[ir.Expression]) -> None:
     limits.enforce(prod(known), limits.WORKGROUP_INVOCATIONS, what, size[0].span)
 
 
+def check_subgroup_size(size: ir.Expression | None, width: ir.Expression) -> None:
+    """If it is known. `width` is the workgroup's size along x."""
+    if not isinstance(size, ir.Literal):
+        return
+    lanes = positive_count(size, "a subgroup's size", size.span)
+    count = positive_count(width, "", width.span) if isinstance(width, ir.Literal) else lanes
+    if lanes.bit_count() != 1 or count % lanes:
+        message = "a subgroup's size must be a power of two that divides the workgroup's width"
+        raise InvalidSource(message, size.span)
+
+
 def _workgroup_size(
-    node: syntax.Function, expressions: Expressions
+    node: syntax.Function, attributes: Attributes, expressions: Expressions
 ) -> tuple[ir.Expression, ir.Expression, ir.Expression]:
-    attributes = Attributes(node.attributes, ENTRY_ATTRIBUTES, expressions)
     role = "a workgroup's size"
     given = [
         expressions.override_expression(argument, role)
@@ -111,6 +133,29 @@ def _flatten_inputs(
         rebuilt.append(ir.Let(span, parameter, ir.Construct(type_, span, parts)))
     _check_inputs(inputs)
     return replace(function, parameters=tuple(inputs), body=(*rebuilt, *function.body))
+
+
+def _derive_linear_indices(function: ir.Function, size: Sequence[ir.Expression]) -> ir.Function:
+    """Compute `global_invocation_index` and `workgroup_index` from the ids that they flatten."""
+    inputs = {symbol.builtin: symbol for symbol in function.parameters}
+    derived: list[ir.Statement] = []
+
+    def lane(builtin: str, axis: int, span: Span) -> ir.Expression:
+        symbol = inputs.setdefault(builtin, ir.Symbol(builtin, _INPUTS[builtin], span, builtin))
+        return ir.Index(U32, span, ir.Use(symbol.type, span, symbol), ir.Literal(I32, span, axis))
+
+    for name, ids in _FLATTENED.items():
+        if (symbol := inputs.pop(name, None)) is None:
+            continue
+        span = symbol.span
+        index = lane(ids, 2, span)
+        for axis in (1, 0):
+            extent = lane("num_workgroups", axis, span)
+            if ids == "global_invocation_id":
+                extent = binary("*", extent, construct(U32, [size[axis]], span), span)
+            index = binary("+", binary("*", index, extent, span), lane(ids, axis, span), span)
+        derived.append(ir.Let(span, symbol, index))
+    return replace(function, parameters=tuple(inputs.values()), body=(*derived, *function.body))
 
 
 def _check_inputs(inputs: list[ir.Symbol]) -> None:

@@ -6,16 +6,32 @@ from dataclasses import dataclass
 
 from grammar import ir
 from grammar.check import builtins, constructors, operators
+from grammar.check.buffer_views import VIEW_FUNCTIONS, call_view_function
 from grammar.check.conversions import coerce, concretize, type_of
 from grammar.check.literals import literal
 from grammar.check.properties import enforce_value_limit, is_constructible
 from grammar.check.scope import LEVEL, Scope, suggest
-from grammar.check.type_names import SHAPES, TYPE_NAMES, expect_template, resolve_type
+from grammar.check.subgroup_matrices import MATRIX_FUNCTIONS
+from grammar.check.textures import TEXTURE_FUNCTIONS, call_texture_function
+from grammar.check.type_names import SHAPES, TYPE_NAMES, expect_template, resolve_type, type_or_word
 from grammar.constants.fold import ConstantError, fold, is_foldable, short_circuits
 from grammar.constants.numbers import INTEGERS
 from grammar.diagnostics import InvalidSource, Span
 from grammar.source import syntax
-from grammar.types import F16, I32, Array, Atomic, Matrix, Pointer, Struct, Type, Vector
+from grammar.types import (
+    F16,
+    I32,
+    Array,
+    Atomic,
+    Handle,
+    Matrix,
+    Pointer,
+    Struct,
+    SubgroupMatrix,
+    Type,
+    Vector,
+    is_byte_buffer,
+)
 from grammar.walk import walk
 
 
@@ -27,7 +43,25 @@ class Reference:
     type: Pointer
 
 
-Operand = ir.Expression | Reference
+@dataclass(frozen=True, slots=True)
+class SwizzleView:
+    """Two to four `lanes` of a vector in memory. They too are loaded only when needed."""
+
+    vector: Reference
+    lanes: tuple[int, ...]
+    span: Span
+
+    def lane(self, index: ir.Expression, span: Span) -> Reference:
+        table = ir.Literal(Vector(I32, len(self.lanes)), span, self.lanes)
+        lane = _element(self.vector.pointer, load(_element(table, index, span)), span)
+        assert isinstance(lane, Reference)
+        return lane
+
+
+Operand = ir.Expression | Reference | SwizzleView
+_CALLABLE = TYPE_NAMES.union(
+    builtins.BUILTIN_FUNCTIONS, TEXTURE_FUNCTIONS, VIEW_FUNCTIONS, MATRIX_FUNCTIONS
+)
 
 
 class Expressions:
@@ -83,26 +117,47 @@ class Expressions:
     def call(self, node: syntax.Call) -> ir.Expression:
         callee, span = node.callee, node.span
         meaning = self.scope.lookup(callee)
-        if meaning is None and callee.name not in TYPE_NAMES | builtins.BUILTIN_FUNCTIONS:
-            raise self.scope.unknown(callee, "function", TYPE_NAMES | builtins.BUILTIN_FUNCTIONS)
+        if meaning is None and callee.name not in _CALLABLE:
+            raise self.scope.unknown(callee, "function", _CALLABLE)
         arguments = [self.value(argument) for argument in node.arguments]
         if isinstance(meaning, ir.Function):
             expect_template(callee, 0, 0)
             return _call_function(meaning, arguments, span)
         if meaning is None:
-            if callee.name == "bitcast":
-                expect_template(callee, 1, 1)
-                return builtins.bitcast(self.type(callee.template[0]), arguments, span)
-            if callee.name in builtins.BUILTIN_FUNCTIONS:
-                expect_template(callee, 0, 0)
-                return builtins.call_builtin(callee.name, arguments, span)
+            if callee.name not in TYPE_NAMES:
+                return self._builtin(callee, arguments, span)
             if callee.name in SHAPES and not callee.template:
                 return constructors.construct_inferred(SHAPES[callee.name], arguments, span)
             if callee.name == "array" and not callee.template:
                 return constructors.construct_inferred_array(arguments, span)
         elif not isinstance(meaning, Type):
             raise InvalidSource(f"`{callee.name}` is a value here, so it cannot be called", span)
-        return constructors.construct(self.type(callee), arguments, span)
+        type_ = self.type(callee)
+        if isinstance(type_, SubgroupMatrix) and arguments:
+            from grammar.expand.subgroup_matrices import construct_matrix
+
+            return construct_matrix(type_, arguments, span)
+        return constructors.construct(type_, arguments, span)
+
+    def _builtin(
+        self, callee: syntax.Name, arguments: list[ir.Expression], span: Span
+    ) -> ir.Expression:
+        name = callee.name
+        if name in MATRIX_FUNCTIONS:
+            from grammar.expand.subgroup_matrices import call_matrix_function
+
+            template = [type_or_word(node, self) for node in callee.template]
+            return call_matrix_function(name, template, arguments, span)
+        count = int(name in ("bitcast", "bufferView", "bufferArrayView"))
+        expect_template(callee, count, count)
+        target = self.type(callee.template[0]) if count else None
+        if name in VIEW_FUNCTIONS:
+            return call_view_function(name, target, arguments, span)
+        if name in TEXTURE_FUNCTIONS:
+            return call_texture_function(name, arguments, span)
+        if target is not None:
+            return builtins.bitcast(target, arguments, span)
+        return builtins.call_builtin(name, arguments, span)
 
     def _name(self, node: syntax.Name) -> Operand:
         meaning, span = self.scope.lookup(node), node.span
@@ -114,7 +169,10 @@ class Expressions:
         match meaning:
             case ir.Variable():
                 pointer = Pointer(meaning.space, meaning.type, meaning.writable)
-                return Reference(ir.Address(pointer, span, meaning), pointer)
+                address = ir.Address(pointer, span, meaning)
+                if isinstance(meaning.type, Handle):
+                    return ir.Load(meaning.type, span, address)
+                return Reference(address, pointer)
             case ir.Symbol():
                 return ir.Use(meaning.type, span, meaning)
             case ir.OverrideUse():
@@ -147,10 +205,12 @@ class Expressions:
             raise InvalidSource(f"type mismatch: `*` needs a pointer, not {value.type}", node.span)
         return Reference(value, value.type)
 
-    def _base(self, node: syntax.Node) -> ir.Expression:
+    def _base(self, node: syntax.Node) -> ir.Expression | SwizzleView:
         """What is indexed or accessed: a value, or a pointer, which stands for its reference."""
         base = self.operand(node)
-        return base.pointer if isinstance(base, Reference) else load(base)
+        if isinstance(base, Reference):
+            return base.pointer
+        return base if isinstance(base, SwizzleView) else load(base)
 
     def _index(self, node: syntax.Index) -> Operand:
         base, index = self._base(node.base), concretize(self.value(node.index))
@@ -158,11 +218,15 @@ class Expressions:
             raise InvalidSource(
                 f"type mismatch: an index must be i32 or u32, but is {index.type}", index.span
             )
+        if isinstance(base, SwizzleView):
+            return base.lane(index, node.span)
         return _element(base, index, node.span)
 
     def _access(self, node: syntax.Access) -> Operand:
-        base = self._base(node.base)
-        type_, span = _target(base), node.span
+        base, span = self._base(node.base), node.span
+        view = base if isinstance(base, SwizzleView) else None
+        base = load(base)
+        type_ = _target(base)
         names = [member.name for member in type_.members] if isinstance(type_, Struct) else []
         if isinstance(type_, Struct) and node.name in names:
             index = names.index(node.name)
@@ -172,14 +236,20 @@ class Expressions:
             raise InvalidSource(
                 f"{type_} has no member `{node.name}`", span, help=suggest(node.name, names)
             )
+        if view:
+            base, lanes = view.vector.pointer, tuple(view.lanes[lane] for lane in lanes)
         if len(lanes) == 1:
             return _element(base, ir.Literal(I32, span, lanes[0]), span)
         if isinstance(base.type, Pointer):
-            base = ir.Load(type_, base.span, base)
+            return SwizzleView(Reference(base, base.type), lanes, span)
         return fold(ir.Swizzle(Vector(type_.element, len(lanes)), span, base, lanes))
 
 
 def load(operand: Operand) -> ir.Expression:
+    if isinstance(operand, SwizzleView):
+        vector, lanes = load(operand.vector), operand.lanes
+        assert isinstance(vector.type, Vector)
+        return ir.Swizzle(Vector(vector.type.element, len(lanes)), operand.span, vector, lanes)
     if not isinstance(operand, Reference):
         type_of(operand)
         return operand
@@ -233,7 +303,7 @@ def _element(base: ir.Expression, index: ir.Expression, span: Span) -> Operand:
     if not isinstance(index, ir.Literal):
         base = concretize(base)
     type_ = _target(base)
-    if not isinstance(type_, Vector | Matrix | Array):
+    if not isinstance(type_, Vector | Matrix | Array) or is_byte_buffer(type_):
         raise InvalidSource(f"type mismatch: {type_} cannot be indexed", span)
     known = index.value if isinstance(index, ir.Literal) else None
     if isinstance(known, int) and (known < 0 or known >= (type_.count or known + 1)):

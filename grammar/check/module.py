@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from grammar import ir, limits
@@ -16,21 +16,6 @@ from grammar.check.type_names import address_space
 from grammar.diagnostics import InvalidSource, Span, Unsupported
 from grammar.source import syntax
 
-_KNOWN = {
-    # The last three concern other stages only.
-    "enable": ("f16", "subgroups", "clip_distances", "dual_source_blending", "primitive_index"),
-    "requires": (
-        "immediate_address_space",
-        "packed_4x8_integer_dot_product",
-        "pointer_composite_access",
-        "readonly_and_readwrite_storage_textures",
-        "subgroup_id",
-        "subgroup_uniformity",
-        "texture_and_sampler_let",
-        "uniform_buffer_standard_layout",
-        "unrestricted_pointer_parameters",
-    ),
-}
 _OTHER_STAGES = ("vertex", "fragment", "task", "mesh")
 
 
@@ -58,35 +43,30 @@ class _Checked:
 
 
 def check_module(nodes: Sequence[syntax.Node], span: Span, *, is_template: bool) -> ir.Module:
-    has_compute = any(_has_stage(node, "compute") for node in nodes)
-    try:
-        extensions = _extensions(nodes)
-    except Unsupported:
-        if has_compute:
-            raise
-        return ir.Module((), (), (), span)
+    # Any extension may be named. What it adds is refused where it is used, if nxpu lacks it.
+    directives = (node for node in nodes if isinstance(node, syntax.Directive))
+    extensions = [name.name for directive in directives for name in directive.names]
     return _ModuleChecker(nodes, extensions, is_template).check(span)
 
 
-def _extensions(nodes: Sequence[syntax.Node]) -> list[str]:
-    """Directives may stand anywhere, since templates put them after an `#include`."""
-    names = []
-    for node in (one for one in nodes if isinstance(one, syntax.Directive)):
-        for name in node.names:
-            if name.name not in _KNOWN[node.keyword]:
-                raise Unsupported(
-                    f"the extension `{name.name}` is not supported",
-                    name.span,
-                    help=f"`{node.keyword}` takes {', '.join(_KNOWN[node.keyword])}",
-                )
-            names.append(name.name)
-    return names
+def check_functions(
+    nodes: Sequence[syntax.Node], given: Mapping[str, Meaning]
+) -> dict[str, Meaning]:
+    """The declarations of a module of nxpu's own, which may use the names in `given`."""
+    checker = _ModuleChecker(nodes, ["f16"], False, given)
+    declared = (node for node in nodes if isinstance(node, syntax.Declaration))
+    return {node.name: checker.meaning_of(node) for node in declared}
 
 
 class _ModuleChecker:
     def __init__(
-        self, nodes: Sequence[syntax.Node], extensions: list[str], is_template: bool
+        self,
+        nodes: Sequence[syntax.Node],
+        extensions: list[str],
+        is_template: bool,
+        given: Mapping[str, Meaning] | None = None,
     ) -> None:
+        self._given = given or {}
         self._assertions = [node for node in nodes if isinstance(node, syntax.ConstAssert)]
         self._declarations: dict[str, syntax.Declaration] = {}
         for node in nodes:
@@ -96,7 +76,7 @@ class _ModuleChecker:
                 self._declarations[node.name] = node
         self._depth = Depth()
         self._environment = Environment(
-            self._declarations, self._resolve, self._depth, extensions, is_template
+            {*self._declarations, *self._given}, self._resolve, self._depth, extensions, is_template
         )
         self._checked: dict[str, _Checked | Unsupported] = {}
         self._in_progress: dict[str, _Calls] = {}
@@ -110,7 +90,7 @@ class _ModuleChecker:
             if _has_stage(node, *_OTHER_STAGES) and not is_entry:
                 continue
             try:
-                meanings.append(meaning := self._check_once(node).meaning)
+                meanings.append(meaning := self.meaning_of(node))
                 if is_entry:
                     assert isinstance(node, syntax.Function) and isinstance(meaning, ir.Function)
                     entries.append(entry_point(node, meaning, self._declarations, self._fresh()))
@@ -132,14 +112,17 @@ class _ModuleChecker:
             tuple((name, refusal.diagnostic) for name, refusal in refusals.items()),
         )
 
+    def meaning_of(self, node: syntax.Declaration) -> Meaning:
+        return self._check_once(node).meaning
+
     def _fresh(self) -> Expressions:
         return Expressions(Scope(self._environment))
 
     def _number_bindings(self) -> None:
-        """A buffer with no `@binding` takes the next free number after the one before it."""
+        """A resource with no `@binding` takes the next free number after the one before it."""
         written = {}
         for name, node in self._declarations.items():
-            if isinstance(node, syntax.Value) and _is_buffer(node):
+            if isinstance(node, syntax.Value) and _is_resource(node):
                 attributes = Attributes(node.attributes, ("group", "binding"), self._fresh())
                 written[name] = attributes.integer("group") or 0, attributes.integer("binding")
         taken = set(written.values())
@@ -154,6 +137,8 @@ class _ModuleChecker:
             self._slots[name] = group, binding
 
     def _resolve(self, use: syntax.Name) -> Meaning:
+        if use.name in self._given:
+            return self._given[use.name]
         node = self._declarations[use.name]
         if _has_stage(node, "compute", *_OTHER_STAGES):
             raise InvalidSource(f"`{use.name}` is an entry point, so it cannot be used", use.span)
@@ -217,9 +202,11 @@ def _has_stage(node: syntax.Node, *stages: str) -> bool:
     return isinstance(node, syntax.Function) and any(map(node.has, stages))
 
 
-def _is_buffer(node: syntax.Value) -> bool:
+def _is_resource(node: syntax.Value) -> bool:
+    if not node.template:
+        return node.keyword == "var"  # a texture or a sampler
     try:
-        return bool(node.template) and address_space(node.template)[0] in ("uniform", "storage")
+        return address_space(node.template)[0] in ("uniform", "storage")
     except Unsupported:
         return False
 

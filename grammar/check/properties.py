@@ -8,6 +8,7 @@ from grammar.types import (
     BOOL,
     Array,
     Atomic,
+    Handle,
     Matrix,
     Member,
     Pointer,
@@ -15,6 +16,7 @@ from grammar.types import (
     Type,
     Vector,
     align_of,
+    is_byte_buffer,
     is_runtime_sized,
     round_up,
     size_of,
@@ -65,11 +67,18 @@ def has_atomic(type_: Type) -> bool:
 
 def is_constructible(type_: Type) -> bool:
     if isinstance(type_, Array | Struct):
-        return has_fixed_size(type_) and not has_atomic(type_)
-    return not isinstance(type_, Atomic | Pointer)
+        return has_fixed_size(type_) and not (has_atomic(type_) or is_byte_buffer(type_))
+    return not isinstance(type_, Atomic | Pointer | Handle)
+
+
+def is_opaque(type_: Type) -> bool:
+    """Whether no array or struct can hold it."""
+    return isinstance(type_, Pointer | Handle) or is_byte_buffer(type_)
 
 
 def is_host_shareable(type_: Type) -> bool:
+    if isinstance(type_, Pointer | Handle):
+        return False
     return not is_override_sized(type_) and BOOL not in _parts(type_)
 
 

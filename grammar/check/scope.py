@@ -17,13 +17,17 @@ Meaning = ir.Literal | ir.OverrideUse | ir.Symbol | ir.Variable | ir.Function | 
 LEVEL = limits.OPERATORS_PER_LEVEL
 
 _UNSUPPORTED = (
-    (r"texture(_\w+|[A-Z]\w+)|sampler(_comparison)?", "textures and samplers", "use a buffer"),
+    (r"texture_(depth_)?cube(_array)?", "cube textures", "bind the faces as a `texture_2d_array`"),
+    (r"texture_(depth_)?multisampled_\w+|textureNumSamples", "multisampled textures", ""),
+    (r"sampler_comparison|texture\w+Compare(Level)?", "comparison samplers", ""),
+    (r"textureSample(Bias)?", "implicit mip levels", "use `textureSampleLevel`"),
+    (r"texel_buffer|textureAtomic\w+", "texel buffers and texture atomics", "use a buffer"),
     (r"(dpd[xy]|fwidth)(Coarse|Fine)?", "derivatives", "only a fragment shader has them"),
     (r"[fiu]64", "64-bit numbers", "use 32-bit ones"),
     (r"[iu]16", "16-bit integers", "pack two in a u32"),
-    (r"binding_array", "arrays of bindings", "bind each buffer by itself"),
+    (r"binding_array|(get|has)Resource", "arrays of bindings", "bind each buffer by itself"),
     (r"acceleration_structure|ray_query|Ray(Desc|Intersection)|RAY_\w+", "ray queries", ""),
-    (r"subgroup_matrix_\w+|subgroupMatrix\w+|coop_mat\w+", "cooperative matrices", ""),
+    (r"coop_mat\w+", "wgpu's cooperative matrices", "use subgroup matrices"),
 )
 
 

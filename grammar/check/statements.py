@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from grammar import ir
 from grammar.check import operators
 from grammar.check.builtins import call_builtin
-from grammar.check.conversions import coerce, common_scalar, concretize
-from grammar.check.expressions import Expressions, Reference, load, require_constant
+from grammar.check.conversions import coerce, common_scalar, concretize, type_of
+from grammar.check.expressions import Expressions, Reference, SwizzleView, load, require_constant
 from grammar.check.properties import enforce_value_limit, is_constructible
 from grammar.check.type_names import address_space
 from grammar.constants.fold import is_foldable
@@ -111,6 +112,8 @@ class Statements:
         )
         if place is None:
             return (ir.Evaluate(span, concretize(value)),)
+        if isinstance(place, SwizzleView):
+            return _assign_lanes(place, node, value)
         if isinstance(place.type.target, Atomic):
             if node.op is not None:
                 raise InvalidSource(
@@ -123,25 +126,22 @@ class Statements:
         before: ir.Block = ()
         if node.op is not None:
             if _may_have_effects(place.pointer):
-                symbol = ir.Symbol("place", place.type, place.pointer.span)
-                before = (ir.Let(span, symbol, place.pointer),)
-                place = Reference(ir.Use(place.type, symbol.span, symbol), place.type)
+                before, place = _pinned(place)
             value = operators.binary(node.op, load(place), value, span)
         value = coerce(value, place.type.target, "the assigned value")
         return *before, ir.Store(span, place.pointer, value)
 
-    def _place(self, node: syntax.Node) -> Reference:
+    def _place(self, node: syntax.Node) -> Reference | SwizzleView:
         place = self._expressions.operand(node)
-        if not isinstance(place, Reference):
+        if not isinstance(place, Reference | SwizzleView):
             advice = "only a `var` can change; a `let`, a `const` and a parameter cannot"
-            if isinstance(place, ir.Swizzle):
-                advice = "assign the components one by one, or the whole vector"
-            elif isinstance(place.type, Pointer):
+            if isinstance(place.type, Pointer):
                 advice = "write through a pointer with `*`"
             raise InvalidSource("this cannot be assigned to", node.span, help=advice)
-        if not place.type.writable:
+        pointer = (place.vector if isinstance(place, SwizzleView) else place).type
+        if not pointer.writable:
             raise InvalidSource(
-                f"this {place.type.space} buffer is read-only",
+                f"this {pointer.space} buffer is read-only",
                 node.span,
                 help="declare it as `var<storage, read_write>`",
             )
@@ -239,6 +239,35 @@ def check_assertion(node: syntax.ConstAssert, expressions: Expressions) -> None:
     coerce(condition, BOOL, "an assertion")
     if not condition.value:
         raise InvalidSource("this `const_assert` fails", node.span)
+
+
+def _pinned(place: Reference) -> tuple[ir.Block, Reference]:
+    """A statement that computes the indices of `place` once, and the place that they name."""
+    span = place.pointer.span
+    symbol = ir.Symbol("place", place.type, span)
+    pinned = Reference(ir.Use(place.type, span, symbol), place.type)
+    return (ir.Let(span, symbol, place.pointer),), pinned
+
+
+def _assign_lanes(view: SwizzleView, node: syntax.Assign, value: ir.Expression) -> ir.Block:
+    """`v.zx = value` stores one lane after the other, once all of `value` is known."""
+    span, old = node.span, load(view)
+    if node.value is None:
+        raise InvalidSource(f"`++` and `--` need i32 or u32, not {old.type}", span)
+    if len(set(view.lanes)) < len(view.lanes):
+        raise InvalidSource("a swizzle that is assigned to cannot repeat a component", view.span)
+    before, vector = _pinned(view.vector)
+    view = replace(view, vector=vector)
+    if node.op is not None:
+        value = operators.binary(node.op, load(view), value, span)
+    symbol = ir.Symbol("lanes", type_of(old), span)
+    statements = [*before, ir.Let(span, symbol, coerce(value, symbol.type, "the assigned value"))]
+    for number in range(len(view.lanes)):
+        index = ir.Literal(I32, span, number)
+        lane = view.lane(index, span)
+        part = ir.Index(lane.type.target, span, ir.Use(symbol.type, span, symbol), index)
+        statements.append(ir.Store(span, lane.pointer, part))
+    return tuple(statements)
 
 
 def _may_have_effects(value: ir.Expression) -> bool:

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast, get_args
 
 from grammar import ir
-from grammar.check.properties import enforce_type_limits, has_fixed_size
+from grammar.check.properties import enforce_type_limits, has_fixed_size, is_opaque
+from grammar.check.subgroup_matrices import MATRIX_TYPES, MATRIX_WORDS, matrix_type
+from grammar.check.textures import PLAIN_HANDLES, SAMPLED_TYPES, STORAGE_TYPES, storage_type
 from grammar.constants.numbers import INTEGERS, scalar_of, with_scalar
 from grammar.diagnostics import InvalidSource, Span, Unsupported
 from grammar.source import syntax
 from grammar.types import (
     BOOL,
+    BYTE,
     F16,
     F32,
     I32,
     U32,
     Array,
     Atomic,
+    Handle,
     Matrix,
     Pointer,
     Scalar,
@@ -44,8 +48,15 @@ _PREDECLARED: dict[str, Type] = {
         for suffix, scalar in {"f": F32, "h": F16, "i": I32, "u": U32}.items()
         if scalar.is_float or isinstance(shape, Vector)
     },
+    **PLAIN_HANDLES,
 }
-TYPE_NAMES = frozenset([*_PREDECLARED, *SHAPES, "array", "atomic", "ptr"])
+TYPE_NAMES = frozenset(
+    [*_PREDECLARED, *SHAPES, *SAMPLED_TYPES, *STORAGE_TYPES, *MATRIX_TYPES]
+    + ["array", "atomic", "buffer", "ptr"]
+)
+IMMEDIATE_SPACES = ("immediate", "push_constant")
+"""Uniform values that need no buffer. The second is an older name."""
+_SPACES = tuple(space for space in get_args(Space) if space != "handle")
 _EXTENSION_SPACES = ("task_payload", "ray_payload", "incoming_ray_payload", "pixel_local")
 
 
@@ -79,15 +90,15 @@ def expect_template(node: syntax.Name, least: int, most: int) -> None:
 def address_space(words: Sequence[syntax.Node]) -> tuple[Space, bool]:
     """The space that `storage, read` or the like names, and whether it can be written."""
     space, *access = (word_of(word) for word in words)
-    if space in ("push_constant", "immediate"):
-        space = "uniform"  # wgpu's names for uniform values that need no buffer
+    if space in IMMEDIATE_SPACES:
+        space = "uniform"
     if space in _EXTENSION_SPACES:
         raise Unsupported(f"the address space `{space}` is not supported", words[0].span)
-    if space not in get_args(Space):
+    if space not in _SPACES:
         raise InvalidSource(
             f"unknown address space `{space}`",
             words[0].span,
-            help=f"use one of {', '.join(get_args(Space))}",
+            help=f"use one of {', '.join(_SPACES)}",
         )
     if access and (space != "storage" or access not in (["read"], ["read_write"])):
         raise InvalidSource(
@@ -104,6 +115,14 @@ def word_of(node: syntax.Node) -> str:
     return node.name
 
 
+def type_or_word(node: syntax.Node, expressions: Expressions) -> Type | str:
+    """An argument in the template list of a subgroup matrix, or of a function on one."""
+    is_word = isinstance(node, syntax.Name) and node.name in MATRIX_WORDS
+    if is_word and isinstance(node, syntax.Name) and expressions.scope.lookup(node) is None:
+        return word_of(node)
+    return resolve_type(node, expressions)
+
+
 def positive_count(value: ir.Literal, what: str, span: Span) -> int:
     if not isinstance(value.value, int) or value.value < 1:
         raise InvalidSource(f"{what} must be at least 1, but is {value.value}", span)
@@ -112,18 +131,41 @@ def positive_count(value: ir.Literal, what: str, span: Span) -> int:
 
 def _instantiate(node: syntax.Name, expressions: Expressions) -> Type:
     if node.name == "array":
-        return _array(node, expressions)
+        expect_template(node, 1, 2)
+        element = resolve_type(node.template[0], expressions)
+        if is_opaque(element) or not has_fixed_size(element):
+            raise InvalidSource(f"`array` cannot hold {element}", node.span)
+        return _array(element, node.template[1:], node.span, expressions)
+    if node.name == "buffer":
+        expect_template(node, 0, 1)
+        return _array(BYTE, node.template, node.span, expressions)
+    if node.name in STORAGE_TYPES:
+        expect_template(node, 2, 2)
+        format_, access = map(word_of, node.template)
+        return storage_type(node.name, format_, access, node.span)
+    if node.name in MATRIX_TYPES:
+        expect_template(node, 3, 3)
+        component, role = str(type_or_word(node.template[0], expressions)), "a matrix's size"
+        columns, rows = (
+            positive_count(expressions.constant(size, role), role, size.span)
+            for size in node.template[1:]
+        )
+        return matrix_type(MATRIX_TYPES[node.name], component, columns, rows, node.span)
     if node.name == "ptr":
         expect_template(node, 2, 3)
         space, writable = address_space(node.template[::2])
         target = resolve_type(node.template[1], expressions)
-        if isinstance(target, Pointer):
-            raise InvalidSource("a pointer cannot point to a pointer", node.span)
+        if isinstance(target, Pointer | Handle):
+            kind = "a pointer" if isinstance(target, Pointer) else target
+            raise InvalidSource(f"a pointer cannot point to {kind}", node.span)
         return Pointer(space, target, writable)
     expect_template(node, 1, 1)
     element = resolve_type(node.template[0], expressions)
     shape = SHAPES.get(node.name)
-    if isinstance(element, Scalar):
+    if node.name in SAMPLED_TYPES:
+        if isinstance(element, Scalar) and element in (F32, I32, U32):
+            return Handle(node.name, element)
+    elif isinstance(element, Scalar):
         if shape and (isinstance(shape, Vector) or element.is_float):
             return with_scalar(shape, element)
         if not shape and element in (I32, U32):
@@ -137,13 +179,12 @@ def _instantiate(node: syntax.Name, expressions: Expressions) -> Type:
     raise InvalidSource(f"`{node.name}` cannot hold {element}", node.span)
 
 
-def _array(node: syntax.Name, expressions: Expressions) -> Array:
-    expect_template(node, 1, 2)
-    element = resolve_type(node.template[0], expressions)
-    if isinstance(element, Pointer) or not has_fixed_size(element):
-        raise InvalidSource(f"`array` cannot hold {element}", node.span)
+def _array(
+    element: Type, sizes: Sequence[syntax.Node], span: Span, expressions: Expressions
+) -> Array:
+    """`sizes` has one expression, or none."""
     array = Array(element, None)
-    for size in node.template[1:]:
+    for size in sizes:
         count = expressions.override_expression(size, "an array's size")
         if count.type not in INTEGERS:
             raise InvalidSource(f"an array's size must be an integer, not {count.type}", size.span)
@@ -153,5 +194,5 @@ def _array(node: syntax.Name, expressions: Expressions) -> Array:
             # Arrays sized by the same override have the same type, so they share its one node.
             named = expressions.scope.lookup(size) if isinstance(size, syntax.Name) else None
             array = Array(element, None, named if isinstance(named, ir.OverrideUse) else count)
-    enforce_type_limits(array, node.span)
+    enforce_type_limits(array, span)
     return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -104,6 +105,10 @@ def _whole_buffer(lowerer: Lowerer, shared: Shared, output: Output, shape: Shape
             tensor = builder.op("CONCATENATION", *before, flat, *after, axis=0)
         else:
             tensor = fitted_range(builder, flat, -output.start, length - output.start)
+    if shape and math.prod(shape) == buffer.size:  # it counts bytes, as a texture's does
+        return builder.reshape(
+            tensor if output.width == 8 else retyped(builder, tensor, "uint8"), shape
+        )
     if shape is not None or dtype in ("int16", "uint16"):
         tensor = (
             retyped(builder, tensor, declared_dtype(buffer))

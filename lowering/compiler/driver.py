@@ -124,7 +124,7 @@ def _fused(program: Program, options: Options) -> Sized:
     turned = [name for name in options.channels_last if name in ports]
     graph = channels_last(linked, turned) if turned else linked
     promises = Promises(program.pipeline.assume_finite, options.precision.is_all_integer)
-    fixed_shapes = [*program.pipeline.shapes, *turned]
+    fixed_shapes = [*program.pipeline.shapes, *program.pipeline.textures, *turned]
     return Sized(program, linked, optimize(graph, fixed_shapes=fixed_shapes, promises=promises))
 
 

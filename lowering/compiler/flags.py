@@ -39,6 +39,8 @@ class Flags(TypedDict, total=False):
     overrides: Mapping[str, float] | None
     dispatch: int | Sequence[int] | Mapping[str, Sequence[int]] | None
     shapes: Mapping[str, Sequence[int]] | None
+    textures: Mapping[str, Mapping[str, Any]] | None
+    samplers: Mapping[str, Mapping[str, Any]] | None
     symbolic_dim: int
     entries: Sequence[str]
     fuse: bool

@@ -12,12 +12,13 @@ from typing import Any
 
 from grammar.diagnostics import BadInput, Diagnostic
 from grammar.text import decode
-from lowering.compiler.listener import Listener
+from lowering.compiler.listener import Listener, tell
 from lowering.launch.files.reading import MAX_TEXT_BYTES, read_text
 from lowering.launch.given import Launch, check_launch, entry_pipeline, load_kernel
 from lowering.launch.manifest import Source, pipeline_from, read_manifest
 from lowering.launch.pipeline import Kernel, Pipeline
 from lowering.launch.tables import Table
+from lowering.launch.textures import with_textures
 
 STANDARD_INPUT = "<stdin>"
 
@@ -86,7 +87,10 @@ def _read(input_: Input, launch: Launch, listener: Listener) -> Pipeline:
     for name, reason in () if launch.entries else kernel.module.unsupported:
         message = f"entry point '{name}' is left out: {reason.message}"
         listener.show(Diagnostic("warning", message, reason.span, reason.labels, reason.help))
-    return entry_pipeline(kernel, launch)
+    pipeline = entry_pipeline(kernel, launch)
+    pipeline, warnings = with_textures(pipeline, launch.textures, launch.samplers)
+    tell(listener, warnings)
+    return pipeline
 
 
 def distinct_stems(inputs: Sequence[Input]) -> list[str]:

@@ -13,6 +13,8 @@ from lowering.compiler.flags import Flags, Weights, WrongUsage, check_flags, who
 from lowering.compiler.options import Options
 from lowering.launch.files.arrays import Stored, in_memory, open_arrays
 from lowering.launch.given import EVERY_ENTRY, Launch
+from lowering.launch.tables import Table
+from lowering.launch.textures import read_samplers, read_textures
 from lowering.launch.values import Value, as_values, read_values
 from lowering.quantize.settings import Settings
 
@@ -93,6 +95,8 @@ def _launch(flags: Flags) -> Launch:
         overrides=flags.get("overrides") or {},
         dispatch=_counts("--dispatch", dispatch or {}, most=3),
         shapes=_counts("--shape", flags.get("shapes") or {}, most=MOST_AXES),
+        textures=read_textures(Table(flags.get("textures") or {}, "", label="--texture")),
+        samplers=read_samplers(Table(flags.get("samplers") or {}, "", label="--sampler")),
         entries=_listed(flags.get("entries")),
         inout=_listed(flags.get("inout")),
         dynamic={name: whole("--dynamic", most, least=0) for name, most in maxima.items()},

@@ -75,6 +75,8 @@ class Drafts:
 
     def declared_bytes(self, buffer: str) -> int | None:
         """The size that a buffer's shape gives it. A shape counts the first type bound to it."""
+        if buffer in self.pipeline.textures:
+            return self.pipeline.textures[buffer].size
         if buffer not in self.pipeline.shapes:
             return None
         scalars = self.scalars.get(buffer)

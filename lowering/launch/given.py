@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput, InvalidSource, Unsupported
 from grammar.frontend import load
-from grammar.ir import EntryPoint, Module
+from grammar.ir import EntryPoint, Module, Sampler
+from grammar.types import Handle
 from lowering.launch.names import suggest
 from lowering.launch.parameters import check_names, find_override, named_fields, override_values
 from lowering.launch.pipeline import Dispatch, Kernel, Pipeline
+from lowering.launch.textures import TextureOption
 from lowering.launch.values import Number, Value
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ class Launch:
     inout: tuple[str, ...] = ()
     dynamic: Mapping[str, int] = field(default_factory=dict)
     weights: Mapping[str, Stored] = field(default_factory=dict)
+    textures: Mapping[str, TextureOption] = field(default_factory=dict)
+    samplers: Mapping[str, Sampler] = field(default_factory=dict)
     subgroup_size: int | None = None
     assume_finite: bool = False
     defines: Mapping[str, str] = field(default_factory=dict)
@@ -114,7 +118,20 @@ def check_launch(launch: Launch, pipelines: Sequence[Pipeline]) -> None:
     buffers = [binding.buffer for p in pipelines for c in p.commands for binding in c.bindings()]
     if not all(pipeline.manifest for pipeline in pipelines):
         buffers += [v.name for module in modules for v in module.variables if v.slot is not None]
+    handles = [
+        (d.binding(v.name).buffer, v.type.is_sampler)
+        for d in dispatches
+        for v in d.kernel.module.variables
+        if isinstance(v.type, Handle)
+    ]
     for flag, names, kind, known in (
+        (
+            "--texture",
+            launch.textures,
+            "texture",
+            [n for n, is_sampler in handles if not is_sampler],
+        ),
+        ("--sampler", launch.samplers, "sampler", [n for n, is_sampler in handles if is_sampler]),
         ("--dispatch", filter(None, launch.dispatch), "entry point", entries),
         ("--shape", launch.shapes, "buffer", buffers),
         ("--inout", launch.inout, "buffer", buffers),

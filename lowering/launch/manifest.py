@@ -38,12 +38,13 @@ from lowering.launch.pipeline import (
     Pipeline,
 )
 from lowering.launch.tables import Table
+from lowering.launch.textures import read_samplers, read_textures, with_textures
 from lowering.launch.values import Number, Value, as_value
 
 VERSION = 1
 TOP_KEYS = (
     *("version", "outputs", "inout", "shapes", "dynamic", "weights"),
-    *("subgroup_size", "include", "samples", "step"),
+    *("subgroup_size", "include", "samples", "textures", "samplers", "step"),
 )
 DISPATCH_KEYS = ("kernel", "entry", "dispatch", "params", "overrides", "defines", "bind", "name")
 RANGE_KEYS = ("buffer", "offset", "size")
@@ -96,7 +97,9 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
         samples=_path(folder, top.string("samples")) if "samples" in top.items else None,
     )
     _check_names(pipeline, top, shapes.items)
-    return pipeline
+    textures = {**read_textures(top.table("textures")), **launch.textures}
+    samplers = {**read_samplers(top.table("samplers")), **launch.samplers}
+    return with_textures(pipeline, textures, samplers)[0]
 
 
 def _path(folder: Path, name: str) -> Path:
@@ -271,6 +274,7 @@ def _range(table: Table, buffer: str, offset: str) -> Binding:
 def _check_names(pipeline: Pipeline, top: Table, shapes: Iterable[str]) -> None:
     buffers = dict.fromkeys(b.buffer for command in pipeline.commands for b in command.bindings())
     listed = {"outputs": pipeline.outputs or (), "inout": top.strings("inout"), "shapes": shapes}
+    listed |= {key: top.table(key).items for key in ("textures", "samplers")}
     for key, names in listed.items():
         for name in names:
             if name not in buffers:

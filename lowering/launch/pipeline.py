@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import CompileError, Diagnostic, Span
-from grammar.ir import EntryPoint, Module
+from grammar.ir import EntryPoint, Module, Texture
 from lowering.launch.values import Number, Value
 
 if TYPE_CHECKING:
@@ -102,6 +102,7 @@ class Pipeline:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     dynamic: Mapping[str, int] = field(default_factory=dict)
     weights: Mapping[str, Stored] = field(default_factory=dict)
+    textures: Mapping[str, Texture] = field(default_factory=dict)  # each is a buffer too
     subgroup_size: int | None = None
     assume_finite: bool = False
     manifest: str | None = None

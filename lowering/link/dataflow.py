@@ -126,6 +126,14 @@ class Dataflow:
             is_whole = binding == Binding(binding.buffer) and self._bindings_of[binding.buffer] == 1
             if is_whole and binding.buffer in self.pipeline.shapes:
                 shapes[variable.name] = self.pipeline.shapes[binding.buffer]
+            texture = self.pipeline.textures.get(binding.buffer)
+            # A step's own graph keeps 16-bit integers in words.
+            if (
+                texture
+                and binding == Binding(binding.buffer)
+                and "int16" not in texture.format.dtype
+            ):
+                shapes[variable.name] = texture.shape
         keep = tuple(name for name in formulas.writes if self._holds(dispatch.binding(name)))
         return Bound(self._weights_read(node), keep, shapes)
 

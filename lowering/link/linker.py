@@ -130,6 +130,8 @@ class _Linker:
 
     def _port_type(self, name: str, size: int, views: Sequence[Tensor]) -> tuple[Shape, str]:
         """The shape given, or that of a step which sees the whole buffer, or else a flat one."""
+        if texture := self.flow.pipeline.textures.get(name):
+            return texture.shape, texture.format.dtype
         whole = [tensor for tensor in views if byte_size(tensor) == size]
         bound = [TENSOR_TYPES[scalar.name] for scalar in self.flow.drafts.scalars.get(name, [])]
         types = [*(tensor.dtype for tensor in (*whole, *views)), *bound, "float32", "uint8"]

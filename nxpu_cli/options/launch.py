@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -28,6 +29,18 @@ def _defines(_: object, __: object, words: Sequence[str]) -> dict[str, str]:
 def _layout(text: str) -> None:
     if text.strip().lower() != "nhwc":
         raise BadInput("the only layout is nhwc")
+
+
+def _texture(text: str) -> dict[str, Any]:
+    size, _, format_ = text.partition(",")
+    if format_.strip().isdigit():
+        raise BadInput("write the size as in 640x480")
+    return {"size": size.split("x")} | ({"format": format_.strip()} if format_ else {})
+
+
+def _sampler(text: str) -> dict[str, Any]:
+    filter_, *modes = (word.strip() for word in text.split(","))
+    return {"filter": filter_, "address": modes}
 
 
 template_options = options(
@@ -76,6 +89,18 @@ launch_options = options(
         "shapes",
         Assignment("NAME=D0,D1,...", parse_numbers),
         "A buffer's shape, in scalars.",
+    ),
+    assignments_option(
+        "--texture",
+        "textures",
+        Assignment("NAME=WxH[xLAYERS][,FORMAT]", _texture),
+        "A texture's size and format, as in 640x480,rgba8unorm.",
+    ),
+    assignments_option(
+        "--sampler",
+        "samplers",
+        Assignment("NAME=FILTER[,ADDRESS...]", _sampler),
+        "A sampler: nearest or linear, then clamp-to-edge, repeat or mirror-repeat.",
     ),
     click.option(
         "--symbolic-dim",

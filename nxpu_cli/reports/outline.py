@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from grammar.ir import Literal, Variable
+from grammar.ir import EntryPoint, Literal, Variable
 from grammar.printer import format_expression
 from lowering.launch.assume.guess import Analysis, Guess
 from lowering.launch.drafts import Drafts
@@ -35,13 +35,19 @@ def _entry(dispatch: Dispatch, analysis: Analysis) -> dict[str, Any]:
             str(size.value) if isinstance(size, Literal) else format_expression(size)
             for size in dispatch.entry.workgroup_size
         ],
-        "bindings": [_binding(variable, analysis) for variable in dispatch.entry.resources],
+        "bindings": _bindings(dispatch.entry, analysis),
         "values": list(_values(dispatch, analysis)),
     }
 
 
+def _bindings(entry: EntryPoint, analysis: Analysis) -> list[dict[str, Any]]:
+    """A texture is listed as it was declared, not as the buffer that it has become."""
+    declared = {one.slot: one for one in (*entry.resources, *dict(entry.handles))}
+    return [_binding(declared[slot], analysis) for slot in sorted(filter(None, declared))]
+
+
 def _binding(variable: Variable, analysis: Analysis) -> dict[str, Any]:
-    stores = {a.is_store for a in analysis.trace.accesses if a.buffer is variable}
+    stores = {a.is_store for a in analysis.trace.accesses if a.buffer.name == variable.name}
     uses = [use for use, is_store in (("read", False), ("written", True)) if is_store in stores]
     group, binding = variable.slot or (0, 0)
     return {

@@ -77,7 +77,7 @@ def test_type_of_expression(expression, type_):
         ("main();", "main", "entry point"),
         ("input[0] = 1;", "input[0]", "read-only"),
         ("writes(&input);", "input", "access mode"),
-        ("v.xy = v.yx;", "v.xy", "one by one"),
+        ("v.xx = v.yx;", "v.xx", "repeat a component"),
         ("counter += 1;", "counter += 1", "atomicAdd"),
         ("let a = 1; a = 2;", "a", "cannot be assigned"),
         ("let a = 1; let a = 2;", "a", "declared twice"),
@@ -168,9 +168,9 @@ def test_a_missing_semicolon_is_reported_where_it_belongs():
 @pytest.mark.parametrize(
     ("body", "declarations", "underlined"),
     [
-        ("_ = t;", "@group(0) @binding(0) var t: texture_2d<f32>;", "texture_2d<f32>"),
+        ("_ = t;", "@group(0) @binding(0) var t: texture_cube<f32>;", "texture_cube<f32>"),
         ("helper();", "fn helper() { _ = dpdx(1.0); }", "dpdx"),
-        ("", "enable wgpu_ray_query;", "wgpu_ray_query"),
+        ("var q: ray_query;", "enable wgpu_ray_query;", "ray_query"),
         ("var x: f64;", "", "f64"),
         ("let x = 1lu;", "", "1lu"),
         ("loop {}", "", "loop"),
@@ -184,13 +184,13 @@ def test_unsupported_is_named(body, declarations, underlined):
 
 def test_other_stages_and_unsupported_entry_points_leave_the_rest_usable():
     others = """
-        @group(0) @binding(0) var picture: texture_2d<f32>;
+        @group(0) @binding(0) var picture: texture_multisampled_2d<f32>;
         fn texel() -> vec4f { return textureLoad(picture, vec2(0), 0); }
         @fragment fn shade() -> @location(0) vec4f { discard; return texel(); }
         @compute @workgroup_size(1) fn blit() { _ = texel(); }"""
     module = load(kernel("", others), "k.wgsl")
     assert [entry.name for entry in module.entry_points] == ["main"]
-    assert [(name, why.span.line) for name, why in module.unsupported] == [("blit", 3)]
+    assert [(name, why.span.line) for name, why in module.unsupported] == [("blit", 2)]
 
 
 @pytest.mark.parametrize("text", ["", "// nothing", "enable other; @vertex fn v() {}"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -158,6 +159,8 @@ class Sources:
                 and not all(map(_is_low_end_of_word, loads))
             ):
                 dtype = read_as.pop()
+            if shape and math.prod(shape) == array.size:  # it counts bytes, as a texture's does
+                dtype = "int8" if read_as == {"int8"} else "uint8"
             shape = shape or (self.size(array) // np.dtype(dtype).itemsize,)
             self.inputs[array] = self._builder.input(shape, dtype, array.name)
         return self.inputs[array]

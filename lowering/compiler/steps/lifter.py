@@ -109,9 +109,8 @@ class Lifter:
             overrides = {**draft.overrides, **{o: self.guess.override(o) for o in unset}}
         entry = specialize(draft.entry, overrides)
         workgroups = draft.workgroups or (1, 1, 1)
-        step = Step(
-            entry, workgroups, parameters, draft.sizes, draft.subgroup_size, draft.assume_finite
-        )
+        subgroup_size = entry.fixed_subgroup_size or draft.subgroup_size
+        step = Step(entry, workgroups, parameters, draft.sizes, subgroup_size, draft.assume_finite)
         return step, overrides
 
     def _dispatch(

@@ -50,6 +50,8 @@ class Kernels:
         if len(entries) != 1:
             wanted = f"compute entry point `{entry_name}`" if entry_name else "single entry point"
             return BadInput(f"it has no {wanted}")
+        if any(variable.space == "handle" for variable in entries[0].variables):
+            return Unsupported("a trace does not hold textures")
         key = shader.code, entries[0]
         if key not in self.kernels:
             self.kernels[key] = Kernel(shader, module, entries[0], effects_of(entries[0]))

@@ -196,6 +196,9 @@ class Memory:
 
     def bind(self, contents: np.ndarray, size: int | None, writable: bool) -> None:
         """Start from the bytes `contents`, which are never changed. Zeros follow up to `size`."""
+        if size and size % self.unit:  # a texture of single bytes may end inside a word
+            size = round_up(size, self.unit)
+            contents = _padded(contents[:size], size)
         self._contents, self.sized = contents, size is not None
         self.size = len(contents) if size is None else size
         for plane in self.planes.values():

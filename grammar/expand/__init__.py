@@ -1,0 +1,1 @@
+"""Textures, buffer views and subgroup matrices, rewritten as arrays and ordinary functions."""
