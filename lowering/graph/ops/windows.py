@@ -88,7 +88,7 @@ def image_margins(op: Op, shape: Shape, filter_shape: Shape | None) -> list[tupl
     return [(0, 0), down.margins(shape[1], padding), across.margins(shape[2], padding), (0, 0)]
 
 
-def _taps(
+def taps(
     op: Op, padded: np.ndarray, filter_shape: Shape | None, positions: Shape
 ) -> Iterator[tuple[int, int, np.ndarray]]:
     """For each cell of the window, a view of what it covers at every position."""
@@ -97,11 +97,11 @@ def _taps(
         yield row, column, padded[:, down.tap(row, positions[1]), across.tap(column, positions[2])]
 
 
-def _windows(
+def windows(
     op: Op, x: np.ndarray, filter_shape: Shape | None, fill: float = 0.0
 ) -> Iterator[tuple[int, int, np.ndarray]]:
     padded = np.pad(x, image_margins(op, x.shape, filter_shape), constant_values=fill)
-    return _taps(op, padded, filter_shape, op.output.shape)
+    return taps(op, padded, filter_shape, op.output.shape)
 
 
 def _infer_conv(call: Call) -> list[Result]:
@@ -118,7 +118,7 @@ def _conv(op: Op, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.nd
     groups = x.shape[3] // depth
     grouped = weights.reshape(groups, -1, *weights.shape[1:])
     total = np.zeros((), np.float32)
-    for row, column, cells in _windows(op, x, weights.shape):
+    for row, column, cells in windows(op, x, weights.shape):
         rows = cells.reshape(-1, groups, depth).swapaxes(0, 1)
         total = total + rows @ np.ascontiguousarray(grouped[:, :, row, column]).swapaxes(1, 2)
     return total.swapaxes(0, 1).reshape(op.output.shape) + bias
@@ -135,8 +135,8 @@ def _infer_depthwise(call: Call) -> list[Result]:
 
 def _depthwise(op: Op, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
     repeated = np.repeat(x, weights.shape[3] // x.shape[3], axis=3)
-    taps = _windows(op, repeated, weights.shape)
-    return sum((cells * weights[0, row, column] for row, column, cells in taps), bias)
+    covered = windows(op, repeated, weights.shape)
+    return sum((cells * weights[0, row, column] for row, column, cells in covered), bias)
 
 
 def _infer_transpose_conv(call: Call) -> list[Result]:
@@ -154,7 +154,7 @@ def _transpose_conv(
     shape = op.output.shape
     margins = image_margins(op, shape, weights.shape)
     total = np.pad(np.zeros(shape, np.float32), margins)
-    for row, column, cells in _taps(op, total, weights.shape, x.shape):
+    for row, column, cells in taps(op, total, weights.shape, x.shape):
         cells += x @ weights[:, row, column].T
     top, left = margins[1][0], margins[2][0]
     total = total[:, top : top + shape[1], left : left + shape[2]]
@@ -167,7 +167,7 @@ def _infer_pool(call: Call) -> list[Result]:
 
 def _max_pool(op: Op, x: np.ndarray) -> np.ndarray:
     largest = np.full(op.output.shape, -np.inf, x.dtype)
-    for _, _, cells in _windows(op, x, None, -np.inf):
+    for _, _, cells in windows(op, x, None, -np.inf):
         np.maximum(largest, cells, out=largest)
     return largest
 
@@ -175,7 +175,7 @@ def _max_pool(op: Op, x: np.ndarray) -> np.ndarray:
 def _average_pool(op: Op, x: np.ndarray) -> np.ndarray:
     """Padding is left out of the divisor."""
     total, count = (
-        sum((cells for _, _, cells in _windows(op, values, None)), np.zeros(()))
+        sum((cells for _, _, cells in windows(op, values, None)), np.zeros(()))
         for values in (x, np.ones_like(x[:1, :, :, :1]))
     )
     return total / count
