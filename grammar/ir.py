@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from grammar.diagnostics import Diagnostic, Span
 from grammar.texel_formats import TexelFormat
-from grammar.types import Scalar, Space, Type
+from grammar.types import Expression, Scalar, Space, Type
 
 Constant = bool | int | float | tuple["Constant", ...]
 """A scalar, or the elements, columns or members of a composite. A u32 is never negative."""
@@ -73,14 +73,6 @@ class Override:
     span: Span
     id: int | None
     default: Expression | None
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Expression:
-    """`type` is None only for a call that returns nothing."""
-
-    type: Type | None
-    span: Span
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, assert_never
+from typing import Literal, assert_never
 
-if TYPE_CHECKING:
-    from grammar.ir import Expression
+from grammar.diagnostics import Span
 
 Space = Literal["function", "private", "workgroup", "uniform", "storage", "handle"]
 
@@ -49,6 +48,14 @@ class Matrix:
 
     def __str__(self) -> str:
         return f"mat{self.count}x{self.element.count}<{self.element.element}>"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Expression:
+    """The base of `ir`'s expressions. `type` is None only for a call that returns nothing."""
+
+    type: Type | None
+    span: Span
 
 
 @dataclass(frozen=True, slots=True)

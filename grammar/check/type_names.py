@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast, get_args
+from typing import Protocol, cast, get_args
 
 from grammar import ir
 from grammar.check.properties import enforce_type_limits, has_fixed_size, is_opaque
+from grammar.check.scope import Scope
 from grammar.check.subgroup_matrices import MATRIX_TYPES, MATRIX_WORDS, matrix_type
 from grammar.check.textures import PLAIN_HANDLES, SAMPLED_TYPES, STORAGE_TYPES, storage_type
 from grammar.constants.numbers import INTEGERS, scalar_of, with_scalar
@@ -29,9 +30,6 @@ from grammar.types import (
     Type,
     Vector,
 )
-
-if TYPE_CHECKING:
-    from grammar.check.expressions import Expressions
 
 _SIZES = (2, 3, 4)
 SHAPES: dict[str, Vector | Matrix] = {
@@ -58,6 +56,16 @@ IMMEDIATE_SPACES = ("immediate", "push_constant")
 """Uniform values that need no buffer. The second is an older name."""
 _SPACES = tuple(space for space in get_args(Space) if space != "handle")
 _EXTENSION_SPACES = ("task_payload", "ray_payload", "incoming_ray_payload", "pixel_local")
+
+
+class Expressions(Protocol):
+    """Checks the expressions that a type's template holds."""
+
+    scope: Scope
+
+    def constant(self, node: syntax.Node, role: str) -> ir.Literal: ...
+
+    def override_expression(self, node: syntax.Node, role: str) -> ir.Expression: ...
 
 
 def resolve_type(node: syntax.Node, expressions: Expressions) -> Type:

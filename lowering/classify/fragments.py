@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
-from lowering.classify.lowerer import Lowerer, Shared
+from lowering.classify.context import Shared
+from lowering.classify.lowerer import Selector
 from lowering.classify.tensors.labelled import Labelled
 from lowering.classify.tensors.sources import Sources, declared_dtype, dtype_of, retyped
 from lowering.classify.tensors.strides import fitted_range
@@ -56,7 +57,7 @@ def classify(
     results = [load.cell.array.state for load, _ in loads if isinstance(load.cell.array, Final)]
     states = list(dict.fromkeys(results))
     shared = Shared(sources, kept, states, Simplifier(budget), _stepped(formulas))
-    lowerer = Lowerer(builder, shared)
+    lowerer = Selector(builder, shared)
     outputs = {}
     for output in formulas.outputs:
         builder.spans = (output.span,)
@@ -84,7 +85,7 @@ def _stepped(formulas: Formulas) -> set[str]:
     return {term.op for term in walk(*steps)}
 
 
-def _whole_buffer(lowerer: Lowerer, shared: Shared, output: Output, shape: Shape | None) -> Tensor:
+def _whole_buffer(lowerer: Selector, shared: Shared, output: Output, shape: Shape | None) -> Tensor:
     builder, buffer = lowerer.builder, output.buffer
     cell = Cell(buffer, output.width, output.kind, output.width != 8 or bounds(output.value)[0] < 0)
     dtype = dtype_of(cell.kind, cell.width, cell.signed)

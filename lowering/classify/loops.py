@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from lowering.classify.tensors.labelled import Labelled
+from lowering.classify.context import Lowerer
 from lowering.formula.contexts import definition
 from lowering.formula.core.arrays import Array, Final, Recurrence, State
 from lowering.formula.core.nodes import Load
 from lowering.formula.core.terms import Term, walk
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Tensor
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 class Dependencies:
@@ -57,9 +54,9 @@ class Inside:
     """The graph of a loop's condition or body. `captured` is shared by the two."""
 
     def __init__(
-        self, outer: Lowerer, loop: Recurrence, initial: dict[State, Tensor], captured: list[Tensor]
+        self, loop: Recurrence, initial: dict[State, Tensor], captured: list[Tensor]
     ) -> None:
-        self.outer, self.loop, self.builder = outer, loop, Builder()
+        self.loop, self.builder = loop, Builder()
         self.states = {state: self.builder.input(t.shape, t.dtype) for state, t in initial.items()}
         self._captured = captured
         self._passed: dict[Tensor, Tensor] = {}
@@ -85,14 +82,16 @@ class Inside:
         )
 
 
-def lower_loop(lowerer: Lowerer, wanted: list[State]) -> dict[State, Tensor]:
+def lower_loop(
+    lowerer: Lowerer, wanted: list[State], within: Callable[[Inside], Lowerer]
+) -> dict[State, Tensor]:
     loop, states = wanted[0].loop, reachable(*wanted)
     assert loop.condition is not None
     initial = {state: lowerer.array(state.initial) for state in states if state.initial}
     captured: list[Tensor] = []
-    test, body = (Inside(lowerer, loop, initial, captured) for _ in range(2))
-    goes_on: Labelled = lowerer.within(test).value(lowerer.prepared(loop.condition))
-    in_body = lowerer.within(body)
+    test, body = (Inside(loop, initial, captured) for _ in range(2))
+    goes_on = within(test).value(lowerer.prepared(loop.condition))
+    in_body = within(body)
     following = [in_body.array(state.following) for state in states if state.following]
     lowerer.builder.spans = (loop.span,)
     lowerer.miss(loop.key, "WHILE", f"this loop has no tensor form: {loop.reason}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lowering.classify.context import Lowerer
 from lowering.classify.elementwise import integers
 from lowering.classify.movement.scatters import scatter_sum
 from lowering.classify.movement.views import view
@@ -24,17 +25,6 @@ from lowering.formula.floats.algebra import LOWEST
 from lowering.formula.floats.float_ranges import may_be_mask
 from lowering.formula.indices.counting import interval
 
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
-
-_KINDS = {
-    "add": "SUM",
-    "mul": "REDUCE_PROD",
-    "max": "REDUCE_MAX",
-    "min": "REDUCE_MIN",
-    "or": "REDUCE_ANY",
-    "and": "REDUCE_ALL",
-}
 _PER_BIT = {"bit_or": "max", "bit_and": "min", "bit_xor": "add"}
 
 
@@ -63,17 +53,8 @@ def lower_reduction(lowerer: Lowerer, term: Binder) -> Labelled:
     masked = select(guard, body, identity(op, term.kind))
     if term.kind == "int" and op in ("min", "max"):
         (value,), shift = integers.ordered(lowerer, (masked,))
-        return integers.restored(lowerer, over(lowerer, op, value, axes), shift)
-    return over(lowerer, op, lowerer.reframed(masked), axes)
-
-
-def over(lowerer: Lowerer, op: str, value: Labelled, axes: list[Term]) -> Labelled:
-    layout = lowerer.layout
-    if op in ("add", "mul"):
-        order = (*value.axes, *(axis for axis in axes if axis not in value.axes))
-        value = Labelled(layout.spread(value, order), order)
-    present = [axis for axis in axes if axis in value.axes]
-    return layout.reduce(_KINDS[op], value, present) if present else value
+        return integers.restored(lowerer, lowerer.layout.reduce(op, value, axes), shift)
+    return lowerer.layout.reduce(op, lowerer.reframed(masked), axes)
 
 
 def _bit_by_bit(op: str, axes: list[Term], body: Term) -> Term:
@@ -86,9 +67,9 @@ def _least_rank(lowerer: Lowerer, term: Term) -> Labelled:
     """The values are computed once, so that the greatest is exactly one of them."""
     axes, (guard, body, rank) = opened(term)
     layout, value = lowerer.layout, lowerer.reframed(select(guard, body, identity("max", "float")))
-    wins = layout.apply("GREATER_EQUAL", value, over(lowerer, "max", value, axes))
+    wins = layout.apply("GREATER_EQUAL", value, layout.reduce("max", value, axes))
     last = layout.scalar(volume(axes) - 1, "int32")
-    return over(lowerer, "min", layout.apply("SELECT_V2", wins, lowerer.value(rank), last), axes)
+    return layout.reduce("min", layout.apply("SELECT_V2", wins, lowerer.value(rank), last), axes)
 
 
 def lower_argmax(lowerer: Lowerer, term: Binder) -> Labelled:

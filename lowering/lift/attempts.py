@@ -31,9 +31,9 @@ from lowering.lift.machine.machine import Machine
 from lowering.lift.machine.places import Places
 from lowering.lift.memory.accesses import accesses_to
 from lowering.lift.memory.carried import Head
-from lowering.lift.memory.races import check_races
 from lowering.lift.memory.versions import Memory, version_read, without_storage_tests
 from lowering.lift.outputs import cells_of, output_of, reach_of, unpacked
+from lowering.lift.races import check_races
 from lowering.lift.reach import touched
 from lowering.lift.reduction_trees.load_resolver import TreeResolver
 

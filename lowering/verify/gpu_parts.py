@@ -9,9 +9,8 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from lowering.verify import gpu
-from lowering.verify.drawing.random_inputs import cells_of
 from lowering.verify.executor.run import Data, Kernel, Outcome
-from lowering.verify.ports import NO_BYTES, fitted, scalars_at
+from lowering.verify.ports import NO_BYTES, cells_of, fitted, scalars_at
 from lowering.verify.tolerance import Part
 
 

@@ -3,20 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from grammar.diagnostics import BadInput
 from grammar.ir import Variable
-from grammar.types import Scalar, round_up, scalar_types, size_of
+from grammar.types import (
+    Array,
+    Scalar,
+    Struct,
+    Type,
+    round_up,
+    scalar_types,
+    scalars_of,
+    size_of,
+    stride_of,
+)
 from lowering.launch.step import Parameter
 from lowering.runtimes.interpreter import Session
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.results import Options
 
 NO_BYTES = np.zeros(0, np.uint8)
+
+
+def cells_of(type_: Type, scalar: Scalar, size: int) -> np.ndarray | slice:
+    """Where the `scalar`s are in `size` bytes of `type_`, counted in scalars of that type."""
+    if len(scalar_types(type_)) == 1:
+        return slice(size // size_of(scalar))
+    cells = np.concatenate([*_offsets(type_, scalar, 0, size)]) // size_of(scalar)
+    return cells[cells < size // size_of(scalar)]
+
+
+def _offsets(type_: Type, scalar: Scalar, start: int, end: int) -> Iterator[np.ndarray]:
+    if isinstance(type_, Struct):
+        for member in type_.members:
+            yield from _offsets(member.type, scalar, start + member.offset, end)
+    elif isinstance(type_, Array):
+        stride = stride_of(type_)
+        starts = np.arange(start, min(end, start + (type_.count or end) * stride), stride)
+        yield np.add.outer(
+            starts, np.concatenate([*_offsets(type_.element, scalar, 0, end)])
+        ).ravel()
+    else:
+        yield np.array([at for at, kind in scalars_of(type_, start) if kind == scalar], np.intp)
 
 
 def raw(values: np.ndarray) -> np.ndarray:

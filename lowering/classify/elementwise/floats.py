@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from lowering.classify.context import Lowerer
 from lowering.classify.elementwise.activations import Activation, activation_of, operands_of
 from lowering.classify.summing.sums import scaled_pool
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.scalar import LOG2_OF_E, apply
 from lowering.formula.core.terms import REAL_ONE, Term, real
 from lowering.formula.floats.algebra import factors, product, with_factors
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 _KINDS = {
     "min": "MINIMUM", "max": "MAXIMUM", "abs": "ABS", "sign": "SIGN", "floor": "FLOOR",

@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from grammar.diagnostics import Unsupported
+from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.index import WORD, extreme, multiply, wrap
@@ -20,7 +20,7 @@ from lowering.formula.core.logic import all_of, any_of, equal, is_zero, less, ne
 from lowering.formula.core.nodes import Binder, Div, Field, Lin, Load, Signed, is_reduction
 from lowering.formula.core.ranges import INFINITY_BITS, INT32, UINT32, bounds, within
 from lowering.formula.core.rewrite import opened, reduction
-from lowering.formula.core.scalar import apply, select
+from lowering.formula.core.scalar import apply, identity, select
 from lowering.formula.core.terms import (
     ONE,
     REAL_ZERO,
@@ -32,9 +32,6 @@ from lowering.formula.core.terms import (
     node,
     real,
 )
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 EXACT_IN_FLOAT = (-(2**24), 2**24)
 
@@ -76,7 +73,9 @@ def wide(lowerer: Lowerer, term: Term) -> Labelled:
         kind = {"min": "MINIMUM", "max": "MAXIMUM", "mul": "MUL"}[term.op]
         return layout.apply(kind, *(wide(lowerer, t) for t in term.args))
     if isinstance(term, Binder) and term.name in ("min", "max", "add"):
-        return lowerer.wide_reduction(term)
+        axes, (guard, body) = opened(term)
+        masked = select(guard, body, identity(term.name, "int"))
+        return layout.reduce(term.name, wide(lowerer, masked), axes)
     raise Unsupported("unrecognized pattern: an integer that may need more than 32 bits", term.span)
 
 

@@ -12,10 +12,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.evaluate import Evaluator, grid
@@ -26,9 +27,6 @@ from lowering.formula.core.rewrite import reduction, substitute
 from lowering.formula.core.scalar import apply
 from lowering.formula.core.terms import REAL_ZERO, TRUE, ZERO, Term, extent, variable, walk
 from lowering.graph.builder import Builder
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 _MOST_TERMS = 400
 _MOST_PIXELS = 1 << 22

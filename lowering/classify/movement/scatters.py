@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
+from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Scattered
@@ -26,9 +26,6 @@ from lowering.formula.core.rewrite import transform
 from lowering.formula.core.scalar import identity, select
 from lowering.formula.core.terms import REAL_ONE, ZERO, Const, Term, extent, integer, variable
 from lowering.graph.ir import Tensor
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 def _scatter(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.classify.movement.views import view
 from lowering.classify.movement.windows import find_windows, unfolded
 from lowering.classify.tensors.labelled import Labelled
@@ -32,9 +32,6 @@ from lowering.formula.indices.counting import interval
 from lowering.formula.indices.domain import split_guard
 from lowering.formula.indices.tabulate import table_of
 from lowering.graph.ir import Tensor
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 _MOST_PARTS = 32
 Box = dict[Term, tuple[int, int]]

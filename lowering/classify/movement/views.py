@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Labelled
 from lowering.classify.tensors.strides import strided
 from lowering.formula.core.index import extreme
@@ -19,9 +20,6 @@ from lowering.formula.core.terms import ZERO, Term, extent, integer, node, varia
 from lowering.formula.indices.dimensions import Dimension, dimensions
 from lowering.formula.indices.tabulate import extremes, table_of
 from lowering.graph.ir import Tensor
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 _MOST_STACKED_SLICES = 16
 _MOST_SEGMENTS = 4

@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import coefficient_of, combine, linear, scaled, shifted
 from lowering.formula.core.logic import all_of, at_least_zero, negate
@@ -19,9 +19,6 @@ from lowering.formula.core.terms import TRUE, Term, by_age, extent, walk
 from lowering.formula.indices.dimensions import Dimension, dimensions
 from lowering.formula.indices.domain import index_forms
 from lowering.formula.indices.tabulate import table_of
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.classify.movement.selects import box_of, pad, restricted
 from lowering.classify.movement.windows import (
     Window,
@@ -24,9 +25,6 @@ from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import REAL_ZERO, Term, extent, variable
 from lowering.graph.ir import Tensor
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 @dataclass(frozen=True)

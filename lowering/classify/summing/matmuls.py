@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from lowering.classify.context import Lowerer
 from lowering.classify.summing.packed import packed_form, packed_weights
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.linear import volume
 from lowering.formula.core.terms import Term
 from lowering.graph.ir import Tensor
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 def matmul(lowerer: Lowerer, summed: Sequence[Term], first: Term, second: Term) -> Labelled:

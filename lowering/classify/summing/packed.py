@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.linear import volume
 from lowering.formula.core.nodes import Load
@@ -16,9 +16,6 @@ from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Term
 from lowering.formula.floats.algebra import factors, product
 from lowering.graph.ir import Quantization, Shape, Tensor
 from lowering.graph.lazy import deferred
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 _SHORTEST_BLOCK = 8
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.classify.movement.windows import Window, find_windows, load_dimensions, unfolded
 from lowering.classify.summing.convolutions import Unpadded, image_of, per_dimension, unpadded
 from lowering.classify.tensors.labelled import Labelled
@@ -18,9 +19,6 @@ from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, TRUE, Term, by_age,
 from lowering.formula.floats.algebra import LOWEST, product
 from lowering.formula.indices.domain import Split
 from lowering.formula.indices.tabulate import table_of
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 def _windows(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) -> list[Window]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Labelled
 from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.core.linear import linear, shifted
@@ -13,9 +13,6 @@ from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import identity, select
 from lowering.formula.core.terms import Term, extent
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 def prefix_sum(lowerer: Lowerer, axes: Sequence[Term], guard: Term, body: Term) -> Labelled | None:

@@ -7,8 +7,8 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from lowering.classify.context import Lowerer
 from lowering.classify.movement.scatters import scatter_sum
 from lowering.classify.summing.convolutions import convolution
 from lowering.classify.summing.matmuls import matmul
@@ -27,9 +27,6 @@ from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Const, Term, locate
 from lowering.formula.floats.algebra import IsWhole, factors, is_moderate, product, with_factors
 from lowering.formula.floats.float_ranges import is_finite, stays_finite
 from lowering.formula.indices.counting import is_never_empty
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 _MOST_DISTINCT_FACTORS = 8
 
@@ -173,7 +170,7 @@ def _sum(
     value = lowerer.reframed(masked)
     present = [axis for axis in axes if axis in value.axes]
     scale = product(volume(axes) / volume(present), (scale,))
-    return lowerer.layout.reduce("SUM", value, present) if present else value, scale
+    return lowerer.layout.reduce("add", value, present), scale
 
 
 def _two_sides(lowerer: Lowerer, summand: Summand, reduced: frozenset[Term]) -> list[Side] | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from lowering.classify.context import Lowerer
 from lowering.classify.movement.windows import guarded
 from lowering.classify.summing.convolutions import filter_of, image_of
 from lowering.classify.tensors.labelled import Labelled
@@ -19,9 +20,6 @@ from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import REAL_ZERO, Term, extent, walk
 from lowering.formula.indices.tabulate import table_of
-
-if TYPE_CHECKING:
-    from lowering.classify.lowerer import Lowerer
 
 
 @dataclass(frozen=True)

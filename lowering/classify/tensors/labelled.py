@@ -19,6 +19,14 @@ from lowering.graph.repeats import repeat
 
 Axes = tuple[Term, ...]
 Groups = Sequence[Sequence[Term]]
+_REDUCTIONS = {
+    "add": "SUM",
+    "mul": "REDUCE_PROD",
+    "max": "REDUCE_MAX",
+    "min": "REDUCE_MIN",
+    "or": "REDUCE_ANY",
+    "and": "REDUCE_ALL",
+}
 
 
 @dataclass(frozen=True)
@@ -166,8 +174,12 @@ class Layout:
     def bitcast(self, value: Labelled, dtype: str) -> Labelled:
         return value if value.tensor.dtype == dtype else self.apply("BITCAST", value, dtype=dtype)
 
-    def reduce(self, kind: str, value: Labelled, axes: Sequence[Term]) -> Labelled:
-        """Over `axes`, all of which `value` has."""
+    def reduce(self, op: str, value: Labelled, axes: Sequence[Term]) -> Labelled:
+        if op in ("add", "mul"):  # for which a repeated value counts each time
+            order = (*value.axes, *(axis for axis in axes if axis not in value.axes))
+            value = Labelled(self.spread(value, order), order)
+        if not any(axis in value.axes for axis in axes):
+            return value
         runs = [
             (is_reduced, tuple(run))
             for is_reduced, run in itertools.groupby(value.axes, axes.__contains__)
@@ -181,7 +193,7 @@ class Layout:
             runs = [(bool(group) and group[0] in axes, group) for group in groups]
         tensor = self.builder.reshape(value.tensor, tuple(volume(run) for _, run in runs))
         positions = [n for n, (is_reduced, _) in enumerate(runs) if is_reduced]
-        result = self.builder.op(kind, tensor, positions, keep_dims=True)
+        result = self.builder.op(_REDUCTIONS[op], tensor, positions, keep_dims=True)
         return Labelled(result, tuple(axis for axis in value.axes if axis not in axes))
 
     def around(self, value: Labelled, axis: Term) -> tuple[Tensor, int]:

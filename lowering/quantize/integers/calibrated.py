@@ -14,11 +14,11 @@ from lowering.graph.edit import substitute
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import WEIGHTED, data_position
 from lowering.quantize.grid import Range, hull, is_real
-from lowering.quantize.integers.clipping import clipped_range
 from lowering.quantize.integers.converter import Plan, to_integers
 from lowering.quantize.integers.operators import SELECTING, bias_of, touches_reals, why_float
 from lowering.quantize.integers.ranges import Ranges, choose_ranges
 from lowering.quantize.integers.rewrites import rewrite_for_integers
+from lowering.quantize.observing.clipping import clipped_range
 from lowering.quantize.observing.samples import Feeds
 from lowering.quantize.observing.statistics import Statistics, histograms, observe
 from lowering.quantize.packed import unpacked_constants

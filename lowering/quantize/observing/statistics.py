@@ -13,7 +13,7 @@ from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
 from lowering.graph.ir import Graph, Tensor
 from lowering.quantize.grid import HUGE, Range, hull
-from lowering.quantize.integers.clipping import Histogram
+from lowering.quantize.observing.clipping import Histogram
 from lowering.quantize.observing.samples import Feeds
 from lowering.runtimes.interpreter import InterpreterError, Session
 

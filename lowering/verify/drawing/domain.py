@@ -11,11 +11,12 @@ import numpy as np
 
 from grammar.diagnostics import Span
 from grammar.types import I32
-from lowering.verify.drawing.random_inputs import PACKED, Domain, Drawing, Style, cells_of
+from lowering.verify.drawing.random_inputs import PACKED, Domain, Drawing, Style
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.faults import OutOfBounds
 from lowering.verify.executor.flow import STEERING, Role, Source
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome
+from lowering.verify.ports import cells_of
 from lowering.verify.tolerance import meaningful
 from lowering.verify.trial import Trial
 

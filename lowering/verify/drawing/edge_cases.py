@@ -17,10 +17,11 @@ from grammar import ir
 from grammar.types import scalar_types
 from lowering.verify.drawing.domain import LONGEST_LOOP, Setting
 from lowering.verify.drawing.input_uses import MASK_SIZE, Landmarks
-from lowering.verify.drawing.random_inputs import PACKED, Domain, cells_of, changed
+from lowering.verify.drawing.random_inputs import PACKED, Domain, changed
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.flow import Role, Source
 from lowering.verify.executor.run import Data
+from lowering.verify.ports import cells_of
 from lowering.verify.trial import Variation
 
 USUAL_MASKS = (-1e9, -1e30)

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from grammar.types import round_up, size_of
-from lowering.verify.drawing.random_inputs import cells_of
 from lowering.verify.executor.flow import Role
+from lowering.verify.ports import cells_of
 from lowering.verify.trial import Trial
 
 POISON = 0xFF

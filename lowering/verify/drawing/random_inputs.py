@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
 import numpy as np
 
 from grammar.ir import Variable
-from grammar.types import (
-    I32,
-    Array,
-    Scalar,
-    Struct,
-    Type,
-    round_up,
-    scalar_types,
-    scalars_of,
-    size_of,
-    stride_of,
-)
+from grammar.types import I32, Scalar, Type, round_up, scalar_types
 from lowering.launch.step import Parameter
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.flow import Flow, Role, Source
+from lowering.verify.ports import cells_of
 
 PERIOD = 131_071
 """A long buffer repeats after this many scalars. It is prime, so no wrong stride can hide in it."""
@@ -60,14 +50,6 @@ class Domain:
         return Domain(ranges, self.scale)
 
 
-def cells_of(type_: Type, scalar: Scalar, size: int) -> np.ndarray | slice:
-    """Where the `scalar`s are in `size` bytes of `type_`, counted in scalars of that type."""
-    if len(scalar_types(type_)) == 1:
-        return slice(size // size_of(scalar))
-    cells = np.concatenate([*_offsets(type_, scalar, 0, size)]) // size_of(scalar)
-    return cells[cells < size // size_of(scalar)]
-
-
 def changed(
     type_: Type, scalar: Scalar, contents: np.ndarray, change: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
@@ -77,20 +59,6 @@ def changed(
     view, cells = copy.view(STORED[scalar]), cells_of(type_, scalar, len(contents))
     view[cells] = change(view[cells])
     return copy[: len(contents)]
-
-
-def _offsets(type_: Type, scalar: Scalar, start: int, end: int) -> Iterator[np.ndarray]:
-    if isinstance(type_, Struct):
-        for member in type_.members:
-            yield from _offsets(member.type, scalar, start + member.offset, end)
-    elif isinstance(type_, Array):
-        stride = stride_of(type_)
-        starts = np.arange(start, min(end, start + (type_.count or end) * stride), stride)
-        yield np.add.outer(
-            starts, np.concatenate([*_offsets(type_.element, scalar, 0, end)])
-        ).ravel()
-    else:
-        yield np.array([at for at, kind in scalars_of(type_, start) if kind == scalar], np.intp)
 
 
 class Drawing:

@@ -17,24 +17,15 @@ from grammar.diagnostics import Unsupported
 from grammar.types import Pointer
 from grammar.walk import Node, children
 from lowering.verify.executor.atomics import UPDATES
-from lowering.verify.executor.expressions import Expressions, Program
+from lowering.verify.executor.expressions import Program
 from lowering.verify.executor.places import Local, Place
-from lowering.verify.executor.turns import Turns, counting
-from lowering.verify.executor.values import (
-    NOBODY,
-    Code,
-    Leaf,
-    Mask,
-    Value,
-    choose,
-    is_leaf,
-    rejoin,
-)
+from lowering.verify.executor.turns import Statements, Turns, counting
+from lowering.verify.executor.values import NOBODY, Code, Leaf, Mask, Value, choose, is_leaf, rejoin
 
 Action = Callable[[], object]
 
 
-class Routine(Expressions):
+class Routine(Statements):
     """A compiled function, for one choice of the places that its pointer parameters name."""
 
     def __init__(

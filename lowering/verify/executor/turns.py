@@ -10,15 +10,17 @@ unusual, such as an index out of range, the turns are left to the ordinary loop.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from grammar import ir
 from grammar.types import I32, U32, Matrix, Pointer, Scalar, Vector
 from grammar.walk import walk
+from lowering.verify.executor.expressions import Expressions
 from lowering.verify.executor.places import Local, storer
 from lowering.verify.executor.subgroups import is_collective
 from lowering.verify.executor.values import (
@@ -30,9 +32,6 @@ from lowering.verify.executor.values import (
     leaf_count,
     scalar_type,
 )
-
-if TYPE_CHECKING:
-    from lowering.verify.executor.statements import Routine
 
 FEWEST_TURNS = 16
 MOST_ELEMENTS = 1 << 16
@@ -128,10 +127,15 @@ def _is_pure(node: object) -> bool:
     return True
 
 
+class Statements(Expressions):
+    @abstractmethod
+    def statement(self, node: ir.Statement) -> Callable[[], object]: ...
+
+
 class Turns:
     """The way to run the turns of `loop` at once. It is worked out when there first are enough."""
 
-    def __init__(self, routine: Routine, loop: ir.Loop, shape: Counting, cost: int) -> None:
+    def __init__(self, routine: Statements, loop: ir.Loop, shape: Counting, cost: int) -> None:
         self._routine, self._shape, self._span, self._cost = routine, shape, loop.span, cost
         self._machine, self._counter = routine.machine, routine.variables[shape.counter]
         self._count = self._widest = 1

@@ -11,12 +11,11 @@ from grammar.types import Scalar, round_up, size_of
 from lowering.graph.arrays import byte_size
 from lowering.graph.evaluate import evaluate
 from lowering.launch.pipeline import Binding, Clear, Copy
-from lowering.verify.drawing.random_inputs import cells_of
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.run import Kernel
 from lowering.verify.pipelines.commands import Command, Dispatch
 from lowering.verify.pipelines.disturbance import Disturbance
-from lowering.verify.ports import NO_BYTES, fitted, raw, tensor
+from lowering.verify.ports import NO_BYTES, cells_of, fitted, raw, tensor
 from lowering.verify.tolerance import meaningful, typical_size
 
 

@@ -4,7 +4,7 @@ import pytest
 from grammar.diagnostics import BadInput
 from lowering.graph.ir import Tensor
 from lowering.quantize.grid import Grid, Range
-from lowering.quantize.integers.clipping import Histogram, clipped_range
+from lowering.quantize.observing.clipping import Histogram, clipped_range
 from lowering.quantize.observing.samples import Samples
 from tests.support.networks import NETWORKS, one, two
 from tests.support.quantized import integers, normal, uniform, warnings_of
