@@ -91,8 +91,8 @@ def _scale(op: str, arguments: Arguments, span: Span) -> ir.Expression | None:
     if (value := try_coerce(arguments[1], matrix.scalar)) is None:
         return None
     cell = _wrapped(f"given.cells[row][column] {op} {_clamped('value', matrix)}", matrix)
-    text, names = _function("given: M, value: S", matrix, cell), {"M": matrix, "S": matrix.scalar}
-    return library_call(text, names, "run", [arguments[0], value], span)
+    text = _function("given: M, value: S", matrix, cell)
+    return library_call(text, {"M": matrix, "S": matrix.scalar}, "run", [arguments[0], value], span)
 
 
 def _multiply(
@@ -117,8 +117,9 @@ def _multiply(
             total += S(left.cells[row][k]) * S(right.cells[k][column]); }}"""
     parameters = "left: L, right: R" + ", start: M" * accumulates
     text = _function(parameters, result, _wrapped("total", result), before=total)
-    names = {"L": left, "R": right, "M": result, "S": result.scalar}
-    return library_call(text, names, "run", arguments, span)
+    return library_call(
+        text, {"L": left, "R": right, "M": result, "S": result.scalar}, "run", arguments, span
+    )
 
 
 def _transfer(

@@ -35,7 +35,7 @@ def integer_range(dtype: str) -> tuple[int, int]:
 
 def dequantize(stored: np.ndarray, quantization: Quantization) -> np.ndarray:
     scales, zero_points = _aligned(quantization, stored.ndim)
-    real = stored.astype(np.float32 if stored.itemsize < 4 else np.float64)
+    real: np.ndarray = stored.astype(np.float32 if stored.itemsize < 4 else np.float64)
     if zero_points.any():
         real -= zero_points
     real *= scales
