@@ -112,8 +112,7 @@ class Lowerer(ABC):
     def has_finite_weights(self, term: Term) -> bool:
         """Are all the constants that `term` loads finite, read or not?"""
         loads = (load for load in loads_of(term) if load.kind == "float")
-        arrays = (self.cells(load).tensor.data for load in loads)
-        return all(data is not None and np.isfinite(data).all() for data in arrays)
+        return all(self.builder.derive(_is_finite, self.cells(load).tensor) for load in loads)
 
     def is_stepped(self, term: Term) -> bool:
         """May a sum or a logarithm be rounded or compared later, so that its last bit counts?"""
@@ -153,7 +152,12 @@ class Lowerer(ABC):
         """`Layout.grouped`, with a constant written out in full, as weights must be."""
         if not value.is_constant:
             return self.layout.grouped(value, groups)
-        return self.builder.constant(self.layout.values(value, groups), name=value.tensor.name)
+
+        def written_out(builder: Builder, tensor: Tensor) -> Tensor:
+            values = Layout(builder, {}).values(Labelled(tensor, value.axes), groups)
+            return builder.constant(values, name=tensor.name)
+
+        return self.builder.derive(written_out, value.tensor)
 
     def value(self, term: Term) -> Labelled:
         key = (term, self.is_masked and term.is_data)
@@ -173,3 +177,7 @@ class Lowerer(ABC):
 
 def data_size(term: Term) -> int:
     return sum(part.is_data for part in walk(term, into=lambda part: part.is_data))
+
+
+def _is_finite(_: Builder, tensor: Tensor) -> bool:
+    return tensor.data is not None and bool(np.isfinite(tensor.data).all())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,8 +21,9 @@ from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.terms import REAL_ZERO, extent, walk
 from lowering.formula.formulas import Formulas
 from lowering.formula.simplify import Simplifier
-from lowering.graph.builder import Builder
-from lowering.graph.ir import Graph, Shape, Tensor
+from lowering.graph.builder import Builder, prune
+from lowering.graph.ir import Graph, Op, Shape, Tensor
+from lowering.graph.tape import Tape
 from lowering.misses import Miss
 
 _STEPS = ("floor", "ceil", "round", "to_int", "lt", "le", "eq")
@@ -33,12 +34,15 @@ class Fragment:
     """Each tensor of `graph` covers its binding from byte 0 on.
 
     `reaches` has, for each constant, its bytes up to the end of the last row that is read.
+    `with_constants` gives the fragment for other constants of the same sizes, without classifying
+    again, or None if they need other operations.
     """
 
     graph: Graph
     misses: tuple[Miss, ...]
     promises: tuple[Diagnostic, ...]
     reaches: Mapping[str, int]
+    with_constants: Callable[[Mapping[str, np.ndarray]], Fragment | None]
 
 
 def classify(
@@ -50,10 +54,10 @@ def classify(
     budget: Budget | None = None,
 ) -> Fragment:
     """`constants` are raw bytes. The unwritten cells of a buffer in `keep` stay as they were."""
-    builder = Builder()
+    builder = Tape(constants)
     loads = list(loads_in((output.value, Facts()) for output in formulas.outputs))
     kept = [array for array in formulas.inputs if array.name in keep or array in formulas.touched]
-    sources = Sources(builder, formulas, loads, constants, shapes)
+    sources = Sources(builder, formulas, loads, builder.weights, shapes)
     results = [load.cell.array.state for load, _ in loads if isinstance(load.cell.array, Final)]
     states = list(dict.fromkeys(results))
     shared = Shared(sources, kept, states, Simplifier(budget), _stepped(formulas))
@@ -67,14 +71,24 @@ def classify(
     inputs = {
         array.name: sources.inputs[array] for array in formulas.inputs if array in sources.inputs
     }
-    graph = _with_natural_inputs(builder.finish(inputs, outputs), shapes)
+    graph = builder.finish(inputs, outputs)
     reaches = {
         array.name: sources.natural_size(array)
         for array in formulas.touched
         if sources.is_constant(array)
     }
     promises = (*formulas.promises, *shared.promises.values())
-    return Fragment(graph, tuple(shared.misses), promises, reaches)
+    misses = tuple(shared.misses)
+
+    def fragment(graph: Graph) -> Fragment:
+        graph = _with_natural_inputs(graph, shapes)
+        return Fragment(graph, misses, promises, reaches, with_constants)
+
+    def with_constants(others: Mapping[str, np.ndarray]) -> Fragment | None:
+        replayed = builder.replay(graph, others)
+        return replayed and fragment(replayed)
+
+    return fragment(graph)
 
 
 def _stepped(formulas: Formulas) -> set[str]:
@@ -122,27 +136,18 @@ def _whole_buffer(lowerer: Selector, shared: Shared, output: Output, shape: Shap
 
 def _with_natural_inputs(graph: Graph, given: Collection[str]) -> Graph:
     """An input is made flat, and then takes the shape in which it is first used."""
-    builder, inputs = Builder(), {}
-    consumers = graph.consumers()
-    for name, tensor in graph.inputs.items():
-        shapes = (
-            _natural(op.outputs[0].shape)
-            for op in consumers.get(tensor, ())
-            if op.kind == "RESHAPE"
-        )
-        shape = (
-            tensor.shape
-            if name in given
-            else next((s for s in shapes if 1 < len(s) <= 4), tensor.shape)
-        )
-        inputs[name] = builder.input(shape, tensor.dtype, name)
-    flat = {
-        name: builder.reshape(tensor, graph.inputs[name].shape) for name, tensor in inputs.items()
-    }
-    outputs = builder.inline(graph, flat)
-    used = builder.finish(inputs, outputs)
-    read = {tensor for op in used.ops for tensor in op.inputs} | set(outputs.values())
-    return replace(used, inputs={name: tensor for name, tensor in inputs.items() if tensor in read})
+    inputs, ops, consumers = {}, list(graph.ops), graph.consumers()
+    for name, flat in graph.inputs.items():
+        uses = (op for op in consumers[flat] if op.kind == "RESHAPE" and name not in given)
+        if use := next((op for op in uses if 1 < len(_natural(op.output.shape)) <= 4), None):
+            shape = _natural(use.output.shape)
+            if shape == use.output.shape:
+                ops.remove(use)
+            inputs[name] = use.output if shape == use.output.shape else replace(flat, shape=shape)
+            ops.insert(0, Op("RESHAPE", (inputs[name], Builder().constant(flat.shape)), (flat,)))
+        elif consumers[flat] or flat in graph.outputs.values():
+            inputs[name] = flat
+    return prune(Graph(inputs, graph.outputs, tuple(ops)))
 
 
 def _natural(shape: Shape) -> Shape:

@@ -43,11 +43,18 @@ if TYPE_CHECKING:
     from lowering.quantize.stage import Quantized
 
 
+class StepCache:
+    """Without a `guess`, nothing is assumed. A trial compile has a `budget` for all its steps."""
+
+    def __init__(self, guess: Guess | None = None, budget: Budget | None = None) -> None:
+        self.lifter, self.classifier = Lifter(guess, budget), Classifier(budget)
+
+
 def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Listener) -> Model:
     """One model, with a signature for each pipeline."""
-    signatures = [
-        _signature(lower(each, options, listener), options, listener) for each in pipelines
-    ]
+    shared = StepCache()
+    programs = (lower(pipeline, options, listener, shared) for pipeline in pipelines)
+    signatures = [_signature(program, options, listener) for program in programs]
     model = _verified(_emit(signatures), options, listener)
     model = _compared_with_recordings(model, options, listener)
     if not options.precision.changes_model and options.targets is None:
@@ -65,15 +72,20 @@ def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Lis
     return final if final.data == model.data else _verified(final, options, listener)
 
 
-def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
-    """Fill in what was left unsaid, then lift and classify each step."""
+def lower(
+    pipeline: Pipeline, options: Options, listener: Listener, shared: StepCache | None = None
+) -> Program:
+    """Fill in what was left unsaid, then lift and classify each step.
+
+    Manifests assume nothing, so several can use the same `shared` steps.
+    """
     size = max(options.symbolic_dim, 1)
     drafts = with_positions(Drafts(pipeline), size, listener)
     if pipeline.manifest:
-        return _follow(drafts, None, listener)
+        return _follow(drafts, shared or StepCache(), listener)
     guess = Guess(Analysis(list(map(drafts.of, pipeline.dispatches)), size, pipeline.shapes))
     try:
-        return _follow(drafts, guess, listener)
+        return _follow(drafts, StepCache(guess), listener)
     finally:
         # An error may be due to an assumed value.
         if guess.assumptions:
@@ -81,20 +93,16 @@ def lower(pipeline: Pipeline, options: Options, listener: Listener) -> Program:
             listener.show(replace(warning, message=f"{_subject(pipeline)}: {warning.message}"))
 
 
-def _follow(
-    drafts: Drafts, guess: Guess | None, listener: Listener, budget: Budget | None = None
-) -> Program:
-    """Without a `guess`, nothing is assumed. A trial compile has a `budget` for all its steps."""
+def _follow(drafts: Drafts, known: StepCache, listener: Listener) -> Program:
     pipeline, once = drafts.pipeline, Once(listener)
-    lifter, classifier = Lifter(guess, budget), Classifier(budget)
     covered = cache(partial(covering, is_recorded=bool(pipeline.samples)))
 
     def lowered(flow: Dataflow, position: int, dispatch: Dispatch) -> Lowered:
         draft = drafts.of(dispatch)
         draft, notes = covered(draft) if pipeline.manifest else (draft, [])
-        lifted = lifter.lifted(draft, lambda name: flow.remaining(dispatch.binding(name)))
+        lifted = known.lifter.lifted(draft, lambda name: flow.remaining(dispatch.binding(name)))
         bound = flow.bind(position, dispatch, lifted.step, lifted.formulas)
-        fragment = classifier.fragment(lifted, bound, flow, position)
+        fragment = known.classifier.fragment(lifted, bound, flow, position)
         for diagnostic in (*notes, *lifted.formulas.warnings, *fragment.promises):
             once(diagnostic, dispatch)
         flow.run(position, fragment.graph)
@@ -113,7 +121,7 @@ def _follow(
                             flow.copy(position, command)
                         case Clear(target):
                             flow.clear(target)
-            return Program(steps, flow, guess)
+            return Program(steps, flow, known.lifter.guess)
         except LateState as late:
             pipeline = late.pipeline
 
@@ -130,7 +138,7 @@ def _fused(program: Program, options: Options) -> Sized:
 
 def other_sizes(program: Program, options: Options) -> OtherSizes:
     def compile_with(guess: Guess, budget: Budget) -> Sized:
-        return _fused(_follow(program.flow.drafts, guess, Collector(), budget), options)
+        return _fused(_follow(program.flow.drafts, StepCache(guess, budget), Collector()), options)
 
     return OtherSizes(program, compile_with)
 

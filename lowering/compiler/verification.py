@@ -65,7 +65,7 @@ def _is_inferred(program: Program, step: Lowered) -> bool:
     """From the kernel's own guards. An assumed dispatch is not meant to cover everything."""
     assumed = program.guess.assumptions if program.guess else {}
     is_assumed = any(("--dispatch", name) in assumed for name in ("", step.dispatch.entry.name))
-    return program.flow.drafts.of(step.dispatch).workgroups is None and not is_assumed
+    return step.dispatch.workgroups is None and not is_assumed
 
 
 def _shader(step: Lowered, options: Options) -> Shader | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -89,6 +89,10 @@ class Builder:
     ) -> tuple[Tensor, ...]:
         """The outputs of an op."""
         return self._place(self._draft(kind, inputs, options, dtype, quantization))
+
+    def derive(self, function: Callable[..., Any], *constants: Tensor) -> Any:
+        """`function(self, *constants)`, which may read their values. A `Tape` notes the call."""
+        return function(self, *constants)
 
     def adopt(self, op: Op, inputs: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
         """`op` on operands of the same types. It keeps its outputs, unless folded or shared."""

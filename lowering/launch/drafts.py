@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,22 +16,18 @@ from lowering.launch.parameters import (
     decoded,
     holds_parameters,
     matching,
-    named_fields,
     override_values,
     with_value,
 )
-from lowering.launch.pipeline import MAX_BUFFER_BYTES, Dispatch, Kernel, Pipeline
+from lowering.launch.pipeline import MAX_BUFFER_BYTES, Dispatch, Pipeline
 from lowering.launch.step import Draft, Parameter
 from lowering.launch.weights import buffer_bytes
 
 
 class Drafts:
-    """Dispatches that are alike in all but their buffers get the same draft."""
-
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self._fields: dict[Kernel, list[Parameter]] = {}
-        self._drafts: dict[Hashable, Draft] = {}
+        self._drafts: dict[Dispatch, Draft] = {}
         self._weights: dict[str, np.ndarray] = {}
         self.weight_shapes: dict[str, tuple[int, ...]] = {}  # of those that have been read
 
@@ -88,28 +84,20 @@ class Drafts:
         return size
 
     def of(self, dispatch: Dispatch) -> Draft:
-        parameters = tuple(self._parameters(dispatch))
-        overrides = override_values(dispatch.overrides, dispatch.kernel.module.overrides)
-        sizes = {
-            variable.name: size
-            for variable in dispatch.entry.resources
-            if (size := self._size(dispatch, variable)) is not None
-        }
-        # Values are spelled out because 0.0 == -0.0.
-        values = repr([[p.values for p in parameters], list(overrides.values())])
-        fields = tuple((p.name, p.path, p.offsets, p.maximum) for p in parameters)
-        key = dispatch.entry, fields, tuple(overrides), values, dispatch.workgroups, *sizes.items()
-        if key not in self._drafts:
-            self._drafts[key] = Draft(
+        if dispatch not in self._drafts:
+            parameters = tuple(self._parameters(dispatch))
+            overrides = override_values(dispatch.overrides, dispatch.kernel.module.overrides)
+            sizes = {v.name: self._size(dispatch, v) for v in dispatch.entry.resources}
+            self._drafts[dispatch] = Draft(
                 dispatch.entry,
                 parameters,
                 overrides,
                 dispatch.workgroups,
-                sizes,
+                {name: size for name, size in sizes.items() if size is not None},
                 self.pipeline.subgroup_size,
                 self.pipeline.assume_finite,
             )
-        return self._drafts[key]
+        return self._drafts[dispatch]
 
     def _size(self, dispatch: Dispatch, variable: Variable) -> int | None:
         binding = dispatch.binding(variable.name)
@@ -124,11 +112,8 @@ class Drafts:
         return binding.size or whole - binding.offset
 
     def _parameters(self, dispatch: Dispatch) -> Iterator[Parameter]:
-        kernel = dispatch.kernel
-        if kernel not in self._fields:
-            self._fields[kernel] = named_fields(kernel.module.variables)
         for variable in dispatch.entry.resources:
-            fields = [field for field in self._fields[kernel] if field.variable is variable]
+            fields = [field for field in dispatch.kernel.fields if field.variable is variable]
             if self._is_read_by_fields(dispatch, variable, fields):
                 for field in fields:
                     yield from self._valued(dispatch, field)

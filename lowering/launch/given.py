@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +26,10 @@ EVERY_ENTRY = ""
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """`dispatch` is by entry point name, or under EVERY_ENTRY."""
+    """`dispatch` is by entry point name, or under EVERY_ENTRY.
+
+    `kernels` are those that manifests have loaded so far, so that their steps can share work.
+    """
 
     params: Mapping[str, Value] = field(default_factory=dict)
     overrides: Mapping[str, Number] = field(default_factory=dict)
@@ -42,6 +45,7 @@ class Launch:
     assume_finite: bool = False
     defines: Mapping[str, str] = field(default_factory=dict)
     include: tuple[Path, ...] = ()
+    kernels: dict[Hashable, Kernel] = field(default_factory=dict)
 
     def overrides_in(self, module: Module) -> dict[str, Number]:
         return {n: v for n, v in self.overrides.items() if find_override(n, module.overrides)}

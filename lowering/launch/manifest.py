@@ -23,7 +23,6 @@ from lowering.launch.names import quoted, suggest
 from lowering.launch.parameters import (
     check_names,
     matching,
-    named_fields,
     override_values,
 )
 from lowering.launch.pipeline import (
@@ -133,12 +132,9 @@ def _label(number: int, step: Mapping[str, Any]) -> str:
 
 
 class _StepReader:
-    """Reads steps, and each kernel file once."""
-
     def __init__(self, folder: Path, launch: Launch) -> None:
         self.folder = folder
         self.launch = launch
-        self.kernels: dict[tuple[Any, ...], Kernel] = {}
 
     def command(self, step: Table) -> Command:
         if "copy" in step.items:
@@ -174,18 +170,17 @@ class _StepReader:
         table = step.table("defines")
         defines = {**self.launch.defines, **{name: _macro(table, name) for name in table.items}}
         source = step.items.get("kernel")
-        where = source if isinstance(source, Source) else _path(self.folder, step.string("kernel"))
-        key = (where, *sorted(defines.items()))
-        if key not in self.kernels:
+        where = source if isinstance(source, Source) else (self.folder, step.string("kernel"))
+        key, kernels = (where, self.launch.include, *sorted(defines.items())), self.launch.kernels
+        if key not in kernels:
             with step.at("kernel"):
-                if isinstance(where, Path):
-                    where = Source(read_text(where), str(where))
-                kernel = load_kernel(where.text, where.name, defines, self.launch.include)
-            self.kernels[key] = kernel
-        return self.kernels[key]
+                if not isinstance(where, Source):
+                    where = Source(read_text(_path(*where)), str(_path(*where)))
+                kernels[key] = load_kernel(where.text, where.name, defines, self.launch.include)
+        return kernels[key]
 
     def _params(self, table: Table, kernel: Kernel) -> dict[str, Value]:
-        fields, params = named_fields(kernel.module.variables), {}
+        fields, params = kernel.fields, {}
         for name, item in table.items.items():
             with table.at(name):
                 check_names([name], fields, kernel.module.overrides)
@@ -204,7 +199,7 @@ class _StepReader:
             if len(value) != 1 or isinstance(value[0], str):
                 raise table.error(name, "expected one number")
             with table.at(name):
-                override_values({name: value[0]}, overrides, named_fields(kernel.module.variables))
+                override_values({name: value[0]}, overrides, kernel.fields)
             given[name] = value[0]
         return given
 

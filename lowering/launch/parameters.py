@@ -6,6 +6,7 @@ import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from grammar.diagnostics import BadInput
 from grammar.ir import Override, Variable
@@ -61,11 +62,12 @@ def _has_array(type_: Type) -> bool:
     return isinstance(type_, Array)
 
 
-def tails(path: str) -> list[str]:
+@lru_cache(maxsize=4096)
+def tails(path: str) -> tuple[str, ...]:
     """Every name that means the field at `path`, shortest first."""
     parts = path.split(".")
     starts = reversed(range(len(parts)))
-    return [".".join(parts[start:]) for start in starts if not parts[start].isdigit()]
+    return tuple(".".join(parts[start:]) for start in starts if not parts[start].isdigit())
 
 
 def named_fields(variables: Sequence[Variable]) -> list[Parameter]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import CompileError, Diagnostic, Span
 from grammar.ir import EntryPoint, Module, Texture
+from lowering.launch.parameters import named_fields
+from lowering.launch.step import Parameter
 from lowering.launch.values import Number, Value
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ class Binding:
     size: int | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """A module and the text that it came from."""
 
@@ -37,8 +40,12 @@ class Kernel:
     file: str
     text: str
 
+    @cached_property
+    def fields(self) -> list[Parameter]:
+        return named_fields(self.module.variables)
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Command:
     """A manifest gives its commands a `label` for messages, a `span`, and perhaps a `name`."""
 
@@ -51,7 +58,7 @@ class Command:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Dispatch(Command):
     """`params` are by any tail of a field's path, `overrides` by name or id, `bind` by variable."""
 

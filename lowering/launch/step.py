@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from grammar.ir import EntryPoint, Override, Variable
 from grammar.types import Scalar
@@ -28,9 +29,12 @@ class Parameter:
     maximum: int | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Draft:
-    """A dispatch with the values that were given. `sizes` are in bytes, by variable name."""
+    """A dispatch with the values that were given. `sizes` are in bytes, by variable name.
+
+    Dispatches that are alike in all but their buffers have equal drafts.
+    """
 
     entry: EntryPoint
     parameters: tuple[Parameter, ...]
@@ -39,6 +43,20 @@ class Draft:
     sizes: Mapping[str, int]
     subgroup_size: int | None
     assume_finite: bool = False
+
+    @cached_property
+    def _key(self) -> Hashable:
+        fields = tuple((p.name, p.path, p.offsets, p.maximum) for p in self.parameters)
+        # Values are spelled out because 0.0 == -0.0.
+        values = repr([[p.values for p in self.parameters], list(self.overrides.values())])
+        launch = self.workgroups, self.subgroup_size, self.assume_finite
+        return self.entry, fields, tuple(self.overrides), values, launch, *self.sizes.items()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Draft) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowering.classify.context import Lowerer
-from lowering.classify.tensors.labelled import Axes, Labelled
+from lowering.classify.tensors.labelled import Axes, Labelled, Layout
 from lowering.formula.core.linear import volume
 from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import bounds
 from lowering.formula.core.scalar import apply
 from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Term
 from lowering.formula.floats.algebra import factors, product
+from lowering.graph.builder import Builder
 from lowering.graph.ir import Quantization, Shape, Tensor
 from lowering.graph.lazy import deferred
 
@@ -57,7 +58,6 @@ def packed_weights(
     lowerer: Lowerer, term: Term, rows: Axes, columns: Axes, shape: Shape
 ) -> Tensor | None:
     """The matrix, if it can be kept at the size that it has in the kernel's buffer."""
-    builder = lowerer.builder
     if (halves := _half_precision(lowerer, term, rows, columns, shape)) is not None:
         return halves
     form = packed_form(term)
@@ -68,19 +68,26 @@ def packed_weights(
     runs, block = (*rows, *columns[:split]), columns[split:]
     if volume(block) < _SHORTEST_BLOCK:
         return None
-    codes = lowerer.layout.values(
+    parts = (
         lowerer.cells(form.codes) if isinstance(form.codes, Load) else lowerer.reframed(form.codes),
-        (runs, block),
+        lowerer.reframed(form.scale),
+        lowerer.reframed(form.offset),
     )
-    scales, offsets = (
-        np.asarray(lowerer.layout.values(lowerer.reframed(term), (runs, ())))
-        for term in (form.scale, form.offset)
-    )
-    stored = _stored(codes, scales, offsets)
-    if stored is None:
-        return None
+    axes, name = [part.axes for part in parts], lowerer.name_of(form.codes)
+
+    def matrix(builder: Builder, *tensors: Tensor) -> Tensor | None:
+        layout, (codes, *others) = Layout(builder, {}), map(Labelled, tensors, axes)
+        scales, offsets = (np.asarray(layout.values(each, (runs, ()))) for each in others)
+        stored = _stored(layout.values(codes, (runs, block)), scales, offsets)
+        return stored and _dequantized(builder, stored, shape, bool(split), name)
+
+    return lowerer.builder.derive(matrix, *(part.tensor for part in parts))
+
+
+def _dequantized(builder: Builder, stored: _Stored, shape: Shape, split: bool, name: str) -> Tensor:
+    """With `split`, a row of the matrix has several scales."""
     # XNNPACK takes only positive scales.
-    signs = np.sign(stored.scales) if stored.dtype == "int8" else np.ones_like(scales)
+    signs = np.sign(stored.scales) if stored.dtype == "int8" else np.ones_like(stored.scales)
     scales = np.where(signs == 0, np.float32(1), stored.scales * signs)[:, 0]
     scales = scales[:1] if (scales == scales[0]).all() else scales
     quantization = Quantization(scales, np.broadcast_to(np.int64(stored.zero_point), len(scales)))
@@ -89,8 +96,7 @@ def packed_weights(
         corrections.append(("ADD", stored.offsets))
     codes = stored.codes if split or corrections else stored.codes.reshape(shape)
     weights = builder.op(
-        "DEQUANTIZE",
-        builder.constant(codes, quantization, stored.dtype, name=lowerer.name_of(form.codes)),
+        "DEQUANTIZE", builder.constant(codes, quantization, stored.dtype, name=name)
     )
     for kind, operand in corrections:
         weights = builder.op(kind, weights, operand)

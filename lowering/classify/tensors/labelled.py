@@ -100,7 +100,10 @@ class Layout:
         return self.builder.reshape(self.spread(value, order), tuple(map(volume, groups)))
 
     def values(self, constant: Labelled, groups: Groups) -> np.ndarray:
-        """A constant written out in full, with one dimension for each group."""
+        """A constant written out in full, with one dimension for each group.
+
+        Call it, like anything that reads a weight's values, only within `Builder.derive`.
+        """
         order = [axis for group in groups for axis in group]
         data = self.permuted(constant, order).data
         assert data is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -68,6 +69,17 @@ def _fields(raw: np.ndarray, width: int, dtype: str) -> np.ndarray:
     return (raw << 8 - width).view(dtype) >> 8 - width if dtype == "int8" else raw
 
 
+def _constant_cells(cell: Cell, builder: Builder, weight: Tensor) -> Tensor:
+    raw, dtype = weight.data, dtype_of(cell.kind, cell.width, cell.signed)
+    assert raw is not None
+    if cell.width >= 8:
+        cells = raw[: raw.size - raw.size % np.dtype(dtype).itemsize].view(dtype)
+    else:
+        shape, dtype = (8 * raw.size // cell.width,), "int8" if cell.signed else "uint8"
+        cells = deferred(_fields, raw, cell.width, dtype, shape=shape, dtype=dtype)
+    return builder.constant(cells, name=weight.name)
+
+
 def _is_low_end_of_word(load: Load) -> bool:
     """A mask or a shift count takes the low bits of a number. Packed data has other fields too."""
     return load.cell.width < 32 and common_divisor(load.args[0]) % 32 == 0
@@ -81,7 +93,7 @@ class Sources:
         builder: Builder,
         formulas: Formulas,
         loads: Sequence[tuple[Load, Facts]],
-        constants: Mapping[str, np.ndarray],
+        constants: Mapping[str, Tensor],
         shapes: Mapping[str, Shape],
     ) -> None:
         self._builder, self._formulas, self._constants, self._shapes = (
@@ -125,26 +137,20 @@ class Sources:
         assert isinstance(array, Input)
         key = (array, cell.kind, cell.width, cell.signed or cell.width == 32)
         if key not in self._cells:
-            dtype = dtype_of(cell.kind, cell.width, cell.signed)
             if self.is_constant(array):
-                self._cells[key] = self._builder.constant(
-                    self._constant(array, cell, dtype), name=array.name
-                )
+                self._cells[key] = self._constant(array, cell)
             else:
                 self._cells[key] = as_cells(self._builder, self._input(array), cell)
         return self._cells[key]
 
-    def _constant(self, array: Input, cell: Cell, dtype: str) -> np.ndarray:
+    def _constant(self, array: Input, cell: Cell) -> Tensor:
         raw, needed = self._constants[array.name], self._formulas.touched.get(array, (0, 0))[1]
         if raw.size < needed:
             message = f"`{array.name}` has {raw.size:,} bytes, but the kernel reads {needed:,}"
             raise BadInput(
                 message, array.span, help="check the file, and the sizes that the kernel is given"
             )
-        if cell.width >= 8:
-            return raw[: raw.size - raw.size % np.dtype(dtype).itemsize].view(dtype)
-        shape, dtype = (8 * raw.size // cell.width,), "int8" if cell.signed else "uint8"
-        return deferred(_fields, raw, cell.width, dtype, shape=shape, dtype=dtype)
+        return self._builder.derive(partial(_constant_cells, cell), raw)
 
     def _input(self, array: Input) -> Tensor:
         if array not in self.inputs:

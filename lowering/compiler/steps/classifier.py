@@ -1,4 +1,4 @@
-"""From a step's formulas to its graph. Steps that are alike are classified once."""
+"""From a step's formulas to its graph. Steps that differ only in weights are classified once."""
 
 from __future__ import annotations
 
@@ -23,13 +23,17 @@ class Classifier:
     def fragment(self, lifted: Lifted, bound: Bound, flow: Dataflow, position: int) -> Fragment:
         for name, piece in bound.weights.items():
             check_weight_shape(flow, position, name, piece, self._pitches(lifted).get(name, ()))
-        key = lifted, bound.keep, *bound.shapes.items(), *bound.weights.items()
-        if key not in self._fragments:
-            self._fragments[key] = classify(
-                lifted.formulas,
-                constants={name: flow.bytes_of(piece) for name, piece in bound.weights.items()},
-                keep=bound.keep,
-                shapes=bound.shapes,
-                budget=self._budget,
-            )
+        constants = {name: flow.bytes_of(piece) for name, piece in bound.weights.items()}
+        sizes = tuple((name, data.size) for name, data in constants.items())
+        key = lifted, bound.keep, sizes, *bound.shapes.items()
+        known = self._fragments.get(key)
+        if fragment := known.with_constants(constants) if known and constants else known:
+            return fragment
+        self._fragments[key] = classify(
+            lifted.formulas,
+            constants=constants,
+            keep=bound.keep,
+            shapes=bound.shapes,
+            budget=self._budget,
+        )
         return self._fragments[key]

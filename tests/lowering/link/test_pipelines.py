@@ -1,9 +1,12 @@
 """Values move between steps by byte range. Each model is compared with NumPy."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 
 import nxpu
+from lowering.compiler.steps import classifier, lifter
 from nxpu import Pipeline, Range, Source
 from tests.support.command import Model, assert_close, floats
 from tests.support.kernels import ADD, BUMP, LOOKUP, MATMUL, PLACE, SCALE, kernel
@@ -147,15 +150,95 @@ def test_each_pipeline_is_a_signature_and_weights_are_shared():
 
 
 def test_identical_steps_are_lifted_once(monkeypatch):
-    from lowering.compiler.steps import lifter
-
-    lifted, lift = [], lifter.lift
-    monkeypatch.setattr(lifter, "lift", lambda step, budget: lifted.append(step) or lift(step))
+    lifted = counted(monkeypatch, lifter, "lift")
     pipeline = Pipeline()
     for index in range(20):
         scale(pipeline, f"x{index}", f"x{index + 1}", -1 if index else 2)
     assert_close(compiled(pipeline)(x0=X)["x20"], -2 * X)
     assert len(lifted) == 2
+
+
+def counted(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *a, **k: calls.append(a) or function(*a, **k))
+    return calls
+
+
+def test_steps_with_other_weights_are_lowered_once_even_in_other_signatures(monkeypatch):
+    lifts = counted(monkeypatch, lifter, "lift")
+    classifications = counted(monkeypatch, classifier, "classify")
+    weights = {f"w{index}": floats(8, 8) for index in range(6)}
+    pipelines = {"one": Pipeline("one"), "two": Pipeline("two")}
+    for index, name in enumerate(["one"] * 3 + ["two"] * 3):
+        bind = {"a": f"x{index % 3}", "b": f"w{index}", "c": f"x{index % 3 + 1}"}
+        pipelines[name].dispatch(Source(MATMUL), params={"m": 2, "k": 8, "n": 8}, bind=bind)
+    data = nxpu.compile(*pipelines.values(), weights=weights).model
+    x, w = floats(2, 8), list(weights.values())
+    assert_close(Model(data, "one")(x0=x)["x3"], x @ w[0] @ w[1] @ w[2])
+    assert_close(Model(data, "two")(x0=x)["x3"], x @ w[3] @ w[4] @ w[5])
+    assert (len(lifts), len(classifications)) == (1, 1)
+
+
+def with_weights(body, type_="f32"):
+    return Source(f"""
+@group(0) @binding(0) var<storage, read> x: array<f32>;
+@group(0) @binding(1) var<storage, read> v: array<{type_}>;
+@group(0) @binding(2) var<storage, read> w: array<f32>;
+@group(0) @binding(3) var<storage, read_write> y: array<f32>;
+@compute @workgroup_size(8) fn main(@builtin(local_invocation_index) i: u32) {{ {body} }}""")
+
+
+def repeated(kernel, x, weights):
+    """Each result of `kernel` for a list of `v` and `w`. Unverified, so that the test decides."""
+    pipeline, named = Pipeline(), {}
+    for index, (v, w) in enumerate(weights):
+        pipeline.dispatch(kernel, 1, bind={name: f"{name}{index}" for name in "vwy"})
+        named |= {f"v{index}": v, f"w{index}": w}
+    results = Model(nxpu.compile(pipeline, weights=named, verify="none").model)(x=x)
+    return [results[f"y{index}"] for index in range(len(weights))]
+
+
+def test_weights_that_happen_to_be_equal_in_the_first_step_stay_apart():
+    kernel = with_weights("y[i] = x[i] * v[i] + w[i] * (v[0] - 1.0) + 1.0;")
+    x, ones = floats(8), np.ones(8, np.float32)
+    weights = [(ones, ones), (floats(8), floats(8)), (floats(8), ones)]
+    for y, (v, w) in zip(repeated(kernel, x, weights), weights, strict=True):
+        assert_close(y, x * v + w * (v[0] - 1) + 1)
+
+
+def test_a_repeated_step_with_an_infinite_weight_is_classified_again():
+    kernel = with_weights("""var sum = 0.0;
+        for (var k = 0u; k < i; k++) { sum += x[k] * v[i]; }
+        y[i] = sum + w[0];""")
+    x, zero = np.abs(floats(7)) + 1, np.zeros(1, np.float32)
+    weights = [(floats(8), zero), (np.full(8, np.inf, np.float32), zero), (floats(8), zero)]
+    for y, (v, _) in zip(repeated(kernel, x, weights), weights, strict=True):
+        np.testing.assert_allclose(y.ravel(), [0, *(np.cumsum(x) * v[1:])], 1e-5, 1e-5)
+
+
+def test_repeated_packed_weights_each_get_their_own_form(monkeypatch):
+    classifications = counted(monkeypatch, classifier, "classify")
+    body = """var sum = 0.0;
+        for (var k = 0u; k < 16u; k++) {
+            sum += x[k] * f32(extractBits(v[i * 4u + k / 4u], 8u * (k % 4u), 8u)) * w[i];
+        }
+        y[i] = sum;"""
+    random, x = np.random.default_rng(0), floats(16)
+    codes = [random.integers(-most, most, (8, 16), np.int8) for most in (127, 7, 127)]
+    weights = list(zip(codes, [np.abs(floats(8)), floats(8), -np.abs(floats(8))], strict=True))
+    results = repeated(with_weights(body, "i32"), x, [(v.tobytes(), w) for v, w in weights])
+    for y, (v, w) in zip(results, weights, strict=True):
+        assert_close(y, v @ x * w)
+    assert len(classifications) == 1
+
+
+def test_a_repeated_loop_reads_its_own_weights():
+    kernel = with_weights("""var h = x[i];
+        for (var k = 0u; k < 300u; k++) { h = sin(h * v[k] * 0.1) + w[i]; }
+        y[i] = h;""")
+    x, weights = floats(8), [(floats(300), floats(8)) for _ in range(2)]
+    for y, (v, w) in zip(repeated(kernel, x, weights), weights, strict=True):
+        assert_close(y, reduce(lambda h, factor, w=w: np.sin(h * factor * 0.1) + w, v, x))
 
 
 def test_reading_what_nothing_wrote_is_a_warning():
