@@ -1,7 +1,7 @@
 """Writes graphs as a `.tflite` file.
 
-The FlatBuffer is built without its constants. They follow it, and each buffer's offset is then
-pointed at its place there, so a weight is copied only once, into the model's bytes.
+The FlatBuffer is built without its constants and long lists of scales. They follow it, equal ones
+once, and each offset is then pointed at its place there. So a weight is made only as it is written.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from grammar.diagnostics import Unsupported
+from grammar.types import round_up
 from lowering.emit.schema import IDENTIFIER, pack_options, pack_values, stored_size
 from lowering.graph.arrays import fingerprint, same_bits
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
@@ -27,8 +28,10 @@ SCHEMA_VERSION = 3
 ALIGNMENT = 16
 FLATBUFFER_LIMIT = 2**31 - 1
 LAST_ONE_BYTE_CODE = 127
-# Where a Buffer's vtable keeps the positions of these fields.
+FEWEST_SHARED_SCALES = 64
+# Where the vtables of Buffer and QuantizationParameters keep the positions of these fields.
 DATA_SLOT, OFFSET_SLOT = 4, 6
+SCALE_SLOT, ZERO_POINT_SLOT = 8, 10
 
 Signatures = Graph | Mapping[str, Graph]
 Metadata = Mapping[str, bytes] | None
@@ -46,7 +49,7 @@ def chunks(
     *,
     metadata: Metadata = None,
     limit: int = FLATBUFFER_LIMIT,
-) -> Iterator[bytes | memoryview]:
+) -> Iterator[bytes | bytearray | memoryview]:
     """The bytes of `serialize`, piece by piece. Past `limit`, the buffers are appended."""
     writer = _ModelWriter()
     model = writer.model({DEFAULT_SIGNATURE: graphs} if isinstance(graphs, Graph) else graphs)
@@ -55,42 +58,52 @@ def chunks(
         schema.MetadataT(name, writer.buffer(np.frombuffer(value, np.uint8), "uint8"))
         for name, value in (metadata or {}).items()
     ] or None
-    sizes = [stored_size(*contents) for contents in writer.contents]
-    head, starts = _head(model, sizes, outside=False)
-    if starts and starts[-1] + sizes[-1] > limit:
-        head, starts = _head(model, sizes, outside=True)
-    yield bytes(head)
-    end = len(head)
-    for contents, start, size in zip(writer.contents, starts, sizes, strict=True):
-        yield struct.pack("<I", size % 2**32).rjust(start - end, b"\0")
-        yield pack_values(*contents)
-        release(*contents)
+    head, starts = _head(model, writer, outside=False)
+    if starts[-1] > limit:
+        head, starts = _head(model, writer, outside=True)
+    yield head
+    end, pieces = len(head), [*writer.vectors.contents, *writer.buffers.contents]
+    for index, ((data, dtype), start) in enumerate(zip(pieces, starts, strict=False)):
+        size = stored_size(data, dtype)
+        length = data.size if index < len(writer.vectors.contents) else size
+        yield struct.pack("<I", length % 2**32).rjust(start - end, b"\0")
+        yield pack_values(data, dtype)
+        release(data)
         end = start + size
     # XNNPACK's kernels may read a few bytes past their weights.
     yield bytes(ALIGNMENT)
 
 
-def _head(model: Any, sizes: list[int], *, outside: bool) -> tuple[bytearray, list[int]]:
-    """The FlatBuffer, and where each buffer's bytes start: aligned, and after their length."""
+def _head(model: Any, writer: _ModelWriter, *, outside: bool) -> tuple[bytearray, list[int]]:
+    """The FlatBuffer, and where each vector and buffer starts, aligned and after its length."""
+    vectors, buffers = (
+        [stored_size(*each) for each in pool.contents] for pool in (writer.vectors, writer.buffers)
+    )
     model.buffers = [schema.BufferT()] + [
-        schema.BufferT(offset=1, size=size) if outside else schema.BufferT([]) for size in sizes
+        schema.BufferT(offset=1, size=size) if outside else schema.BufferT([]) for size in buffers
     ]
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), IDENTIFIER)
     head = bytearray(builder.Output())
-    root = schema.Model.GetRootAs(head)
     starts, end = [], len(head)
-    for index, size in enumerate(sizes, 1):
-        start = -(-(end + 4) // ALIGNMENT) * ALIGNMENT
+    for size in (*vectors, *buffers):
+        starts.append(round_up(end + 4, ALIGNMENT))
+        end = starts[-1] + size
+
+    def point(table: Any, slot: int, start: int) -> None:
+        field = table.Pos + table.Offset(slot)
+        struct.pack_into("<I", head, field, (start - 4 - field) % 2**32)
+
+    root = schema.Model.GetRootAs(head)
+    for subgraph, tensor, slot, vector in writer.vector_uses:
+        point(root.Subgraphs(subgraph).Tensors(tensor).Quantization()._tab, slot, starts[vector])
+    for index, start in enumerate(starts[len(vectors) :], 1):
         table = root.Buffers(index)._tab
         if outside:
             struct.pack_into("<Q", head, table.Pos + table.Offset(OFFSET_SLOT), start)
         else:
-            field = table.Pos + table.Offset(DATA_SLOT)
-            struct.pack_into("<I", head, field, (start - 4 - field) % 2**32)
-        starts.append(start)
-        end = start + size
-    return head, starts
+            point(table, DATA_SLOT, start)
+    return head, [*starts, end]
 
 
 def tensor_names(graph: Graph) -> dict[Tensor, str]:
@@ -115,20 +128,37 @@ def tensor_names(graph: Graph) -> dict[Tensor, str]:
     return names
 
 
+class _Pool:
+    """Arrays with their types, each only once."""
+
+    def __init__(self) -> None:
+        self.contents: list[tuple[np.ndarray, str]] = []
+        self._alike: dict[Hashable, list[int]] = {}
+
+    def index(self, data: np.ndarray, dtype: str) -> int:
+        candidates = self._alike.setdefault((dtype, fingerprint(data)), [])
+        for index in candidates:
+            if same_bits(self.contents[index][0], data):
+                return index
+        candidates.append(len(self.contents))
+        self.contents.append((data, dtype))
+        return candidates[-1]
+
+
 class _ModelWriter:
     """What the subgraphs of a model share: buffers, operator codes, and each other."""
 
     def __init__(self) -> None:
-        self.contents: list[tuple[np.ndarray, str]] = []
-        self._buffers: dict[Hashable, list[int]] = {}
+        self.buffers, self.vectors = _Pool(), _Pool()
+        self.vector_uses: list[tuple[int, int, int, int]] = []  # subgraph, tensor, slot, vector
         self._codes: dict[tuple[str, int, str | None], int] = {}
         self._graphs: list[Graph] = []
 
     def model(self, signatures: Mapping[str, Graph]) -> Any:
         model = schema.ModelT(version=SCHEMA_VERSION, subgraphs=[], signatureDefs=[])
         self._graphs.extend(signatures.values())
-        for graph in self._graphs:  # grows as ops name their subgraphs
-            model.subgraphs.append(_SubgraphWriter(self, graph).subgraph())
+        for index, graph in enumerate(self._graphs):  # grows as ops name their subgraphs
+            model.subgraphs.append(_SubgraphWriter(self, graph, index).subgraph())
         for index, (key, graph) in enumerate(signatures.items()):
             subgraph = model.subgraphs[index]
             subgraph.name = key
@@ -146,15 +176,7 @@ class _ModelWriter:
 
     def buffer(self, data: np.ndarray | None, dtype: str) -> int:
         """The index of the buffer with these contents. Buffer 0 is the empty one."""
-        if data is None or data.size == 0:
-            return 0
-        candidates = self._buffers.setdefault((dtype, fingerprint(data)), [])
-        for index in candidates:
-            if same_bits(self.contents[index - 1][0], data):
-                return index
-        self.contents.append((data, dtype))
-        candidates.append(len(self.contents))
-        return len(self.contents)
+        return 0 if data is None or data.size == 0 else 1 + self.buffers.index(data, dtype)
 
     def code(self, op: Op) -> int:
         key = op.kind, version(op), op.options.get("custom_code")
@@ -166,8 +188,8 @@ class _ModelWriter:
 
 
 class _SubgraphWriter:
-    def __init__(self, model: _ModelWriter, graph: Graph) -> None:
-        self._model = model
+    def __init__(self, model: _ModelWriter, graph: Graph, number: int) -> None:
+        self._model, self._number = model, number
         self._graph = graph
         self._names = tensor_names(graph)
         self._indices: dict[Tensor, int] = {}
@@ -213,16 +235,24 @@ class _SubgraphWriter:
     def _quantization(self, quantization: Quantization, name: str) -> Any:
         if quantization.block:
             halves = np.asarray(quantization.scales, np.float16)
-            scales = self._index(Tensor(halves.shape, "float16", halves, name=f"{name}_scales"))
+            table = self._index(Tensor(halves.shape, "float16", halves, name=f"{name}_scales"))
             return schema.QuantizationParametersT(
                 detailsType=schema.QuantizationDetails.BlockwiseQuantization,
-                details=schema.BlockwiseQuantizationT(scales, -1, quantization.block),
+                details=schema.BlockwiseQuantizationT(table, -1, quantization.block),
             )
         count = np.size(quantization.scales)
+        scales = np.ravel(quantization.scales).astype(np.float32, copy=False)
+        zero_points = np.broadcast_to(
+            np.asarray(quantization.zero_points, np.int64).reshape(-1), count
+        )
+        if count >= FEWEST_SHARED_SCALES:
+            for slot, values in (SCALE_SLOT, scales), (ZERO_POINT_SLOT, zero_points):
+                vector = self._model.vectors.index(values, values.dtype.name)
+                self._model.vector_uses.append((self._number, len(self._tensors), slot, vector))
+            scales, zero_points = scales[:0], zero_points[:0]
+        axis = quantization.axis if count > 1 else 0
         return schema.QuantizationParametersT(
-            scale=np.ravel(quantization.scales).astype(np.float32),
-            zeroPoint=np.broadcast_to(np.ravel(quantization.zero_points), count).astype(np.int64),
-            quantizedDimension=quantization.axis if count > 1 else 0,
+            scale=scales, zeroPoint=zero_points, quantizedDimension=axis
         )
 
     def _operator(self, op: Op) -> Any:
