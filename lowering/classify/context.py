@@ -109,6 +109,10 @@ class Lowerer(ABC):
             known[term] = is_weight and all(self.is_constant(arg) for arg in term.args)
         return not term.is_data or known[term]
 
+    def constant_bits(self, load: Load) -> int:
+        """The size of the weight that `load` reads, or 0 if it reads something else."""
+        return self._shared.sources.constant_bits(load.cell.array)
+
     def has_finite_weights(self, term: Term) -> bool:
         """Are all the constants that `term` loads finite, read or not?"""
         loads = (load for load in loads_of(term) if load.kind == "float")

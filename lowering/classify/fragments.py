@@ -86,7 +86,7 @@ def classify(
 
     def with_constants(others: Mapping[str, np.ndarray]) -> Fragment | None:
         replayed = builder.replay(graph, others)
-        return replayed and fragment(replayed)
+        return fragment(replayed) if replayed else None
 
     return fragment(graph)
 

@@ -9,6 +9,7 @@ from lowering.classify.context import Lowerer, Shared, data_size
 from lowering.classify.elementwise import floats, integers
 from lowering.classify.elementwise.activations import activation_of, parametric_relu
 from lowering.classify.loops import Dependencies, Inside, lower_loop
+from lowering.classify.movement.lookups import looked_up
 from lowering.classify.movement.resampling import resampled
 from lowering.classify.movement.scatters import scattered
 from lowering.classify.movement.selects import lower_select
@@ -89,8 +90,8 @@ class Selector(Lowerer):
             )
         if term.kind == "float" and (parts := parametric_relu(term)) and self.is_constant(parts[1]):
             return layout.apply("PRELU", *map(self.value, parts))
-        if term.kind == "float" and (image := resampled(self, term)):
-            return image
+        if term.kind == "float" and (whole := resampled(self, term) or looked_up(self, term)):
+            return whole
         match term:
             case Load():
                 return self._load(term)

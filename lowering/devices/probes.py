@@ -160,6 +160,9 @@ class _Maker:
         yield op("TILE", [half, [1, 1, 2, 1]], x)
         yield op("BROADCAST_TO", [(1, 1, 8, 4), list(x)], x)
         yield op("GATHER", [(6, 4), Tensor((3,), "int32")], (3, 4), axis=0)
+        if self.dtype == "float32":
+            table = _Maker("int8").constant((6, 4))
+            yield op("EMBEDDING_LOOKUP", [Tensor((3,), "int32"), table], (3, 4))
         yield op("GATHER_ND", [(6, 4), Tensor((3, 1), "int32")], (3, 4))
         yield op("SCATTER_ND", [[[4], [0], [2]], (3, 4), [6, 4]], (6, 4))
         yield op("DYNAMIC_UPDATE_SLICE", [(6, 4), (1, 4), Tensor((2,), "int32")], (6, 4))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,6 +62,36 @@ def packed_weights(
     """The matrix, if it can be kept at the size that it has in the kernel's buffer."""
     if (halves := _half_precision(lowerer, term, rows, columns, shape)) is not None:
         return halves
+
+    def widened(builder: Builder, stored: StoredMatrix) -> Tensor:
+        weights = builder.op("DEQUANTIZE", stored.codes)
+        for kind, operand in stored.corrections:
+            weights = builder.op(kind, weights, operand)
+        return builder.reshape(weights, shape)
+
+    return with_stored_matrix(lowerer, term, rows, columns, widened, shape=shape)
+
+
+class StoredMatrix(NamedTuple):
+    """Quantized `codes`, a row for each run, and the ops that then finish each run's values."""
+
+    codes: Tensor
+    corrections: list[tuple[str, np.ndarray]]
+
+
+def with_stored_matrix(
+    lowerer: Lowerer,
+    term: Term,
+    rows: Axes,
+    columns: Axes,
+    use: Callable[..., Tensor | None],
+    *operands: Tensor,
+    shape: Shape | None = None,
+) -> Tensor | None:
+    """`use(builder, stored, *operands)`, if `term` is packed. The codes have `shape` if they can.
+
+    `use` runs again for each step that repeats with other weights, so it must keep no tensor.
+    """
     form = packed_form(term)
     if form is None:
         return None
@@ -79,13 +111,15 @@ def packed_weights(
         layout, (codes, *others) = Layout(builder, {}), map(Labelled, tensors, axes)
         scales, offsets = (np.asarray(layout.values(each, (runs, ()))) for each in others)
         stored = _stored(layout.values(codes, (runs, block)), scales, offsets)
-        return stored and _dequantized(builder, stored, shape, bool(split), name)
+        if stored is None:
+            return None
+        quantized = _quantized(builder, stored, None if split else shape, name)
+        return use(builder, quantized, *tensors[len(parts) :])
 
-    return lowerer.builder.derive(matrix, *(part.tensor for part in parts))
+    return lowerer.builder.derive(matrix, *(part.tensor for part in parts), *operands)
 
 
-def _dequantized(builder: Builder, stored: _Stored, shape: Shape, split: bool, name: str) -> Tensor:
-    """With `split`, a row of the matrix has several scales."""
+def _quantized(builder: Builder, stored: _Stored, shape: Shape | None, name: str) -> StoredMatrix:
     # XNNPACK takes only positive scales.
     signs = np.sign(stored.scales) if stored.dtype == "int8" else np.ones_like(stored.scales)
     scales = np.where(signs == 0, np.float32(1), stored.scales * signs)[:, 0]
@@ -94,13 +128,8 @@ def _dequantized(builder: Builder, stored: _Stored, shape: Shape, split: bool, n
     corrections = [("MUL", signs)] if (signs <= 0).any() else []
     if stored.offsets.any():
         corrections.append(("ADD", stored.offsets))
-    codes = stored.codes if split or corrections else stored.codes.reshape(shape)
-    weights = builder.op(
-        "DEQUANTIZE", builder.constant(codes, quantization, stored.dtype, name=name)
-    )
-    for kind, operand in corrections:
-        weights = builder.op(kind, weights, operand)
-    return builder.reshape(weights, shape)
+    codes = stored.codes.reshape(shape) if shape and not corrections else stored.codes
+    return StoredMatrix(builder.constant(codes, quantization, stored.dtype, name), corrections)
 
 
 def _half_precision(

@@ -111,6 +111,10 @@ class Sources:
     def is_constant(self, array: object) -> bool:
         return isinstance(array, Input) and array.name in self._constants
 
+    def constant_bits(self, array: object) -> int:
+        weight = self._constants.get(array.name) if isinstance(array, Input) else None
+        return 0 if weight is None else 8 * weight.size
+
     def natural_size(self, array: Input) -> int:
         """In bytes: up to the end of the last row that is touched."""
         end, row = self._formulas.touched.get(array, (0, 0))[1], array.row

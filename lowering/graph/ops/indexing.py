@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Op, Shape
 from lowering.graph.operation import (
     ANY,
@@ -44,6 +45,21 @@ def _gather(op: Op, table: np.ndarray, indices: np.ndarray) -> np.ndarray:
         np.take(table[at], indices[at], axis - batch) for at in np.ndindex(table.shape[:batch])
     ]
     return np.reshape(picked, op.output.shape)
+
+
+def _infer_lookup(call: Call) -> list[Result]:
+    rows, table = call[0], call[1]
+    require(rows.dtype == "int32" and rows.rank == 1, "the rows must be a list of int32")
+    grid = table.quantization
+    is_by_row = grid and table.rank == 2 and not grid.axis and not grid.zero_points.any()
+    require(is_by_row, "the table must be a matrix, quantized by row with no zero point")
+    require(table.dtype != "int4" or table.shape[1] % 2 == 0, "a row must be whole bytes")
+    return [((rows.size, table.shape[1]), "float32")]
+
+
+def _lookup(_: Op, rows: np.ndarray, table: np.ndarray) -> np.ndarray:
+    _require_in_range(rows, len(table))
+    return table[rows]
 
 
 def _addressed(indices_shape: Shape, shape: Shape) -> Shape:
@@ -102,6 +118,15 @@ OPERATIONS = [
         {"axis": 0, "batch_dims": 0},
         {"int8": 2, "bool": 3, "int16": 4, has_option("batch_dims"): 5},
         moves=True,
+    ),
+    Operation(
+        "EMBEDDING_LOOKUP",
+        2,
+        _infer_lookup,
+        _lookup,
+        frozenset({"int4", "int8"}),
+        versions={"int8": 3, "int4": 4, lambda op: is_per_channel(op.operands[1]): 4},
+        data=1,
     ),
     Operation(
         "GATHER_ND",

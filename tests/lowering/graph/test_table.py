@@ -148,6 +148,17 @@ RESIZES = [
     for flag in ({}, {"align_corners": True}, {"half_pixel_centers": True})
 ]
 MARGINS = [[0, 1], [2, 0], [1, 3]]
+
+
+def lookup(scales):
+    def build(s):
+        codes = s.random.integers(-8, 8, (5, 6)).astype(np.int8)
+        grid = Quantization(s.positive(scales), np.zeros(scales, np.int64))
+        return [s.EMBEDDING_LOOKUP(s.fed(np.int32([4, 0, 3])), s.constant(codes, grid, s.dtype))]
+
+    return build
+
+
 CASES = {
     **{row.kind: [on(CUBE)] for row in elementwise.UNARY},
     **{row.kind: [binary] for row in elementwise.BINARY},
@@ -218,6 +229,7 @@ CASES = {
         on(CUBE, [[3, 0], [1, 1]], axis=1),
         on(CUBE, [[4, 0], [1, 1], [2, 3]], axis=2, batch_dims=1),
     ],
+    "EMBEDDING_LOOKUP": [lookup(1), lookup(5)],
     "GATHER_ND": [on(CUBE, [[2, 1], [0, 3]])],
     "SCATTER_ND": [lambda s: s.call([[2], [0], [2]], s.data(3, 4), [5, 4])],
     "DYNAMIC_UPDATE_SLICE": [lambda s: s.call(s.data(*CUBE), s.data(1, 2, 3), [1, 9, 0])],

@@ -1,0 +1,44 @@
+"""A row of a packed table is looked up while it is packed."""
+
+import numpy as np
+import pytest
+
+from tests.support.command import floats
+from tests.support.compiled import each, integers
+
+ROWS, WIDTH, BLOCK = 1024, 96, 32
+WORDS = integers(0, 2**32, ROWS * WIDTH // 8, dtype=np.uint32)
+SCALES = floats(ROWS * WIDTH // BLOCK).astype(np.float16).astype(np.float32)
+CODES = (WORDS[:, None] >> np.arange(0, 32, 4, dtype=np.uint32) & 15).reshape(-1, BLOCK)
+TABLE = ((CODES - 8.0) * SCALES[:, None]).reshape(ROWS, WIDTH)
+ELEMENT = f"""fn element(at: u32) -> f32 {{
+    return (f32((w[at / 8] >> (4 * (at % 8))) & 15) - 8.0) * scales[at / {BLOCK}]; }}"""
+OPTIONS = {"more": ELEMENT, "weights": {"w": WORDS, "scales": SCALES}}
+
+
+@pytest.mark.parametrize(
+    ("row", "ids", "rows"),
+    [
+        ("min(ids[n], 1023)", [5000, 0, 77], [1023, 0, 77]),
+    ],
+)
+def test_rows_chosen_by_data(row, ids, rows):
+    body = f"let n = i / {WIDTH}; y[i] = element(({row}) * {WIDTH} + i % {WIDTH});"
+    model = each(3 * WIDTH, body, "ids:u32 w:u32 scales y!", **OPTIONS)
+    assert "EMBEDDING_LOOKUP" in model.ops
+    model.check(TABLE[rows], ids=np.array(ids, model.inputs["ids"]["dtype"]))
+
+
+@pytest.mark.parametrize("precision", ["keep", "int8-weights"])
+def test_a_tied_table_is_stored_once(precision):
+    body = f"""var sum = 0.0;
+        for (var k = 0u; k < {WIDTH}; k++) {{
+            sum += element(i * {WIDTH} + k) * element(min(ids[0], 1023) * {WIDTH} + k);
+        }}
+        y[i] = sum;"""
+    model = each(ROWS, body, "ids:u32 w:u32 scales y!", precision=precision, **OPTIONS)
+    assert len(model.result.model) < WORDS.nbytes + 3.2 * SCALES.nbytes + 8192
+    got = model(ids=np.array([77], model.inputs["ids"]["dtype"]))["y"]
+    wanted = TABLE @ TABLE[77]
+    noise = np.linalg.norm(got.ravel() - wanted) / np.linalg.norm(wanted)
+    assert noise < (1e-5 if precision == "keep" else 0.02)
