@@ -26,6 +26,7 @@ from lowering.compiler.steps.classifier import Classifier
 from lowering.compiler.steps.lifter import Lifter
 from lowering.compiler.steps.positions import with_positions
 from lowering.emit import serialize
+from lowering.emit.audit import audit
 from lowering.formula.budget import Budget
 from lowering.fuse import Promises, optimize
 from lowering.fuse.channels_last import channels_last
@@ -41,6 +42,7 @@ from lowering.quantize.settings import Settings
 
 if TYPE_CHECKING:
     from lowering.quantize.stage import Quantized
+    from lowering.runtimes.interpreter import Loaded
 
 
 class StepCache:
@@ -249,7 +251,9 @@ def _measured(
 
 def _emit(signatures: Sequence[Signature]) -> Model:
     graphs = {signature.name: signature.graph for signature in signatures}
-    return Model(serialize(graphs, metadata=metadata(signatures)), tuple(signatures))
+    data = serialize(graphs, metadata=metadata(signatures))
+    audit(data, graphs)
+    return Model(data, tuple(signatures))
 
 
 def _verified(model: Model, options: Options, listener: Listener) -> Model:
@@ -264,12 +268,21 @@ def _verified(model: Model, options: Options, listener: Listener) -> Model:
 
     signatures = []
     for signature in model.signatures:
-        verification = verify_program(signature.program, model.data, options, listener)
+        runnable = _in_parts(signature, options) or model.data
+        verification = verify_program(signature.program, runnable, options, listener)
         if third := signature.resizable:
             verify_program(third.other, model.data, options, listener, resized=third.shapes)
         signatures.append(replace(signature, verification=verification))
         tell(listener, remarks.new_warnings(signature.program, verification.warnings))
     return Model(model.data, tuple(signatures))
+
+
+def _in_parts(signature: Signature, options: Options) -> Loaded | None:
+    if not options.precision.changes_model:
+        return None
+    from lowering.quantize.float_model import in_parts
+
+    return in_parts(signature.graph, options.precision, options.runtime)
 
 
 def _subject(pipeline: Pipeline) -> str:

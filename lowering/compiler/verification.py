@@ -13,6 +13,7 @@ from lowering.compiler.options import Options
 from lowering.compiler.program import Lowered, Program
 from lowering.graph.ir import Shape
 from lowering.launch.pipeline import Clear, Copy, Dispatch, subject_of, within
+from lowering.runtimes.interpreter import Loaded
 from lowering.verify import check, results
 from lowering.verify.gpu import Shader
 from lowering.verify.pipelines import commands
@@ -20,7 +21,7 @@ from lowering.verify.pipelines import commands
 
 def verify_program(
     program: Program,
-    model: bytes,
+    model: bytes | Loaded,
     options: Options,
     listener: Listener,
     given: Mapping[str, np.ndarray] | None = None,

@@ -12,7 +12,7 @@ import numpy as np
 from grammar.diagnostics import Span
 from lowering.graph.arrays import fingerprint, is_per_channel, quantization_key, same_bits, storage
 from lowering.graph.evaluate import run
-from lowering.graph.ir import Graph, Op, Quantization, Tensor
+from lowering.graph.ir import Graph, Op, Quantization, Tensor, prune
 from lowering.graph.kinds import having
 from lowering.graph.lazy import SAMPLED_ELEMENTS, Lazy, deferred
 from lowering.graph.operation import Call, require
@@ -237,17 +237,6 @@ class Builder:
 
 def _result(op: Op, index: int, *operands: np.ndarray | None) -> np.ndarray:
     return run(op, operands)[index]
-
-
-def prune(graph: Graph) -> Graph:
-    """`graph` without the ops that no output needs."""
-    needed = set(graph.outputs.values())
-    kept = []
-    for op in reversed(graph.ops):
-        if not needed.isdisjoint(op.outputs):
-            needed.update(op.operands)
-            kept.append(op)
-    return Graph(graph.inputs, graph.outputs, tuple(reversed(kept)))
 
 
 def _identity(op: Op) -> Hashable:

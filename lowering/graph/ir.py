@@ -128,3 +128,14 @@ class Graph:
             for tensor in op.operands:
                 readers[tensor].append(op)
         return readers
+
+
+def prune(graph: Graph) -> Graph:
+    """`graph` without the ops that no output needs."""
+    needed = set(graph.outputs.values())
+    kept = []
+    for op in reversed(graph.ops):
+        if not needed.isdisjoint(op.outputs):
+            needed.update(op.operands)
+            kept.append(op)
+    return Graph(graph.inputs, graph.outputs, tuple(reversed(kept)))

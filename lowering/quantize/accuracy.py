@@ -13,11 +13,12 @@ import numpy as np
 from grammar.diagnostics import CompileError, Diagnostic, Span
 from lowering.emit import serialize
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.quantize.float_model import in_parts
 from lowering.quantize.grid import HUGE, Grid, is_real
 from lowering.quantize.observing.samples import Feeds, random_samples
 from lowering.quantize.observing.statistics import trace
 from lowering.quantize.stage import Quantized
-from lowering.runtimes.interpreter import Model, Session
+from lowering.runtimes.interpreter import Loaded, Model, Session, opened
 
 MOST_SAMPLES = 32
 RANDOM_SAMPLES = 4
@@ -112,7 +113,8 @@ def measure(
     reference, settings = quantized.reference, quantized.settings
     noises = {key: _Noise() for key in reference.outputs}
     count = 0
-    with Session(serialize(reference)) as exact, Session(model, runtime=runtime) as final:
+    floats = in_parts(reference, settings) or serialize(reference)
+    with opened(floats) as exact, Session(model, runtime=runtime) as final:
         drawn = _random_in_domain(reference, exact) if quantized.samples is None else []
         for feeds in islice(quantized.samples or drawn, MOST_SAMPLES):
             expected = exact.run(feeds)
@@ -131,7 +133,7 @@ def measure(
     return Accuracy(settings.precision, data, count, outputs, ops, diagnostics)
 
 
-def _random_in_domain(graph: Graph, session: Session) -> list[Feeds]:
+def _random_in_domain(graph: Graph, session: Loaded) -> list[Feeds]:
     signed = random_samples(graph.inputs, RANDOM_SAMPLES, positive=False)
     if not any(np.isnan(value).any() for value in session.run(signed[0]).values()):
         return signed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from lowering.graph.arrays import integer_range, is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
+from lowering.graph.lazy import deferred
 from lowering.graph.operation import NO_ACTIVATION
 from lowering.quantize.grid import WEIGHT_LIMIT, is_real, symmetric
 
@@ -25,6 +26,7 @@ class Packed:
     """weight[n, g, b] = scales[n, g] * codes[n, g, b] + offsets[n, g], with positive scales."""
 
     codes: np.ndarray
+    limits: tuple[int, int]  # no code is outside these
     scales: np.ndarray
     offsets: np.ndarray
     name: str
@@ -57,11 +59,15 @@ def find_packed(weights: Tensor, producers: Mapping[Tensor, Op]) -> Packed | Non
         op = producers.get(source)
     if op is None or op.kind != "DEQUANTIZE":
         return None
-    stored = op.operands[0]
+    return _packed(op.operands[0], weights.shape[0], adjustments)
+
+
+def _packed(
+    stored: Tensor, rows: int, adjustments: Sequence[tuple[str, np.ndarray]] = ()
+) -> Packed | None:
     quantization = stored.quantization
     if stored.data is None or quantization is None or quantization.block:
         return None
-    rows = weights.shape[0]
     counts = [rows, quantization.scales.size, *(values.size for _, values in adjustments)]
     runs = max(counts)
     if any(runs % count for count in counts) or (is_per_channel(stored) and quantization.axis):
@@ -78,20 +84,39 @@ def find_packed(weights: Tensor, producers: Mapping[Tensor, Op]) -> Packed | Non
             scales, offsets = scales * spread, offsets * spread
         else:
             offsets = offsets + spread
-    codes = stored.data.reshape(rows, runs // rows, -1).astype(np.int16)
-    codes -= per_run(quantization.zero_points, np.int16)[..., None]
-    return _normalized(codes, scales, offsets, stored.name)
+    codes = stored.data.reshape(rows, runs // rows, -1)
+    limits = int(stored.data.min()), int(stored.data.max())
+    zero_points = per_run(quantization.zero_points, np.int16)
+    return _normalized(codes, limits, zero_points, scales, offsets, stored.name)
 
 
-def _normalized(codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray, name: str) -> Packed:
-    """The fast kernels take only positive scales."""
-    codes = codes * np.sign(scales).astype(np.int16)[..., None]
-    scales = np.abs(scales)
+def _normalized(
+    codes: np.ndarray,
+    limits: tuple[int, int],
+    zero_points: np.ndarray,
+    scales: np.ndarray,
+    offsets: np.ndarray,
+    name: str,
+) -> Packed:
+    """The fast kernels take only positive scales, and no zero point. `limits` are the codes'."""
+    signs, scales = np.sign(scales).astype(np.int8), np.abs(scales)
     scales[scales == 0] = scales.max() or 1.0
+    ends = [(limit - zero_points) * signs for limit in limits]
+    least, most = np.minimum(*ends), np.maximum(*ends)
     # A zero point, or negating -8, moves codes out of their type, so such runs are shifted back.
     low, high = integer_range("int4") if codes.shape[1] > 1 else (-128, 128)
-    shifts = np.maximum(codes.max(axis=-1) - high, 0) + np.minimum(codes.min(axis=-1) - low, 0)
-    return Packed(codes - shifts[..., None], scales, offsets + shifts * scales, name)
+    shifts = np.maximum(most - high, 0) + np.minimum(least - low, 0)
+    limits = int((least - shifts).min()), int((most - shifts).max())
+    dtype = np.dtype(np.int8 if max(map(abs, limits)) <= WEIGHT_LIMIT else np.int16)
+    terms = (-zero_points * signs - shifts).astype(dtype)
+    codes = deferred(_each_run, codes, signs, terms, shape=codes.shape, dtype=dtype)
+    return Packed(codes, limits, scales, offsets + shifts * scales, name)
+
+
+def _each_run(codes: np.ndarray, factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    result = np.multiply(codes, factors[..., None], dtype=terms.dtype)
+    result += terms[..., None]
+    return result
 
 
 def fast_weights(packed: Packed) -> Tensor | None:
@@ -99,10 +124,10 @@ def fast_weights(packed: Packed) -> Tensor | None:
     rows, groups, length = packed.codes.shape
     codes = packed.codes.reshape(rows, -1)
     low, high = integer_range("int4")
-    is_int4 = low <= codes.min() and codes.max() <= high
+    is_int4 = low <= packed.limits[0] and packed.limits[1] <= high
     if groups == 1:
-        # Without XNNPACK, the x86 kernel negates weights, and -128 overflows.
-        codes = np.clip(codes, -WEIGHT_LIMIT, WEIGHT_LIMIT)
+        if codes.dtype != np.int8:
+            codes = deferred(_within_limit, codes, shape=codes.shape, dtype="int8")
         quantization = symmetric(packed.scales.ravel())
     else:
         with np.errstate(over="ignore"):
@@ -112,9 +137,13 @@ def fast_weights(packed: Packed) -> Tensor | None:
         moved = np.abs(halves - packed.scales).max() / packed.scales.max()
         if not is_int4 or length % BLOCK_MULTIPLE or moved > SCALE_TOLERANCE:
             return None
-        quantization = Quantization(halves.astype(np.float32), np.zeros(1, np.int64), block=length)
-    dtype = "int4" if is_int4 else "int8"
-    return Tensor(codes.shape, dtype, codes.astype(np.int8), quantization, packed.name)
+        quantization = Quantization(halves, np.zeros(1, np.int64), block=length)
+    return Tensor(codes.shape, "int4" if is_int4 else "int8", codes, quantization, packed.name)
+
+
+def _within_limit(codes: np.ndarray) -> np.ndarray:
+    """Without XNNPACK, the x86 kernel negates weights, and -128 overflows."""
+    return np.clip(codes, -WEIGHT_LIMIT, WEIGHT_LIMIT).astype(np.int8)
 
 
 def fast_product(out: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> Tensor:
@@ -125,12 +154,34 @@ def fast_product(out: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> 
     (product,) = out.copy(op, inputs, asymmetric_quantize_inputs=True, **NO_ACTIVATION)
     groups, width = offsets.shape[1], weights.shape[1]
     runs = out.op("RESHAPE", source, [source.size // width, groups, width // groups])
-    name = weights.name and f"{weights.name}_offsets"
-    halves = offsets.astype(np.float16)
-    if np.array_equal(halves, offsets):
-        table = out.op("DEQUANTIZE", out.constant(halves, name=name))
-    else:
-        table = out.constant(offsets.astype(np.float32), name=name)
+    table = _table(out, offsets, weights.name)
+    table = out.op("DEQUANTIZE", table) if table.dtype == "float16" else table
     correction = out.op("FULLY_CONNECTED", out.op("SUM", runs, [2]), table)
     correction = out.reshape(correction, product.shape)
     return out.op("ADD", product, correction, fused_activation_function=op.activation)
+
+
+def fast_lookup(out: Builder, op: Op) -> Tensor | None:
+    """An int4 table is stored as `fast_weights` stores blocks, so that a tied product shares it."""
+    rows, stored = op.operands
+    # As one row of many blocks.
+    packed = _packed(stored, 1) if stored.dtype == "int4" and is_per_channel(stored) else None
+    if packed is None or not (fast := fast_weights(packed)):
+        return None
+    assert fast.data is not None and fast.quantization is not None
+    grid = replace(fast.quantization, scales=fast.quantization.scales.reshape(-1, 1))
+    table = replace(stored, data=fast.data.reshape(stored.shape), quantization=grid)
+    values = out.op("EMBEDDING_LOOKUP", rows, table)
+    if not packed.offsets.any():
+        return values
+    offsets = out.op("GATHER", _table(out, packed.offsets.reshape(-1, 1), stored.name), rows)
+    is_half = offsets.dtype == "float16"
+    return out.op("ADD", values, out.op("CAST", offsets, dtype="float32") if is_half else offsets)
+
+
+def _table(out: Builder, offsets: np.ndarray, name: str) -> Tensor:
+    """In float16 where that is exact."""
+    with np.errstate(over="ignore"):
+        halves = offsets.astype(np.float16)
+    values = halves if np.array_equal(halves, offsets) else offsets.astype(np.float32)
+    return out.constant(values, name=name and f"{name}_offsets")

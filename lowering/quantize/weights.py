@@ -14,7 +14,13 @@ from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import channel_axis
 from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, is_real, symmetric
 from lowering.quantize.integers.operators import CONVERSIONS
-from lowering.quantize.packed import fast_product, fast_weights, find_packed, unpacked_constants
+from lowering.quantize.packed import (
+    fast_lookup,
+    fast_product,
+    fast_weights,
+    find_packed,
+    unpacked_constants,
+)
 
 # A smaller constant saves less than its DEQUANTIZE costs.
 SMALLEST_HALVED = 64
@@ -79,6 +85,8 @@ class _Shrinker:
             case "BATCH_MATMUL":
                 columns = op.operands[1].rank - (2 if op.options.get("adj_y") else 1)
                 return self.widened_on_load(out, op, columns)
+            case "EMBEDDING_LOOKUP":
+                return fast_lookup(out, op)
             case "GATHER" if op.operands[0].size >= SMALLEST_TABLE:
                 return self.table(out, op)
         return None
@@ -96,7 +104,7 @@ class _Shrinker:
         weights = op.operands[1]
         packed = find_packed(weights, self.producers)
         if packed is not None and (fast := fast_weights(packed)) is not None:
-            if np.abs(packed.codes).max() > WEIGHT_LIMIT:
+            if max(map(abs, packed.limits)) > WEIGHT_LIMIT:
                 self.note(
                     op, "packed weights of size 128 become 127, the most that int8 kernels take"
                 )

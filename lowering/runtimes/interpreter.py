@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 
@@ -45,6 +45,16 @@ class Port:
 class Signature:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
+
+
+class Loaded(Protocol):
+    """A `Session`, or something that runs a model another way."""
+
+    def signature(self, key: str | None = None) -> Signature: ...
+
+    def run(self, feeds: Arrays, signature: str | None = None) -> dict[str, np.ndarray]: ...
+
+    def close(self) -> None: ...
 
 
 class _Fork:
@@ -206,6 +216,10 @@ def _listed(names: list[str]) -> str:
 def _death(status: int) -> str:
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return f"it crashed ({cause})"
+
+
+def opened(model: Model | Loaded, **options: Any) -> contextlib.closing[Loaded]:
+    return contextlib.closing(Session(model, **options) if isinstance(model, Model) else model)
 
 
 def load(model: Model, **options: Any) -> dict[str, Signature]:

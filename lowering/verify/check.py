@@ -10,7 +10,7 @@ import numpy as np
 
 from grammar.diagnostics import Diagnostic
 from lowering.launch.step import Step
-from lowering.runtimes.interpreter import InterpreterError, Model, Session
+from lowering.runtimes.interpreter import InterpreterError, Loaded, Model, opened
 from lowering.verify.coverage import require_covered
 from lowering.verify.drawing import poison
 from lowering.verify.drawing.domain import LONGEST_LOOP, Setting, find_domain
@@ -47,7 +47,7 @@ NARROW_WIDTHS = (4, 1, *[2, 3] * 5)
 
 def verify_step(
     step: Step,
-    model: Model,
+    model: Model | Loaded,
     *,
     constants: Mapping[str, np.ndarray] | None = None,
     keep: Collection[str] = (),
@@ -62,7 +62,7 @@ def verify_step(
     subgroup size, or a dispatch that `is_inferred` is too small.
     """
     options = options or Options()
-    with Session(model, runtime=options.runtime, xnnpack=options.xnnpack) as session:
+    with opened(model, runtime=options.runtime, xnnpack=options.xnnpack) as session:
         kernel = Kernel(step)
         ledger = Ledger(step.entry.function.span, workgroups=kernel.workgroups)
         scalars = single_scalars(kernel.flow.buffers, step.parameters)

@@ -22,7 +22,7 @@ from grammar.types import (
     stride_of,
 )
 from lowering.launch.step import Parameter
-from lowering.runtimes.interpreter import Session
+from lowering.runtimes.interpreter import Loaded
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.results import Options
 
@@ -88,7 +88,7 @@ def single_scalars(
 class Ports:
     """A loaded model as a function of buffers. `scalars` has the type of those with just one."""
 
-    def __init__(self, session: Session, options: Options, scalars: Mapping[str, Scalar]) -> None:
+    def __init__(self, session: Loaded, options: Options, scalars: Mapping[str, Scalar]) -> None:
         self._session, self._options, self._scalars = session, options, scalars
         signature = session.signature(options.signature)
         self.outputs = signature.outputs

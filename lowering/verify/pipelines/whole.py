@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from grammar.types import Scalar, round_up
 from lowering.graph.arrays import byte_size
 from lowering.graph.operation import InvalidGraph
 from lowering.launch.pipeline import Binding
-from lowering.runtimes.interpreter import InterpreterError, Model, Session
+from lowering.runtimes.interpreter import InterpreterError, Loaded, Model, opened
 from lowering.verify.check import TRIAL_STEPS
 from lowering.verify.coverage import require_covered
 from lowering.verify.drawing.random_inputs import MIDDLE, OTHER_STYLES, Domain, Drawing, Style
@@ -51,7 +52,7 @@ Progress = Callable[[int, int], None]
 
 def verify_pipeline(
     commands: Sequence[Command],
-    model: Model,
+    model: Model | Loaded,
     *,
     constants: Mapping[str, np.ndarray] | None = None,
     options: Options | None = None,
@@ -59,7 +60,7 @@ def verify_pipeline(
 ) -> Verification:
     """`constants` are the bytes of the weights, by buffer. A Mismatch names the first bad step."""
     options = options or Options()
-    with Session(model, runtime=options.runtime, xnnpack=options.xnnpack) as session:
+    with opened(model, runtime=options.runtime, xnnpack=options.xnnpack) as session:
         check = _PipelineCheck(commands, constants or {}, options.seed, progress)
         try:
             return check.run(Ports(session, options, check.scalars()), options.will_be_quantized)
@@ -75,6 +76,12 @@ def _identity(dispatch: Dispatch) -> Hashable:
     )
     kinds = tuple(op.kind for op in graph.ops)
     return step.entry, step.dispatch, step.parameters, *sorted(step.sizes.items()), shapes, kinds
+
+
+def _at(contents: np.ndarray, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
+    """The scalars at rising `cells`. All of a buffer is not copied."""
+    values = fitted(contents, round_up(len(contents), 4)).view(dtype)
+    return values if len(cells) == len(values) else values[cells]
 
 
 @contextmanager
@@ -270,16 +277,15 @@ class _PipelineCheck:
 
     def _compare(self, inputs: Inputs, chain: Chain, outputs: Mapping[str, np.ndarray]) -> Tally:
         def left_by(run: Chain, name: str, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
-            return run.buffers.read(Binding(name), round_up(len(outputs[name]), 4)).view(dtype)[
-                cells
-            ]
+            return _at(run.buffers.read(Binding(name), len(outputs[name])), dtype, cells)
 
-        parts = []
+        parts, every = [], cache(np.arange)
         for name, output in outputs.items():
             widths = chain.widths.read(Binding(name), len(output))
             for width, dtype in _BY_WIDTH.items():
-                cells = (widths[:: dtype.itemsize] == width).nonzero()[0]
-                got = fitted(output, round_up(len(output), 4)).view(dtype)[cells]
+                marks = widths[:: dtype.itemsize] == width
+                cells = every(len(marks)) if marks.all() else marks.nonzero()[0]
+                got = _at(output, dtype, cells)
                 parts.append(Part(name, cells, left_by(chain, name, dtype, cells), got))
         roundings = {dispatch: self.roundings[kernel] for dispatch, kernel in self.kernels.items()}
 
