@@ -9,12 +9,12 @@ from lowering.classify.context import Lowerer, Shared, data_size
 from lowering.classify.elementwise import floats, integers
 from lowering.classify.elementwise.activations import activation_of, parametric_relu
 from lowering.classify.loops import Dependencies, Inside, lower_loop
-from lowering.classify.movement.lookups import looked_up
 from lowering.classify.movement.resampling import resampled
 from lowering.classify.movement.scatters import scattered
 from lowering.classify.movement.selects import lower_select
 from lowering.classify.movement.views import view
 from lowering.classify.names import Namer
+from lowering.classify.summing.lookups import looked_up
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.classify.tensors.sources import as_cells
 from lowering.formula.core import bits
