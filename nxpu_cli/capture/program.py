@@ -1,4 +1,4 @@
-"""Runs a program with the wgpu recorder loaded into every Python process that it starts."""
+"""Runs a program with the recorders loaded into every process that it starts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grammar.diagnostics import BadInput
+from nxpu_cli.capture.native import build_auditor, make_trace
 from nxpu_cli.capture.recorders import recorder_script
 from nxpu_cli.capture.recorders.wgpu_recorder import FOLDER_VARIABLE
 
@@ -34,13 +35,21 @@ def interrupts() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, previous)
 
 
-def record_program(command: Sequence[str], folder: Path) -> None:
-    """Leaves a trace in `folder` for each process that used wgpu."""
+def in_front(variable: str, path: Path) -> dict[str, str]:
+    return {variable: os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))}
+
+
+def record_program(command: Sequence[str], folder: Path) -> str | None:
+    """Leaves a trace in `folder` for each process that used WebGPU.
+
+    Returns why calls of `webgpu.h` could not be seen, if they could not.
+    """
     hook = folder.resolve() / "hook"
     hook.mkdir()
     (hook / "sitecustomize.py").write_text(recorder_script("wgpu_recorder.py"), encoding="utf-8")
-    search_path = os.pathsep.join(filter(None, [str(hook), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": search_path, FOLDER_VARIABLE: str(hook.parent)}
+    environment = {**os.environ, **in_front("PYTHONPATH", hook), FOLDER_VARIABLE: str(hook.parent)}
+    if isinstance(auditor := build_auditor(hook), Path):
+        environment |= in_front("LD_AUDIT", auditor)
     try:
         # Ctrl-C reaches the program too. Its trace is finished as it exits, and is kept.
         with interrupts() as interrupted:
@@ -50,3 +59,6 @@ def record_program(command: Sequence[str], folder: Path) -> None:
     if status != 0 and not interrupted.is_set():
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         raise BadInput(f"the program {ending}, so its trace may have been cut off")
+    for log in folder.glob("*.calls"):
+        make_trace(log)
+    return None if isinstance(auditor, Path) else auditor

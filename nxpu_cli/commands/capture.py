@@ -164,10 +164,12 @@ def trace_program(program: Sequence[str], folder: Path) -> Path:
     from nxpu_cli.capture.recording import keep_busiest, scratch_in
 
     with scratch_in(folder) as scratch:
-        record_program(program, scratch)
+        obstacle = record_program(program, scratch)
         if trace := keep_busiest(scratch, folder):
             return trace
     raise BadInput(
-        "the program never used WebGPU through the `wgpu` package",
-        help="the recorder is loaded through PYTHONPATH, which Python's -E, -I and -S switch off",
+        "the program never used WebGPU through the `wgpu` package or `webgpu.h`",
+        help=obstacle
+        or "Python's -E, -I and -S switch the recorder off; a library for `webgpu.h` must be a "
+        "shared one, from 2025 or later",
     )

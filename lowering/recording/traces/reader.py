@@ -27,7 +27,7 @@ from lowering.recording.traces.events import (
 )
 
 FORMAT = "nxpu-trace"
-VERSION = 1
+VERSION = 2
 MAX_LINE_BYTES = 16 << 20
 MAX_BUFFER_BYTES = 16 << 30
 COUNTS_BYTES = 12
@@ -128,10 +128,10 @@ class TraceReader:
             header = {}
         if header.get("format") != FORMAT:
             raise BadInput(f"{self.name}: this is not an nxpu trace")
-        if header.get("version") != VERSION:
+        if header.get("version") not in range(1, VERSION + 1):
             raise BadInput(
                 f"{self.name}: the trace has version {header.get('version')!r:.20}, "
-                f"and this nxpu reads version {VERSION}",
+                f"and this nxpu reads versions up to {VERSION}",
                 help="record it again with this nxpu's recorder, or update nxpu",
             )
 

@@ -1,4 +1,4 @@
-"""The two recorders. They run inside the recorded program, so they import nothing of nxpu."""
+"""The recorders. They run inside the recorded program, so they import nothing of nxpu."""
 
 from importlib.resources import files
 

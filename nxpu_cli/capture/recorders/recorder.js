@@ -11,12 +11,17 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   const BLOB_BYTES = 4 << 20;
   const COUNTS_BYTES = 12;
   const [MAP_READ, COPY_SRC, COPY_DST, INDIRECT] = [0x1, 0x4, 0x8, 0x100];
+  const VIEW_KEYS = ["format", "dimension", "baseMipLevel", "baseArrayLayer", "arrayLayerCount",
+    "swizzle"];
+  const SAMPLER_KEYS = ["addressModeU", "addressModeV", "addressModeW", "magFilter", "minFilter",
+    "compare", "maxAnisotropy"];
+  const LAYOUT_KEYS = ["offset", "bytesPerRow", "rowsPerImage"];
   const PROBE = "nxpu probe";
 
   const notes = new WeakMap(); // what is known about each WebGPU object
   const blobs = new Map(); // digest -> id
   const unfinished = new Set(); // promises that the program may be waiting for
-  const probing = new Set(); // those of them that read workgroup counts
+  const probing = new Set(); // those of them that the recorder made
   const restore = [];
   const text = new TextEncoder();
   let nextId = 0;
@@ -43,22 +48,37 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     return blobs.get(digest);
   }
 
-  // Copies `bytes` now, as the program may change them as soon as its call returns.
-  function transfer(event, bytes) {
-    const parts = [];
+  // Copies `bytes` now, as the program may change them as soon as its call returns. The list
+  // that it returns has their blobs by the time that the next event is written.
+  function blobsOf(bytes) {
+    const [parts, data] = [[], []];
     for (let start = 0; start < bytes.length; start += BLOB_BYTES) {
       parts.push(bytes.slice(start, start + BLOB_BYTES));
     }
     later(async () => {
-      const data = [];
       while (parts.length) data.push(await store(parts.shift()));
-      await line({ ...event, data });
     });
+    return data;
   }
+  const transfer = (event, bytes) => emit({ ...event, data: blobsOf(bytes) });
+
+  // `start` and `length` count the elements of a typed array, and otherwise bytes.
+  function bytesOf(data, start = 0, length) {
+    const unit = data.BYTES_PER_ELEMENT ?? 1;
+    const all = ArrayBuffer.isView(data)
+      ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength)
+      : new Uint8Array(data);
+    return all.subarray(start * unit, length === undefined ? undefined : (start + length) * unit);
+  }
+
+  const pick = (object, keys) => Object.fromEntries(keys.map((key) => [key, object?.[key]]));
+  const triple = (given, keys, missing) =>
+    [0, 1, 2].map((i) => (given?.[Symbol.iterator] ? [...given][i] : given?.[keys[i]]) ?? missing);
+  const extent = (size) => triple(size, ["width", "height", "depthOrArrayLayers"], 1);
 
   // The note on an object. One that was made before recording began spoils the trace.
   function noteOn(object) {
-    if (!notes.has(object)) throw new ReferenceError("made before recording began");
+    if (!notes.has(object)) throw new ReferenceError("an object from before the recording began");
     return notes.get(object);
   }
 
@@ -69,6 +89,15 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
       emit({ op: "buffer", id: note.id, size: buffer.size, label: buffer.label ?? "" });
     }
     return { buffer: note.id, offset };
+  }
+
+  function textureId(texture) {
+    if (!notes.has(texture)) {
+      notes.set(texture, nextId++);
+      const kind = pick(texture, ["label", "format", "dimension"]);
+      emit({ op: "texture", id: notes.get(texture), size: extent(texture), ...kind });
+    }
+    return notes.get(texture);
   }
 
   function replace(type, name, wrap) {
@@ -106,12 +135,43 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     return settled;
   }
 
+  // The recorder waits for this itself before it stops.
+  function awaited(promise, hook) {
+    const settled = track(promise, hook).then(() => probing.delete(settled));
+    probing.add(settled);
+  }
+
+  // A call that the device refuses does nothing, so a trace that has it would be untrue.
+  function validated(name) {
+    replace("GPUQueue", name, (original) => function (...args) {
+      const device = notes.get(this);
+      device?.pushErrorScope("validation");
+      try {
+        return original.apply(this, args);
+      } finally {
+        if (device) {
+          awaited(device.popErrorScope(), (error) => {
+            if (error) throw new Error(`a call of ${name} that WebGPU refused: ${error.message}`);
+          });
+        }
+      }
+    });
+  }
+  ["submit", "writeBuffer", "writeTexture"].forEach(validated);
+
   replace("GPUDevice", "createBuffer", (original) => function (descriptor) {
     const { label, size, usage, mappedAtCreation } = descriptor;
     const readable = usage & INDIRECT ? usage | COPY_SRC : usage; // for the probe below
     const buffer = original.call(this, { label, size, usage: readable, mappedAtCreation });
-    notes.set(buffer, { mapped: [] });
+    notes.set(buffer, { mapped: [], isNew: mappedAtCreation });
+    notes.set(this.queue, this);
     return buffer;
+  });
+  watch("GPUTexture", "createView", (texture, view, descriptor) => {
+    notes.set(view, { texture: textureId(texture), view: pick(descriptor, VIEW_KEYS) });
+  });
+  watch("GPUDevice", "createSampler", (_, sampler, descriptor) => {
+    notes.set(sampler, { resource: "sampler", sampler: pick(descriptor, SAMPLER_KEYS) });
   });
   watch("GPUDevice", "createShaderModule", (_, module, { label = "", code }) => {
     notes.set(module, nextId++);
@@ -121,15 +181,19 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     const dynamic = [...entries].filter((entry) => entry.buffer?.hasDynamicOffset);
     notes.set(layout, dynamic.map((entry) => entry.binding).sort((a, b) => a - b));
   });
+  watch("GPUDevice", "createPipelineLayout", (_, layout, { bindGroupLayouts }) => {
+    notes.set(layout, [...bindGroupLayouts].map((each) => notes.get(each)));
+  });
+
+  function resourceOf(given) {
+    if (given.createView) return { texture: textureId(given) };
+    const range = given instanceof api.GPUBuffer ? { buffer: given } : given;
+    if (!range.buffer) return notes.get(given) ?? { resource: "external texture" };
+    const { buffer, offset = 0, size = buffer.size - offset } = range;
+    return { ...place(buffer, offset), size };
+  }
   watch("GPUDevice", "createBindGroup", (_, group, { layout, entries }) => {
-    const bindings = [...entries].map(({ binding, resource }) => {
-      const range = resource instanceof api.GPUBuffer ? { buffer: resource } : resource;
-      if (!range.buffer) {
-        return { binding, resource: resource instanceof api.GPUSampler ? "sampler" : "texture" };
-      }
-      const { buffer, offset = 0, size = buffer.size - offset } = range;
-      return { binding, ...place(buffer, offset), size };
-    });
+    const bindings = [...entries].map(({ binding, resource }) => ({ binding, ...resourceOf(resource) }));
     notes.set(group, { bindings, dynamic: notes.get(layout) ?? [] });
   });
 
@@ -144,12 +208,17 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     }),
   };
   for (const kind of ["Compute", "Render"]) {
+    // `dynamic` has the dynamic bindings of each group. An automatic layout has none.
+    const noteOf = (given) => ({ stages: describe[kind](given), dynamic: notes.get(given.layout) });
     watch("GPUDevice", `create${kind}Pipeline`, (_, pipeline, descriptor) => {
-      notes.set(pipeline, describe[kind](descriptor));
+      notes.set(pipeline, noteOf(descriptor));
     });
     watch("GPUDevice", `create${kind}PipelineAsync`, (_, promise, descriptor) => {
-      const note = describe[kind](descriptor);
+      const note = noteOf(descriptor);
       track(promise, (pipeline) => notes.set(pipeline, note));
+    });
+    watch(`GPU${kind}Pipeline`, "getBindGroupLayout", (pipeline, layout, index) => {
+      notes.set(layout, noteOn(pipeline).dynamic?.[index]);
     });
   }
 
@@ -159,7 +228,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   watch("GPUQueue", "onSubmittedWorkDone", (_, promise) => track(promise));
   watch("GPUBuffer", "getMappedRange", (buffer, range, offset = 0) => {
     const note = noteOn(buffer);
-    if (buffer.usage & MAP_READ) {
+    if (buffer.usage & MAP_READ && !note.isNew) {
       const probe = buffer.label === PROBE;
       transfer({ op: "read", ...place(buffer, offset), probe }, new Uint8Array(range));
     } else {
@@ -171,16 +240,27 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
       for (const { offset, range } of noteOn(this).mapped.splice(0)) {
         transfer({ op: "write", ...place(this, offset) }, new Uint8Array(range));
       }
+      noteOn(this).isNew = false;
     });
     return original.call(this);
   });
-  watch("GPUQueue", "writeBuffer", (_, __, buffer, offset, data, start = 0, length) => {
-    const unit = data.BYTES_PER_ELEMENT ?? 1;
-    const all = ArrayBuffer.isView(data)
-      ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength)
-      : new Uint8Array(data);
-    const end = length === undefined ? undefined : (start + length) * unit;
-    transfer({ op: "write", ...place(buffer, offset) }, all.subarray(start * unit, end));
+  watch("GPUQueue", "writeBuffer", (_, __, buffer, offset, ...data) => {
+    transfer({ op: "write", ...place(buffer, offset) }, bytesOf(...data));
+  });
+
+  // One end of a copy of texels.
+  function texelEnd(given) {
+    if (!given.texture) return { ...pick(given, LAYOUT_KEYS), buffer: place(given.buffer).buffer };
+    const origin = triple(given.origin, ["x", "y", "z"], 0);
+    return { texture: textureId(given.texture), origin, mipLevel: given.mipLevel };
+  }
+  watch("GPUQueue", "writeTexture", (_, __, target, data, layout, size) => {
+    const from = { ...pick(layout, LAYOUT_KEYS), data: blobsOf(bytesOf(data)) };
+    emit({ op: "texels", from, to: texelEnd(target), size: extent(size) });
+  });
+  watch("GPUQueue", "copyExternalImageToTexture", (_, __, ___, target, size) => {
+    const from = { what: "a copy from an image, a canvas or a video" };
+    emit({ op: "texels", from, to: texelEnd(target), size: extent(size) });
   });
 
   watch("GPUDevice", "createCommandEncoder", (device, encoder) => {
@@ -197,10 +277,12 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   watch("GPUCommandEncoder", "clearBuffer", (encoder, _, buffer, offset = 0, size) => {
     encode(encoder, { op: "clear", ...place(buffer, offset), size: size ?? buffer.size - offset });
   });
-  watch("GPUCommandEncoder", "copyTextureToBuffer", (encoder, _, __, { buffer, offset = 0 }) => {
-    const what = "a copy from a texture";
-    encode(encoder, { op: "opaque", ...place(buffer, offset), size: buffer.size - offset, what });
-  });
+  for (const name of ["copyBufferToTexture", "copyTextureToBuffer", "copyTextureToTexture"]) {
+    watch("GPUCommandEncoder", name, (encoder, _, source, target, size) => {
+      const [from, to] = [source, target].map(texelEnd);
+      encode(encoder, { op: "texels", from, to, size: extent(size) });
+    });
+  }
   watch("GPUCommandEncoder", "resolveQuerySet", (encoder, _, __, ___, count, buffer, offset) => {
     encode(encoder, { op: "opaque", ...place(buffer, offset), size: 8 * count, what: "a query" });
   });
@@ -215,12 +297,10 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
       for (const { events } of recordings) events.forEach(emit);
       emit({ op: "submit" });
       for (const probe of recordings.flatMap((recording) => recording.probes)) {
-        const read = track(probe.mapAsync(MAP_READ), () => {
+        awaited(probe.mapAsync(MAP_READ), () => {
           probe.getMappedRange();
           probe.destroy();
-          probing.delete(read);
         });
-        probing.add(read);
       }
     });
   });
@@ -229,17 +309,26 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     notes.set(pass, { encoder, pipelines: [], groups: [], everBound: [], indirect: [] });
   }
   watch("GPUCommandEncoder", "beginComputePass", passBegun);
-  watch("GPUCommandEncoder", "beginRenderPass", passBegun);
+  watch("GPUCommandEncoder", "beginRenderPass", (encoder, pass, descriptor) => {
+    passBegun(encoder, pass);
+    const attachments = [...descriptor.colorAttachments, descriptor.depthStencilAttachment];
+    const views = attachments.flatMap((each) => [each?.view, each?.resolveTarget]).filter(Boolean);
+    noteOn(pass).targets = views.flatMap((view) => resourceOf(view).texture ?? []);
+  });
   watch("GPUDevice", "createRenderBundleEncoder", passBegun);
   for (const type of ["GPUComputePassEncoder", "GPURenderPassEncoder", "GPURenderBundleEncoder"]) {
     watch(type, "setPipeline", (pass, _, pipeline) => {
-      noteOn(pass).pipelines.push(noteOn(pipeline));
+      noteOn(pass).pipelines.push(noteOn(pipeline).stages);
     });
-    watch(type, "setBindGroup", (pass, _, index, group, offsets = [], start = 0) => {
-      const { bindings, dynamic } = group ? noteOn(group) : { bindings: [] };
+    watch(type, "setBindGroup", (pass, _, index, group, given = [], start = 0, length) => {
+      const { bindings, dynamic } = group ? noteOn(group) : { bindings: [], dynamic: [] };
+      const offsets = [...given].slice(start).slice(0, length);
+      if (offsets.length !== dynamic.length) {
+        throw new RangeError("dynamic offsets that do not fit the layout of their bind group");
+      }
       const bound = bindings.map((binding) => {
         const rank = dynamic.indexOf(binding.binding);
-        const moved = rank < 0 ? {} : { offset: binding.offset + offsets[start + rank] };
+        const moved = rank < 0 ? {} : { offset: binding.offset + offsets[rank] };
         return { ...binding, ...moved, group: index };
       });
       noteOn(pass).groups[index] = bound;
@@ -247,9 +336,20 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     });
   }
 
+  for (const name of ["setImmediates", "setImmediateData"]) {
+    watch("GPUComputePassEncoder", name, (pass, _, start, ...data) => {
+      const [old, part] = [noteOn(pass).immediateBytes ?? [], bytesOf(...data)];
+      const bytes = new Uint8Array(Math.max(old.length, start + part.length));
+      bytes.set(old);
+      bytes.set(part, start);
+      noteOn(pass).immediateBytes = bytes;
+    });
+  }
+
   function dispatch(pass, counts) {
-    const { encoder, pipelines, groups } = noteOn(pass);
-    encode(encoder, { op: "dispatch", ...pipelines.at(-1), bindings: groups.flat(), ...counts });
+    const { encoder, pipelines, groups, immediateBytes } = noteOn(pass);
+    const given = { bindings: groups.flat(), immediates: immediateBytes && blobsOf(immediateBytes) };
+    encode(encoder, { op: "dispatch", ...pipelines.at(-1), ...given, ...counts });
   }
   watch("GPUComputePassEncoder", "dispatchWorkgroups", (pass, _, x, y = 1, z = 1) => {
     dispatch(pass, { workgroups: [x, y, z].map(Math.trunc) });
@@ -275,12 +375,12 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     }
   });
   watch("GPURenderPassEncoder", "end", (pass) => {
-    const { encoder, pipelines, everBound } = noteOn(pass);
+    const { encoder, pipelines, everBound, targets } = noteOn(pass);
     const shaders = [...new Set(pipelines.flatMap((pipeline) => pipeline.shaders))];
-    encode(encoder, { op: "render", shaders, bindings: everBound });
+    encode(encoder, { op: "render", shaders, bindings: everBound, targets });
   });
 
-  emit({ format: "nxpu-trace", version: 1, recorder: "recorder.js" });
+  emit({ format: "nxpu-trace", version: 2 });
   return {
     // True while the program waits for the GPU, or part of the trace is still unwritten.
     get busy() {

@@ -15,6 +15,7 @@ import inspect
 import itertools
 import json
 import os
+import re
 import sys
 import threading
 import weakref
@@ -27,17 +28,30 @@ BACKEND = "wgpu.backends.wgpu_native._api"
 BLOB_BYTES = 4 << 20
 MAP_READ, COPY_SRC, COPY_DST, INDIRECT = 0x1, 0x4, 0x8, 0x100
 COUNTS_BYTES = 12
+VIEW_KEYS = (
+    *("format", "dimension", "swizzle"),
+    *("base_mip_level", "base_array_layer", "array_layer_count"),
+)
+SAMPLER_KEYS = (
+    *("address_mode_u", "address_mode_v", "address_mode_w"),
+    *("mag_filter", "min_filter", "compare", "max_anisotropy"),
+)
 
 Event = dict[str, Any]
 Call = SimpleNamespace
 """A call's arguments by name, with `self` and `result`."""
 
 
+class Undescribed(Exception):
+    """A call that a trace cannot hold."""
+
+
 class TraceWriter:
     """Streams events and contents to a file that is created with the first of them."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, name: str = "") -> None:
         self.folder = folder
+        self.name = name
         self.file: BinaryIO | None = None
         self.blobs: dict[bytes, int] = {}
         self.owner = 0
@@ -45,10 +59,10 @@ class TraceWriter:
     def emit(self, event: Event, payload: memoryview | None = None) -> None:
         if self.file is None:
             self.owner = os.getpid()
-            path = os.path.join(self.folder, f"{self.owner}.nxtrace")
+            path = os.path.join(self.folder, f"{self.name or self.owner}.nxtrace")
             self.file = open(path, "wb", buffering=0)  # noqa: SIM115 - `close` runs at exit
             atexit.register(self.close)
-            self.emit({"format": "nxpu-trace", "version": 1, "recorder": "wgpu-py"})
+            self.emit({"format": "nxpu-trace", "version": 2})
         if self.file.closed:
             return
         self.file.write(json.dumps(event).encode() + b"\n")
@@ -88,6 +102,28 @@ def bytes_of(data: Any) -> memoryview:
         return memoryview(view.tobytes("A"))
 
 
+def described(record: Any, keys: tuple[str, ...]) -> Event:
+    """Those fields of a descriptor that are set, by their names in the WebGPU specification."""
+    pairs = ((key, field(record, key)) for key in keys)
+    return {
+        re.sub("_(.)", lambda found: found[1].upper(), key): (
+            value if isinstance(value, str) else int(value)
+        )
+        for key, value in pairs
+        if value is not None
+    }
+
+
+def triple(given: Any, names: tuple[str, str, str], default: int) -> list[int]:
+    if isinstance(given, (tuple, list)):
+        return [*map(int, given), default, default][:3]
+    return [int(field(given, name, default)) for name in names]
+
+
+def extent(size: Any) -> list[int]:
+    return triple(size, ("width", "height", "depth_or_array_layers"), 1)
+
+
 class Recorder:
     """Follows wgpu's objects, and writes their commands in the order in which they run."""
 
@@ -104,6 +140,8 @@ class Recorder:
             "GPUDevice": {
                 "create_shader_module": self.shader_created,
                 "create_bind_group_layout": self.layout_created,
+                "create_pipeline_layout": self.pipeline_layout_created,
+                "create_sampler": self.sampler_created,
                 "create_bind_group": self.group_created,
                 "create_compute_pipeline": self.compute_pipeline_created,
                 "create_compute_pipeline_async": self.compute_pipeline_created,
@@ -118,13 +156,22 @@ class Recorder:
                 "write_mapped": self.written_mapped,
                 "read_mapped": self.read_mapped,
             },
-            "GPUQueue": {"write_buffer": self.written, "submit": self.submitted},
+            "GPUTexture": {"create_view": self.view_created},
+            "GPUComputePipeline": {"get_bind_group_layout": self.layout_asked},
+            "GPURenderPipeline": {"get_bind_group_layout": self.layout_asked},
+            "GPUQueue": {
+                "write_buffer": self.written,
+                "write_texture": self.texture_written,
+                "submit": self.submitted,
+            },
             "GPUCommandEncoder": {
                 "begin_compute_pass": self.pass_begun,
-                "begin_render_pass": self.pass_begun,
+                "begin_render_pass": self.render_pass_begun,
                 "copy_buffer_to_buffer": self.copied,
                 "clear_buffer": self.cleared,
-                "copy_texture_to_buffer": self.texture_copied,
+                "copy_buffer_to_texture": self.texels_copied,
+                "copy_texture_to_buffer": self.texels_copied,
+                "copy_texture_to_texture": self.texels_copied,
                 "resolve_query_set": self.queries_resolved,
                 "finish": self.finished,
             },
@@ -132,6 +179,7 @@ class Recorder:
         }
         hooks["GPUComputePassEncoder"].update(
             set_pipeline=self.pipeline_set,
+            set_immediates=self.immediates_set,
             dispatch_workgroups=self.dispatched,
             dispatch_workgroups_indirect=self.dispatched_indirectly,
             end=self.compute_pass_ended,
@@ -153,13 +201,9 @@ class Recorder:
         signature = inspect.signature(original)
 
         def report(result: Any, args: Any, kwargs: Any) -> Any:
-            try:
-                bound = signature.bind(*args, **kwargs)
-                bound.apply_defaults()
-                with self.lock:
-                    hook(Call(result=result, **bound.arguments))
-            except Exception as error:  # a fault of the recorder must not reach the program
-                self.writer.emit({"op": "missed", "what": f"{name}: {error!r}"})
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            self.report(hook, Call(result=result, **bound.arguments))
             return result
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -171,6 +215,16 @@ class Recorder:
 
         wrapper = awaited if inspect.iscoroutinefunction(original) else watched
         setattr(owner, name, functools.wraps(original)(wrapper))
+
+    def report(self, hook: Callable[[Call], None], call: Call) -> None:
+        """A fault of the recorder must not reach the program: it goes into the trace."""
+        try:
+            with self.lock:
+                hook(call)
+        except Undescribed as error:
+            self.writer.emit({"op": "missed", "what": str(error)})
+        except Exception as error:
+            self.writer.emit({"op": "missed", "what": f"{hook.__name__}: {error!r}"})
 
     def make_counts_readable(self, api: Any) -> None:
         """Lets the recorder copy the workgroup counts of an indirect dispatch."""
@@ -197,6 +251,21 @@ class Recorder:
     def place(self, buffer: Any, offset: int | None) -> Event:
         return {"buffer": self.buffer_id(buffer), "offset": int(offset or 0)}
 
+    def texture_id(self, texture: Any) -> int:
+        if texture not in self.notes:
+            self.notes[texture] = next(self.ids)
+            kind = described(texture, ("label", "format", "dimension"))
+            size = extent(texture.size)
+            self.writer.emit({"op": "texture", "id": self.notes[texture], "size": size, **kind})
+        return self.notes[texture]
+
+    def view_created(self, call: Call) -> None:
+        view = described(call, VIEW_KEYS)
+        self.notes[call.result] = {"texture": self.texture_id(call.self), "view": view}
+
+    def sampler_created(self, call: Call) -> None:
+        self.notes[call.result] = {"resource": "sampler", "sampler": described(call, SAMPLER_KEYS)}
+
     def shader_created(self, call: Call) -> None:
         self.notes[call.result] = shader = next(self.ids)
         code = call.code if isinstance(call.code, str) else ""
@@ -211,25 +280,39 @@ class Recorder:
             if field(field(entry, "buffer"), "has_dynamic_offset")
         )
 
-    def group_created(self, call: Call) -> None:
-        bindings = []
-        for entry in call.entries:
-            resource = field(entry, "resource")
-            buffer = resource if hasattr(resource, "map_state") else field(resource, "buffer")
-            binding: Event = {"binding": int(field(entry, "binding"))}
-            if buffer is None:
-                binding["resource"] = "sampler" if "Sampler" in str(type(resource)) else "texture"
-            else:
-                binding.update(self.place(buffer, field(resource, "offset")))
-                binding["size"] = int(field(resource, "size") or buffer.size - binding["offset"])
-            bindings.append(binding)
-        self.notes[call.result] = bindings, self.notes.get(call.layout, [])
+    def pipeline_layout_created(self, call: Call) -> None:
+        layouts = call.bind_group_layouts
+        self.notes[call.result] = [self.notes[each] if each else [] for each in layouts]
 
-    def note_pipeline(self, result: Any, note: Event) -> None:
-        if not hasattr(result, "then"):
-            self.notes[result] = note
-        else:  # a promise, which can be waited for any number of times
-            self.notes[result.sync_wait()] = note
+    def dynamic_bindings(self, layout: Any) -> list[list[int]]:
+        """By group. An automatic layout has none."""
+        return [] if layout is None or isinstance(layout, str) else self.notes[layout]
+
+    def layout_asked(self, call: Call) -> None:
+        groups, index = self.notes[call.self].dynamic, int(call.index)
+        self.notes[call.result] = groups[index] if index < len(groups) else []
+
+    def resource(self, given: Any) -> Event:
+        if hasattr(given, "create_view"):
+            return {"texture": self.texture_id(given)}
+        buffer = given if hasattr(given, "map_state") else field(given, "buffer")
+        if buffer is None:
+            return {"resource": "texture"} if isinstance(given, dict) else self.notes[given]
+        place = self.place(buffer, field(given, "offset"))
+        return {**place, "size": int(field(given, "size") or buffer.size - place["offset"])}
+
+    def group_created(self, call: Call) -> None:
+        bindings = [
+            {"binding": int(field(entry, "binding")), **self.resource(field(entry, "resource"))}
+            for entry in call.entries
+        ]
+        self.notes[call.result] = bindings, self.notes[call.layout]
+
+    def note_pipeline(self, call: Call, stages: Event) -> None:
+        # A promise can be waited for any number of times.
+        pipeline = call.result.sync_wait() if hasattr(call.result, "then") else call.result
+        dynamic = self.dynamic_bindings(call.layout)
+        self.notes[pipeline] = SimpleNamespace(stages=stages, dynamic=dynamic)
 
     def compute_pipeline_created(self, call: Call) -> None:
         constants = field(call.compute, "constants", {})
@@ -238,12 +321,12 @@ class Recorder:
             "entry": field(call.compute, "entry_point"),
             "constants": {str(name): float(value) for name, value in constants.items()},
         }
-        self.note_pipeline(call.result, note)
+        self.note_pipeline(call, note)
 
     def render_pipeline_created(self, call: Call) -> None:
         stages = [stage for stage in (call.vertex, call.fragment) if stage]
         shaders = [self.notes[field(stage, "module")] for stage in stages]
-        self.note_pipeline(call.result, {"shaders": shaders})
+        self.note_pipeline(call, {"shaders": shaders})
 
     def mapped(self, call: Call) -> None:
         self.mapped_from[call.self] = int(call.offset or 0)
@@ -265,13 +348,38 @@ class Recorder:
         data = data[: int(call.size)] if call.size else data
         self.writer.emit(self.transfer("write", call.buffer, call.buffer_offset, data))
 
+    def texel_end(self, given: Any) -> Event:
+        """One end of a copy of texels: a texture, or bytes and their layout."""
+        if (texture := field(given, "texture")) is not None:
+            origin = triple(field(given, "origin", {}), ("x", "y", "z"), 0)
+            level = described(given, ("mip_level",))
+            return {"texture": self.texture_id(texture), "origin": origin, **level}
+        layout = described(given, ("offset", "bytes_per_row", "rows_per_image"))
+        buffer = field(given, "buffer")
+        return layout if buffer is None else {"buffer": self.buffer_id(buffer), **layout}
+
+    def texture_written(self, call: Call) -> None:
+        source = self.texel_end(call.data_layout)
+        source["data"] = self.writer.store(bytes_of(call.data))
+        target = self.texel_end(call.destination)
+        self.writer.emit({"op": "texels", "from": source, "to": target, "size": extent(call.size)})
+
+    def encode(self, encoder: Any, event: Event) -> None:
+        self.notes[encoder].events.append(event)
+
     def encoder_created(self, call: Call) -> None:
         self.notes[call.result] = SimpleNamespace(device=call.self, events=[], probes=[])
 
     def pass_begun(self, call: Call) -> None:
         self.notes[call.result] = SimpleNamespace(
-            encoder=call.self, pipelines=[], groups={}, ever_bound=[], indirect=[]
+            encoder=call.self, pipelines=[], groups={}, ever_bound=[], indirect=[], immediates=b""
         )
+
+    def render_pass_begun(self, call: Call) -> None:
+        self.pass_begun(call)
+        attachments = [*call.color_attachments, call.depth_stencil_attachment]
+        views = [field(each, key) for each in attachments for key in ("view", "resolve_target")]
+        self.notes[call.result].targets = [self.resource(view)["texture"] for view in views if view]
 
     def finished(self, call: Call) -> None:
         self.notes[call.result] = self.notes[call.self]
@@ -290,35 +398,31 @@ class Recorder:
         source = self.place(call.source, call.source_offset)
         size = call.source.size - source["offset"] if call.size is None else int(call.size)
         target = self.place(call.destination, call.destination_offset)
-        self.notes[call.self].events.append(
-            {"op": "copy", "from": source, "to": target, "size": size}
-        )
+        self.encode(call.self, {"op": "copy", "from": source, "to": target, "size": size})
 
     def cleared(self, call: Call) -> None:
         place = self.place(call.buffer, call.offset)
         size = call.buffer.size - place["offset"] if call.size is None else int(call.size)
-        self.notes[call.self].events.append({"op": "clear", **place, "size": size})
+        self.encode(call.self, {"op": "clear", **place, "size": size})
 
-    def texture_copied(self, call: Call) -> None:
-        buffer = field(call.destination, "buffer")
-        place = self.place(buffer, field(call.destination, "offset"))
-        size = buffer.size - place["offset"]
-        self.notes[call.self].events.append(
-            {"op": "opaque", **place, "size": size, "what": "a copy from a texture"}
-        )
+    def texels_copied(self, call: Call) -> None:
+        ends = {"from": self.texel_end(call.source), "to": self.texel_end(call.destination)}
+        self.encode(call.self, {"op": "texels", **ends, "size": extent(call.copy_size)})
 
     def queries_resolved(self, call: Call) -> None:
         place = self.place(call.destination, call.destination_offset)
-        self.notes[call.self].events.append(
-            {"op": "opaque", **place, "size": 8 * int(call.query_count), "what": "a query"}
-        )
+        size = 8 * int(call.query_count)
+        self.encode(call.self, {"op": "opaque", **place, "size": size, "what": "a query"})
 
     def pipeline_set(self, call: Call) -> None:
-        self.notes[call.self].pipelines.append(self.notes[call.pipeline])
+        self.notes[call.self].pipelines.append(self.notes[call.pipeline].stages)
 
     def group_set(self, call: Call) -> None:
-        bindings, dynamic = self.notes.get(call.bind_group, ([], []))
-        offsets = list(call.dynamic_offsets_data)[call.dynamic_offsets_data_start or 0 :]
+        bindings, dynamic = self.notes[call.bind_group] if call.bind_group else ([], [])
+        offsets = list(call.dynamic_offsets_data)[field(call, "dynamic_offsets_data_start", 0) :]
+        offsets = offsets[: field(call, "dynamic_offsets_data_length")]
+        if len(offsets) != len(dynamic):
+            raise Undescribed("dynamic offsets that do not fit the layout of their bind group")
         shifts = dict(zip(dynamic, offsets))  # noqa: B905 - `strict` needs Python 3.10
         bound = [{**binding, "group": int(call.index)} for binding in bindings]
         for binding in bound:
@@ -328,12 +432,19 @@ class Recorder:
         state.groups[int(call.index)] = bound
         state.ever_bound += bound
 
+    def immediates_set(self, call: Call) -> None:
+        data = bytes_of(call.data)[field(call, "data_offset", 0) :][: field(call, "data_size")]
+        state, start = self.notes[call.self], int(call.range_offset)
+        old = state.immediates.ljust(start, b"\0")
+        state.immediates = old[:start] + data + old[start + len(data) :]
+
     def dispatch(self, compute_pass: Any, counts: Event) -> None:
         state = self.notes[compute_pass]
         bindings = [binding for group in state.groups.values() for binding in group]
-        self.notes[state.encoder].events.append(
-            {"op": "dispatch", **state.pipelines[-1], "bindings": bindings, **counts}
-        )
+        event = {"op": "dispatch", **state.pipelines[-1], "bindings": bindings, **counts}
+        if state.immediates:
+            event["immediates"] = self.writer.store(memoryview(state.immediates))
+        self.encode(state.encoder, event)
 
     def dispatched(self, call: Call) -> None:
         counts = (call.workgroup_count_x, call.workgroup_count_y, call.workgroup_count_z)
@@ -365,9 +476,8 @@ class Recorder:
     def render_pass_ended(self, call: Call) -> None:
         state = self.notes[call.self]
         shaders = sorted({shader for note in state.pipelines for shader in note["shaders"]})
-        self.notes[state.encoder].events.append(
-            {"op": "render", "shaders": shaders, "bindings": state.ever_bound}
-        )
+        used = {"shaders": shaders, "bindings": state.ever_bound, "targets": state.targets}
+        self.encode(state.encoder, {"op": "render", **used})
 
 
 class BackendFinder:
@@ -381,6 +491,8 @@ class BackendFinder:
         if not spec:
             return None
         execute = spec.loader.exec_module
+        # With this file there, `native.c` leaves the process to this recorder.
+        open(os.path.join(self.folder, f"{os.getpid()}.calls"), "ab").close()
 
         def execute_and_watch(module: ModuleType) -> None:
             execute(module)
