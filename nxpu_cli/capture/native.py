@@ -29,7 +29,9 @@ def build_auditor(folder: Path) -> Path | str:
     built = subprocess.run(
         command, input=recorder_script("native.c"), capture_output=True, text=True, check=False
     )
-    return f"`cc` could not build the recorder: {built.stderr:.300}" if built.returncode else library
+    return (
+        f"`cc` could not build the recorder: {built.stderr:.300}" if built.returncode else library
+    )
 
 
 class Handle:

@@ -14,7 +14,7 @@ from lowering.files import write_all
 from lowering.launch.files.reading import unreadable
 from lowering.recording.folder import HEADING, MANIFEST, files_of, samples_of
 from lowering.recording.inference.choices import Choices
-from lowering.recording.inference.routine import infer
+from lowering.recording.inference.routine import Progress, infer
 from lowering.recording.summary import summarize
 from lowering.recording.traces.events import Dispatch
 from lowering.recording.traces.reader import read_trace
@@ -91,9 +91,11 @@ def earlier_files(folder: Path) -> list[Path]:
     return [*kernels, *weights, *folder.glob("samples/*/*/*.bin")]
 
 
-def write_recording(trace: Path, folder: Path, choices: Choices) -> list[Diagnostic]:
+def write_recording(
+    trace: Path, folder: Path, choices: Choices, progress: Progress = lambda *_: None
+) -> list[Diagnostic]:
     with opened(trace) as file:
-        program = infer(read_trace(file, str(trace)), choices)
+        program = infer(read_trace(file, str(trace)), choices, progress)
         samples = samples_of(program)
         files = {folder / path: data for path, data in files_of(program, samples).items()}
         earlier = earlier_files(folder)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from lowering.recording.inference.choices import plain
+from lowering.recording.inference.extents import Extents
 from lowering.recording.inference.sources import Role, Source, Sources, Value, Values
 from lowering.recording.traces.events import Buffer
 from lowering.recording.traces.memory import (
@@ -77,20 +79,26 @@ def is_inside(part: Values, other: Values) -> bool:
     )
 
 
-def find_outputs(sources: Sources) -> list[Output]:
-    recorded: dict[Values, dict[int, Pieces]] = {}
-    holders: dict[Values, Buffer] = {}
+def read_back(sources: Sources, extents: Extents) -> dict[Values, tuple[Buffer, dict[int, Pieces]]]:
+    """Each result that the host read: the buffer that held it, and its bytes by run."""
+    found: dict[Values, tuple[Buffer, dict[int, Pieces]]] = {}
+    result = cache(extents.result)
     for readback in sources.timeline.readbacks:
         upload = Upload(readback.content, "")
         for stretch in stretches_of(readback, sources):
-            values = joined(stretch.values)
-            found = (Piece(upload, stretch.start, size_of(values)),)
-            recorded.setdefault(values, {})[stretch.run] = found
-            holders.setdefault(values, stretch.holder)
+            values = result(joined(stretch.values))
+            _, by_run = found.setdefault(values, (stretch.holder, {}))
+            by_run[stretch.run] = (Piece(upload, stretch.start, size_of(values)),)
+    return found
+
+
+def named_outputs(
+    recorded: Mapping[Values, tuple[Buffer, dict[int, Pieces]]], sources: Sources
+) -> list[Output]:
     outputs: list[Output] = []
-    for values, by_run in recorded.items():
+    for values, (holder, by_run) in recorded.items():
         if not any(is_inside(values, other) for other in recorded):
-            name = name_for(values, holders[values], sources, outputs)
+            name = name_for(values, holder, sources, outputs)
             outputs.append(Output(name, values, by_run))
     return outputs
 
@@ -105,8 +113,14 @@ def name_for(values: Values, holder: Buffer, sources: Sources, others: Sequence[
         if source.role is Role.STATE:
             return source.following == values
         in_place = writer.is_loaded and source.buffer == holder
-        sizes = {source.size, size_of(values), writer.range.size}
-        return source.role is Role.INPUT and in_place and len(sizes) == 1
+        is_whole = len(values) == 1 and not values[0].offset and source.size == values[0].size
+        is_first = writer.before[0].origin == source.versions[0][0].origin
+        return (
+            source.role is Role.INPUT
+            and in_place
+            and is_whole
+            and (is_first or source.size == writer.range.size)
+        )
 
     taken = {output.name for output in others}
     for source in sources.found.values():

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from grammar.diagnostics import BadInput, Unsupported
 from grammar.limits import recursion_room
 from grammar.types import scalar_types
 from lowering.launch.names import quoted, suggest
 from lowering.recording.inference.choices import Choices, Names
-from lowering.recording.inference.outputs import Output, find_outputs
+from lowering.recording.inference.extents import Access, Extents
+from lowering.recording.inference.footprints import Footprints
+from lowering.recording.inference.outputs import Output, named_outputs, read_back
 from lowering.recording.inference.readings import readings_of
 from lowering.recording.inference.runs import Routine, find_routines, first_difference
 from lowering.recording.inference.sources import Kind, Role, Site, Source, Sources, Values
-from lowering.recording.inference.true_reads import TrueReads
 from lowering.recording.inference.uniforms import Knob, Setting, Uniforms, fixed
 from lowering.recording.traces.effects import covers
 from lowering.recording.traces.events import Buffer, Event
@@ -68,15 +70,25 @@ class RunsDiffer(Unsupported):
         self.buffers = buffers
 
 
+Progress = Callable[[str, int, int], None]
+"""Is told an activity, and how many of how many steps of it are done."""
+
+
 @recursion_room()
-def infer(trace: Sequence[Event], choices: Choices) -> Program:
-    kernels = Kernels()
+def infer(trace: Sequence[Event], choices: Choices, progress: Progress) -> Program:
+    kernels, footprints = Kernels(), Footprints()
+
+    def program(moving: Sequence[Buffer]) -> Program:
+        progress("following the trace", 0, 1)
+        timeline = replay(trace, kernels, moving)
+        return Inference(timeline, choices, footprints, progress).program()
+
     try:
-        return Inference(replay(trace, kernels), choices).program()
+        return program(())
     except RunsDiffer as error:
         # A cache that is appended to by copies, or through a dynamic offset, looks like this.
         try:
-            return Inference(replay(trace, kernels, error.buffers), choices).program()
+            return program(error.buffers)
         except RunsDiffer:
             raise error from None
 
@@ -117,7 +129,9 @@ def choose_routine(timeline: Timeline, choices: Choices) -> tuple[Routine, dict[
 
 
 class Inference:
-    def __init__(self, timeline: Timeline, choices: Choices) -> None:
+    def __init__(
+        self, timeline: Timeline, choices: Choices, footprints: Footprints, progress: Progress
+    ) -> None:
         self.timeline = timeline
         self.choices = choices
         self.routine, self.other_routines = choose_routine(timeline, choices)
@@ -126,7 +140,13 @@ class Inference:
         numbers = range(first, first + self.routine.length)
         self.uniforms = Uniforms({n: self.launches(n) for n in numbers}, choices, names)
         self.sources = Sources(timeline, self.routine, choices, names)
-        self.true_reads = TrueReads()
+        self.footprints = footprints
+        self.accesses = cache(self.accesses_of)
+        self.extents = Extents(self.sources, self.accesses)
+        for done, number in enumerate(numbers):
+            progress("finding tensors", done, len(numbers))
+            self.extents.settle(number)
+        self.read_back = read_back(self.sources, self.extents)
         self.steps = {number: self.step(number) for number in numbers}
 
     def numbers(self, number: int) -> tuple[int, ...]:
@@ -137,12 +157,14 @@ class Inference:
     def launches(self, number: int) -> list[Launch]:
         return [self.timeline.launches[each] for each in self.numbers(number)]
 
-    def step(self, number: int) -> Step:
-        launches = self.launches(number)
+    def settings(self, number: int) -> list[Setting]:
+        if number in self.uniforms.settings:
+            return self.uniforms.settings[number]
+        return [*map(fixed, readings_of([self.timeline.launches[number]]))]  # of the set-up
+
+    def accesses_of(self, number: int) -> list[Access]:
+        launches, settings = self.launches(number), self.settings(number)
         launch = launches[0]
-        settings = self.uniforms.settings.get(number)
-        if settings is None:  # a step of the set-up
-            settings = [*map(fixed, readings_of([launch]))]
         given = {setting.field.variable for setting in settings}
         ordinal = abs(number - self.routine.starts[0]) + 1
         sites = [
@@ -150,18 +172,34 @@ class Inference:
             for uses in zip(*(each.uses for each in launches), strict=True)
             if uses[0].variable not in given
         ]
-        bindings = []
+        footprint = self.footprints.of(launch, settings)
+        # The limit of a dynamic value may yet be raised, and the step then reaches further.
+        is_static = not any(knob.shapes for setting in settings for knob in setting.knobs)
+        accesses = []
         for site in sites:
             use = site.uses[0]
             kept = site.name in self.choices.state or self.moves(site, sites, settings, launch)
             loaded = use.is_loaded
-            if loaded and use.is_stored and not (kept or self.sources.holds_results(site)):
-                loaded = self.true_reads.includes(use.variable, launch, settings)
-            before = self.sources.contents(site, loaded or kept)
-            bindings.append(
-                Bound(use.variable.name, site.name, before, loaded, use.is_stored, kept)
+            if use.is_stored and footprint and not kept:
+                loaded = use.variable.name in footprint.reads
+            is_exact = is_static and not kept and use.variable not in launch.kernel.effects.measured
+            accesses.append(Access(site, loaded, kept, footprint if is_exact else None))
+        return accesses
+
+    def step(self, number: int) -> Step:
+        self.extents.settle(number)
+        bindings = tuple(
+            Bound(
+                access.variable,
+                access.site.name,
+                self.extents.contents(access),
+                access.is_loaded,
+                access.is_stored,
+                access.is_kept,
             )
-        return Step(number, launch, tuple(settings), tuple(bindings))
+            for access in self.accesses(number)
+        )
+        return Step(number, self.timeline.launches[number], tuple(self.settings(number)), bindings)
 
     def moves(
         self,
@@ -184,7 +222,7 @@ class Inference:
         )
 
     def program(self) -> Program:
-        outputs = self.chosen(find_outputs(self.sources))
+        outputs = self.chosen(named_outputs(self.read_back, self.sources))
         steps, sources = self.needed(piece for output in outputs for piece in output.values)
         knobs = [knob for step in steps for setting in step.settings for knob in setting.knobs]
         for step in steps:

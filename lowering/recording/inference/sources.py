@@ -24,6 +24,7 @@ from lowering.recording.traces.memory import (
     Upload,
     Written,
     Zeros,
+    cut,
     from_host,
     is_blank,
     joined,
@@ -131,6 +132,11 @@ class Site:
     def is_one_buffer(self) -> bool:
         return len({use.range for use in self.uses}) == 1
 
+    def cut(self, offset: int, size: int) -> Site:
+        """With only these bytes of what the binding held."""
+        uses = (replace(use, before=cut(use.before, offset, size)) for use in self.uses)
+        return replace(self, uses=tuple(uses))
+
 
 class Sources:
     def __init__(
@@ -158,6 +164,13 @@ class Sources:
         first = Written(self.routine.starts[0] + step, origin.variable)
         return Piece(first, piece.offset, piece.size)
 
+    def counterpart(self, piece: Piece[Origin]) -> Written | None:
+        """What stands for a piece that any run, or the set-up, wrote."""
+        if not isinstance(origin := piece.origin, Written):
+            return None
+        first = self.in_run(piece, bisect_right(self.routine.starts, origin.launch) - 1)
+        return first.origin if first else origin if self.is_set_up(piece) else None
+
     def left_before(self, cell: Cell) -> list[Piece[Written]]:
         earlier = (self.in_run(piece, run - 1) for run, piece in enumerate(cell))
         return list(dict.fromkeys(piece for piece in earlier if piece))
@@ -177,17 +190,14 @@ class Sources:
             return Kind.HOST
         return Kind.RESULT if len(set(cell)) == 1 and self.is_set_up(cell[0]) else Kind.OUTSIDE
 
-    def holds_results(self, site: Site) -> bool:
+    def cells(self, site: Site, needed: bool) -> list[Cell]:
+        """What the binding starts with. Unless that is `needed`, leftovers count as zeros."""
         cells = cells_of([use.before for use in site.uses])
-        return all(self.kind_of(cell) is Kind.RESULT for cell in cells)
+        return [cell if needed else self.without_leftovers(cell, site) for cell in cells]
 
     def contents(self, site: Site, needed: bool) -> Values:
-        """What the binding starts with. Unless that is `needed`, leftovers count as zeros."""
-        cells = list(cells_of([use.before for use in site.uses]))
-        if not needed:
-            cells = [self.without_leftovers(cell, site) for cell in cells]
         values: list[Piece[Value]] = []
-        for kind, group in groupby(cells, self.kind_of):
+        for kind, group in groupby(self.cells(site, needed), self.kind_of):
             values += self.values_of(kind, list(group), site)
         return joined(values)
 

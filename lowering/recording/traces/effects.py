@@ -30,12 +30,14 @@ class Part:
 class Effects:
     """`steering` has, for each stored variable, the parts that decide where its stores go.
 
-    `used` parts are loaded at all, and `shaping` ones reach an index or a condition.
+    `used` parts are loaded at all, and `shaping` ones reach an index or a condition. The length
+    of a `measured` variable is asked for.
     """
 
     used: frozenset[Part]
     shaping: frozenset[Part]
     steering: Mapping[ir.Variable, frozenset[Part]]
+    measured: Roots
 
     def loads(self, variable: ir.Variable) -> bool:
         return any(part.variable is variable for part in self.used)
@@ -55,6 +57,7 @@ def effects_of(entry: ir.EntryPoint) -> Effects:
         frozenset(flow.used),
         flow.parts_behind(flow.shaping),
         {variable: flow.parts_behind(nodes) for variable, nodes in flow.steering.items()},
+        frozenset(flow.measured),
     )
 
 
@@ -75,6 +78,7 @@ class Flow:
         self.copies: dict[ir.Symbol, ir.Variable] = {}  # `let p = params;`
         self.visited: set[tuple[ir.Function, tuple[Roots, ...]]] = set()
         self.used: set[Part] = set()
+        self.measured: set[ir.Variable] = set()
         self.shaping: set[Hashable] = set()
         self.steering: defaultdict[ir.Variable, set[Hashable]] = defaultdict(set)
 
@@ -165,6 +169,7 @@ class Flow:
     ) -> set[Hashable]:
         """A built-in that takes a pointer: an atomic, `arrayLength` or `workgroupUniformLoad`."""
         if name == "arrayLength":
+            self.measured |= self.roots(pointer)
             return set()
         operands = {source for operand in rest for source in self.value(operand, control)}
         if rest:
