@@ -11,7 +11,7 @@ from typing import Any
 
 from lowering.recording.inference.routine import Program
 from lowering.recording.inference.sources import Kind, Role, Source
-from lowering.recording.layout import Table, lay_out
+from lowering.recording.layout import Layout, Table, lay_out
 from lowering.recording.traces.memory import Pieces, Written, chunks_of, from_host, same_bytes
 
 MANIFEST = "pipeline.toml"
@@ -73,11 +73,11 @@ def files_of(program: Program, samples: list[Sample]) -> Files:
             for name, data in contents.items():
                 path = PurePosixPath("samples", f"{number:04}", side, f"{name}.bin")
                 files[path] = data if isinstance(data, bytes) else chunks_of(data)
-    text = "\n".join(manifest_lines(program, layout.steps, bool(samples)))
+    text = "\n".join(manifest_lines(program, layout, bool(samples)))
     return {**files, PurePosixPath(MANIFEST): f"{text}\n".encode()}
 
 
-def manifest_lines(program: Program, steps: list[Table], has_samples: bool) -> Iterator[str]:
+def manifest_lines(program: Program, layout: Layout, has_samples: bool) -> Iterator[str]:
     yield f"{HEADING} from {program.routine}. It may be edited."
     inputs = [source.name for source in program.having(Role.INPUT)]
     yield f"# Inputs: {', '.join([*inputs, *(knob.name for knob in program.knobs)]) or 'the state'}"
@@ -86,11 +86,13 @@ def manifest_lines(program: Program, steps: list[Table], has_samples: bool) -> I
         "outputs": [output.name for output in program.outputs],
         "inout": [source.name for source in program.having(Role.STATE)],
         "dynamic": {knob.name: knob.maximum for knob in program.knobs if knob.maximum is not None},
+        "textures": layout.textures,
+        "samplers": layout.samplers,
         "weights": "weights" if program.having(Role.WEIGHT) else None,
         "samples": "samples" if has_samples else None,
     }
     yield from assignments({key: value for key, value in top.items() if value})
-    for step in steps:
+    for step in layout.steps:
         yield from ("", "[[step]]", *assignments(step))
 
 

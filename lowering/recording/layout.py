@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from grammar.ir import Sampler, Texture
 from grammar.types import Scalar
 from lowering.launch.parameters import named_fields
 from lowering.launch.values import FORMATS
@@ -33,6 +34,8 @@ class Layout:
 
     steps: list[Table]
     kernels: dict[str, str]
+    textures: Table
+    samplers: Table
 
 
 def lay_out(program: Program) -> Layout:
@@ -40,7 +43,16 @@ def lay_out(program: Program) -> Layout:
     for step in program.steps:
         planner.dispatch(step)
     planner.deliver()
-    return Layout(planner.steps, {path: code for code, path in planner.files.items()})
+    textures = {
+        name: {"size": [each.width, each.height, each.layers], "format": each.format.name}
+        for name, each in planner.textures.items()
+    }
+    samplers = {
+        name: {"filter": each.filter, "address": list(each.address)}
+        for each, name in planner.samplers.items()
+    }
+    kernels = {path: code for code, path in planner.files.items()}
+    return Layout(planner.steps, kernels, textures, samplers)
 
 
 def endings(program: Program) -> dict[str, Values]:
@@ -85,6 +97,8 @@ class Planner:
         self.kernel_names = Names()
         self.files: dict[str, str] = {}
         self.steps: list[Table] = []
+        self.textures: dict[str, Texture] = {}
+        self.samplers: dict[Sampler, str] = {}
         self.wanted = dict(self.output_homes())
 
     def output_homes(self) -> Iterator[tuple[Value, str]]:
@@ -118,17 +132,31 @@ class Planner:
     def bind(self, step: Step, bound: Bound) -> str | Table:
         size, value = size_of(bound.before), Written(step.number, bound.variable)
         only = bound.before[0] if len(bound.before) == 1 else Piece(None, 0, size)
-        if value in self.heirs:
-            self.homes[value] = self.homes[self.heirs[value]]
-        elif not bound.is_stored and isinstance(only.origin, Source | Written):
-            name = self.homes[only.origin]
-            is_whole_weight = name in self.weights and self.sizes[name] == size
-            return name if is_whole_weight else place(name, only.offset, size)
+        texture = step.launch.kernel.handles.get(bound.variable)
+        assert not isinstance(texture, Sampler)
+        if value in self.heirs and self.can_be(self.homes[self.heirs[value]], texture):
+            name = self.homes[value] = self.homes[self.heirs[value]]
+        elif (
+            not bound.is_stored
+            and isinstance(only.origin, Source | Written)
+            and self.can_be(name := self.homes[only.origin], texture)
+        ):
+            if not texture:
+                is_whole_weight = name in self.weights and self.sizes[name] == size
+                return name if is_whole_weight else place(name, only.offset, size)
         else:
-            self.homes[value] = self.wanted.get(value) or self.names.claim(bound.name)
+            name = self.homes[value] = self.wanted.get(value) or self.names.claim(bound.name)
+            self.sizes[name] = size
             if bound.is_loaded or bound.is_kept or not isinstance(only.origin, Zeros):
-                self.assemble(self.homes[value], bound.before)
-        return place(self.homes[value], 0, size)
+                self.assemble(name, bound.before)
+        if texture:
+            self.textures[name] = texture
+        return name if texture else place(name, 0, size)
+
+    def can_be(self, name: str, texture: Texture | None) -> bool:
+        """A buffer of the manifest is at most one texture, and all of it."""
+        is_free = self.textures.get(name, texture) == texture
+        return not texture or (is_free and self.sizes[name] == texture.size)
 
     def file_of(self, kernel: Kernel) -> str:
         code = kernel.shader.code
@@ -142,6 +170,11 @@ class Planner:
         kernel, workgroups = step.launch.kernel, step.launch.workgroups
         if workgroups is None or 0 in workgroups:
             return
+        for variable, sampler in kernel.handles.items():
+            if isinstance(sampler, Sampler):
+                if sampler not in self.samplers:
+                    self.samplers[sampler] = self.names.claim(variable)
+                bind[variable] = self.samplers[sampler]
         table = {
             "kernel": self.file_of(kernel),
             "entry": kernel.entry.name if len(kernel.module.entry_points) > 1 else None,

@@ -68,7 +68,7 @@ def test_a_bad_record_is_named(record, message):
     [
         pytest.param(encode(doubling_records()[:1]) + b"[" * 10**6 + b"\n", "not JSON", id="deep"),
         (b"\x89PNG\r\n", "not an nxpu trace"),
-        (json.dumps({"format": "nxpu-trace", "version": 2}).encode() + b"\n", "has version 2"),
+        (json.dumps({"format": "nxpu-trace", "version": 3}).encode() + b"\n", "has version 3"),
     ],
 )
 def test_another_file_is_refused(data, message):

@@ -27,6 +27,7 @@ from lowering.recording.traces.memory import (
     Origin,
     Piece,
     Pieces,
+    Upload,
     Written,
     Zeros,
     cut,
@@ -122,6 +123,8 @@ class Extents:
         footprint, name = access.footprint, access.variable
         if not footprint:
             return
+        if access.is_loaded:
+            self.share_upload(access)
         if not access.is_loaded and name in footprint.filled:
             access.unseen = access.written
         elif access.is_loaded and not access.is_stored and (end := self.meant_in(access)):
@@ -130,7 +133,14 @@ class Extents:
             cells = cells_of([use.before for use in access.site.cut(0, access.size).uses])
             # A weight stays in one piece, so that the kernel has it as a constant.
             if not all(self.sources.kind_of(c) is Kind.HOST and is_constant(c) for c in cells):
-                access.unseen = end, access.size
+                access.unseen = end, max(access.size, end)
+
+    def share_upload(self, access: Access) -> None:
+        """A step that reads a part of an upload is bound to all of it: that is the tensor."""
+        heads = [use.before[0] for use in access.site.uses]
+        sizes = {head.size if isinstance(head.origin, Upload) else 0 for head in heads}
+        if len(sizes) == 1 and (size := sizes.pop()) >= access.size + ROUNDING:
+            access.size = access.rounded(size)
 
     def require_seen(self, access: Access) -> None:
         for site in access.seen():
@@ -196,7 +206,7 @@ class Extents:
             self.meant[writer] = end = writer.written[1]
             mirrored = writer.footprint.mirrors.get(writer.variable, ()) if writer.footprint else ()
             ends = {
-                self.meant_in(each) if each.reach == end else None
+                self.meant_in(each) if each.footprint and each.reach == end else None
                 for each in self.accesses_of(writer.site.numbers[0])
                 if each.variable in mirrored
             }
@@ -235,11 +245,8 @@ class Extents:
         for tail, number, first in zip(tails, numbers, self.sources.routine.starts, strict=True):
             position = start
             for piece in tail:
-                origin, is_rest, position = (
-                    piece.origin,
-                    piece.offset == position,
-                    position + piece.size,
-                )
+                origin, is_rest = piece.origin, piece.offset == position
+                position += piece.size
                 if isinstance(origin, Zeros):
                     continue
                 used = self.sources.first_loads.get(origin, number)

@@ -12,11 +12,13 @@ from lowering.recording.inference.extents import Extents
 from lowering.recording.inference.sources import Role, Source, Sources, Value, Values
 from lowering.recording.traces.events import Buffer
 from lowering.recording.traces.memory import (
+    Origin,
     Piece,
     Pieces,
     Upload,
     Written,
     Zeros,
+    cut,
     is_blank,
     joined,
     size_of,
@@ -35,34 +37,36 @@ class Output:
 
 @dataclass(slots=True)
 class Stretch:
-    """Neighbouring bytes of a readback, from one run and one buffer."""
+    """Neighbouring bytes of a readback, from one run and one buffer, and what they were."""
 
     run: int
     holder: Buffer
-    start: int
     values: list[Piece[Value]]
+    found: list[Piece[Origin]]
 
 
 def stretches_of(readback: Readback, sources: Sources) -> Iterator[Stretch]:
     """A staging buffer may hold several results, and the leftovers of earlier ones."""
     current: Stretch | None = None
-    gap: list[Piece[Value]] = []
-    position = 0
+    upload, position, end = Upload(readback.content, ""), 0, 0
     for piece in readback.pieces:
         origin, start, position = piece.origin, position, position + piece.size
         if is_blank((piece,)):
-            gap.append(Piece(Zeros(), 0, piece.size))
             continue
         launch = origin.launch if isinstance(origin, Written) else -1
         run = bisect_right(sources.routine.starts, launch) - 1
         value, holder = sources.in_run(piece, run), readback.holder(start)
-        if current and value and (current.run, current.holder) == (run, holder):
-            current.values += [*gap, value]
-        else:
+        if not (current and value and (current.run, current.holder) == (run, holder)):
             if current:
                 yield current
-            current = Stretch(run, holder, start, [value]) if value else None
-        gap = []
+            current = Stretch(run, holder, [], []) if value else None
+        elif end < start and not holder.texture:  # WebGPU itself pads the rows of a texture
+            current.values.append(Piece(Zeros(), 0, start - end))
+            current.found.append(Piece(upload, end, start - end))
+        if current and value:
+            current.values.append(value)
+            current.found.append(Piece(upload, start, piece.size))
+        end = position
     if current:
         yield current
 
@@ -84,11 +88,10 @@ def read_back(sources: Sources, extents: Extents) -> dict[Values, tuple[Buffer, 
     found: dict[Values, tuple[Buffer, dict[int, Pieces]]] = {}
     result = cache(extents.result)
     for readback in sources.timeline.readbacks:
-        upload = Upload(readback.content, "")
         for stretch in stretches_of(readback, sources):
             values = result(joined(stretch.values))
             _, by_run = found.setdefault(values, (stretch.holder, {}))
-            by_run[stretch.run] = (Piece(upload, stretch.start, size_of(values)),)
+            by_run[stretch.run] = cut(stretch.found, 0, size_of(values))
     return found
 
 

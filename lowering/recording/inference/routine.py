@@ -182,7 +182,8 @@ class Inference:
             loaded = use.is_loaded
             if use.is_stored and footprint and not kept:
                 loaded = use.variable.name in footprint.reads
-            is_exact = is_static and not kept and use.variable not in launch.kernel.effects.measured
+            is_sized = use.range.buffer.texture or use.variable in launch.kernel.effects.measured
+            is_exact = is_static and not (kept or is_sized)
             accesses.append(Access(site, loaded, kept, footprint if is_exact else None))
         return accesses
 

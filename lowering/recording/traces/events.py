@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from grammar.ir import Sampler, Texture
+
 CHUNK_BYTES = 4 << 20
 
 
@@ -42,12 +44,26 @@ class Content:
                 yield part[start : min(start + CHUNK_BYTES, end)]
             offset -= len(part)
 
+    def cut(self, offset: int, size: int) -> Content:
+        kept: list[Blob | bytes] = []
+        for part in self.parts:
+            start, end = max(offset, 0), min(offset + size, len(part))
+            if start < end and isinstance(part, Blob):
+                kept.append(Blob(part.file, part.position + start, end - start))
+            elif start < end:
+                kept.append(part[start:end])
+            offset -= len(part)
+        return Content(tuple(kept))
+
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
+    """A `texture` is a buffer of its texels."""
+
     id: int
     size: int
     label: str
+    texture: Texture | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +81,9 @@ class Shader:
 
 Slot = tuple[int, int]
 """A (group, binding)."""
+
+Resource = Range | Sampler | str
+"""What is bound to a slot. Something that a model cannot have is there by its description."""
 
 Counts = tuple[int, int, int]
 
@@ -107,21 +126,23 @@ class Opaque:
 
 @dataclass(frozen=True, slots=True)
 class Dispatch:
-    """A binding that is no buffer is the name of its kind. Indirect counts lie in a `Range`."""
+    """Indirect counts lie in a `Range`."""
 
     shader: Shader
     entry: str | None
     constants: tuple[tuple[str, float], ...]
-    bindings: tuple[tuple[Slot, Range | str], ...]
+    bindings: tuple[tuple[Slot, Resource], ...]
     workgroups: Counts | Range
+    immediates: Content = Content(())
 
 
 @dataclass(frozen=True, slots=True)
 class Render:
-    """A render pass, with every shader and resource that it used."""
+    """A render pass, with every shader and resource that it used, and the textures it drew on."""
 
     shaders: tuple[Shader, ...]
-    bindings: tuple[tuple[Slot, Range | str], ...]
+    bindings: tuple[tuple[Slot, Resource], ...]
+    targets: tuple[Range, ...]
 
 
 @dataclass(frozen=True, slots=True)

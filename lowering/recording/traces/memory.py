@@ -29,10 +29,11 @@ class Zeros:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Upload:
-    """One write by the host."""
+    """One write by the host, which is event number `time` of the trace."""
 
     content: Content
     label: str
+    time: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterator, Mapping
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Container, Iterator
+from typing import BinaryIO
 
 from grammar.diagnostics import BadInput
 from lowering.launch.files.reading import parse_json
@@ -14,30 +14,34 @@ from lowering.recording.traces.events import (
     Clear,
     Content,
     Copy,
+    Counts,
     Dispatch,
     Event,
     Opaque,
     Range,
     Read,
     Render,
+    Resource,
     Shader,
     Slot,
     Submit,
     Write,
 )
+from lowering.recording.traces.records import (
+    Malformed,
+    Record,
+    declared,
+    natural,
+    text,
+    triple,
+    typed,
+)
+from lowering.recording.traces.textures import Textures, sampler_of
 
 FORMAT = "nxpu-trace"
 VERSION = 2
 MAX_LINE_BYTES = 16 << 20
-MAX_BUFFER_BYTES = 16 << 30
 COUNTS_BYTES = 12
-
-Record = dict[str, Any]
-Item = TypeVar("Item")
-
-
-class Malformed(Exception):
-    """What is wrong with one record. The reader adds which record it is."""
 
 
 def read_trace(file: BinaryIO, name: str) -> list[Event]:
@@ -47,32 +51,6 @@ def read_trace(file: BinaryIO, name: str) -> list[Event]:
         return list(reader.events())
     except Malformed as fault:
         raise BadInput(f"{name}: record {reader.count} of the trace is invalid: {fault}") from None
-
-
-def typed(record: Record, key: str, kind: type[Item], default: Item | None = None) -> Item:
-    value = record.get(key)
-    value = default if value is None else value
-    if type(value) is not kind:
-        names: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
-        raise Malformed(f"`{key}` must be {names.get(kind, 'true or false')}")
-    return value
-
-
-def text(record: Record, key: str, default: str | None = None) -> str:
-    # JavaScript strings may hold half a surrogate pair, which no file can.
-    return typed(record, key, str, default).encode(errors="replace").decode()
-
-
-def natural(value: object, what: str, limit: int = MAX_BUFFER_BYTES) -> int:
-    if type(value) is not int or not 0 <= value <= limit:
-        raise Malformed(f"`{what}` must be a whole number from 0 to {limit}")
-    return value
-
-
-def declared(table: Mapping[int, Item], id_: object, what: str) -> Item:
-    if type(id_) is not int or id_ not in table:
-        raise Malformed(f"it names a {what} that no earlier record declares")
-    return table[id_]
 
 
 def constants_of(record: Record) -> tuple[tuple[str, float], ...]:
@@ -92,12 +70,15 @@ class TraceReader:
         self.blobs: dict[int, Blob] = {}
         self.buffers: dict[int, Buffer] = {}
         self.shaders: dict[int, Shader] = {}
+        self.textures = Textures(self.buffers, self.content)
         file.seek(0)
 
     def events(self) -> Iterator[Event]:
         self.check_header()
         while (record := self.next_record()).get("op") != "end":
-            if event := self.interpret(record):
+            if record.get("op") == "texels":
+                yield from self.textures.copied(record)
+            elif event := self.interpret(record):
                 yield event
 
     def cut_off(self) -> BadInput:
@@ -141,6 +122,9 @@ class TraceReader:
             case "blob" | "buffer" | "shader":
                 self.declare(op, record)
                 return None
+            case "texture":
+                self.textures.declare(record)
+                return None
             case "write":
                 content = self.content(record)
                 return Write(self.range(record, content.size), content)
@@ -161,13 +145,14 @@ class TraceReader:
             case "render":
                 ids = typed(record, "shaders", list)
                 shaders = tuple(declared(self.shaders, id_, "shader") for id_ in ids)
-                return Render(shaders, self.bindings(record))
+                return Render(shaders, self.bindings(record), self.textures.targets(record))
             case "submit":
                 return Submit()
             case "missed":
                 raise BadInput(
-                    f"{self.name}: the recorder missed a call: {text(record, 'what')!r}",
-                    help="the recorder must start before the program makes its first buffer",
+                    f"{self.name}: the recorder could not follow {text(record, 'what')!r:.300}",
+                    help="it must start before the program makes its first buffer, and every "
+                    "call must be valid",
                 )
         raise Malformed(f"there is no op {op!r:.40}")
 
@@ -208,13 +193,17 @@ class TraceReader:
             )
         return span
 
-    def bindings(self, record: Record) -> tuple[tuple[Slot, Range | str], ...]:
-        bound: list[tuple[Slot, Range | str]] = []
+    def bindings(self, record: Record) -> tuple[tuple[Slot, Resource], ...]:
+        bound: list[tuple[Slot, Resource]] = []
         for entry in typed(record, "bindings", list):
             if not isinstance(entry, dict):
                 raise Malformed("`bindings` must hold objects")
             slot = natural(entry.get("group"), "group"), natural(entry.get("binding"), "binding")
-            if "resource" in entry:
+            if "texture" in entry:
+                bound += [(slot, each) for each in self.textures.view(entry)]
+            elif "sampler" in entry:
+                bound.append((slot, sampler_of(typed(entry, "sampler", dict))))
+            elif "resource" in entry:
                 bound.append((slot, text(entry, "resource")))
             elif entry.get("size") == 0:
                 raise Malformed("a binding cannot be empty")
@@ -225,11 +214,10 @@ class TraceReader:
     def dispatch(self, record: Record) -> Dispatch:
         shader = declared(self.shaders, record.get("shader"), "shader")
         parts = shader, text(record, "entry", "") or None, constants_of(record)
+        counts: Counts | Range
         if "indirect" in record:
             counts = self.range(typed(record, "indirect", dict), COUNTS_BYTES)
-            return Dispatch(*parts, self.bindings(record), counts)
-        listed = typed(record, "workgroups", list)
-        if len(listed) != 3:
-            raise Malformed("`workgroups` must have three numbers")
-        x, y, z = (natural(count, "workgroups", 2**32 - 1) for count in listed)
-        return Dispatch(*parts, self.bindings(record), (x, y, z))
+        else:
+            counts = triple(record, "workgroups", 2**32 - 1)
+        immediates = self.content({"data": typed(record, "immediates", list, [])})
+        return Dispatch(*parts, self.bindings(record), counts, immediates)

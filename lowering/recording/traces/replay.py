@@ -13,7 +13,7 @@ from grammar.types import BOOL, Scalar, scalar_types
 from grammar.types import size_of as bytes_per
 from lowering.launch.parameters import find_override
 from lowering.recording.traces import events
-from lowering.recording.traces.events import Buffer, Content, Counts, Range, Shader, Slot
+from lowering.recording.traces.events import Buffer, Content, Counts, Range, Resource, Shader, Slot
 from lowering.recording.traces.kernels import Kernel, Kernels, may_write
 from lowering.recording.traces.memory import (
     Foreign,
@@ -79,12 +79,17 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Readback:
-    """`copies` are those into the buffer that was read, oldest first."""
+    """`copies` are those into the buffer that was read, oldest first.
+
+    It is event number `time` of the trace, and `launches` came before it.
+    """
 
     source: Range
     pieces: Pieces
     content: Content
     copies: tuple[events.Copy, ...]
+    time: int
+    launches: int
 
     def holder(self, position: int) -> Buffer:
         """The buffer that this byte was copied out of, for the host to read."""
@@ -133,7 +138,7 @@ class Player:
         self.touched: set[Buffer] = set()
         self.submitted: dict[Buffer, int] = {}  # launches so far, when it was last written
         self.copies: dict[Buffer, dict[Range, events.Copy]] = {}
-        self.scratch_count = 0
+        self.scratch_count = self.time = 0
 
     def finish(self) -> Timeline:
         self.timeline.launches[:] = [
@@ -145,9 +150,10 @@ class Player:
         return self.timeline
 
     def play(self, event: events.Event) -> None:
+        self.time += 1
         match event:
             case events.Write(target, content):
-                self.memory.fill(target, Upload(content, target.buffer.label))
+                self.memory.fill(target, Upload(content, target.buffer.label, self.time))
             case events.Clear(target):
                 self.memory.fill(target, Zeros())
             case events.Opaque(target, what):
@@ -158,8 +164,8 @@ class Player:
                 self.read(event)
             case events.Dispatch():
                 self.dispatch(event)
-            case events.Render(shaders, bindings):
-                self.spoil(writable(shaders, bindings), Foreign("a render pass"))
+            case events.Render(shaders, bindings, targets):
+                self.spoil([*targets, *writable(shaders, bindings)], Foreign("a render pass"))
             case events.Submit():
                 self.submitted.update(dict.fromkeys(self.touched, len(self.timeline.launches)))
                 self.touched.clear()
@@ -178,9 +184,10 @@ class Player:
             self.probed[pieces] = counts_in(b"".join(event.content.chunks(0, COUNTS_BYTES)))
         elif not event.probe:
             copies = tuple(self.copies.get(event.source.buffer, {}).values())
-            self.timeline.readbacks.append(Readback(event.source, pieces, event.content, copies))
+            now = len(self.timeline.launches)
+            readback = Readback(event.source, pieces, event.content, copies, self.time, now)
+            self.timeline.readbacks.append(readback)
             if any(isinstance(piece.origin, Written) for piece in pieces):
-                now = len(self.timeline.launches)
                 self.timeline.pauses |= {now, self.submitted.get(event.source.buffer, now)}
 
     def copy(self, source: Range, target: Range) -> None:
@@ -196,7 +203,11 @@ class Player:
             self.memory.write(target, pieces)
 
     def is_moving(self, target: Range) -> bool:
-        return target.buffer in self.moving and target.size < target.buffer.size
+        return (
+            target.buffer in self.moving
+            and not target.buffer.texture
+            and target.size < target.buffer.size
+        )
 
     def scalar_of(self, value: Written) -> Scalar:
         return scalar_types(self.timeline.writer_of(value).variable.type)[0]
@@ -204,6 +215,13 @@ class Player:
     def scratch(self, size: int, label: str) -> Range:
         self.scratch_count += 1
         return Range(Buffer(-self.scratch_count, size, label), 0, size)
+
+    def immediates(self, content: Content, size: int) -> Range:
+        """As a uniform buffer that is filled for this one dispatch."""
+        target = self.scratch(size, "")
+        parts = *content.cut(0, size).parts, bytes(max(size - content.size, 0))
+        self.memory.fill(target, Upload(Content(parts), ""))
+        return target
 
     def place(self, source: Range, target: Range, scalar: Scalar) -> None:
         count, offset = target.size // bytes_per(scalar), target.offset // bytes_per(scalar)
@@ -221,13 +239,15 @@ class Player:
         self.dispatch(events.Dispatch(Shader("place", code), None, (), bindings, workgroups))
 
     def dispatch(self, event: events.Dispatch) -> None:
-        kernel = self.kernels.find(event.shader, event.entry)
+        kernel = self.kernels.find(event.shader, event.entry, dict(event.bindings))
         if isinstance(kernel, CompileError):
             self.spoil(writable([event.shader], event.bindings), unreadable(event, kernel))
             return
         bound, uses, redirected = dict(event.bindings), [], []
         for variable in kernel.resources:
             target = bound.get(variable.slot or (0, 0))
+            if variable.is_immediate:
+                target = self.immediates(event.immediates, bytes_per(variable.type))
             if not isinstance(target, Range):
                 raise BadInput(f"the trace dispatches with no buffer for `{variable.name}`")
             loaded, stored = kernel.effects.loads(variable), kernel.effects.stores(variable)
@@ -253,9 +273,7 @@ class Player:
         return Launch(kernel, event.constants, None, uses, counts)
 
 
-def writable(
-    shaders: Iterable[Shader], bindings: Iterable[tuple[Slot, Range | str]]
-) -> list[Range]:
+def writable(shaders: Iterable[Shader], bindings: Iterable[tuple[Slot, Resource]]) -> list[Range]:
     return [
         bound
         for slot, bound in dict.fromkeys(bindings)

@@ -11,8 +11,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   const BLOB_BYTES = 4 << 20;
   const COUNTS_BYTES = 12;
   const [MAP_READ, COPY_SRC, COPY_DST, INDIRECT] = [0x1, 0x4, 0x8, 0x100];
-  const VIEW_KEYS = ["format", "dimension", "baseMipLevel", "baseArrayLayer", "arrayLayerCount",
-    "swizzle"];
+  const VIEW_KEYS = ["format", "dimension", "swizzle", "baseArrayLayer", "arrayLayerCount"];
   const SAMPLER_KEYS = ["addressModeU", "addressModeV", "addressModeW", "magFilter", "minFilter",
     "compare", "maxAnisotropy"];
   const LAYOUT_KEYS = ["offset", "bytesPerRow", "rowsPerImage"];
@@ -94,7 +93,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   function textureId(texture) {
     if (!notes.has(texture)) {
       notes.set(texture, nextId++);
-      const kind = pick(texture, ["label", "format", "dimension"]);
+      const kind = pick(texture, ["label", "format", "dimension", "mipLevelCount", "sampleCount"]);
       emit({ op: "texture", id: notes.get(texture), size: extent(texture), ...kind });
     }
     return notes.get(texture);
@@ -252,7 +251,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   function texelEnd(given) {
     if (!given.texture) return { ...pick(given, LAYOUT_KEYS), buffer: place(given.buffer).buffer };
     const origin = triple(given.origin, ["x", "y", "z"], 0);
-    return { texture: textureId(given.texture), origin, mipLevel: given.mipLevel };
+    return { texture: textureId(given.texture), origin };
   }
   watch("GPUQueue", "writeTexture", (_, __, target, data, layout, size) => {
     const from = { ...pick(layout, LAYOUT_KEYS), data: blobsOf(bytesOf(data)) };

@@ -28,10 +28,7 @@ BACKEND = "wgpu.backends.wgpu_native._api"
 BLOB_BYTES = 4 << 20
 MAP_READ, COPY_SRC, COPY_DST, INDIRECT = 0x1, 0x4, 0x8, 0x100
 COUNTS_BYTES = 12
-VIEW_KEYS = (
-    *("format", "dimension", "swizzle"),
-    *("base_mip_level", "base_array_layer", "array_layer_count"),
-)
+VIEW_KEYS = ("format", "dimension", "swizzle", "base_array_layer", "array_layer_count")
 SAMPLER_KEYS = (
     *("address_mode_u", "address_mode_v", "address_mode_w"),
     *("mag_filter", "min_filter", "compare", "max_anisotropy"),
@@ -254,7 +251,9 @@ class Recorder:
     def texture_id(self, texture: Any) -> int:
         if texture not in self.notes:
             self.notes[texture] = next(self.ids)
-            kind = described(texture, ("label", "format", "dimension"))
+            kind = described(
+                texture, ("label", "format", "dimension", "mip_level_count", "sample_count")
+            )
             size = extent(texture.size)
             self.writer.emit({"op": "texture", "id": self.notes[texture], "size": size, **kind})
         return self.notes[texture]
@@ -352,8 +351,7 @@ class Recorder:
         """One end of a copy of texels: a texture, or bytes and their layout."""
         if (texture := field(given, "texture")) is not None:
             origin = triple(field(given, "origin", {}), ("x", "y", "z"), 0)
-            level = described(given, ("mip_level",))
-            return {"texture": self.texture_id(texture), "origin": origin, **level}
+            return {"texture": self.texture_id(texture), "origin": origin}
         layout = described(given, ("offset", "bytes_per_row", "rows_per_image"))
         buffer = field(given, "buffer")
         return layout if buffer is None else {"buffer": self.buffer_id(buffer), **layout}
