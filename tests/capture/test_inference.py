@@ -162,7 +162,9 @@ def test_runs_of_different_sizes_are_refused(capture):
 
 def textured(host):
     usage = "TEXTURE_BINDING|COPY_DST"
-    image = host.device.create_texture(size=(N, 1, 1), format="r32float", usage=usage)
+    image = host.device.create_texture(
+        size=(N, 1, 1), format="r32float", usage=usage, mip_level_count=2
+    )
     sample = apps.kernel(
         "b[i] = textureLoad(image, vec2(i, 0u), 0).x;", "var image: texture_2d<f32>", "b!"
     )
@@ -178,8 +180,8 @@ def textured(host):
     return run
 
 
-def test_a_texture_is_named_and_can_be_cut_off(capture, device, tmp_path):
-    with pytest.raises(Unsupported, match=r"`x` comes from the texture at @group\(0\) @binding\(0"):
+def test_a_texture_with_mip_levels_is_named_and_can_be_cut_off(capture, device, tmp_path):
+    with pytest.raises(Unsupported, match=r"`x` comes from the texture with several mip levels"):
         capture(textured)
     assert "warning: no run has both its inputs and an output" in capture(textured, inputs=("x",))
     assert_runs_alike(device, tmp_path / "out", textured, turns=1)

@@ -54,7 +54,7 @@ def test_a_trace_that_is_cut_anywhere_says_so():
         ({"op": "clear", "buffer": 0, "size": -4}, "`size` must be a whole number"),
         ({"op": "buffer", "id": 0, "size": 4}, "declared twice"),
         ({"op": "buffer", "id": 7, "size": 2**60}, "`size` must be a whole number"),
-        ({"op": "missed", "what": "made before recording began"}, "the recorder missed a call"),
+        ({"op": "missed", "what": "an early buffer"}, "could not follow 'an early buffer'"),
         ([1], "not a JSON object"),
     ],
 )
