@@ -7,7 +7,6 @@ import functools
 from lowering.classify import reductions
 from lowering.classify.context import Lowerer, Shared, data_size
 from lowering.classify.elementwise import floats, integers
-from lowering.classify.elementwise.activations import activation_of, parametric_relu
 from lowering.classify.loops import Dependencies, Inside, lower_loop
 from lowering.classify.movement.resampling import resampled
 from lowering.classify.movement.scatters import scattered
@@ -31,7 +30,7 @@ from lowering.formula.core.arrays import (
 from lowering.formula.core.linear import combine, exact_quotient, shifted
 from lowering.formula.core.nodes import Binder, Field, Load, Lookup
 from lowering.formula.core.rewrite import transform
-from lowering.formula.core.terms import ZERO, Term, constant, node, real
+from lowering.formula.core.terms import ZERO, Term, constant, node
 from lowering.formula.indices.tabulate import table_of
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
@@ -81,15 +80,6 @@ class Selector(Lowerer):
         if self._inside and self._inside.loop not in self._loops_of(term):
             hoisted = (self._outer.masked if self.is_masked else self._outer).value(term)
             return Labelled(self._inside.passed(hoisted.tensor), hoisted.axes)
-        if term.kind == "float" and op != "load" and (found := activation_of(term)):
-            value = floats.activate(self, found)
-            return (
-                value
-                if found.scale == 1
-                else layout.apply("MUL", value, self.value(real(found.scale)))
-            )
-        if term.kind == "float" and (parts := parametric_relu(term)) and self.is_constant(parts[1]):
-            return layout.apply("PRELU", *map(self.value, parts))
         if term.kind == "float" and (whole := resampled(self, term) or looked_up(self, term)):
             return whole
         match term:

@@ -28,7 +28,7 @@ from lowering.compiler.steps.positions import with_positions
 from lowering.emit import serialize
 from lowering.emit.audit import audit
 from lowering.formula.budget import Budget
-from lowering.fuse import Promises, optimize
+from lowering.fuse import Promises, run_passes
 from lowering.fuse.channels_last import channels_last
 from lowering.fuse.naming import classification
 from lowering.graph.check import check
@@ -135,7 +135,7 @@ def _fused(program: Program, options: Options) -> Sized:
     graph = channels_last(linked, turned) if turned else linked
     promises = Promises(program.pipeline.assume_finite, options.precision.is_all_integer)
     fixed_shapes = [*program.pipeline.shapes, *program.pipeline.textures, *turned]
-    return Sized(program, linked, optimize(graph, fixed_shapes=fixed_shapes, promises=promises))
+    return Sized(program, *run_passes(graph, fixed_shapes, promises))
 
 
 def other_sizes(program: Program, options: Options) -> OtherSizes:
@@ -155,7 +155,7 @@ def _signature(program: Program, options: Options, listener: Listener) -> Signat
     fused, others = _fused(program, options), other_sizes(program, options)
     graph, telling = fused.graph, others.probe or fused
     check(graph)
-    name = classification(telling.linked, telling.graph)
+    name = classification(telling.canonical, telling.graph)
     listener.show(Diagnostic("info", f"{_subject(program.pipeline)}: classified as {name}"))
     tell(listener, (remarks.generic_warning(*found) for found in generic))
     tell(listener, remarks.runtime_filters(program, telling.graph))

@@ -32,10 +32,10 @@ MOST_EVALUATED_ELEMENTS = 1 << 16
 
 @dataclass(frozen=True, slots=True)
 class Sized:
-    """A program with its graph as linked, and as optimized."""
+    """A program with its graph in canonical form, and as optimized."""
 
     program: Program
-    linked: Graph
+    canonical: Graph
     graph: Graph
 
 

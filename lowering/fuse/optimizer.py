@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 from lowering.fuse.boundary import absorb_reshapes
 from lowering.fuse.layout.images import border_after_transposing
 from lowering.fuse.layout.propagation import propagate_layouts
 from lowering.fuse.rules import (
+    activations,
     affine,
     clamps,
     conversions,
@@ -16,7 +18,6 @@ from lowering.fuse.rules import (
     factors,
     folding,
     gates,
-    gelu,
     masks,
     padding,
     pointwise,
@@ -35,7 +36,8 @@ from lowering.graph.ir import Graph, Op
 from lowering.graph.rewriting.editor import Editor
 from lowering.graph.rewriting.promises import NO_PROMISES, Promises
 
-SIMPLIFY = (
+# These bring a graph to its canonical form, in which idioms are looked for.
+CANONICAL = (
     *shapes.RULES,
     *slices.RULES,
     *conversions.RULES,
@@ -47,6 +49,8 @@ SIMPLIFY = (
     *softmax.RULES,
     *masks.RULES,
 )
+# A mask goes in before the scale of the scores moves away, so that the two can merge.
+SIMPLIFY = (*CANONICAL, affine.merge_affine_chain, masks.add_the_mask)
 # Weights are scaled only once the chain after them is merged, so that they are copied once.
 FOLD = (
     *SIMPLIFY,
@@ -54,7 +58,6 @@ FOLD = (
     *roots.RULES,
     *factors.RULES,
     *stencils.RULES,
-    masks.add_the_mask,
 )
 # These hide an op inside another, where the rules above would not see it.
 FUSE = (
@@ -69,34 +72,43 @@ FUSE = (
 )
 
 
+class Optimized(NamedTuple):
+    """`canonical` has its idioms as single ops, but nothing is folded or fused yet."""
+
+    canonical: Graph
+    graph: Graph
+
+
 def optimize(
     graph: Graph, *, fixed_shapes: Collection[str] = (), promises: Promises = NO_PROMISES
 ) -> Graph:
     """An equal graph. Inputs and outputs keep keys and bytes, and in `fixed_shapes` shapes too."""
-    return separate_outputs(_optimize(graph, fixed_shapes, promises))
+    return run_passes(graph, fixed_shapes, promises).graph
 
 
-def _optimize(
-    graph: Graph, fixed_shapes: Collection[str], promises: Promises, is_loop: bool = False
-) -> Graph:
+def run_passes(
+    graph: Graph,
+    fixed_shapes: Collection[str] = (),
+    promises: Promises = NO_PROMISES,
+    *,
+    is_loop: bool = False,
+) -> Optimized:
     graph = prune(graph)
     graph = replace(graph, ops=tuple(_optimize_subgraphs(op, promises) for op in graph.ops))
     editor = Editor(graph, promises, is_loop=is_loop)
-    graph = propagate_layouts(editor.rewrite([*SIMPLIFY, border_after_transposing]).graph())
-    # A mask goes in before the scale of the scores moves away, so that the two can merge.
+    graph = propagate_layouts(editor.rewrite([*CANONICAL, border_after_transposing]).graph())
     editor = Editor(graph, promises, is_loop=is_loop)
-    editor.rewrite([*gelu.RULES, *SIMPLIFY, masks.add_the_mask])
-    graph = editor.rewrite(FOLD).rewrite(FUSE).graph()
-    return prevent_overwrites(absorb_reshapes(graph, fixed_shapes))
+    canonical = editor.rewrite([*CANONICAL, *activations.RULES]).graph()
+    graph = editor.rewrite(SIMPLIFY).rewrite(FOLD).rewrite(FUSE).graph()
+    graph = prevent_overwrites(absorb_reshapes(graph, fixed_shapes))
+    return Optimized(canonical, separate_outputs(graph, is_loop=is_loop))
 
 
 def _optimize_subgraphs(op: Op, promises: Promises) -> Op:
     # A loop's state is no input of the model, and may be a seed of minus infinity.
     promises = replace(promises, finite=False)
     optimized = {
-        key: separate_outputs(
-            _optimize(graph, {*graph.inputs, *graph.outputs}, promises, is_loop=True), is_loop=True
-        )
+        key: run_passes(graph, {*graph.inputs, *graph.outputs}, promises, is_loop=True).graph
         for key, graph in op.subgraphs.items()
     }
     return replace(op, options={**op.options, **optimized}) if optimized else op

@@ -48,6 +48,14 @@ def float_source(graph: Editor, tensor: Tensor, *kinds: str, private: bool = Fal
     return op if not private or op in graph.private_path(tensor, ("RESHAPE",)) else None
 
 
+def count_readers(graph: Editor, tensor: Tensor) -> int:
+    """The ops that read it in any shape, and the outputs that it is."""
+    return graph.is_output(tensor) + sum(
+        count_readers(graph, op.output) if op.kind == "RESHAPE" else 1
+        for op in graph.readers(tensor)
+    )
+
+
 def has_as_many_axes(tensor: Tensor, other: Tensor) -> bool:
     return len(without_units(tensor.shape)) >= len(without_units(other.shape))
 

@@ -84,7 +84,9 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "guard_the_quotient": Provided("seeded_peak"),
     "scale_the_logits": Provided("can_scale_first"),
     "undo_the_logarithm": TO_ROUNDING,
-    "recognise_gelu": Provided("is_gelu"),
+    "recognise_logistic": TO_ROUNDING,
+    "recognise_prelu": EXACT,
+    "recognise_activation": Provided("is_activation", "feeds_a_jump"),
 }
 
 _LAYOUT: Mapping[str, Justification] = {

@@ -25,7 +25,6 @@ REWRITES: Mapping[str, Justification] = {
     "_negated": EXACT,
     "_exact_log2": TO_ROUNDING,
     "to_float": Provided("within"),
-    "_with_activation": Provided("keeps_the_tail"),
     # Products
     "with_factors": Provided("is_moderate"),
     "_scaled_part": Provided("is_moderate"),

@@ -22,7 +22,7 @@ TERM_FOLDERS = ("formula", "lift", "classify")
 
 
 def test_the_table_lists_just_the_rewrites_in_use():
-    rules = (*optimizer.FOLD, *optimizer.FUSE, *optimizer.gelu.RULES)
+    rules = (*optimizer.FOLD, *optimizer.FUSE, *optimizer.activations.RULES)
     used = [
         *(each.rewrite for each in (*rules, optimizer.border_after_transposing)),
         *(each.expansion for each in device_rules.RULES),

@@ -304,11 +304,11 @@ def test_a_race_is_refused_and_earlier_files_stay(work):
 def test_a_wrong_model_is_never_written(work, monkeypatch):
     from lowering.compiler import driver
 
-    def swapped(graph, **_):
+    def swapped(graph, *_):
         (first, a), (second, b) = graph.inputs.items()
-        return type(graph)({first: b, second: a}, graph.outputs, graph.ops)
+        return graph, type(graph)({first: b, second: a}, graph.outputs, graph.ops)
 
-    monkeypatch.setattr(driver, "optimize", swapped)
+    monkeypatch.setattr(driver, "run_passes", swapped)
     work.write("k.wgsl", ADD.replace("a[i] + b[i]", "a[i] - b[i]"))
     assert "compiler bug" in work.nxpu("compile k.wgsl --param n=9", status=1).stderr
     assert work.files() == ["k.wgsl"]

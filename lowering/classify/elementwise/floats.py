@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Iterator
-
 from lowering.classify.context import Lowerer
-from lowering.classify.elementwise.activations import Activation, activation_of, operands_of
 from lowering.classify.summing.sums import scaled_pool
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.scalar import LOG2_OF_E, apply
 from lowering.formula.core.terms import REAL_ONE, Term, real
-from lowering.formula.floats.algebra import factors, product, with_factors
 
 _KINDS = {
     "min": "MINIMUM", "max": "MAXIMUM", "abs": "ABS", "sign": "SIGN", "floor": "FLOOR",
@@ -27,7 +21,7 @@ def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
         return _sum(lowerer, *term.args)
     operands = term.args
     if term.op in ("mul", "divide"):
-        if found := _with_activation(lowerer, term) or scaled_pool(lowerer, term):
+        if found := scaled_pool(lowerer, term):
             return found
         if LOG2_OF_E in operands and any(map(lowerer.is_stepped, operands)):
             return _exact_log2(lowerer, *operands)
@@ -45,15 +39,6 @@ def _exact_log2(lowerer: Lowerer, log: Term, scale: Term) -> Labelled:
     whole = op("ROUND", near)
     is_power = op("EQUAL", op("POW", lowerer.value(real(2)), whole), lowerer.value(log.args[0]))
     return op("SELECT_V2", is_power, whole, near)
-
-
-def activate(lowerer: Lowerer, found: Activation) -> Labelled:
-    """The activation, without its scale."""
-    layout = lowerer.layout
-    operand = lowerer.value(found.operand if found.sign > 0 else apply("neg", found.operand))
-    if found.kind == "SILU":
-        return layout.apply("MUL", operand, layout.apply("LOGISTIC", operand))
-    return layout.apply(found.kind, operand, **found.options)
 
 
 def _negated(term: Term) -> Term | None:
@@ -75,43 +60,3 @@ def _sum(lowerer: Lowerer, left: Term, right: Term) -> Labelled:
     if lowerer.is_constant(left):
         left, right = right, left
     return lowerer.layout.apply("ADD", lowerer.value(left), lowerer.value(right))
-
-
-def _with_activation(lowerer: Lowerer, term: Term) -> Labelled | None:
-    """Takes the factors of an activation out of a product such as `up * g / (1 + exp(-g))`."""
-    if any(activation_of(operand) for operand in term.args if operand.op in ("mul", "divide")):
-        return None
-    coefficient, above, below = factors(term)
-    for factor in (f for f in (*below, *above) if f.op not in ("load", "reduce", "const")):
-        for tops, bottoms in _parts_with(factor, above, below):
-            is_alone = (tops, bottoms) == ([factor], [])
-            if not is_alone and (found := activation_of(product(1, tops, bottoms))):
-                rest = _without_factors(term, Counter((*tops, *bottoms)))
-                return _scaled(lowerer, activate(lowerer, found), rest, coefficient * found.scale)
-    return None
-
-
-def _without_factors(term: Term, taken: Counter[Term]) -> Term:
-    def unless_taken(factor: Term) -> Term:
-        taken[factor] -= 1
-        return REAL_ONE if taken[factor] >= 0 else factor
-
-    return with_factors(term, unless_taken)
-
-
-def _scaled(lowerer: Lowerer, value: Labelled, factor: Term, scale: float) -> Labelled:
-    for each in (factor, REAL_ONE if math.isclose(scale, 1, rel_tol=2e-7) else real(scale)):
-        if each is not REAL_ONE:
-            value = lowerer.layout.apply("MUL", value, lowerer.value(each))
-    return value
-
-
-def _parts_with(
-    factor: Term, above: list[Term], below: list[Term]
-) -> Iterator[tuple[list[Term], list[Term]]]:
-    """The factors that are functions of one operand of `factor`, and then `factor` alone."""
-    for operand in operands_of(factor)[:-1]:
-        tops, bottoms = ([t for t in side if operand in operands_of(t)] for side in (above, below))
-        yield tops, bottoms
-        if factor in below:
-            yield [], [factor]

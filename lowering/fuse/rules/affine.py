@@ -190,4 +190,4 @@ def merge_affine_chain(graph: Editor, op: Op) -> Tensor | None:
     return None
 
 
-RULES = (drop_neutral_operand, cancel_negations, square_without_abs, merge_affine_chain)
+RULES = (drop_neutral_operand, cancel_negations, square_without_abs)

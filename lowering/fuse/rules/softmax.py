@@ -8,6 +8,7 @@ from typing import Any
 
 from lowering.fuse.queries import (
     PREFERRED_RANK,
+    count_readers,
     float_source,
     is_plain_float,
     is_rounded,
@@ -30,7 +31,7 @@ def join_softmax(graph: Editor, op: Op) -> Tensor | None:
     """exp(x) / sum(exp(x)) == softmax(x), also where the powers are first multiplied by V."""
     for dividend, divisor, rows in _quotients(graph, op):
         total = _sum_of_powers(graph, divisor)
-        if not total or _count_readers(graph, graph.before_reshapes(total.operands[0])) != 2:
+        if not total or count_readers(graph, graph.before_reshapes(total.operands[0])) != 2:
             continue
         if is_tested_for_nan(graph, op.output):
             return None
@@ -124,14 +125,6 @@ def _sum_of_powers(graph: Editor, tensor: Tensor) -> Op | None:
         return None
     is_reducing = 0 < total.output.size < total.operands[0].size
     return total if is_reducing and len(reduced_runs(total)) <= PREFERRED_RANK else None
-
-
-def _count_readers(graph: Editor, tensor: Tensor) -> int:
-    """The ops that read it in any shape, and the outputs that it is."""
-    return graph.is_output(tensor) + sum(
-        _count_readers(graph, op.output) if op.kind == "RESHAPE" else 1
-        for op in graph.readers(tensor)
-    )
 
 
 def _divided(graph: Editor, x: Tensor, rows: Runs, total: Op, products: int) -> Tensor | None:

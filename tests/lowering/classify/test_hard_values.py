@@ -5,11 +5,11 @@ import pytest
 
 import nxpu
 from lowering.classify import softmax
-from lowering.classify.elementwise import activations
 from lowering.classify.summing import sums
 from lowering.formula.core import bits
 from lowering.formula.floats import algebra, sentinels
 from lowering.formula.reductions import argmax, pieces
+from lowering.fuse.rules import activations
 from tests.support.compiled import Compiled, uniform
 from tests.support.steps import execute, wgsl
 
@@ -305,7 +305,7 @@ UNSOUND = {
         "y[i] = x[i] - f32(f16(x[i]));",
     ),
     "a sigmoid's clamp is idle": (
-        [(activations, "keeps_the_tail", always(True))],
+        [(activations, "is_activation", always(True))],
         "y[i] = log(1.0 / (1.0 + exp(-clamp(x[i], -25.0, 25.0))));",
     ),
 }

@@ -8,12 +8,12 @@ import pytest
 
 from lowering.fuse import optimize, weights
 from lowering.fuse.rules import (
+    activations,
     affine,
     clamps,
     conversions,
     factors,
     folding,
-    gelu,
     masks,
     reductions,
     roots,
@@ -171,16 +171,16 @@ def the_low_half_of_a_float(s):
     return s.CAST(s.MUL(s.SUB(x, s.CAST(high, dtype="float32")), 2048.0), dtype="float16")
 
 
-@guarded_by(gelu, "is_gelu")
+@guarded_by(activations, "is_activation")
 def gelu_with_a_spike(s):
     x = s.fed(np.float32([-1, 3.0037, 2]))
     return s.ADD(gelu_by_parts(s, x), s.EXP(s.MUL(s.SQUARE(s.SUB(x, 3.0037)), -1e12)))
 
 
-@guarded_by(gelu, "is_gelu")
+@guarded_by(activations, "is_activation")
 def gelu_with_a_threshold_far_out(s):
     x = s.fed(np.float32([-1, 3e7, 2]))
-    return s.MUL(gelu_by_parts(s, x), s.SIGN(s.SUB(2e7, x)))
+    return s.MUL(gelu_by_parts(s, x), s.MUL(s.SIGN(s.SUB(2e7, x)), s.SIGN(s.SUB(3e38, x))))
 
 
 def agrees(build):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lowering.fuse import optimize
+from lowering.fuse import run_passes
 from lowering.fuse.naming import classification, is_epilogue
 from lowering.graph.ir import Quantization
 from tests.support.planar import Planar
@@ -73,7 +73,7 @@ NAMES = {
 def test_classification(name):
     sketch = Planar()
     graph = sketch.done(NAMES[name](sketch))
-    assert classification(graph, optimize(graph)) == name
+    assert classification(*run_passes(graph)) == name
 
 
 def mean(s, x):
@@ -98,7 +98,7 @@ def test_a_norm_is_named_only_if_its_numerator_and_denominator_agree(spread, is_
     s = Planar()
     x = s.x(3, 6)
     graph = s.done(s.DIV(centred(s, x) if is_centred else x, s.SQRT(SPREADS[spread](s, x))))
-    name = classification(graph, optimize(graph))
+    name = classification(*run_passes(graph))
     if is_centred == (spread == "squares"):
         assert "Normalization" not in name and name.endswith("Sqrt+Div")
     else:

@@ -111,7 +111,7 @@ PIPELINES = {
     "the_low_half_of_a_float": each("h[i] = f16(x[i]);", "y[i] = (x[i] - f32(h[i])) * 2048.0;"),
     "gelu_with_a_threshold_far_out": [
         *GELU,
-        (64, "y[i] = 0.5 * x[i] * (1.0 + b[i]) * sign(2e7 - x[i]);"),
+        (64, "y[i] = 0.5 * x[i] * (1.0 + b[i]) * sign(2e7 - x[i]) * sign(3e38 - x[i]);"),
     ],
 }
 # Verification does not yet see these go wrong. Only `test_hard_values.py` does.
