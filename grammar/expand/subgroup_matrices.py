@@ -156,9 +156,8 @@ def _transfer(
     if is_load:
         text = _function("data: P, offset: u32, stride: u32", matrix, cells.load(), before=place)
     else:
-        # All of a subgroup has loaded what it needs before any of it stores.
         text = f"""fn run(data: P, offset: u32, given: M, stride: u32) {{
-            subgroupBarrier(); {_for_each(matrix, place + cells.store())} subgroupBarrier(); }}"""
+            if subgroupElect() {{ {_for_each(matrix, place + cells.store())} }} }}"""
     names: dict[str, Any] = {"P": pointer, "M": matrix, "S": matrix.scalar, "E": cells.scalar}
     return library_call(text, names, "run", values, span)
 
