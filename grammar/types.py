@@ -130,6 +130,8 @@ class Handle:
     @property
     def axes(self) -> int:
         """How many coordinates a texel has, not counting a layer."""
+        if self.name == "texel_buffer":
+            return 1
         return {"1d": 1, "3d": 3}.get(self.name[-2:], 2)
 
     def __str__(self) -> str:

@@ -21,7 +21,7 @@ _UNSUPPORTED = (
     (r"texture_(depth_)?multisampled_\w+|textureNumSamples", "multisampled textures", ""),
     (r"sampler_comparison|texture\w+Compare(Level)?", "comparison samplers", ""),
     (r"textureSample(Bias)?", "implicit mip levels", "use `textureSampleLevel`"),
-    (r"texel_buffer|textureAtomic\w+", "texel buffers and texture atomics", "use a buffer"),
+    (r"textureAtomic\w+", "texture atomics", "use a buffer"),
     (r"(dpd[xy]|fwidth)(Coarse|Fine)?", "derivatives", "only a fragment shader has them"),
     (r"[fiu]64", "64-bit numbers", "use 32-bit ones"),
     (r"[iu]16", "16-bit integers", "pack two in a u32"),

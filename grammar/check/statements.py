@@ -9,7 +9,7 @@ from dataclasses import replace
 from grammar import ir
 from grammar.check import operators
 from grammar.check.builtins import call_builtin
-from grammar.check.conversions import coerce, common_scalar, concretize, type_of
+from grammar.check.conversions import coerce, common_scalar, type_of
 from grammar.check.expressions import Expressions, Reference, SwizzleView, load, require_constant
 from grammar.check.properties import enforce_value_limit, is_constructible
 from grammar.check.type_names import address_space
@@ -62,7 +62,7 @@ class Statements:
             case syntax.Assign():
                 return self._assignment(node)
             case syntax.Call():
-                return (self._call(node),)
+                return self._call(node)
             case syntax.Block():
                 return self._block(node)
             case syntax.If():
@@ -111,7 +111,7 @@ class Statements:
             self._expressions.value(node.value) if node.value else ir.Literal(ABSTRACT_INT, span, 1)
         )
         if place is None:
-            return (ir.Evaluate(span, concretize(value)),)
+            return () if isinstance(value, ir.Literal) else (ir.Evaluate(span, value),)
         if isinstance(place, SwizzleView):
             return _assign_lanes(place, node, value)
         if isinstance(place.type.target, Atomic):
@@ -147,7 +147,12 @@ class Statements:
             )
         return place
 
-    def _call(self, node: syntax.Call) -> ir.Statement:
+    def _call(self, node: syntax.Call) -> ir.Block:
+        if node.callee.name == "print" and self._scope.lookup(node.callee) is None:
+            # Chromium's aid to debugging. Only the effects of its argument remain.
+            return self.sequence(
+                syntax.Assign(node.span, None, None, one) for one in node.arguments
+            )
         value = self._expressions.call(node)
         if not isinstance(value, ir.Call | ir.Builtin) or is_foldable(value):
             raise InvalidSource(
@@ -155,7 +160,7 @@ class Statements:
                 node.span,
                 help="assign it, or drop it with `_ =`",
             )
-        return ir.Evaluate(node.span, value)
+        return (ir.Evaluate(node.span, value),)
 
     def _switch(self, node: syntax.Switch) -> ir.Switch:
         selector = self._expressions.value(node.selector)

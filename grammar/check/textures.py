@@ -13,7 +13,7 @@ from grammar.types import F32, I32, U32, Handle, Scalar, Type, Vector
 
 _SHAPES = ("1d", "2d", "2d_array", "3d")
 SAMPLED_TYPES = tuple(f"texture_{shape}" for shape in _SHAPES)
-STORAGE_TYPES = tuple(f"texture_storage_{shape}" for shape in _SHAPES)
+STORAGE_TYPES = (*(f"texture_storage_{shape}" for shape in _SHAPES), "texel_buffer")
 PLAIN_HANDLES = {
     name: Handle(name, F32)
     for name in ("sampler", "texture_external", "texture_depth_2d", "texture_depth_2d_array")

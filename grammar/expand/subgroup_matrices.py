@@ -1,7 +1,7 @@
 """The functions on subgroup matrices, as loops over arrays.
 
 A GPU spreads one matrix over the invocations of a subgroup. Here each of them holds all of it and
-does the same work. Their stores then agree, so they do not race.
+does the same work. One of them stores it.
 """
 
 from __future__ import annotations

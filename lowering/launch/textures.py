@@ -16,7 +16,7 @@ from lowering.launch.tables import Table
 
 FILTERS = ("nearest", "linear")
 ADDRESS_MODES = ("clamp-to-edge", "repeat", "mirror-repeat")
-MAX_SIDE = 1 << 15
+MAX_SIDE = 1 << 28
 MAX_TEXTURE_BYTES = (1 << 31) - 1
 ASSUMED_SIZE = (256, 256)
 _ASSUMED_FORMATS = {"f32": "rgba8unorm", "u32": "rgba8uint", "i32": "rgba8sint"}

@@ -185,8 +185,10 @@ def _pack(form: str, vector: Value, facts: Facts) -> Term:
     if form.endswith("float"):
         parts = [bits.reinterpret("half_bits", x) for x in parts]
     elif "norm" in form:
-        steps = (_mul(real(most), _clamp(x, -signed, 1)) for x in parts)
-        parts = [to_int(apply("floor", _add(real(0.5), x)), True) for x in steps]
+        # Clamped last and with room to spare, so that a mean of pixels needs no clamp at all.
+        steps = (_add(real(0.5), _mul(real(most), x)) for x in parts)
+        steps = (_clamp(x, -most * signed, most + 0.75) for x in steps)
+        parts = [to_int(apply("floor", x) if signed else x, True) for x in steps]
     elif "Clamp" in form:
         whole = (bits.field(x, ZERO, 32, signed, facts) for x in parts)
         parts = [extreme("min", extreme("max", x, integer(-128)), integer(most)) for x in whole]
