@@ -1,7 +1,7 @@
 """Values left unsaid: which of them shape the kernel, and the smallest that work.
 
 `trace` follows the unknowns through the kernel once, and `roles` says what each one does there.
-At given values, `linear` turns terms into sums, `ranges` tells what can happen, and `faults` what
+At given values, `forms` turns terms into sums, `regions` tells what can happen, and `faults` what
 is wrong. `search` picks the values, and `guess` hands them to the compiler.
 
 The lifter cannot do this job. It needs every size as a number, because `i * n + k` is affine only

@@ -11,8 +11,9 @@ from operator import or_
 
 from grammar.ir import Variable
 from grammar.types import U32, round_up, runtime_array
-from lowering.launch.assume.linear import Forms, Linear, linear
-from lowering.launch.assume.ranges import Region, Regions, atoms_in
+from lowering.formula.core.linear import affine
+from lowering.launch.assume.forms import Form, Forms, atoms_in, divisor_of, kind_of, origins, parts
+from lowering.launch.assume.regions import Region, Regions
 from lowering.launch.assume.terms import Access, Term, Trace, Unknown
 from lowering.launch.values import Number
 
@@ -86,7 +87,7 @@ class Trial:
 
     def _bad_arithmetic(self, room: int) -> Iterator[int]:
         for count in self.trace.counts:
-            if _is_below(self.forms.of(count), 1):
+            if _is_below(self.forms.number(count), 1):
                 yield count.sources
         for term, path in self.trace.arithmetic:
             tested = term if term.op == "-" else term.operands[1]
@@ -96,13 +97,13 @@ class Trial:
                 is_size = term.scalar == U32 or (
                     term.operands[1].op == "const" and not term.scalar.is_float
                 )
-                is_bad = (is_size or room > 0) and _is_below(self.forms.of(term), room)
+                is_bad = (is_size or room > 0) and _is_below(self.forms.number(term), room)
             else:
-                is_bad = self.forms.of(tested) == Linear()
+                is_bad = self.forms.number(tested) == 0
             if is_bad and self.regions.at(path).is_possible:
                 yield (term.operands[0] if term.op == "-" else tested).sources
 
-    def landmarks(self, unknown: Unknown) -> list[int]:
+    def equal_candidates(self, unknown: Unknown) -> list[int]:
         """Values that may pass a test for equality, which no rise is likely to hit.
 
         They are the numbers that such a test sets against `unknown`, and their product: 256 for
@@ -111,12 +112,12 @@ class Trial:
         bit, found = self.trace.bits[unknown], set()
         for test in self.trace.terms:
             if test.op == "==" and test.sources & bit and not test.varies:
-                forms = map(self.forms.of, _free_parts(test, bit))
-                numbers = [int(f.constant) for f in forms if not f.parts and 1 < f.constant < 2**31]
+                values = map(self.forms.number, _free_parts(test, bit))
+                numbers = [int(value) for value in values if value and 1 < value < 2**31]
                 found |= {*numbers, math.prod(numbers)}
         return sorted(number for number in found if number < 2**31)
 
-    def live(self) -> Iterator[tuple[Access, Linear, Region]]:
+    def live(self) -> Iterator[tuple[Access, Form, Region]]:
         """Each access that can happen, its address, and a region in which that has an end."""
         for access in self.trace.accesses:
             region = self.regions.at(access.path)
@@ -124,23 +125,24 @@ class Trial:
                 address = self.forms.of(access.address)
                 yield access, address, region.settled(address, self._rows(access, address, region))
 
-    def _rows(self, access: Access, address: Linear, region: Region) -> int:
+    def _rows(self, access: Access, address: Form, region: Region) -> int:
         """Stores need distinct indices, so as many rows as there are indices."""
         rows = self.rows
-        for atom in atoms_in(address) if access.is_store and not access.is_atomic else ():
-            if atom.op == "load":
-                source = self.forms.of(atom.term.operands[0])
+        for term in origins(address) if access.is_store and not access.is_atomic else ():
+            if term.op == "load":
+                source = self.forms.of(term.operands[0])
                 rows = max(rows, span(source, region.settled(source, self.rows)) // 4 + 1)
         return rows
 
     def period(self, axis: int) -> int:
         """A number of ids along `axis` that every address splits into whole rows."""
         divisors = [
-            atom.operands[1].constant
+            divisor_of(atom)
             for _, address, _ in self.live()
             for atom in atoms_in(address)
-            if atom.op in ("/", "%")
-            and any(a.op == "id" and a.term.value.axis == axis for a, _ in atom.operands[0].parts)
+            if divisor_of(atom)
+            for inner in parts(atom.args[0])
+            if kind_of(inner) == "id" and origins(inner)[0].value.axis == axis
         ]
         return math.lcm(*filter(None, divisors))
 
@@ -149,9 +151,9 @@ class Trial:
         reach = 0
         for access, address, region in self.live():
             if access.buffer.name == buffer:
-                row = max((abs(c) for atom, c in address.parts if atom.op == "load"), default=1)
+                rows = (abs(c) for atom, c in parts(address).items() if kind_of(atom) == "load")
                 end = _finite(region.range(address)[1]) + access.width
-                reach = max(reach, round_up(end, row))
+                reach = max(reach, round_up(end, max(rows, default=1)))
         return reach
 
 
@@ -167,7 +169,7 @@ def _free_parts(term: Term, bit: int) -> Iterator[Term]:
         seen.update(part.operands)
 
 
-def span(form: Linear, region: Region) -> int:
+def span(form: Form, region: Region) -> int:
     low, high = region.range(form)
     return _finite(high - low)
 
@@ -176,18 +178,16 @@ def _finite(number: float) -> int:
     return max(int(number), 0) if math.isfinite(number) else 0
 
 
-def _is_below(form: Linear, least: int) -> bool:
-    return not form.parts and form.constant < least
+def _is_below(number: Number | None, least: int) -> bool:
+    return number is not None and number < least
 
 
-def _overlaps(address: Linear, width: int, region: Region) -> bool:
+def _overlaps(address: Form, width: int, region: Region) -> bool:
     """Does some digit of `address` step by less than the smaller digits cover?"""
-    digits = sorted(
-        (part for part in address.parts if span(Linear((part,)), region)),
-        key=lambda part: abs(part[1]),
-    )
-    idle = [part for part in address.parts if part not in digits]
+    whole = parts(address).items()
+    digits = sorted((part for part in whole if span(part[0], region)), key=lambda p: abs(p[1]))
+    idle = [part for part in whole if part not in digits]
     return any(
-        span(linear([*idle, *digits[:count]]), region) + width > abs(coefficient)
+        span(affine(0, dict([*idle, *digits[:count]])), region) + width > abs(coefficient)
         for count, (_, coefficient) in enumerate(digits)
     )

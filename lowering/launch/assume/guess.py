@@ -12,7 +12,7 @@ from grammar.diagnostics import BadInput, Diagnostic, Span
 from grammar.ir import Override, Variable
 from grammar.types import BOOL, U32, is_runtime_sized, runtime_array, scalar_types, size_of
 from lowering.launch.assume.faults import Trial
-from lowering.launch.assume.linear import Forms
+from lowering.launch.assume.forms import Forms
 from lowering.launch.assume.roles import Role, Roles, roles_in
 from lowering.launch.assume.room import fitted_extents
 from lowering.launch.assume.search import Choice, Search, Values, smallest

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from lowering.launch.assume.linear import LONGEST_SHIFT, Forms, Linear
-from lowering.launch.assume.ranges import Regions
+from lowering.formula.core.linear import linear, minus
+from lowering.formula.core.nodes import Div
+from lowering.formula.core.terms import Integer, integer
+from lowering.launch.assume.forms import LONGEST_SHIFT, Forms, parts
+from lowering.launch.assume.regions import Regions
 from lowering.launch.assume.terms import LOADED, Term, Trace
 
 LIMITING = ("<", "==", "min", "max", "%", "/", "&", ">>")
@@ -21,8 +24,8 @@ def largest_limit(trace: Trace) -> int:
     limits = [limit for term in trace.terms for limit in _limits(term, forms)]
     regions = Regions(forms)
     for access in trace.accesses:
-        region, parts = regions.at(access.path), forms.of(access.address).parts
-        reaches = (abs(stride) * region.of_atom(atom)[1] for atom, stride in parts)
+        region, strides = regions.at(access.path), parts(forms.of(access.address))
+        reaches = (abs(stride) * region.range(atom)[1] for atom, stride in strides.items())
         limits.append(int(sum(filter(math.isfinite, reaches))) // SCALAR_BYTES + 1)
     return max((limit for limit in limits if limit < UNREACHABLE), default=0)
 
@@ -32,13 +35,9 @@ def _limits(term: Term, forms: Forms) -> Iterator[int]:
     if term.op not in LIMITING or term.sources & LOADED or term.operands[0].scalar.is_float:
         return
     left, right = map(forms.of, term.operands)
-    if term.op == ">>" and not right.parts:
-        right = Linear((), 1 << min(right.constant, LONGEST_SHIFT))
-    if (both := left - right).parts:
-        numbers = [both.constant, *(factor for _, factor in both.parts)]
-        yield from (abs(int(number)) * _divisor(both) for number in numbers)
-
-
-def _divisor(form: Linear) -> int:
-    divisors = (atom.operands[1] for atom, _ in form.parts if atom.op == "/")
-    return max((int(divisor.constant) for divisor in divisors if not divisor.parts), default=1)
+    if term.op == ">>" and isinstance(right, Integer):
+        right = integer(1 << min(right.value, LONGEST_SHIFT))
+    offset, factors = linear(minus(left, right))
+    if factors:
+        divisor = max((atom.divisor for atom in factors if isinstance(atom, Div)), default=1)
+        yield from (abs(number) * divisor for number in (offset, *factors.values()))

@@ -13,7 +13,9 @@ from functools import cache, partial
 from itertools import combinations, product
 
 from grammar.diagnostics import BadInput
+from lowering.formula.core.linear import linear
 from lowering.launch.assume.faults import Trial
+from lowering.launch.assume.forms import parts
 from lowering.launch.assume.roles import Role
 from lowering.launch.assume.search import Choice, Search, Values
 from lowering.launch.assume.terms import Term, Trace, Unknown, behind
@@ -95,12 +97,12 @@ def _fit(
 def _strides(trial: Trial, name: str) -> Iterator[int]:
     for access, address, _ in trial.live():
         if access.buffer.name == name:
-            yield from (abs(stride) for _, stride in address.parts)
+            yield from (abs(stride) for stride in parts(address).values())
             # An unsaid offset is 0 for now, but the rows that it picks are rows too.
             for unknown in trial.trace.unknowns(access.address.sources):
                 if trial.values.get(unknown) == 0:
                     moved = Trial(trial.trace, {**trial.values, unknown: 1}, 1)
-                    yield moved.forms.of(access.address).constant - address.constant
+                    yield linear(moved.forms.of(access.address))[0] - linear(address)[0]
 
 
 def _outputs_first(trace: Trace, names: Mapping[str, object]) -> list[str]:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from grammar.types import round_up
+from lowering.formula.core.linear import affine, minus
+from lowering.formula.core.nodes import Div
 from lowering.launch.assume.faults import Faults, Trial, Weight, span
-from lowering.launch.assume.linear import Atom, linear
+from lowering.launch.assume.forms import Form, Leaf, kind_of, parts
 from lowering.launch.assume.roles import Role, Roles
 from lowering.launch.assume.terms import Trace, Unknown
 
@@ -119,9 +121,9 @@ class Search:
                     yield values | {u: self._next(u, values[u]) + rise for u in group}
         trial = self._trial(values)
         for unknown in blamed:
-            for landmark in trial.landmarks(unknown):
-                # The next multiple is the landmark itself, unless the value is past it already.
-                yield values | {unknown: round_up(values[unknown] + 1, landmark)}
+            for number in trial.equal_candidates(unknown):
+                # The next multiple is the number itself, unless the value is past it already.
+                yield values | {unknown: round_up(values[unknown] + 1, number)}
 
     def _next(self, unknown: Unknown, value: int) -> int:
         """An offset that cannot be zero is the extent of something."""
@@ -151,18 +153,18 @@ class Search:
         for pitch in sorted(pitches, key=lambda pitch: self._order(ones | {pitch: WIDE})):
             dense = 1
             for access, address, region in self._trial(values | {pitch: WIDE}).live():
-                scaled = [abs(c) for _, c in address.parts if _is_scaled(c)]
-                rest = linear(part for part in address.parts if not _is_scaled(part[1]))
-                covered = span(rest, region) + access.width
+                scaled = {atom: c for atom, c in parts(address).items() if _is_scaled(c)}
+                covered = span(minus(address, affine(0, scaled)), region) + access.width
                 if scaled and not _is_scaled(covered):
-                    dense = max(dense, math.ceil(round(covered * WIDE / min(scaled), 3)))
+                    finest = min(map(abs, scaled.values()))
+                    dense = max(dense, math.ceil(round(covered * WIDE / finest, 3)))
             values[pitch] = dense
         return values
 
     def _order(self, values: Values) -> tuple[int, float]:
         """A pitch that scales more digits is further in; so is one that scales a faster digit."""
         addresses = (address for _, address, _ in self._trial(values).live())
-        scaled = [[atom for atom, c in address.parts if _is_scaled(c)] for address in addresses]
+        scaled = [[atom for atom, c in parts(each).items() if _is_scaled(c)] for each in addresses]
         atoms = max(scaled, key=len, default=[])
         return -len(atoms), min(map(_pace, atoms), default=math.inf)
 
@@ -171,8 +173,8 @@ def _is_scaled(coefficient: int) -> bool:
     return abs(coefficient) > WIDE >> 10
 
 
-def _pace(atom: Atom) -> float:
-    if atom.op == "id":
-        return atom.term.value.pace
-    inner = (_pace(part) for operand in atom.operands for part, _ in operand.parts)
-    return min(inner, default=math.inf) * (atom.operands[1].constant if atom.op == "/" else 1)
+def _pace(form: Form) -> float:
+    if isinstance(form, Leaf) and kind_of(form) == "id":
+        return form.origin.value.pace
+    fastest = min(map(_pace, form.args), default=math.inf)
+    return fastest * form.divisor if isinstance(form, Div) else fastest

@@ -13,12 +13,15 @@ from collections.abc import Collection, Iterator
 from itertools import combinations
 
 from grammar.types import BOOL, F32
-from lowering.launch.assume.linear import Atom, Forms, Linear, linear
-from lowering.launch.assume.ranges import atoms_in
+from lowering.formula.core.linear import affine, linear, minus, scaled
+from lowering.formula.core.terms import Const
+from lowering.launch.assume.forms import Form, Forms, atoms_in, kind_of, origins, parts
 from lowering.launch.assume.terms import LOADED, Path, Term, Trace, Unknown, behind, plain
 
 POLYNOMIAL = ("unknown", "same", "+", "-", "*")
 LOGIC = ("!", "&&", "||")
+QUOTIENTS = {"div", "quotient"}
+DIGITS = {*QUOTIENTS, "remainder"}
 FOLLOWED = (*POLYNOMIAL, *LOGIC, "id", "carried", "select", "<", "==", "min", "max", "/", "%")
 
 
@@ -61,20 +64,20 @@ class _Uses:
             return term.scalar == F32 and term.op in ("convert", "same", "*", "/")
         if term.op in ("<", "=="):
             left, right = map(self.forms.of, term.operands)
-            size, limit = (left, right) if left.parts else (right, left)
+            size, limit = (left, right) if parts(left) else (right, left)
             most = 1 if term.op == "<" and size is left else 0
-            is_positive = size.constant >= 0 and all(
-                factor > 0 and atom.term.op == "unknown" for atom, factor in size.parts
+            is_positive = linear(size)[0] >= 0 and all(
+                factor > 0 and kind_of(atom) == "unknown" for atom, factor in parts(size).items()
             )
-            return is_positive and not limit.parts and limit.constant <= most
+            return is_positive and isinstance(limit, Const) and limit.value <= most
         return term.op in (*POLYNOMIAL, *LOGIC) or self._counts_tiles(term)
 
     def _counts_tiles(self, term: Term) -> bool:
         """Is it `(n + t - 1) / t`, and used for nothing but the end of a loop?"""
         if term.op != "/":
             return False
-        size, tile = map(self.forms.of, term.operands)
-        return not tile.parts and size.constant == tile.constant - 1 and self._only_ends(term)
+        size, tile = self.forms.of(term.operands[0]), self.forms.number(term.operands[1])
+        return linear(size)[0] + 1 == tile and self._only_ends(term)
 
     def _only_ends(self, term: Term) -> bool:
         return all(
@@ -87,7 +90,7 @@ class _Uses:
     def _keeps_rows(self, term: Term) -> bool:
         """An index that has a size in it may be split by a size, but not by a number."""
         if term.op in ("/", "%"):
-            return bool(self.forms.of(term.operands[1]).parts) or not self._has_size(term)
+            return self.forms.number(term.operands[1]) is None or not self._has_size(term)
         return term.op in FOLLOWED or term.scalar == BOOL or not self._has_size(term)
 
     def _has_size(self, term: Term) -> bool:
@@ -101,31 +104,31 @@ class _Uses:
             if each.op != "carried"
         )
 
-    def _sides(self, test: Term) -> tuple[Linear, Linear]:
+    def _sides(self, test: Term) -> tuple[Form, Form]:
         """Its left side less its right, as the part that varies and the rest."""
-        left, right = map(self.forms.of, test.operands)
-        whole = left - right
-        index = linear(part for part in whole.parts if part[0].term.varies)
-        return index, whole - index
+        whole = minus(*map(self.forms.of, test.operands))
+        moving = (atom for atom in parts(whole) if any(term.varies for term in origins(atom)))
+        index = affine(0, {atom: parts(whole)[atom] for atom in moving})
+        return index, minus(whole, index)
 
     def _is_exact(self, test: Term) -> bool:
         """Does the index take every value, so that it stops just where the size says?"""
         index, rest = self._sides(test)
-        if any(atom.op == "/" for atom in atoms_in(rest)) or test.op == "==":
+        if any(atom.op in QUOTIENTS for atom in atoms_in(rest)) or test.op == "==":
             return False
-        if 1 not in (abs(factor) for _, factor in index.parts):
+        if 1 not in map(abs, parts(index).values()):
             return False
-        kinds = {atom.op for atom, _ in index.parts}
-        is_digit = len(index.parts) == 1 and kinds <= {"/", "%"}
-        return kinds <= {"id", "*"} or is_digit or _is_cell_of_a_tile(index)
+        kinds = set(map(kind_of, parts(index)))
+        is_digit = len(parts(index)) == 1 and kinds <= DIGITS
+        return kinds <= {"id", "mul"} or is_digit or _is_cell_of_a_tile(index)
 
     def _only_skips_tiles(self, test: Term) -> bool:
         """Does it pass every tile that has a cell, while each access has its own exact guard?"""
         index, rest = self._sides(test)
-        is_forward = all(atom.op == "id" and factor > 0 for atom, factor in index.parts)
-        if test.op != "<" or rest.constant > 0 or not is_forward:
+        is_forward = all(kind_of(atom) == "id" and k > 0 for atom, k in parts(index).items())
+        if test.op != "<" or linear(rest)[0] > 0 or not is_forward:
             return False
-        ids = {atom for atom, _ in index.parts}
+        ids = set(parts(index))
         return all(
             any(map(ids.issubset, self._guarded(access.path)))
             for access in self.trace.accesses
@@ -135,31 +138,30 @@ class _Uses:
             for other in self.tests
         )
 
-    def _guarded(self, path: Path) -> Iterator[set[Atom]]:
+    def _guarded(self, path: Path) -> Iterator[set[Form]]:
         for test in behind(path).intersection(self.tests):
             if self._is_exact(test):
                 yield set(atoms_in(self._sides(test)[0]))
 
     def _bounds_keep_their_order(self) -> bool:
         """With `i < n && i < m`, which one stops `i` depends on the sizes."""
-        bounds: dict[Linear, set[Linear]] = defaultdict(set)
+        bounds: dict[Form, set[Form]] = defaultdict(set)
         for term in self.trace.terms:
             if term.op in ("<", "min", "max") and self._is_index(term):
                 index, rest = self._sides(term)
-                if index.parts and rest.parts and self._is_exact(term):
-                    sign = 1 if index.parts[0][1] > 0 else -1
-                    bounds[index * sign].add(linear(rest.parts) * sign)
+                if parts(index) and parts(rest) and self._is_exact(term):
+                    sign = 1 if next(iter(parts(index).values())) > 0 else -1
+                    bounds[scaled(index, sign)].add(scaled(rest, sign))
+        gaps = (minus(*pair) for group in bounds.values() for pair in combinations(group, 2))
         return not any(
-            len({factor > 0 for _, factor in (first - second).parts}) > 1
-            and any(atom.term.sources & self.bits for atom, _ in (first - second).parts)
-            for group in bounds.values()
-            for first, second in combinations(group, 2)
+            len({factor > 0 for factor in parts(gap).values()}) > 1
+            and any(term.sources & self.bits for term in origins(gap))
+            for gap in gaps
         )
 
     def _growing(self) -> set[Term]:
         """The terms that are made of an index which runs further at a larger size."""
-        atoms = (atom for test in self.tests for atom in atoms_in(self._sides(test)[0]))
-        turns = {atom.term for atom in atoms if atom.op == "id"}
+        turns = {term for test in self.tests for term in origins(self._sides(test)[0])}
         pending = [
             term
             for term in self.trace.terms
@@ -175,7 +177,7 @@ class _Uses:
     def _is_followed(self, term: Term) -> bool:
         """Is it an operation whose limits `limits.py` can see?"""
         if term.op in ("<<", ">>", "&"):
-            return not self.forms.of(term.operands[1]).parts
+            return self.forms.number(term.operands[1]) is not None
         if term.op == "*":
             return not all(operand.varies for operand in term.operands)
         if term.op == "carried":
@@ -183,15 +185,15 @@ class _Uses:
         return term.op in (*FOLLOWED, "pick") or term.scalar == BOOL
 
 
-def _is_cell_of_a_tile(index: Linear) -> bool:
+def _is_cell_of_a_tile(index: Form) -> bool:
     """Is it like `64 * tile + lane / 8`, with digits of other ids than those that it adds whole?"""
-    whole = {atom: factor for atom, factor in index.parts if atom.op == "id"}
-    digits = linear(part for part in index.parts if part[0] not in whole)
-    inner = [atom for atom in atoms_in(digits) if atom.op not in ("/", "%")]
+    whole = {atom: factor for atom, factor in parts(index).items() if kind_of(atom) == "id"}
+    inner = [atom for atom in atoms_in(minus(index, affine(0, whole))) if atom.op not in DIGITS]
+    finest = [atom for atom, factor in whole.items() if abs(factor) == 1]
     return (
-        len({factor > 0 for _, factor in index.parts}) == 1
-        and all(atom.op == "id" and atom not in whole and not _runs_on(atom.term) for atom in inner)
-        and not any(abs(factor) == 1 and _runs_on(atom.term) for atom, factor in whole.items())
+        len({factor > 0 for factor in parts(index).values()}) == 1
+        and all(kind_of(atom) == "id" and atom not in whole for atom in inner)
+        and not any(_runs_on(origins(atom)[0]) for atom in (*inner, *finest))
     )
 
 
