@@ -235,6 +235,7 @@ class Dataflow:
         if declared and pieces[-1].end > declared:
             raise BadInput(f"it writes past the end of `{buffer.name}`, which has {declared} bytes")
         buffer.write(pieces)
+        buffer.is_written = True
         if is_sized:
             buffer.extent = max(buffer.extent, pieces[-1].end)
 

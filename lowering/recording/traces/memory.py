@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
+from lowering.byte_map import ByteMap, Stretch
 from lowering.recording.traces.events import CHUNK_BYTES, Buffer, Content, Range
 
 Value = TypeVar("Value", covariant=True)
@@ -134,37 +135,25 @@ def digest_of(pieces: Pieces) -> bytes:
 
 
 class Memory:
-    """The pieces that make up each buffer, with the offset at which each starts."""
+    """The pieces that make up each buffer."""
 
     def __init__(self) -> None:
-        self.buffers: dict[Buffer, tuple[list[int], list[Piece[Origin]]]] = {}
+        self._maps: dict[Buffer, ByteMap[Stretch[Origin]]] = {}
 
-    def layout(self, buffer: Buffer) -> tuple[list[int], list[Piece[Origin]]]:
-        if buffer not in self.buffers:
-            self.buffers[buffer] = [0], [Piece(Zeros(), 0, buffer.size)]
-        return self.buffers[buffer]
+    def _map(self, buffer: Buffer) -> ByteMap[Stretch[Origin]]:
+        if buffer not in self._maps:
+            self._maps[buffer] = ByteMap(pieces=[Stretch(0, buffer.size, Zeros())])
+        return self._maps[buffer]
 
     def read(self, span: Range) -> Pieces:
-        starts, pieces = self.layout(span.buffer)
-        first = bisect_right(starts, span.offset) - 1
-        last = bisect_left(starts, span.offset + span.size)
-        return cut(pieces[first:last], span.offset - starts[first], span.size)
+        known = self._map(span.buffer).known(span.offset, span.offset + span.size)
+        return joined(Piece(each.source, each.offset, each.size) for each in known if each.size)
 
     def write(self, span: Range, new: Pieces) -> None:
-        if span.size == 0:
-            return
-        starts, pieces = self.layout(span.buffer)
-        end = span.offset + span.size
-        first, last = bisect_right(starts, span.offset) - 1, bisect_left(starts, end)
-        touched, position = pieces[first:last], starts[first]
-        head = cut(touched, 0, span.offset - position)
-        tail = cut(touched, end - position, span.buffer.size)
-        pieces[first:last] = replacement = (*head, *new, *tail)
-        offsets = []
-        for piece in replacement:
-            offsets.append(position)
-            position += piece.size
-        starts[first:last] = offsets
+        edges = pairwise(accumulate((piece.size for piece in new), initial=span.offset))
+        placed = [Stretch(*ends, p.origin, p.offset) for ends, p in zip(edges, new, strict=True)]
+        if span.size:
+            self._map(span.buffer).write(placed)
 
     def fill(self, span: Range, origin: Origin) -> None:
         self.write(span, (Piece(origin, 0, span.size),))
