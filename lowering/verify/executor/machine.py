@@ -12,7 +12,16 @@ from lowering.launch.step import Step
 from lowering.verify.executor.arithmetic import Precision
 from lowering.verify.executor.faults import Faults, Invocation, OutOfBounds, divergent_barrier
 from lowering.verify.executor.probe import Probe
-from lowering.verify.executor.values import NOBODY, Leaf, Mask, Tainted, Value, collapsed, taint
+from lowering.verify.executor.values import (
+    NOBODY,
+    Irregular,
+    Leaf,
+    Mask,
+    Tainted,
+    Value,
+    collapsed,
+    taint,
+)
 
 LANES_PER_STEP = 1024
 """An operation on this many lanes takes about twice as long as on one."""
@@ -46,7 +55,7 @@ class Machine:
         self.subgroup_size, self.budget, self.faults = subgroup_size, budget, faults
         self.width = math.prod(step.entry.local_size)
         self.probe, self.steps = probe, 0.0
-        self.is_at_once = False  # values have a row for each of many turns
+        self.rows = 0  # while so many turns run at once, values have a row for each
         self.dropped: dict[Span, OutOfBounds] = {}
         self.divergence: UndefinedResult | None = None
         self.barriers = self.storage_barriers = self.accesses = 0
@@ -67,11 +76,6 @@ class Machine:
         if self.steps > self.budget:
             raise OutOfSteps(span)
 
-    def spend_rows(self, nodes: int, elements: int, span: Span) -> None:
-        """For turns that ran at once, on arrays of so many `elements`."""
-        self.steps += nodes * (4 + elements / LANES_PER_STEP)
-        self.spend(0, span)
-
     def require_uniform(self, span: Span) -> None:
         """At a barrier: each workgroup is here with all that have not returned, or not at all."""
         if self.mask.count == self.living or self.control is not None:
@@ -84,6 +88,8 @@ class Machine:
     def split(self, condition: Leaf) -> tuple[Mask, Mask]:
         """The running lanes where `condition` holds, and those where it does not."""
         mask = self.mask
+        if self.rows and (type(condition) is Tainted or condition.ndim > 1):
+            raise Irregular
         if type(condition) is Tainted:
             causes = condition.causes * mask.bits
             if np.count_nonzero(causes):
@@ -139,6 +145,11 @@ class Machine:
         }
         value = values[name]
         return [_unsigned(part) for part in value] if isinstance(value, tuple) else _unsigned(value)
+
+
+def pace_of_rows(elements: int) -> float:
+    """The steps that a node takes in turns that run at once, on arrays of so many `elements`."""
+    return 4 + elements / LANES_PER_STEP
 
 
 def _unsigned(values: Any) -> Leaf:

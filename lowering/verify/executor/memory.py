@@ -77,7 +77,7 @@ class Plane:
             value = taint(value, causes * self.machine.mask.bits)
         if self.seen is not None:
             self._see(self.seen, fixed, spread)
-        if site is None or (self.machine.is_at_once and self._goes_unwatched()):
+        if site is None or (self.machine.rows and self._goes_unwatched()):
             return value
         return self.watch(site, fixed, spread, value, self.machine.mask, None, None)
 

@@ -302,6 +302,8 @@ def _gather(mask: Mask, leaves: list[Leaf], offsets: np.ndarray, count: int) -> 
     def pick(options: list[Any]) -> np.ndarray:
         if all(type(option) is not np.ndarray for option in options):
             return np.array(options).take(rank)
+        if any(option.ndim > 1 for option in options):
+            raise Irregular
         table = np.empty((len(options), len(rank)), options[0].dtype)
         for row, option in enumerate(options):
             table[row] = option

@@ -33,6 +33,7 @@ class Routine(Statements):
     ) -> None:
         super().__init__(program, pointers)
         self._function, self._is_entry = function, function is self.machine.step.entry.function
+        self.deferred = {}
         self._breaks: list[list[Mask]] = []
         self._continues: list[list[Mask]] = []
         self._result: list[list[Leaf]] = []
@@ -96,6 +97,8 @@ class Routine(Statements):
                 return self._let(node)
             case ir.Declare():
                 return self._declare(node)
+            case ir.Store() if node in self.deferred:
+                return self.deferred[node]()
             case ir.Store():
                 return self.store(node.pointer, node.value, node.span)
             case ir.Evaluate():

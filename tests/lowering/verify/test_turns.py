@@ -8,6 +8,7 @@ from lowering.verify.executor.run import Kernel
 from tests.support.steps import data_of, step_of, wgsl
 
 LOOP = "for (var k = 0u; k < 200u; k++)"
+WINDOW = "for (var d = 0u; d < 3u; d++)"
 SHARED = "var<workgroup> tile: array<f32, 200>;"
 AT_ONCE = [
     f"{LOOP} {{ s += x[k] * x[200u * i + k]; }}",
@@ -20,8 +21,20 @@ AT_ONCE = [
         {LOOP} {{ s += a[k] * a[199u - k]; }}""",
     f"""for (var k = t; k < 200u; k += 8u) {{ tile[k] = x[k]; }} workgroupBarrier();
         for (var r = 0u; r < 9u; r++) {{ {LOOP} {{ s += tile[k] * x[k + r]; }} }}""",
+    f"{LOOP} {{ {WINDOW} {{ if (t + d > 1u && t + d < 8u) {{ s += x[k + t + d - 2u]; }} }} }}",
+    f"{LOOP} {{ {WINDOW} {{ if (d == t) {{ continue; }} m = max(m, x[k + d * i]); }} }}",
+    f"{LOOP} {{ var p = 0.0; for (var d = 0u; d < t; d++) {{ p += x[k + d]; }} s -= p * x[k]; }}",
+    f"{LOOP} {{ if (t < 3u) {{ s += x[k + i]; }} else if (t > 9u) {{ m *= x[k]; }} }}",
+    f"var n = 7u; {LOOP} {{ if (t < 3u) {{ n += k * t; }} }} s = f32(n);",
+    f"for (var r = 0u; r < 20u; r++) {{ let at = r * 7u; {LOOP} {{ s += x[at + k + i]; }} }}",
 ]
 ONE_BY_ONE = [
+    f"{LOOP} {{ if (x[k] > 0.0) {{ s += x[k + i]; }} }}",
+    f"{LOOP} {{ for (var d = 0u; d < k % 4u; d++) {{ s += x[d + i]; }} }}",
+    f"{LOOP} {{ {WINDOW} {{ if (d == t) {{ break; }} s += x[k * d * 12u]; }} }}",
+    f"{LOOP} {{ if (t == 1u) {{ break; }} s += x[k]; }}",
+    f"{LOOP} {{ {WINDOW} {{ m = x[k + d]; }} }}",
+    f"{LOOP} {{ let v = vec2f(x[k], x[k + 1u]); s += v[t % 2u]; }}",
     f"{LOOP} {{ s += x[k] * s + 0.001; }}",
     f"{LOOP} {{ s += x[k]; m += s; }}",
     f"{LOOP} {{ s += x[k]; s *= 0.5; }}",
@@ -49,5 +62,6 @@ def test_the_same_as_one_by_one(body, monkeypatch):
     monkeypatch.setattr(turns, "FEWEST_TURNS", np.inf)
     slow = run(body)
     assert quick.written[0].values.tobytes() == slow.written[0].values.tobytes()
+    assert quick.turns == slow.turns
     assert [type(fault) for _, fault in quick.faults] == [type(fault) for _, fault in slow.faults]
     assert (quick.steps < slow.steps / 4) == (body in AT_ONCE)
