@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -94,6 +95,7 @@ class HardInputs:
 
     def _landmarks(self) -> dict[Dispatch, Marks]:
         own = {kernel: find_landmarks(kernel) for kernel in set(self._kernels.values())}
+        sources = cache(lambda kernel, written: list(passed_on(kernel, written)))
         found: dict[Dispatch, Marks] = {}
         later: dict[tuple[str, int], list[Landmarks]] = defaultdict(list)
         for command in reversed(self._commands):
@@ -105,7 +107,7 @@ class HardInputs:
                 marks.update({source: replace(each) for source, each in own[kernel].items()})
                 for written in kernel.flow.written.intersection(kernel.flow.buffers):
                     if uses := later.pop(_start(command.binding(written.name)), None):
-                        for source, is_unchanged in passed_on(kernel, written):
+                        for source, is_unchanged in sources(kernel, written):
                             for use in uses:
                                 marks[source].adopt(use, is_unchanged)
                 for (name, _), each in marks.items():

@@ -8,6 +8,7 @@ every optimisation. The same is then done on hard inputs.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -39,8 +40,8 @@ SMALL_PIPELINE = 1 << 20
 """With fewer elements than this in all its tensors, a pipeline is cheap to run several times."""
 FURTHER_STEPS = 3e5
 """Further styles of input are tried until the executor has spent this."""
-REPEAT_STEPS = 1.5e6
-"""A step that repeats another with its own weights is checked until it has spent this."""
+REPEAT_STEPS = 2e5
+"""Of the steps that repeat one with other weights the first is checked, and more within this."""
 FEWEST_HARD = 6
 """So many runs on hard data are made of any pipeline, and more while that is cheap."""
 HARD_STEPS = 4e5
@@ -185,7 +186,7 @@ class _PipelineCheck:
         self, inputs: Inputs, is_first: bool = False, is_thorough: bool = False
     ) -> Chain | None:
         """Run the chain, checking steps on the way. None if the inputs are outside its domain."""
-        chain, seen = Chain(self.kernels, inputs.contents), set[object]()
+        chain, seen = Chain(self.kernels, inputs.contents), Counter[object]()
         self.trials = {}
         for position, command in enumerate(self.commands):
             if is_first:
@@ -200,10 +201,11 @@ class _PipelineCheck:
                     self._explain(command, chain.buffers, error)
                 return None
             kernel = self.kernels[command]
-            is_worth = is_first and command.graph not in seen and self.steps < REPEAT_STEPS
-            is_due = kernel not in seen or is_worth or is_thorough
+            is_cheap = self.steps + TRIAL_STEPS * len(self.trials) < REPEAT_STEPS
+            is_worth = is_first and not seen[command.graph] and (seen[kernel] == 1 or is_cheap)
+            is_due = not seen[kernel] or is_worth or is_thorough
             if is_due and not (inputs.hard and chain.has_lost(command)):
-                seen |= {kernel, command.graph}
+                seen.update((kernel, command.graph))
                 if not self._check_step(command, chain.buffers, results, is_first, inputs):
                     return None
             chain.store(command, results)
