@@ -9,7 +9,7 @@ A stage that only some compiles need is imported where it is used, which keeps s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -44,6 +44,9 @@ if TYPE_CHECKING:
     from lowering.quantize.stage import Quantized
     from lowering.runtimes.interpreter import Loaded
 
+Written = Callable[[], bytes]
+"""Gives a model's bytes, which are made when first needed."""
+
 
 class StepCache:
     """Without a `guess`, nothing is assumed. A trial compile has a `budget` for all its steps."""
@@ -57,21 +60,29 @@ def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Lis
     shared = StepCache()
     programs = (lower(pipeline, options, listener, shared) for pipeline in pipelines)
     signatures = [_signature(program, options, listener) for program in programs]
-    model = _verified(_emit(signatures), options, listener)
-    model = _compared_with_recordings(model, options, listener)
-    if not options.precision.changes_model and options.targets is None:
-        return model
+    # A float model that is only to be quantized may never have to be written.
+    floats = cache(partial(_emit, signatures))
+    if options.verify == "run" or not options.precision.changes_model:
+        signatures = _verified(signatures, floats, options, listener)
+    signatures = [_compared_with_recording(each, floats, options, listener) for each in signatures]
+    if not options.precision.changes_model:
+        fitted = [_fitted(signature, options, listener) for signature in signatures]
+        data = _emit(fitted) if options.targets else floats()
+        if data != floats():
+            fitted = _verified(fitted, lambda: data, options, listener)
+        return Model(data, tuple(fitted))
 
-    signatures, conversions = [], []
-    for signature in model.signatures:
-        if options.precision.changes_model:
-            conversions.append(_quantized(model, signature, options, listener))
-            signature = replace(signature, graph=conversions[-1].graph)
-        signatures.append(_fitted(signature, options, listener))
-    final = _emit(signatures)
-    if conversions and (options.verify == "run" or options.precision.min_snr is not None):
+    conversions = [_quantized(signature, floats, options, listener) for signature in signatures]
+    floats.cache_clear()
+    signatures = [
+        _fitted(replace(signature, graph=conversion.graph), options, listener)
+        for signature, conversion in zip(signatures, conversions, strict=True)
+    ]
+    final = Model(_emit(signatures), tuple(signatures))
+    if options.verify == "run" or options.precision.min_snr is not None:
         return _measured(final, conversions, options, listener)
-    return final if final.data == model.data else _verified(final, options, listener)
+    _verified(signatures, lambda: final.data, options, listener)
+    return final
 
 
 def lower(
@@ -169,28 +180,27 @@ def _signature(program: Program, options: Options, listener: Listener) -> Signat
     )
 
 
-def _compared_with_recordings(model: Model, options: Options, listener: Listener) -> Model:
+def _compared_with_recording(
+    signature: Signature, model: Written, options: Options, listener: Listener
+) -> Signature:
     """Compare with what the recorded program itself computed."""
-    signatures = []
-    for signature in model.signatures:
-        if (samples := signature.program.pipeline.samples) and options.verify == "run":
-            from lowering.recording.samples import check_recording
+    if not (samples := signature.program.pipeline.samples) or options.verify != "run":
+        return signature
+    from lowering.recording.samples import check_recording
 
-            scalars = signature.program.flow.drafts.scalars.values()
-            agreement = check_recording(
-                model.data,
-                samples,
-                signature.name,
-                uses_f16=any(F16 in types for types in scalars),
-                channels_last=options.channels_last,
-            )
-            signature = replace(signature, recording=str(agreement))
-            listener.show(Diagnostic("info", str(agreement)))
-        signatures.append(signature)
-    return Model(model.data, tuple(signatures))
+    scalars = signature.program.flow.drafts.scalars.values()
+    agreement = check_recording(
+        model(),
+        samples,
+        signature.name,
+        uses_f16=any(F16 in types for types in scalars),
+        channels_last=options.channels_last,
+    )
+    listener.show(Diagnostic("info", str(agreement)))
+    return replace(signature, recording=str(agreement))
 
 
-def _precision(model: Model, signature: Signature, options: Options) -> Settings:
+def _precision(signature: Signature, model: Written, options: Options) -> Settings:
     """A recording's own inputs calibrate it, when there are no others."""
     settings, samples = options.precision, signature.program.pipeline.samples
     if not (samples and settings.needs_calibration and settings.calibration is None):
@@ -198,18 +208,18 @@ def _precision(model: Model, signature: Signature, options: Options) -> Settings
     from lowering.recording.samples import calibration_samples
 
     calibration = calibration_samples(
-        model.data, samples, signature.name, channels_last=options.channels_last
+        model(), samples, signature.name, channels_last=options.channels_last
     )
     return replace(settings, calibration=calibration)
 
 
 def _quantized(
-    model: Model, signature: Signature, options: Options, listener: Listener
+    signature: Signature, model: Written, options: Options, listener: Listener
 ) -> Quantized:
     from lowering.quantize.stage import quantize
 
     listener.progress("quantizing", 0, 1)
-    precision, names = _precision(model, signature, options), signature.program.step_names()
+    precision, names = _precision(signature, model, options), signature.program.step_names()
     quantized = quantize(
         signature.graph, precision, step_names=names, channels_last=options.channels_last
     )
@@ -249,32 +259,34 @@ def _measured(
     return Model(model.data, tuple(signatures))
 
 
-def _emit(signatures: Sequence[Signature]) -> Model:
+def _emit(signatures: Sequence[Signature]) -> bytes:
     graphs = {signature.name: signature.graph for signature in signatures}
     data = serialize(graphs, metadata=metadata(signatures))
     audit(data, graphs)
-    return Model(data, tuple(signatures))
+    return data
 
 
-def _verified(model: Model, options: Options, listener: Listener) -> Model:
+def _verified(
+    signatures: list[Signature], model: Written, options: Options, listener: Listener
+) -> list[Signature]:
     listener.progress("verifying", 0, 1)
     if options.verify == "load":
         from lowering.runtimes.interpreter import load
 
-        load(model.data, runtime=options.runtime)
+        load(model(), runtime=options.runtime)
     if options.verify != "run":
-        return model
+        return signatures
     from lowering.compiler.verification import verify_program
 
-    signatures = []
-    for signature in model.signatures:
-        runnable = _in_parts(signature, options) or model.data
+    verified = []
+    for signature in signatures:
+        runnable = _in_parts(signature, options) or model()
         verification = verify_program(signature.program, runnable, options, listener)
         if third := signature.resizable:
-            verify_program(third.other, model.data, options, listener, resized=third.shapes)
-        signatures.append(replace(signature, verification=verification))
+            verify_program(third.other, model(), options, listener, resized=third.shapes)
+        verified.append(replace(signature, verification=verification))
         tell(listener, remarks.new_warnings(signature.program, verification.warnings))
-    return Model(model.data, tuple(signatures))
+    return verified
 
 
 def _in_parts(signature: Signature, options: Options) -> Loaded | None:
