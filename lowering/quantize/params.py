@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lowering.emit import tensor_names
-from lowering.graph.ir import Graph
+from lowering.graph.arrays import is_per_channel
+from lowering.graph.ir import Graph, Op, Tensor
 
 
 def quant_params_json(*graphs: Graph) -> str | None:
@@ -18,24 +20,38 @@ def quant_params_json(*graphs: Graph) -> str | None:
         "per_channel_params": [],
     }
     for graph in graphs:
+        readers = graph.consumers()
         for tensor, name in tensor_names(graph).items():
             if (quantization := tensor.quantization) is None:
+                continue
+            entry: dict[str, Any] = {"name": name}
+            if block := quantization.block or _run_length(tensor, readers):
+                entry |= {"channel_axis": quantization.axis, "block_size": block}
+                sections["per_channel_params"].append(entry)
                 continue
             scales = np.ravel(quantization.scales).astype(np.float32).tolist()
             zero_points = np.broadcast_to(np.ravel(quantization.zero_points), len(scales)).tolist()
             if len(scales) == 1:
-                entry = {"name": name, "scale": scales[0], "zero_point": zero_points[0]}
-                sections["quantization_params"].append(entry)
-                continue
-            entry = {"name": name, "scales": scales, "zero_points": zero_points}
-            entry["channel_axis"] = quantization.axis
-            if quantization.block:
-                entry["block_size"] = quantization.block
-            sections["per_channel_params"].append(entry)
-    # One line for each tensor: a large model has millions of scales.
+                entry |= {"scale": scales[0], "zero_point": zero_points[0]}
+            else:
+                entry |= {"scales": scales, "zero_points": zero_points}
+                entry["channel_axis"] = quantization.axis
+            sections["per_channel_params" if scales[1:] else "quantization_params"].append(entry)
+    # One line for each tensor.
     parts = [
         f'  "{key}": [\n    ' + ",\n    ".join(dict.fromkeys(map(json.dumps, entries))) + "\n  ]"
         for key, entries in sections.items()
         if entries
     ]
     return "{\n" + ",\n".join(parts) + "\n}\n" if parts else None
+
+
+def _run_length(tensor: Tensor, readers: Mapping[Tensor, Sequence[Op]]) -> int:
+    """The size of a block, for packed weights that are stored with a row for each. Else 0."""
+    if tensor.data is None or not is_per_channel(tensor):
+        return 0
+    op = next(iter(readers[tensor]), None)
+    while op and op.kind in ("DEQUANTIZE", "MUL", "ADD"):
+        op = next(iter(readers[op.output]), None)
+    is_joined = op and op.kind == "RESHAPE" and op.output.shape[:1] < tensor.shape[:1]
+    return tensor.shape[-1] if is_joined or (op and op.kind == "EMBEDDING_LOOKUP") else 0

@@ -124,9 +124,11 @@ def test_a_kernels_own_nibbles_reach_the_blockwise_product(work):
     scales = floats(24, 2).astype(np.float16).astype(np.float32)
     words = (codes[:, ::2] | codes[:, 1::2] << 4).view(np.uint32)
     np.savez(work.folder / "weights.npz", words=words, scales=scales)
-    work.compile(BLOCKS, "--dispatch 1 --weights weights.npz --precision int8-weights")
-    (stored,) = json.loads(work.read("quant_params.json"))["per_channel_params"]
-    assert (stored["block_size"], stored["scales"]) == (32, np.abs(scales).ravel().tolist())
+    for flags in "", "--precision int8-weights":
+        work.compile(BLOCKS, f"--dispatch 1 --weights weights.npz {flags}")
+        (stored,) = json.loads(work.read("quant_params.json"))["per_channel_params"]
+        assert stored == {"name": "words", "channel_axis": 0, "block_size": 32}
+    assert np.abs(scales).astype(np.float16).tobytes() in work.read()
     expected = (codes - 8.0) * scales.repeat(32, axis=1) @ X
     for xnnpack in (True, False):
         assert signal_to_noise(expected, host(work.read(), xnnpack)(x=X)["y"]) > 35
