@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor, prune
 from lowering.graph.kinds import having
 from lowering.graph.lazy import SAMPLED_ELEMENTS, Lazy, deferred
-from lowering.graph.operation import Call, require
+from lowering.graph.operation import Call, InvalidGraph, require
 from lowering.graph.table import OPERATIONS, infer, operation_of, with_defaults
 from lowering.graph.traits import Trait
 
@@ -39,6 +39,7 @@ class Builder:
         self._ops: dict[Hashable, Op] = {}
         self._producers: dict[Tensor, Op] = {}
         self._constants: dict[Hashable, list[Tensor]] = {}
+        self._shapes: dict[tuple[int, ...], Tensor] = {}
         self._distinct: set[Tensor] = set()
         self._static: set[Tensor] = set()
 
@@ -65,7 +66,9 @@ class Builder:
             data = np.asarray(array, storage(dtype) if dtype else None)
             if dtype is None and not isinstance(array, np.generic) and data.dtype != bool:
                 data = data.astype(np.float32 if data.dtype.kind == "f" and data.size else np.int32)
-        return self._shared(Tensor(data.shape, dtype or data.dtype.name, data, quantization, name))
+        return self._shared(
+            Tensor(data.shape, dtype or _name(data.dtype), data, quantization, name)
+        )
 
     def op(
         self,
@@ -96,10 +99,7 @@ class Builder:
 
     def adopt(self, op: Op, inputs: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
         """`op` on operands of the same types. It keeps its outputs, unless folded or shared."""
-        operands = tuple(map(self._operand, inputs))
-        return self._place(
-            with_defaults(op if operands == op.inputs else replace(op, inputs=operands))
-        )
+        return self._place(with_defaults(op.with_inputs(tuple(map(self._operand, inputs)))))
 
     def reshape(self, tensor: Tensor, shape: Iterable[int]) -> Tensor:
         """`tensor` in another shape, with no RESHAPE that is idle or follows another."""
@@ -107,7 +107,11 @@ class Builder:
         if tensor.shape == shape:
             return tensor
         source = self.before_reshapes(tensor)
-        return source if source.shape == shape else self.op("RESHAPE", source, shape)
+        if source.shape == shape:
+            return source
+        if shape not in self._shapes:
+            self._shapes[shape] = self.constant(shape)
+        return self.op("RESHAPE", source, self._shapes[shape])
 
     def before_reshapes(self, tensor: Tensor) -> Tensor:
         while (op := self.producer(tensor)) and op.kind == "RESHAPE":
@@ -161,20 +165,20 @@ class Builder:
     ) -> Op:
         """An op with its options filled in and its outputs inferred, not yet in the graph."""
         operation = operation_of(kind)
-        operands = tuple(self._operand(value) for value in inputs)
+        operands = tuple(map(self._operand, inputs))
         options = {**operation.defaults, **options}
         results = infer(kind, Call(operands, options, dtype))
-        if operation.derived:
+        if operation.derived and len(options) > len(operation.defaults):
             # The writer derives these again, so they must not make equal ops look different.
             outputs = tuple(Tensor(*result) for result in results)
             derived = operation.derived(Op(kind, operands, outputs, options))
             options = {key: value for key, value in options.items() if key not in derived}
-        unknown = sorted(options.keys() - operation.defaults.keys())
-        require(not unknown, f"{kind} has no options {unknown}")
+        if unknown := options.keys() - operation.defaults.keys():
+            raise InvalidGraph(f"{kind} has no options {sorted(unknown)}")
         source = operands[operation.data]
         if operation.moves and source and not quantization:
             quantization = _moved_quantization(kind, source, operands)
-        outputs = tuple(Tensor(shape, type_, None, quantization) for shape, type_ in results)
+        outputs = tuple([Tensor(shape, type_, None, quantization) for shape, type_ in results])
         return Op(kind, operands, outputs, options, self.spans, self.steps)
 
     def _place(self, op: Op) -> tuple[Tensor, ...]:
@@ -231,8 +235,16 @@ class Builder:
                 dtype=storage(tensor.dtype),
                 meaning=(op.kind, op.options, grids, tensor.dtype, index),
             )
-            results.append(self._shared(replace(tensor, data=data, name=name)))
+            results.append(
+                self._shared(Tensor(tensor.shape, tensor.dtype, data, tensor.quantization, name))
+            )
         return tuple(results)
+
+
+@cache
+def _name(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time."""
+    return dtype.name
 
 
 def _result(op: Op, index: int, *operands: np.ndarray | None) -> np.ndarray:
@@ -245,8 +257,9 @@ def _identity(op: Op) -> Hashable:
 
 
 def _is_worth_folding(op: Op) -> bool:
-    if op.kind in NEVER_FOLDED or any(tensor.data is None for tensor in op.operands):
-        return False
+    for tensor in op.operands:
+        if tensor.data is None or op.kind in NEVER_FOLDED:
+            return False
     allowance = REPEATED_ELEMENTS if op.kind in REPEATING else FOLDED_ELEMENTS
     grown = FOLDED_GROWTH * sum(tensor.size for tensor in op.operands)
     return sum(tensor.size for tensor in op.outputs) <= max(allowance, grown)

@@ -10,7 +10,7 @@ import numpy as np
 from lowering.graph.arrays import dequantize, quantize, storage
 from lowering.graph.ir import Graph, Op, Quantization, Tensor, prune
 from lowering.graph.lazy import release
-from lowering.graph.operation import CLAMPS, require
+from lowering.graph.operation import CLAMPS, InvalidGraph, require
 from lowering.graph.table import operation_of, with_defaults
 
 WIDENED_AT_ONCE = 1 << 17
@@ -89,7 +89,8 @@ def run(op: Op, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
             results = [np.clip(results[0], *CLAMPS[op.activation])]
         arrays = []
         for tensor, result in zip(op.outputs, map(np.asarray, results), strict=True):
-            require(result.shape == tensor.shape, f"{op.kind} gave the shape {result.shape}")
+            if result.shape != tensor.shape:
+                raise InvalidGraph(f"{op.kind} gave the shape {result.shape}")
             if on_reals and tensor.quantization:
                 result = quantize(result, tensor.quantization, tensor.dtype)
             arrays.append(result.astype(storage(tensor.dtype), copy=False))

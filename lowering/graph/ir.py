@@ -80,7 +80,8 @@ class Op:
     @property
     def operands(self) -> tuple[Tensor, ...]:
         """The inputs that are present."""
-        return tuple(filter(None, self.inputs))
+        inputs: Any = self.inputs
+        return inputs if all(inputs) else tuple(filter(None, inputs))
 
     @property
     def span(self) -> Span | None:
@@ -100,9 +101,16 @@ class Op:
         assert data is not None
         return data.ravel().tolist()
 
+    def with_inputs(self, inputs: tuple[Tensor | None, ...]) -> Op:
+        if inputs == self.inputs:
+            return self
+        return Op(
+            self.kind, inputs, self.outputs, self.options, self.spans, self.steps, self.foreign
+        )
+
     def inputs_through(self, new: Mapping[Tensor, Tensor]) -> tuple[Tensor | None, ...]:
         """The inputs, with each one that `new` has replaced."""
-        return tuple(tensor and new.get(tensor, tensor) for tensor in self.inputs)
+        return tuple([tensor and new.get(tensor, tensor) for tensor in self.inputs])
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -44,7 +44,7 @@ def deferred(
     `function` must not write to its operands. Those that are not arrays are compared by `repr`.
     So is the function, unless `meaning` says what it does.
     """
-    arrays = [each for each in operands if isinstance(each, np.ndarray | Lazy)]
+    arrays = [each for each in operands if isinstance(each, _ARRAYS)]
     if min(math.prod(shape), max((each.size for each in arrays), default=0)) >= FEWEST_DEFERRED:
         return Lazy(function, operands, tuple(shape), np.dtype(dtype), meaning or function)
     result = function(*(np.asarray(x) if isinstance(x, Lazy) else x for x in operands))
@@ -107,6 +107,9 @@ class Lazy(_ArrayLike):
         return values.min(), values.max(), sample(values)
 
 
+_ARRAYS = np.ndarray, Lazy
+
+
 class _Reading:
     """Makes each part of a recipe once, and holds it until its last use."""
 
@@ -153,6 +156,8 @@ def release(*arrays: object) -> None:
     They come again when they are read. Without this, all of a file would soon be resident.
     """
     for owner in arrays:
+        if getattr(owner, "nbytes", 0) < FEWEST_DEFERRED:
+            continue
         while isinstance(owner, np.ndarray) and not isinstance(owner.base, mmap.mmap):
             owner = owner.base
         if isinstance(owner, np.memmap) and owner.mode == "r" and hasattr(mmap, "MADV_DONTNEED"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -139,9 +140,8 @@ def require(condition: object, message: str) -> None:
         raise InvalidGraph(message)
 
 
+@lru_cache(1024)
 def broadcast(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
-        return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -161,3 +161,12 @@ def common_dtype(tensors: Sequence[Tensor]) -> str:
 
 def like_input(call: Call) -> list[Result]:
     return [(call[0].shape, call[0].dtype)]
+
+
+def with_margins(x: np.ndarray, margins: Sequence[Sequence[int]], fill: Any) -> np.ndarray:
+    """As `np.pad`, which takes ten times as long on a small array."""
+    if not any(map(any, margins)):
+        return x
+    padded = np.full([n + sum(m) for n, m in zip(x.shape, margins, strict=True)], fill, x.dtype)
+    padded[tuple(slice(m[0], m[0] + n) for n, m in zip(x.shape, margins, strict=True))] = x
+    return padded

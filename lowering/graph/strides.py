@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from lowering.graph.ir import Shape
@@ -39,6 +40,7 @@ class Order:
         return Order(tuple(merged))
 
     @staticmethod
+    @lru_cache(1024)
     def plain(size: int) -> Order:
         return Order.of([Digit(size, 1)])
 
@@ -64,14 +66,19 @@ class Order:
         return axes
 
     def transposed(self, shape: Shape, permutation: Sequence[int]) -> Order | None:
-        axes = self.by_axis(shape)
-        return None if axes is None else Order.of(d for axis in permutation for d in axes[axis])
+        return _transposed(self.digits, tuple(shape), tuple(permutation))
 
     def inverse(self) -> Order:
         """Where each stored element is in the tensor."""
         places = strides_of([digit.extent for digit in self.digits])
         stored = stored_order(self.digits)
         return Order.of(Digit(self.digits[index].extent, places[index]) for index in stored)
+
+
+@lru_cache(1024)
+def _transposed(digits: tuple[Digit, ...], shape: Shape, permutation: Shape) -> Order | None:
+    axes = Order(digits).by_axis(shape)
+    return None if axes is None else Order.of(d for axis in permutation for d in axes[axis])
 
 
 def strides_of(shape: Sequence[int]) -> list[int]:

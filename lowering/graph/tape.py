@@ -112,7 +112,7 @@ class Tape(Builder):
                 builder._ops.clear()
             elif new.keys().isdisjoint(entry.operands):
                 ops.append(entry)
-            elif (op := replace(entry, inputs=entry.inputs_through(new))).output.data is None:
+            elif (op := entry.with_inputs(entry.inputs_through(new))).output.data is None:
                 ops.append(op)
             else:
                 new.update(zip(op.outputs, builder._fold(op), strict=True))

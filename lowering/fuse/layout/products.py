@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowering.fuse.layout.values import Value
-from lowering.fuse.layout.walk import Policy, Walk
+from lowering.fuse.layout.walk import Walk
 from lowering.fuse.queries import PREFERRED_RANK
 from lowering.fuse.weights import as_weights
 from lowering.graph.ir import Op, Tensor
@@ -74,7 +74,7 @@ def _channel_mix(walk: Walk, op: Op) -> Value | None:
         else walk.transpose(x, x.shape, last_two_swapped(x.rank))
     )
     rows = _rows_in_place(walk, value, weights)
-    if not rows and walk.policy_at(x) is Policy.ALWAYS:
+    if not rows and walk.may_force(x):
         rows = _rows_in_place(
             walk, Value.of(walk.realize(value, (x.size // inner, inner), x)), weights
         )

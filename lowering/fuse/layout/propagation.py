@@ -1,7 +1,7 @@
 """Carries reshapes and transposes downward through every op that allows it.
 
 Sinking a transpose may cancel it, but may also copy it into several branches. So the graph is
-walked once under each policy, and each region between convolutions takes its cheapest.
+walked under each policy that may win, and each region between convolutions takes its cheapest.
 """
 
 from __future__ import annotations
@@ -58,23 +58,35 @@ CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = justified(
 
 def propagate_layouts(graph: Graph) -> Graph:
     region_of = _regions(graph)
-    first, cost = _attempt(graph, POLICIES[0], region_of)
+    walk = _walk_with(POLICIES[0])
+    first, cost = _attempt(graph, walk, region_of)
     # No policy rids a region of its last transpose, unless that serves a product.
-    is_settled = max(cost.values(), default=0) <= TRANSPOSE_COST
-    if is_settled and not any(map(_has_constant_on_the_left, graph.ops)):
-        return first
-    costs = {POLICIES[0]: cost} | {p: _attempt(graph, p, region_of)[1] for p in POLICIES[1:]}
+    unsettled = [region for region in cost if cost[region] > TRANSPOSE_COST]
+    has_products = any(map(_has_constant_on_the_left, graph.ops))
+    given = Counter(region_of(op.output) for op in graph.ops if op.kind == "TRANSPOSE")
+    may_win = {
+        Policy.ALWAYS: walk.has_declined and bool(unsettled or has_products),
+        # It leaves the transposes that there were, but for some that meet.
+        Policy.NEVER: has_products
+        or any(4 * cost[r] > TRANSPOSE_COST * given[r] for r in unsettled),
+    }
+    costs = {POLICIES[0]: cost}
+    for policy in filter(may_win.get, POLICIES):
+        costs[policy] = _attempt(graph, _walk_with(policy), region_of)[1]
     regions = {region for cost in costs.values() for region in cost}
-    best = {region: min(POLICIES, key=lambda p: costs[p][region]) for region in regions}
-    if set(best.values()) == {POLICIES[0]}:
+    best = {region: min(costs, key=lambda p: costs[p][region]) for region in regions}
+    if set(best.values()) <= {POLICIES[0]}:
         return first
     return _sink(graph, Walk(lambda tensor: best.get(region_of(tensor), POLICIES[0])))
 
 
+def _walk_with(policy: Policy) -> Walk:
+    return Walk(lambda _: policy)
+
+
 def _attempt(
-    graph: Graph, policy: Policy, region_of: Callable[[Tensor], Tensor]
+    graph: Graph, walk: Walk, region_of: Callable[[Tensor], Tensor]
 ) -> tuple[Graph, Counter[Tensor]]:
-    walk = Walk(lambda _: policy)
     result = _sink(graph, walk)
     costs: Counter[Tensor] = Counter()
     for op in result.ops:

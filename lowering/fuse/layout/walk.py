@@ -27,6 +27,7 @@ class Walk:
         self.out = ValueBuilder()
         self.values: dict[Tensor, Value] = {}
         self.origins: dict[Op, Tensor] = {}
+        self.has_declined = False  # would `Policy.ALWAYS` have given another graph?
 
     def value(self, tensor: Tensor) -> Value:
         return self.values.get(tensor) or Value.of(tensor)
@@ -72,18 +73,23 @@ class Walk:
     def may_sink(self, tensor: Tensor) -> bool:
         return self.policy_at(tensor) is not Policy.NEVER
 
+    def may_force(self, tensor: Tensor) -> bool:
+        """Whether its transpose may sink at the price of another."""
+        self.has_declined = True
+        return self.policy_at(tensor) is Policy.ALWAYS
+
     def may_impose(
         self, lead: Tensor, frame: Frame, operands: Sequence[Tensor], extents: Sequence[Shape]
     ) -> bool:
         """Whether operands with these extents may be stored as `frame` is."""
         if all(self.value(tensor).order.is_plain for tensor in operands):
             return True
-        if (policy := self.policy_at(lead)) is not Policy.IF_FREE:
-            return policy is Policy.ALWAYS
+        if not self.may_sink(lead):
+            return False
         for tensor, own in zip(operands, extents, strict=True):
             value = self.value(tensor)
             order = value.order.transposed(own, frame.stored)
             is_free = order and self.out.is_realized(Value(value.stored, order))
             if not (is_free or self.is_static(tensor)):
-                return False
+                return self.may_force(lead)
         return True

@@ -39,16 +39,16 @@ class Affine(NamedTuple):
 
     @property
     def scales(self) -> bool:
-        return bool(np.any(self.scale != 1))
+        return bool(np.count_nonzero(self.scale != 1))
 
     @property
     def shifts(self) -> bool:
-        return bool(np.any(self.shift != 0))
+        return bool(np.count_nonzero(self.shift))
 
     @property
     def cost(self) -> int:
         """How many ops it takes. With a scale of -1 it is one SUB."""
-        return 1 if np.all(self.scale == -1) else self.scales + self.shifts
+        return self.scales + self.shifts if np.count_nonzero(self.scale != -1) else 1
 
 
 def affine_of(op: Op) -> Affine | None:
@@ -82,7 +82,7 @@ def scaling_of(graph: Editor, tensor: Tensor, *, private: bool = True) -> tuple[
 
 def is_moderate(scale: np.ndarray | float) -> bool:
     size = np.abs(scale)
-    return bool(np.all((size == 0) | ((size >= SMALLEST_SCALE) & (size <= LARGEST_SCALE))))
+    return bool(((size == 0) | ((size >= SMALLEST_SCALE) & (size <= LARGEST_SCALE))).all())
 
 
 def is_mild(scale: np.ndarray | float) -> bool:
@@ -150,7 +150,7 @@ def drop_neutral_operand(graph: Editor, op: Op) -> Tensor | None:
         return None
     x, constant = split
     commutes = op.kind in ("ADD", "MUL")
-    is_neutral = np.all(constant == (1 if op.kind in ("MUL", "DIV") else 0))
+    is_neutral = not np.count_nonzero(constant != (1 if op.kind in ("MUL", "DIV") else 0))
     return x if is_neutral and (commutes or x is op.operands[0]) else None
 
 

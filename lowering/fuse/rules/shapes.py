@@ -132,10 +132,11 @@ def _shrunk(graph: Editor, tensor: Tensor) -> Tensor:
     if data is None or tensor.size <= 1 or tensor.quantization:
         return tensor
     for axis, extent in enumerate(tensor.shape):
-        before = (slice(None),) * axis
-        first, last = data[(*before, slice(1))], data[(*before, slice(-1, None))]
-        if extent > 1 and np.array_equal(first, last) and np.all(data == first):
-            data = first
+        if extent > 1:
+            before = (slice(None),) * axis
+            first, last = data[(*before, slice(1))], data[(*before, slice(-1, None))]
+            if not np.count_nonzero(first != last) and np.all(data == first):
+                data = first
     if data.size == tensor.size:
         return tensor
     return graph.constant(data.reshape(()) if data.size == 1 else data, name=tensor.name)

@@ -31,6 +31,7 @@ from lowering.graph.operation import (
     like_input,
     rank_above,
     require,
+    with_margins,
 )
 from lowering.graph.traits import Trait
 
@@ -111,7 +112,7 @@ def _padded(call: Call) -> list[int]:
 def _pad(op: Op, x: np.ndarray, margins: np.ndarray, value: np.ndarray | None = None) -> np.ndarray:
     quantization = op.output.quantization
     zero = np.ravel(quantization.zero_points)[0] if quantization else 0
-    return np.pad(x, margins, constant_values=zero if value is None else value.item())
+    return with_margins(x, margins.tolist(), zero if value is None else value.item())
 
 
 def _mirrored(call: Call) -> list[int]:

@@ -18,6 +18,7 @@ from lowering.graph.operation import (
     Result,
     has_option,
     require,
+    with_margins,
 )
 from lowering.graph.ops.products import (
     check_weights,
@@ -100,7 +101,7 @@ def taps(
 def windows(
     op: Op, x: np.ndarray, filter_shape: Shape | None, fill: float = 0.0
 ) -> Iterator[tuple[int, int, np.ndarray]]:
-    padded = np.pad(x, image_margins(op, x.shape, filter_shape), constant_values=fill)
+    padded = with_margins(x, image_margins(op, x.shape, filter_shape), fill)
     return taps(op, padded, filter_shape, op.output.shape)
 
 

@@ -163,13 +163,15 @@ class Editor(Builder):
                     stack.extend(op.outputs)
 
     def _visit(self, op: Op, rewrites: Iterable[Rewrite]) -> None:
+        stamp = op.spans, op.steps, self._ranks[op][0]
         for rewrite in rewrites:
-            self.spans, self.steps, self._position = op.spans, op.steps, self._ranks[op][0]
+            self.spans, self.steps, self._position = stamp
             result = rewrite(self, op)
             changed = result is not None and result is not op.output
             if result is not None and changed:
                 self.substitute(op.output, result)
-            self._sweep()
+            if self._suspects:
+                self._sweep()
             if changed:
                 return
 
