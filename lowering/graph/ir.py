@@ -72,16 +72,15 @@ class Op:
     spans: tuple[Span, ...] = ()
     steps: tuple[int, ...] = ()
     foreign: Mapping[str, Any] | None = None
+    operands: tuple[Tensor, ...] = field(init=False, repr=False)  # the inputs that are present
+
+    def __post_init__(self) -> None:
+        present = self.inputs if all(self.inputs) else tuple(filter(None, self.inputs))
+        object.__setattr__(self, "operands", present)
 
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
-
-    @property
-    def operands(self) -> tuple[Tensor, ...]:
-        """The inputs that are present."""
-        inputs: Any = self.inputs
-        return inputs if all(inputs) else tuple(filter(None, inputs))
 
     @property
     def span(self) -> Span | None:

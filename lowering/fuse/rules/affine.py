@@ -99,7 +99,7 @@ def can_regroup(graph: Editor, first: Affine, then: Affine) -> bool:
     if not first.shifts or (not then.shifts and multiplies_exactly(then.scale)):
         return True
     moved = first.shift * then.scale
-    if not (np.all(np.isfinite(moved)) and np.all(np.isfinite(then.shift))):
+    if not (np.isfinite(moved).all() and np.isfinite(then.shift).all()):
         return False
     if _typical(moved) > LARGEST_GROWTH * _typical(moved + then.shift):
         return False
@@ -118,7 +118,8 @@ def can_regroup(graph: Editor, first: Affine, then: Affine) -> bool:
 
 def _typical(values: np.ndarray) -> float:
     """A size that a few masked elements do not change."""
-    sizes = np.sort(np.abs(values), axis=None)
+    sizes = np.abs(values).ravel()
+    sizes.sort()
     return float(sizes[(sizes.size - 1) // 2])
 
 
@@ -136,7 +137,7 @@ def _composed(graph: Editor, first: Affine, then: Affine) -> Affine | None:
 
 def apply(graph: Editor, affine: Affine) -> Tensor:
     scale, shift = (np.asarray(part, np.float32) for part in (affine.scale, affine.shift))
-    if np.all(scale == -1):
+    if (scale == -1).all():
         return graph.op("SUB", shift, affine.x)
     x = graph.op("MUL", affine.x, scale) if affine.scales else affine.x
     return graph.op("ADD", x, shift) if affine.shifts else x
@@ -158,7 +159,7 @@ def drop_neutral_operand(graph: Editor, op: Op) -> Tensor | None:
 def cancel_negations(graph: Editor, op: Op) -> Tensor | None:
     """-(-x) == x, to the last bit."""
     step = affine_of(op)
-    if not step or step.shifts or np.any(step.scale != -1):
+    if not step or np.count_nonzero(step.scale != -1) or step.shifts:
         return None
     x, scale = scaling_of(graph, step.x)
     return graph.reshape(x, op.output.shape) if scale == -1 else None

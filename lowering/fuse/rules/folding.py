@@ -30,7 +30,9 @@ def _per_channel(constant: np.ndarray, shape: Shape, channels: int) -> np.ndarra
     period = shape[len(shape) - len(varying) :]
     if channels % math.prod(period):
         return None
-    return np.resize(np.broadcast_to(constant.reshape(varying), period), channels)
+    values = np.empty((channels // math.prod(period), *period), constant.dtype)
+    values[:] = constant.reshape(varying)
+    return values.ravel()
 
 
 def bias_can_absorb(layer: Layer, scale: np.ndarray, shift: np.ndarray) -> bool:

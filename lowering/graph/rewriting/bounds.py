@@ -82,6 +82,9 @@ class Analysis:
         clamp = CLAMPS[op.kind if op.kind in NAMED_CLAMPS else op.activation]
         if size := self._normalized_size(op):
             return Bounds(-size, size, not self._assume_finite).clamped(*clamp)
+        is_mixing = op.kind in ("ADD", "SUB", "MUL") and len(set(op.operands)) > 1
+        if is_mixing and ANYTHING in map(self._known.get, op.operands):
+            return ANYTHING.clamped(*clamp)  # spares a walk up the other operand
         for operand in op.operands:
             if operand not in self._known:
                 return operand
