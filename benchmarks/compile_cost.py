@@ -3,7 +3,10 @@
 python -m benchmarks.compile_cost [conv] [resnet18] [matmul] [steps] [weights]
 """
 
+import io
+import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -11,12 +14,13 @@ import numpy as np
 
 from benchmarks import programs
 from benchmarks.commands import NXPU, save, with_nxpu, with_tensorflow
-from benchmarks.measuring import Command, compare_processes
+from benchmarks.measuring import Command, compare_processes, cost
 from examples.common.program import Program
 from examples.minilm import network as text
 from examples.resnet18 import network as vision
 
 ROUNDS = 3
+RELEASE = "0e3937a"
 
 
 def conv(scratch: Path) -> None:
@@ -58,20 +62,26 @@ def residual_blocks(count: int, channels: int) -> Program:
     return net
 
 
-def scaling(title: str, scratch: Path, large: Program, small: Program) -> None:
-    ours, theirs = (
-        with_nxpu(save(large, scratch / "large")),
-        with_nxpu(save(small, scratch / "small")),
-    )
-    compare_processes({title: ours}, theirs, ROUNDS)
+def released(scratch: Path) -> Command:
+    """What to put before a command, so that it runs the last release, which is taken from git."""
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(scratch / RELEASE, filter="data")
+    return ["env", f"PYTHONPATH={scratch / RELEASE}"]
 
 
 def steps(scratch: Path) -> None:
-    scaling("1,000 steps / 100", scratch, residual_blocks(200, 8), residual_blocks(20, 8))
+    large, small = (with_nxpu(save(residual_blocks(n, 8), scratch / str(n))) for n in (200, 20))
+    compare_processes({f"1,000 steps / {RELEASE}": large}, [*released(scratch), *large], ROUNDS)
+    compare_processes({"1,000 steps / 100": large}, small, ROUNDS)
 
 
 def weights(scratch: Path) -> None:
-    scaling("470 MB of weights / 47", scratch, residual_blocks(10, 810), residual_blocks(10, 256))
+    folder = save(residual_blocks(10, 810), scratch)
+    size = (folder / "weights.safetensors").stat().st_size
+    seconds, peak = cost(with_nxpu(folder))
+    print(f"{size / 1e6:.0f} MB of weights in 50 steps\n  time    {seconds:.4g} s")
+    print(f"  memory  {peak / 1e6:.4g} / {size / 1e6:.4g} MB = {peak / size:.3f}")
 
 
 def main() -> None:
