@@ -12,7 +12,7 @@ from lowering.classify.movement.resampling import resampled
 from lowering.classify.movement.scatters import scattered
 from lowering.classify.movement.selects import lower_select
 from lowering.classify.movement.views import view
-from lowering.classify.names import Namer
+from lowering.classify.sum_contexts import SumContexts
 from lowering.classify.summing.lookups import looked_up
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.classify.tensors.sources import as_cells
@@ -53,7 +53,7 @@ class Selector(Lowerer):
         self._inside, self._outer, self._unmasked = inside, outer or self, self
         self._loops_of: Dependencies = outer._loops_of if outer else Dependencies()
         self._arrays: dict[Array, Tensor] = {}
-        self._namer = Namer(shared.simplify)
+        self._with_contexts = SumContexts()
         super().__init__(builder, shared)
 
     def _within(self, inside: Inside) -> Lowerer:
@@ -70,7 +70,8 @@ class Selector(Lowerer):
 
         whole = transform(term, filled)
         self._shared.spare_terms += _COPIES_PER_TERM * data_size(whole)
-        return self._namer(term if whole is term else self.simplify(whole), self.simplify.no_facts)
+        term = term if whole is term else self.simplify(whole)
+        return self._with_contexts(term, self.simplify.no_facts)
 
     def _lower(self, term: Term) -> Labelled:
         layout, op = self.layout, term.op
@@ -89,8 +90,6 @@ class Selector(Lowerer):
                 return reductions.lower_reduction(self, term)
             case Binder(op="argmax"):
                 return reductions.lower_argmax(self, term)
-            case Binder():
-                return reductions.lower_softmax(self, term)
             case Lookup():
                 values = self.builder.constant(term.table.values.astype(_DTYPES[term.kind]))
                 return view(self.masked, values, term.args[0], "a constant array")

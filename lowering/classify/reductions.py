@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from lowering.classify.context import Lowerer
 from lowering.classify.elementwise import integers
 from lowering.classify.movement.scatters import scatter_sum
-from lowering.classify.movement.views import view
 from lowering.classify.summing.pools import max_pool
 from lowering.classify.summing.scans import prefix_sum
 from lowering.classify.summing.sums import lower_sum
 from lowering.classify.tensors.labelled import Labelled
-from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.core import bits
 from lowering.formula.core.index import modulo
-from lowering.formula.core.linear import row_major, volume
+from lowering.formula.core.linear import volume
 from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import bounds, within
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, identity, select
-from lowering.formula.core.terms import TRUE, ZERO, Const, Term, extent, variable
+from lowering.formula.core.terms import TRUE, ZERO, Term, variable
 from lowering.formula.floats.algebra import LOWEST
 from lowering.formula.floats.float_ranges import may_be_mask
 from lowering.formula.indices.counting import interval
@@ -92,23 +88,3 @@ def lower_argmax(lowerer: Lowerer, term: Binder) -> Labelled:
         lowerer.builder.op(kind, tensor, dimension, dtype="int32"),
         tuple(a for a in order if a is not axis),
     )
-
-
-def lower_softmax(lowerer: Lowerer, term: Binder) -> Labelled:
-    (axis,), (guard, logits, at, rate) = opened(term)
-    layout = lowerer.layout
-    fill = identity("max", "float") if may_be_mask(logits) else LOWEST  # below any logit
-    value = lowerer.reframed(select(guard, logits, fill))
-    rows = tuple(other for other in value.axes if other is not axis)
-    groups = value.dimensions()
-    groups = groups if groups and groups[-1] == (axis,) and len(groups) <= 4 else [rows, (axis,)]
-    assert isinstance(rate, Const)
-    options: dict[str, Any] = {"beta": rate.value} if term.name == "plain" else {}
-    kind = "SOFTMAX" if term.name == "plain" else "LOG_SOFTMAX"
-    tensor = lowerer.builder.op(kind, layout.grouped(value, groups), **options)
-    if at.op == "var" and extent(at) == extent(axis) and at not in rows:
-        return Labelled(tensor, (*rows, at))
-    if at.op == "var" and at not in rows:  # the output is longer or shorter than the softmax
-        shaped = lowerer.builder.reshape(tensor, (volume(rows), extent(axis)))
-        return Labelled(fitted_range(lowerer.builder, shaped, 0, extent(at)), (*rows, at))
-    return view(lowerer, tensor, row_major((*rows, axis), (*rows, at)), "softmax")

@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lowering.fuse.boundary import absorb_reshapes
+from lowering.fuse.idioms import activations, softmax, softmax_ops
 from lowering.fuse.layout.images import border_after_transposing
 from lowering.fuse.layout.propagation import propagate_layouts
 from lowering.fuse.rules import (
-    activations,
     affine,
     clamps,
     conversions,
-    empty_rows,
     factors,
     folding,
     gates,
@@ -26,7 +25,6 @@ from lowering.fuse.rules import (
     roots,
     shapes,
     slices,
-    softmax,
     stencils,
 )
 from lowering.graph.aliasing import prevent_overwrites
@@ -45,8 +43,8 @@ CANONICAL = (
     *clamps.RULES,
     *reductions.RULES,
     *products.RULES,
-    *empty_rows.RULES,
     *softmax.RULES,
+    *softmax_ops.RULES,
     *masks.RULES,
 )
 # A mask goes in before the scale of the scores moves away, so that the two can merge.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import NAMED_CLAMPS, VIEWS, having
+from lowering.graph.kinds import COMPARISONS, NAMED_CLAMPS, VIEWS, having
 from lowering.graph.rewriting.bounds import Bounds
 from lowering.graph.rewriting.editor import Editor
 from lowering.graph.shapes import without_units
+from lowering.graph.table import OPERATIONS
 from lowering.graph.traits import Trait
 
 # Accelerators, and older runtimes, stop here.
@@ -66,6 +68,25 @@ def split_constant(op: Op) -> tuple[Tensor, np.ndarray] | None:
         if other.data is not None and x.data is None and x.shape == op.output.shape:
             return None if other.quantization else (x, other.data)
     return None
+
+
+class Threshold(NamedTuple):
+    """A comparison of `x` with the number `limit`."""
+
+    op: Op
+    x: Tensor
+    limit: float
+
+    def at(self, value: float) -> bool:
+        """Its result where x has this value."""
+        operands = (value if tensor is self.x else self.limit for tensor in self.op.operands)
+        return bool(OPERATIONS[self.op.kind].reference(self.op, *operands))
+
+
+def threshold_of(graph: Editor, condition: Tensor) -> Threshold | None:
+    op = graph.made_by(graph.before_reshapes(condition), *COMPARISONS)
+    split = split_constant(op) if op else None
+    return Threshold(op, split[0], split[1].item()) if op and split and split[1].size == 1 else None
 
 
 def bounds_against(graph: Editor, tensor: Tensor, limit: float) -> Bounds:

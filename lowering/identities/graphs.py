@@ -45,6 +45,9 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "fuse_activation": EXACT,
     "decide_comparison": Provided("is_always_less"),
     "drop_idle_select": EXACT,
+    "select_the_other_way": EXACT,
+    "drop_inner_select": EXACT,
+    "drop_mask_after_softmax": Provided("may_be_mask"),
     "add_the_mask": Provided("is_finite", "hides_no_operand", "is_outweighed"),
     # Scales and shifts
     "drop_neutral_operand": EXACT,
@@ -78,12 +81,13 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "divide_before_rounding": TO_ROUNDING,
     "choose_keep_dims": EXACT,
     # Operators in pieces. Where a softmax's pieces give a number at all, it is the op's.
-    "join_softmax": Provided("_is_maximum", "can_scale_first", "is_tested_for_nan"),
-    "join_log_softmax": Provided("_is_maximum", "can_scale_first"),
-    "compare_the_peak": Provided("seeded_peak"),
-    "guard_the_quotient": Provided("seeded_peak"),
+    "join_softmax": Provided(
+        "_without_maximum", "can_scale_first", "is_decided", "may_be_mask", "is_tested_for_nan"
+    ),
+    "join_log_softmax": Provided("_without_maximum", "can_scale_first", "is_masked_later"),
+    "compare_the_peak": Provided("is_decided", "may_be_mask"),
     "scale_the_logits": Provided("can_scale_first"),
-    "undo_the_logarithm": TO_ROUNDING,
+    "switch_the_logarithm": TO_ROUNDING,
     "recognise_logistic": TO_ROUNDING,
     "recognise_prelu": EXACT,
     "recognise_activation": Provided("is_activation", "feeds_a_jump"),

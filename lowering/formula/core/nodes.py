@@ -90,7 +90,6 @@ class Binder(Term):
     `reduce(guard, body)` combines `body` by `name`: add, max and so on.
     `argmax(guard, body)` is the first point at which `body` is greatest. One named "ranked" has
     a third operand, and is the least value of that among such points.
-    `softmax(guard, body, at, rate)` is the softmax of `rate * body`, at the point `at`.
     """
 
     args: tuple[Term, ...]

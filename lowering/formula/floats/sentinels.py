@@ -11,18 +11,15 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from lowering.formula.core.logic import all_of, any_of
+from lowering.formula.core.logic import any_of
 from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import Substitution, opened, reduction
 from lowering.formula.core.scalar import apply, select
-from lowering.formula.core.terms import FALSE, TRUE, Const, Term, extent, real, walk
+from lowering.formula.core.terms import FALSE, TRUE, Term, extent, real, walk
 from lowering.formula.floats.algebra import LOWEST, addends, is_sentinel
 from lowering.formula.floats.float_ranges import may_be_mask
 from lowering.formula.indices.counting import is_never_empty
-
-_UNDERFLOW = math.log(2.0**-150)
-_COLDEST = 2.0**40  # at a lower rate, one step of a sentinel might not underflow
 
 
 def operands(term: Term, op: str = "max") -> Iterator[Term]:
@@ -76,19 +73,13 @@ def beats_its_seed(peak: Term) -> Term | None:
 
 
 def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
-    """When a sum of exponentials is not zero. With `at_least_one`, only if it is then 1 or more.
-
-    Each exponent must be a score less the greatest score, or less a constant if that is greater.
-    """
+    """TRUE if it sums exponentials of scores less their maximum, and surely has that term of 1."""
     if not is_reduction(mass, "add") or mass.args[1].op != "exp":
         return None
     axes, (guard, power) = opened(mass)
     offset, weights = addends(power.args[0])
-    for peak in [part for part, weight in weights.items() if weight <= -1 / _COLDEST]:
-        seeds = [part for part in operands(peak) if is_seed(part) or part.op == "const"]
-        if at_least_one and not all(map(is_seed, seeds)):
-            continue
-        greatest, *others = [part for part in operands(peak) if part not in seeds] or [peak]
+    for peak in [part for part, weight in weights.items() if weight < 0]:
+        greatest, *others = [part for part in operands(peak) if not is_seed(part)] or [peak]
         if others or not is_reduction(greatest, "max"):
             continue
         their_axes, parts = opened(greatest)
@@ -96,20 +87,11 @@ def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
             continue
         their_guard, score = map(Substitution(dict(zip(their_axes, axes, strict=True))), parts)
         their_offset, theirs = addends(score)
-        rate = -weights[peak]
         if their_guard is not guard or {*theirs, peak} != {*weights}:
             continue
         pairs = [(offset, their_offset), *((weights[part], w) for part, w in theirs.items())]
-        if all(math.isclose(mine, rate * w, rel_tol=1e-12) for mine, w in pairs):
-            floors = (
-                real(seed.value + _UNDERFLOW / rate)
-                if isinstance(seed, Const) and not is_seed(seed)
-                else seed
-                for seed in seeds
-                if may_be_mask(score) or not is_seed(seed)
-            )
-            reached = (apply("le", floor, greatest) for floor in floors)
-            return all_of(reduction("or", axes, guard, TRUE), *reached)
+        if all(math.isclose(mine, -weights[peak] * w, rel_tol=1e-12) for mine, w in pairs):
+            return TRUE if is_above_sentinels(greatest, Facts()) else None
     return None
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.fuse.queries import LOWEST, bounds_against, scalar
+from lowering.fuse.masking import masked, may_be_mask
+from lowering.fuse.queries import EXTREME, LOWEST, bounds_against, float_source, scalar
 from lowering.fuse.rules.affine import MILDEST_SCALE, affine_of, is_mild
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import COMPARISONS
 from lowering.graph.rewriting.editor import Editor, rule
 
 # Beside an ordinary score, one this low has a weight of exactly zero.
@@ -17,7 +19,7 @@ SWALLOWING, SWALLOWED = -1e30, 1e22
 FEWEST_SPARED = 4096
 
 
-@rule("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "EQUAL", "NOT_EQUAL")
+@rule(*COMPARISONS)
 def decide_comparison(graph: Editor, op: Op) -> Tensor | None:
     """Values whose bounds lie apart always compare alike."""
     is_less = is_always_less(graph, *op.operands)
@@ -45,39 +47,68 @@ def drop_idle_select(graph: Editor, op: Op) -> Tensor | None:
     return graph.reshape(chosen, op.output.shape) if chosen.size == op.output.size else None
 
 
+@rule("SELECT_V2")
+def select_the_other_way(graph: Editor, op: Op) -> Tensor | None:
+    """select(not c, a, b) == select(c, b, a)"""
+    condition, first, second = op.operands
+    if not (negation := graph.made_by(graph.before_reshapes(condition), "LOGICAL_NOT")):
+        return None
+    return graph.remake(op, [graph.reshape(negation.operands[0], condition.shape), second, first])
+
+
+@rule("SELECT_V2")
+def drop_inner_select(graph: Editor, op: Op) -> Tensor | None:
+    """select(c, select(d, x, a), b) == select(c, x, b), if d holds wherever c does."""
+    outer = masked(graph, op.output)
+    inner = masked(graph, outer.kept) if outer else None
+    if not outer or not inner or not outer.mask.implies(graph, inner.mask):
+        return None
+    return outer.mask.apply(graph, inner.kept, outer.fill)
+
+
+@rule("SELECT_V2")
+def drop_mask_after_softmax(graph: Editor, op: Op) -> Tensor | None:
+    """A masked score has a share of zero, if its row has a score that is far higher."""
+    outer = masked(graph, op.output)
+    softmax = float_source(graph, outer.kept, "SOFTMAX") if outer and outer.fill == 0 else None
+    inner = masked(graph, softmax.operands[0]) if softmax else None
+    if not outer or not softmax or not inner or (keeps := inner.mask.keeps) is None:
+        return None
+    is_far = inner.fill <= -EXTREME and not may_be_mask(graph, inner.kept)
+    has_scores = keeps.reshape(softmax.output.shape).any(axis=-1).all()
+    is_idle = is_far and has_scores and inner.mask.implies(graph, outer.mask)
+    return graph.reshape(outer.kept, op.output.shape) if is_idle else None
+
+
 @rule("SOFTMAX")
 def add_the_mask(graph: Editor, op: Op) -> Tensor | None:
     """softmax(select(keep, x, low)) == softmax(x * keep + select(keep, 0, low)), for finite x.
 
     The product is not needed where `low` outweighs every score.
     """
-    path = graph.private_path(op.operands[0], ("RESHAPE",))
-    if not path or path[-1].kind != "SELECT_V2" or not op.options["beta"] >= 1 / MILDEST_SCALE:
+    select = float_source(graph, op.operands[0], "SELECT_V2", private=True)
+    choice = masked(graph, op.operands[0])
+    if not select or not choice or not op.options["beta"] >= 1 / MILDEST_SCALE:
         return None
-    *views, select = path
-    mask, *sides = select.operands
-    fills_first = sides[0].data is not None
-    x, low = reversed(sides) if fills_first else sides
-    fill = scalar(low)
-    if fill is None or not fill <= NEGLIGIBLE or x.shape != select.output.shape:
+    (condition, holds, shape), x, fill = choice
+    if not fill <= NEGLIGIBLE or x.shape != shape:
         return None
-    if mask.data is None and x.size - mask.size < FEWEST_SPARED:
+    if condition.data is None and x.size - condition.size < FEWEST_SPARED:
+        return None
+    if not hides_no_operand(graph, x, choice.mask.keeps) and not is_finite(graph, x):
         return None
     graph.spans, graph.steps = select.spans, select.steps
-    keeps = None if mask.data is None else mask.data != fills_first
-    if not hides_no_operand(graph, x, keeps) and not is_finite(graph, x):
-        return None
     if is_outweighed(graph, x, fill):
         # A row that is all masked stays uniform only if the fill swallows the scores.
         fill = min(fill, SWALLOWING)
-    elif keeps is None:
+    elif condition.data is None:
         return None
     elif fill > LOWEST:
-        x = graph.op("MUL", x, keeps.astype(np.float32))
-    addends = [fill, 0.0] if fills_first else [0.0, fill]
-    masked = graph.op("ADD", x, graph.op("SELECT_V2", mask, *addends))
+        x = graph.op("MUL", x, np.equal(condition.data, holds).astype(np.float32))
+    addends = [0.0, fill] if holds else [fill, 0.0]
+    scores = graph.op("ADD", x, graph.op("SELECT_V2", condition, *addends))
     graph.spans, graph.steps = op.spans, op.steps
-    return graph.remake(op, [graph.replay(views, masked)])
+    return graph.remake(op, [graph.reshape(scores, op.output.shape)])
 
 
 def is_finite(graph: Editor, scores: Tensor) -> bool:
@@ -99,8 +130,14 @@ def hides_no_operand(graph: Editor, scores: Tensor, keeps: np.ndarray | None) ->
         op = graph.producer(graph.before_reshapes(step.x))
     if keeps is None or not op or op.kind != "BATCH_MATMUL":
         return False
-    kept = np.broadcast_to(keeps, scores.shape).reshape(op.output.shape)
+    kept = keeps.reshape(op.output.shape)
     return bool(kept.any(axis=-1).all() and kept.any(axis=-2).all())
 
 
-RULES = (decide_comparison, drop_idle_select)
+RULES = (
+    decide_comparison,
+    drop_idle_select,
+    select_the_other_way,
+    drop_inner_select,
+    drop_mask_after_softmax,
+)

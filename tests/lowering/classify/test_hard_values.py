@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import nxpu
-from lowering.classify import softmax
 from lowering.classify.summing import sums
 from lowering.formula.core import bits
 from lowering.formula.floats import algebra, sentinels
 from lowering.formula.reductions import argmax, pieces
-from lowering.fuse.rules import activations
+from lowering.fuse.idioms import activations, softmax_ops
 from tests.support.compiled import Compiled, uniform
 from tests.support.steps import execute, wgsl
 
@@ -293,7 +292,7 @@ UNSOUND = {
         row_kernel("var s = 0.0; EACH[let r = v * 1e-18; s += r * r;]EACH y[i] = s;"),
     ),
     "logits are scaled before the shift": (
-        [(softmax, "can_scale_first", always(True))],
+        [(softmax_ops, "can_scale_first", always(True))],
         row_kernel(f"{TEMPERED} EACH[y[at] = exp((v - m) * 0.7) / z;]EACH"),
     ),
     "unread bytes are multiplied by zero": (

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lowering.fuse import optimize, weights
+from lowering.fuse.idioms import activations, softmax, softmax_ops
 from lowering.fuse.rules import (
-    activations,
     affine,
     clamps,
     conversions,
@@ -17,7 +17,6 @@ from lowering.fuse.rules import (
     masks,
     reductions,
     roots,
-    softmax,
 )
 from lowering.graph.evaluate import evaluate
 from lowering.graph.rewriting.editor import Editor
@@ -124,7 +123,7 @@ def a_root_that_a_shift_brings_to_zero(s):
     return s.MINIMUM(s.DIV(1.0, s.SQRT(s.ADD(s.fed(np.float32([-1, 3, 8])), 1.0))), 2.0)
 
 
-@guarded_by(softmax, "can_scale_first")
+@guarded_by(softmax_ops, "can_scale_first")
 def a_temperature_on_large_logits(s):
     return normalized(s, s.DIV(shifted(s, near(s, 1e6, 1, 3, 5)), 0.7))
 

@@ -14,7 +14,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from lowering.fuse.enclosure import JETS, Formula, Step, stays_close
+from lowering.fuse.idioms.enclosure import JETS, Formula, Step, stays_close
 from lowering.fuse.queries import (
     ROUNDING,
     count_readers,
@@ -23,11 +23,11 @@ from lowering.fuse.queries import (
     multiplies_exactly,
     scalar,
     split_constant,
+    threshold_of,
 )
 from lowering.fuse.rules.affine import KINDS, Affine, affine_of, apply, is_mild
 from lowering.fuse.rules.clamps import EVERYTHING, clamp_of
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import COMPARISONS
 from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.table import OPERATIONS, takes
 
@@ -85,20 +85,16 @@ def recognise_prelu(graph: Editor, op: Op) -> Tensor | None:
             x = above[0] if above else other
             fits = (below, above) == ((x, (EVERYTHING[0], 0)), (x, (0, EVERYTHING[1])))
         else:
-            x = split[0]
-            fits = other is x and _is_sign_test(graph, op.operands[0], x, side is op.operands[1])
+            x, test, is_first = (
+                split[0],
+                threshold_of(graph, op.operands[0]),
+                side is op.operands[1],
+            )
+            is_sign = test and op.operands[0] is test.op.output and (test.x, test.limit) == (x, 0)
+            fits = bool(test and is_sign and other is x and test.at(-1) == is_first != test.at(1))
         if fits and x.shape == op.output.shape and takes("PRELU", x):
             return graph.op("PRELU", x, split[1])
     return None
-
-
-def _is_sign_test(graph: Editor, condition: Tensor, x: Tensor, if_negative: bool) -> bool:
-    """Whether it compares x with zero, and is `if_negative` below zero and the opposite above."""
-    test = graph.made_by(condition, *COMPARISONS)
-    if not test or x not in test.operands or 0 not in map(scalar, test.operands):
-        return False
-    signs = [np.array([-1, 1]) if tensor is x else 0 for tensor in test.operands]
-    return OPERATIONS[test.kind].reference(test, *signs).tolist() == [if_negative, not if_negative]
 
 
 @rule(*JETS.keys() & OPERATIONS.keys())
