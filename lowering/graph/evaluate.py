@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.graph.arrays import dequantize, quantize, storage
-from lowering.graph.ir import Graph, Op, Quantization, Tensor, prune
+from lowering.graph.ir import Graph, Op, Tensor, prune
 from lowering.graph.lazy import release
 from lowering.graph.operation import CLAMPS, InvalidGraph, require
 from lowering.graph.table import operation_of, with_defaults
@@ -102,10 +102,14 @@ def _widened(op: Op, codes: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
     grid = op.operands[1].quantization
     assert grid is not None
     scales, zero_points = (
-        np.broadcast_to(np.ravel(each), len(codes))[rows]
+        np.asarray(each.reshape(-1, 1)[rows] if each.size > 1 else each, np.float32)
         for each in (grid.scales, grid.zero_points)
     )
-    return dequantize(codes[rows], Quantization(scales, zero_points))
+    real = codes[rows].astype(np.float32)
+    if zero_points.any():
+        real -= zero_points
+    real *= scales
+    return real
 
 
 def _packed_product(

@@ -106,3 +106,21 @@ def packed(s, *shape, dtype="int8"):
 def test_versions(build, version):
     s = Sketch()
     assert tflite.Model.GetRootAs(serialize(s.done(build(s)))).OperatorCodes(0).Version() == version
+
+
+def test_signatures_share_long_lists_of_scales():
+    codes = np.random.default_rng(0).integers(-8, 8, (512, 32), np.int8)
+    scales = Sketch().positive(512)
+
+    def packed(s, rows):
+        grid = Quantization(scales.copy(), np.full(512, 3))
+        weights = s.reshape(s.DEQUANTIZE(s.constant(codes.copy(), grid, "int4")), (128, 128))
+        return s.done(s.FULLY_CONNECTED(s.x(rows, 128), weights))
+
+    sketches = {"one": Sketch(1), "two": Sketch(2)}
+    graphs = {"one": packed(sketches["one"], 1), "two": packed(sketches["two"], 4)}
+    data = serialize(graphs)
+    assert len(data) < len(serialize(graphs["one"])) + 1024
+    for key, s in sketches.items():
+        wanted = s.feeds["x0"] @ ((codes - 3) * scales[:, None]).reshape(128, 128).T
+        assert_close(interpret(data, s.feeds, signature=key), {"y0": wanted})
