@@ -44,6 +44,7 @@ class Shared:
     misses: list[Miss] = field(default_factory=list)
     promises: dict[str, Diagnostic] = field(default_factory=dict)
     constants: dict[Term, bool] = field(default_factory=dict)
+    coded: dict[Term, bool] = field(default_factory=dict)
     spare_terms: int = 200
 
 
@@ -112,6 +113,19 @@ class Lowerer(ABC):
     def constant_bits(self, load: Load) -> int:
         """The size of the weight that `load` reads, or 0 if it reads something else."""
         return self._shared.sources.constant_bits(load.cell.array)
+
+    def weight(self, load: Load) -> Tensor:
+        """The bytes of the weight that `load` reads."""
+        assert isinstance(load.cell.array, Input)
+        return self._shared.sources.weight(load.cell.array)
+
+    def reads_codes(self, term: Term) -> bool:
+        """Does it load integers from a weight?"""
+        known = self._shared.coded
+        if term.is_data and term not in known:
+            is_code = isinstance(term, Load) and term.kind == "int" and self.constant_bits(term) > 0
+            known[term] = is_code or any(map(self.reads_codes, term.args))
+        return term.is_data and known[term]
 
     def has_finite_weights(self, term: Term) -> bool:
         """Are all the constants that `term` loads finite, read or not?"""

@@ -12,8 +12,9 @@ from lowering.classify.movement.resampling import resampled
 from lowering.classify.movement.scatters import scattered
 from lowering.classify.movement.selects import lower_select
 from lowering.classify.movement.views import view
+from lowering.classify.packed.lookups import looked_up
 from lowering.classify.sum_contexts import SumContexts
-from lowering.classify.summing.lookups import looked_up
+from lowering.classify.summing.split_products import joined_product
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.classify.tensors.sources import as_cells
 from lowering.formula.core import bits
@@ -81,8 +82,9 @@ class Selector(Lowerer):
         if self._inside and self._inside.loop not in self._loops_of(term):
             hoisted = (self._outer.masked if self.is_masked else self._outer).value(term)
             return Labelled(self._inside.passed(hoisted.tensor), hoisted.axes)
-        if term.kind == "float" and (whole := resampled(self, term) or looked_up(self, term)):
-            return whole
+        for rule in (resampled, looked_up, joined_product) if term.kind == "float" else ():
+            if whole := rule(self, term):
+                return whole
         match term:
             case Load():
                 return self._load(term)

@@ -38,6 +38,10 @@ def lower_reduction(lowerer: Lowerer, term: Binder) -> Labelled:
             return found
         if integers.is_dot_product(term) and within(bounds(term), integers.EXACT_IN_FLOAT):
             return lowerer.layout.cast(integers.dot_product(lowerer, term), "int32")
+        if integers.is_dot_product(term) and (
+            found := integers.dot_product_by_bytes(lowerer, term)
+        ):
+            return found
     if term.kind == "float" and op == "max" and (found := max_pool(lowerer, axes, guard, body)):
         return found
     if (

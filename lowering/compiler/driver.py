@@ -38,6 +38,7 @@ from lowering.launch.drafts import Drafts
 from lowering.launch.pipeline import Clear, Copy, Dispatch, Pipeline, subject_of, within
 from lowering.link.dataflow import Dataflow, LateState
 from lowering.link.linker import link
+from lowering.quantize.compact import compact
 from lowering.quantize.settings import Settings
 
 if TYPE_CHECKING:
@@ -59,7 +60,9 @@ def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Lis
     """One model, with a signature for each pipeline."""
     shared = StepCache()
     programs = (lower(pipeline, options, listener, shared) for pipeline in pipelines)
-    signatures = [_signature(program, options, listener) for program in programs]
+    signatures = [
+        _compacted(_signature(program, options, listener), options) for program in programs
+    ]
     # A float model that is only to be quantized may never have to be written.
     floats = cache(partial(_emit, signatures))
     if options.verify == "run" or not options.precision.changes_model:
@@ -225,6 +228,13 @@ def _quantized(
     )
     tell(listener, quantized.diagnostics)
     return quantized
+
+
+def _compacted(signature: Signature, options: Options) -> Signature:
+    """The quantizer and the devices go by the plain form of packed weights."""
+    if options.precision.changes_model or options.targets:
+        return signature
+    return replace(signature, graph=compact(signature.graph, has_int2=options.runtime == "litert"))
 
 
 def _fitted(signature: Signature, options: Options, listener: Listener) -> Signature:

@@ -14,6 +14,8 @@ from lowering.misses import Miss
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 
+MOST_SPARE_BYTES = 256
+
 
 def generic_lowerings(program: Program) -> list[tuple[Dispatch, Miss]]:
     """Each miss once, with the first step that has it and a count over all steps."""
@@ -99,8 +101,17 @@ def unused_weights(pipelines: Sequence[Pipeline]) -> Iterator[Diagnostic]:
         )
 
 
+def _is_padding(program: Program, name: str, needed: int) -> bool:
+    """Are a weight's bytes from `needed` on zeros, or a few spare words after packed data?"""
+    data, scalars = program.flow.used_weights[name], program.flow.drafts.scalars[name]
+    is_packed = not any(scalar.is_float for scalar in scalars)
+    if is_packed and data.size - needed <= min(MOST_SPARE_BYTES, needed // 16):
+        return True
+    return bool(data[:needed].any()) and not data[needed:].any()
+
+
 def check_weight_sizes(program: Program) -> None:
-    """A kernel's weight that is longer than its buffer was made for other sizes.
+    """A kernel's weight that is longer than its buffer, and not by padding, is for other sizes.
 
     A manifest binds ranges of its weights, so there a longer one is no mistake.
     """
@@ -110,7 +121,7 @@ def check_weight_sizes(program: Program) -> None:
         users = [step for step in program.steps.values() if name in step.fragment.reaches]
         is_sized = any(name in step.lifted.step.sizes for step in users)
         needed = max((step.fragment.reaches[name] for step in users), default=data.size)
-        if data.size > needed and not is_sized:
+        if data.size > needed and not is_sized and not _is_padding(program, name, needed):
             with within(users[0].dispatch):
                 raise BadInput(
                     f"wrong size: `{name}` has {data.size} bytes in "

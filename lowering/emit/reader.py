@@ -20,7 +20,7 @@ from lowering.graph.table import OPERATIONS, with_defaults
 T = TypeVar("T")
 
 # Types whose constants stay raw bytes, since NumPy has no such element.
-OPAQUE_TYPES = ("string", "resource", "variant", "bfloat16", "int2", "uint4", "float8")
+OPAQUE_TYPES = ("string", "resource", "variant", "bfloat16", "uint4", "float8")
 # Options that name subgraphs by a bare number, which means nothing in another file.
 NUMBERED_SUBGRAPHS = ("subgraph", "branch_subgraph_indices", "called_computations")
 # What the generated readers raise when an offset or a length is wrong.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from lowering.graph.arrays import storage
+from lowering.graph.arrays import CODES_IN_A_BYTE, storage
 from lowering.graph.ir import Graph
 from lowering.graph.operation import require
 
@@ -67,22 +67,26 @@ def unpack_options(
 
 
 def stored_size(data: np.ndarray, dtype: str) -> int:
-    return (data.size + 1) // 2 if dtype == "int4" else data.nbytes
+    return -(-data.nbytes // CODES_IN_A_BYTE.get(dtype, 1))
 
 
 def pack_values(data: np.ndarray, dtype: str) -> memoryview:
-    """The bytes of a constant, copied only if they are not in order. int4 is low nibble first."""
+    """The bytes of a constant, copied only if they are not in order. Codes are low bits first."""
     flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    if dtype != "int4":
+    if (lanes := CODES_IN_A_BYTE.get(dtype)) is None:
         return flat.data
-    packed = flat[0::2] & 0xF
-    packed[: flat.size // 2] |= flat[1::2] << 4
+    bits = 8 // lanes
+    packed = flat[::lanes] & (1 << bits) - 1
+    for lane in range(1, lanes):
+        codes = flat[lane::lanes] << 8 - bits
+        packed[: codes.size] |= codes >> 8 - bits * (lane + 1)
     return packed.data
 
 
 def unpack_values(raw: np.ndarray, dtype: str, count: int) -> np.ndarray:
     """The elements in the bytes `raw`."""
-    if dtype != "int4":
+    if (lanes := CODES_IN_A_BYTE.get(dtype)) is None:
         return raw.view(storage(dtype))
-    signed = raw.view(np.int8)
-    return np.stack([signed << 4 >> 4, signed >> 4], axis=1).reshape(-1)[:count]
+    signed, rest = raw.view(np.int8), 8 - 8 // lanes
+    codes = [signed << shift >> rest for shift in range(rest, -1, -8 // lanes)]
+    return np.stack(codes, axis=1).reshape(-1)[:count]

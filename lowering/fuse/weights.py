@@ -57,11 +57,34 @@ class Layer:
             along = scale.astype(np.float32).reshape(-1, *[1] * (weights.rank - 1 - axis))
             scaled = scaled_in_range(weights.data, along)
             return None if scaled is None else graph.constant(scaled, name=weights.name)
-        unpack = graph.made_by(graph.before_reshapes(weights), "DEQUANTIZE")
-        packed = unpack and _rescaled(unpack.operands[0], weights, axis, scale)
-        if not unpack or not packed:
-            return None
-        return graph.reshape(graph.remake(unpack, [packed]), weights.shape)
+        return _scaled_while_packed(graph, weights, weights, axis, scale)
+
+
+def _scaled_while_packed(
+    graph: Editor, tensor: Tensor, weights: Tensor, axis: int, scale: np.ndarray
+) -> Tensor | None:
+    """`tensor`, a step on the way from codes to `weights`, with `scale` in its tables."""
+    op = graph.producer(graph.before_reshapes(tensor))
+    if op and op.kind == "DEQUANTIZE":
+        packed = _rescaled(op.operands[0], weights, axis, scale)
+        return packed and graph.reshape(graph.remake(op, [packed]), tensor.shape)
+    if not op or op.kind not in ("MUL", "ADD") or op.activation != "NONE":
+        return None
+    source, table = op.operands
+    if not graph.is_static(source) or table.data is None:
+        return None
+    if np.all(scale == scale[0]):
+        scale = scale[:1]
+    elif axis or table.shape != (source.shape[0], 1) or table.size % scale.size:
+        return None
+    along = np.repeat(scale, table.size // scale.size).reshape(table.shape)
+    values = scaled_in_range(np.asarray(table.data), along)
+    inner = (
+        source if op.kind == "MUL" else _scaled_while_packed(graph, source, weights, axis, scale)
+    )
+    if values is None or inner is None:
+        return None
+    return graph.reshape(graph.remake(op, [inner, graph.constant(values)]), tensor.shape)
 
 
 def scaled_in_range(weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:

@@ -12,11 +12,13 @@ from lowering.graph.lazy import Lazy, sample
 
 # The types that NumPy lacks.
 _BITS = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16}
+CODES_IN_A_BYTE = {"int2": 4, "int4": 2}
+FEWEST_BYTES_FOR_AN_OP = 1 << 13
 
 
 def storage(dtype: str) -> np.dtype:
     """The NumPy type that holds one element."""
-    return np.dtype("int8" if dtype == "int4" else dtype)
+    return np.dtype("int8" if dtype in CODES_IN_A_BYTE else dtype)
 
 
 def byte_size(tensor: Tensor) -> int:
@@ -26,9 +28,19 @@ def byte_size(tensor: Tensor) -> int:
     return tensor.size * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
 
 
+def price_of_an_op(weights: int) -> float:
+    """The bytes that one more op to widen so many weights must save: a quarter bit of each."""
+    return max(FEWEST_BYTES_FOR_AN_OP, weights / 32)
+
+
+def unit_grid(zero_point: int = 0) -> Quantization:
+    return Quantization(np.ones(1, np.float32), np.full(1, zero_point, np.int64))
+
+
 def integer_range(dtype: str) -> tuple[int, int]:
-    if dtype == "int4":
-        return -8, 7
+    if dtype in CODES_IN_A_BYTE:
+        half = 1 << _BITS[dtype] - 1
+        return -half, half - 1
     limits = np.iinfo(dtype)
     return int(limits.min), int(limits.max)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.graph.arrays import integer_range, quantization_key, storage
+from lowering.graph.arrays import CODES_IN_A_BYTE, integer_range, quantization_key, storage
 from lowering.graph.ir import ACTIVATION, Graph, Op, Tensor
 from lowering.graph.operation import FUSIBLE, Call, InvalidGraph, require
 from lowering.graph.table import infer, operation_of, with_defaults
@@ -69,8 +69,8 @@ def _check_tensor(tensor: Tensor) -> None:
     if (data := tensor.data) is not None:
         agrees = (data.shape, data.dtype) == (tensor.shape, storage(tensor.dtype))
         require(agrees, f"{what} holds {data.dtype}{list(data.shape)}")
-        if tensor.dtype == "int4":
-            low, high = integer_range("int4")
+        if tensor.dtype in CODES_IN_A_BYTE:
+            low, high = integer_range(tensor.dtype)
             require(low <= data.min() and data.max() <= high, f"{what} holds wider values")
     if (quantization := tensor.quantization) is not None:
         count, axis = np.size(quantization.scales), quantization.axis

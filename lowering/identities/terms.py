@@ -31,8 +31,14 @@ REWRITES: Mapping[str, Justification] = {
     "with_addends": Provided("is_moderate"),
     "_with_ordered_factors": EXACT,
     "_taps_and_body": Provided("is_moderate"),
-    "packed_form": TO_ROUNDING,  # an offset is at most 256 steps of a scale
-    "_half_precision": Provided("is_moderate"),
+    # Packed weights
+    "_form_of_operation": TO_ROUNDING,
+    "_in_floats": Provided("within"),
+    "_with_bare_scale": Provided("is_moderate"),
+    "_struck_out": Provided("is_moderate"),
+    "_without_gains": Provided("is_moderate"),
+    "multiplied_out": TO_ROUNDING,  # and a skipped term becomes a zero: see `_reads_every_column`
+    "_product_pieces": Provided("is_moderate"),
     # Sums
     "change_of": TO_ROUNDING,
     "_solve_compensation": TO_ROUNDING,

@@ -8,10 +8,10 @@ from grammar.diagnostics import UndefinedResult
 from lowering.formula.contexts import loads_in
 from lowering.formula.core.arrays import Input
 from lowering.formula.core.evaluate import Evaluator
-from lowering.formula.core.linear import shifted
+from lowering.formula.core.linear import linear, shifted
 from lowering.formula.core.logic import all_of, at_least_zero, negate
-from lowering.formula.core.nodes import Load
-from lowering.formula.core.ranges import Facts, Range
+from lowering.formula.core.nodes import Div, Load
+from lowering.formula.core.ranges import INT32, Facts, Range, bounds
 from lowering.formula.core.terms import Term
 from lowering.formula.indices.tabulate import extremes, witness
 from lowering.lift.machine.places import MissingSize
@@ -46,9 +46,20 @@ def _bytes(load: Load, array: Input, facts: Facts) -> Range | None:
             _refuse_if(
                 at_least_zero(shifted(address, width - 1 - 8 * array.size)), load, facts, past
             )
-    if array.size is None and end > _LARGEST_INFERRED_BYTES and address.is_data:
+    is_endless = end > _LARGEST_INFERRED_BYTES or _follows_any_word(address, reach)
+    if array.size is None and address.is_data and is_endless:
         raise MissingSize(array.name, load.span)
     return max(reach[0] // 8, 0), max(min(end, array.size or end), width // 8, 1)
+
+
+def _follows_any_word(address: Term, reach: Range) -> bool:
+    """As in `blocks[cell / 256]`, where nothing but its type bounds `cell`."""
+    for atom, k in linear(address)[1].items():
+        if isinstance(atom, Div) and atom.is_data and k > 0:
+            low, high = bounds(atom.args[0])
+            if high - low >= INT32[1] and reach[1] - reach[0] >= k * (INT32[1] // atom.divisor):
+                return True
+    return False
 
 
 def _refuse_if(outside: Term, load: Load, facts: Facts, what: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowering.graph.arrays import integer_range, is_per_channel
-from lowering.graph.builder import Builder
+from lowering.graph.builder import FOLDED_GROWTH, Builder
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
 from lowering.graph.lazy import deferred
@@ -38,7 +38,7 @@ def unpacked_constants(graph: Graph) -> dict[Tensor, Tensor]:
     for op in graph.ops:
         is_constant = all(tensor.data is not None or tensor in known for tensor in op.operands)
         # What was left unfolded to stay small is left so here.
-        grows = op.output.size > sum(tensor.size for tensor in op.operands)
+        grows = op.output.size > FOLDED_GROWTH * sum(tensor.size for tensor in op.operands)
         if is_constant and not grows and not op.subgraphs:
             arrays = [known.get(tensor, tensor.data) if tensor else None for tensor in op.inputs]
             known.update(zip(op.outputs, run(op, arrays), strict=True))

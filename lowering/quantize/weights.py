@@ -130,7 +130,9 @@ class _Shrinker:
         """Gathers int8 rows and their scales, so the whole table is never widened."""
         table, indices = op.operands
         is_by_row = not op.options.get("axis") and not op.options.get("batch_dims")
-        rounded = self.rounded(table, 0) if is_by_row and table.rank > 1 else None
+        # A last axis of 1 is that of the scales or minima of a table that is packed already.
+        is_plain = table.rank > 1 and table.shape[-1] > 1
+        rounded = self.rounded(table, 0) if is_by_row and is_plain else None
         if rounded is None or rounded.quantization is None:
             return None
         scales = rounded.quantization.scales.reshape(-1, *[1] * (table.rank - 1))

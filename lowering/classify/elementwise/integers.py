@@ -10,11 +10,13 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from grammar.diagnostics import Unsupported
 from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
-from lowering.formula.core.index import WORD, extreme, multiply, wrap
+from lowering.formula.core.index import WORD, extreme, lookup, multiply, wrap
 from lowering.formula.core.linear import affine, combine, linear, minus, plus, scaled, shifted
 from lowering.formula.core.logic import all_of, any_of, equal, is_zero, less, negate
 from lowering.formula.core.nodes import Binder, Div, Field, Lin, Load, Signed, is_reduction
@@ -31,6 +33,7 @@ from lowering.formula.core.terms import (
     integer,
     node,
     real,
+    variable,
 )
 
 EXACT_IN_FLOAT = (-(2**24), 2**24)
@@ -328,3 +331,23 @@ def dot_product(lowerer: Lowerer, term: Term) -> Labelled:
     axes, (guard, body) = opened(term)
     product = apply("mul", *(apply("to_float", factor) for factor in body.args))
     return lowerer.value(reduction("add", axes, guard, product))
+
+
+def dot_product_by_bytes(lowerer: Lowerer, term: Term) -> Labelled | None:
+    """Small constant codes times any integers: sums over each byte of those are exact as floats.
+
+    The result is right modulo 2^32, as that of any other integer term is.
+    """
+    axes, (guard, body) = opened(term)
+    codes, inputs = body.args if lowerer.is_constant(body.args[0]) else body.args[::-1]
+    is_matrix = lowerer.is_constant(codes) and bool(codes.free - inputs.free - set(axes))
+    if not is_matrix or lowerer.is_constant(inputs) or not lowerer.reads_codes(codes):
+        return None
+    byte = variable(4)
+    part = multiply(codes, bits.field(inputs, scaled(byte, 8), 8))
+    if not within(bounds(sums := reduction("add", axes, guard, part)), EXACT_IN_FLOAT):
+        return None
+    places = lowerer.value(lookup(256 ** np.arange(4), byte))
+    return lowerer.layout.reduce(
+        "add", lowerer.layout.apply("MUL", lowerer.value(sums), places), [byte]
+    )

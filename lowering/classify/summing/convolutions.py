@@ -18,7 +18,7 @@ from lowering.classify.movement.windows import (
     load_dimensions,
     unfolded,
 )
-from lowering.classify.summing.packed import packed_weights
+from lowering.classify.packed.matrices import packed_weights
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.linear import combine, linear, volume
 from lowering.formula.core.rewrite import substitute

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering.classify.context import Lowerer
-from lowering.classify.summing.packed import packed_form, packed_weights
+from lowering.classify.packed.products import packed_product
 from lowering.classify.tensors.labelled import Axes, Labelled
-from lowering.formula.core.linear import volume
 from lowering.formula.core.terms import Term
 from lowering.graph.ir import Tensor
 
@@ -27,7 +26,7 @@ def matmul(lowerer: Lowerer, summed: Sequence[Term], first: Term, second: Term) 
             and data.axes[-1] is rows[-1]
             and layout.rank(columns[-1]) < layout.rank(rows[-1])
         )
-        if not is_channels_first or packed_form(second):
+        if not is_channels_first or lowerer.reads_codes(second):
             return _fully_connected(lowerer, data, _order(data, summed), second, columns)
     other = lowerer.reframed(second)
     own = [[a for a in value.axes if a not in summed and a not in batch] for value in (data, other)]
@@ -56,12 +55,11 @@ def _fully_connected(
 ) -> Labelled:
     layout = lowerer.layout
     rows = tuple(axis for axis in data.axes if axis not in summed)
-    matrix = packed_weights(
-        lowerer, weights, columns, summed, (volume(columns), volume(summed))
-    ) or lowerer.constant(lowerer.reframed(weights), (columns, summed))
-    product = lowerer.builder.op(
-        "FULLY_CONNECTED", layout.grouped(data, (rows, summed)), matrix, None
-    )
+    inputs = layout.grouped(data, (rows, summed))
+    product = packed_product(lowerer, inputs, weights, columns, summed)
+    if product is None:
+        matrix = lowerer.constant(lowerer.reframed(weights), (columns, summed))
+        product = lowerer.builder.op("FULLY_CONNECTED", inputs, matrix, None)
     return Labelled(product, (*rows, *columns))
 
 

@@ -142,19 +142,21 @@ class Sources:
         key = (array, cell.kind, cell.width, cell.signed or cell.width == 32)
         if key not in self._cells:
             if self.is_constant(array):
-                self._cells[key] = self._constant(array, cell)
+                as_stored = partial(_constant_cells, cell)
+                self._cells[key] = self._builder.derive(as_stored, self.weight(array))
             else:
                 self._cells[key] = as_cells(self._builder, self._input(array), cell)
         return self._cells[key]
 
-    def _constant(self, array: Input, cell: Cell) -> Tensor:
+    def weight(self, array: Input) -> Tensor:
+        """The bytes of a constant."""
         raw, needed = self._constants[array.name], self._formulas.touched.get(array, (0, 0))[1]
         if raw.size < needed:
             message = f"`{array.name}` has {raw.size:,} bytes, but the kernel reads {needed:,}"
             raise BadInput(
                 message, array.span, help="check the file, and the sizes that the kernel is given"
             )
-        return self._builder.derive(partial(_constant_cells, cell), raw)
+        return raw
 
     def _input(self, array: Input) -> Tensor:
         if array not in self.inputs:

@@ -75,6 +75,8 @@ def misfit(shape: Shape, bits: int, pitches: Collection[int], is_whole: bool) ->
     own = pitches_of(shape, bits)
     if own <= wanted or wanted <= own:
         return None
+    # A pitch that does not divide a greater one is that of a field within a block.
+    wanted = {p for p in wanted if all(other % p == 0 for other in wanted if other > p)}
     axes = [extent for extent in shape if extent > 1]
     for order in permutations(axes) if len(axes) <= MOST_PERMUTED_AXES else ():
         if (other := pitches_of(order, bits)) <= wanted or wanted <= other:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.graph.arrays import is_per_channel
+from lowering.graph.arrays import CODES_IN_A_BYTE, is_per_channel
 from lowering.graph.ir import Op, Shape
 from lowering.graph.operation import (
     ANY,
@@ -53,7 +53,7 @@ def _infer_lookup(call: Call) -> list[Result]:
     grid = table.quantization
     is_by_row = grid and table.rank == 2 and not grid.axis and not grid.zero_points.any()
     require(is_by_row, "the table must be a matrix, quantized by row with no zero point")
-    require(table.dtype != "int4" or table.shape[1] % 2 == 0, "a row must be whole bytes")
+    require(table.shape[1] % CODES_IN_A_BYTE.get(table.dtype, 1) == 0, "a row must be whole bytes")
     return [((rows.size, table.shape[1]), "float32")]
 
 
@@ -124,8 +124,8 @@ OPERATIONS = [
         2,
         _infer_lookup,
         _lookup,
-        frozenset({"int4", "int8"}),
-        versions={"int8": 3, "int4": 4, lambda op: is_per_channel(op.operands[1]): 4},
+        frozenset({"int2", "int4", "int8"}),
+        versions={"int8": 3, "int4": 4, lambda op: is_per_channel(op.operands[1]): 4, "int2": 5},
         data=1,
     ),
     Operation(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from lowering.graph.arrays import quantize
+from lowering.graph.arrays import CODES_IN_A_BYTE, integer_range, quantize
 from lowering.graph.check import check
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Quantization
@@ -133,11 +133,15 @@ def widen(s):
     return s.call(s.data(3, 8 // np.dtype(s.dtype).itemsize), dtype="int64")
 
 
+def codes_of(s, *shape):
+    return s.random.integers(*integer_range(s.dtype), shape, np.int8, endpoint=True)
+
+
 def dequantize(s):
-    if s.dtype != "int4":
+    if s.dtype not in CODES_IN_A_BYTE:
         return s.call(s.data(3, 5))
     scales = Quantization(s.positive(3), np.zeros(3, np.int64))
-    return s.call(s.constant(s.random.integers(-8, 8, (3, 5)), scales, "int4"))
+    return s.call(s.constant(codes_of(s, 3, 5), scales, s.dtype))
 
 
 IMAGE, CUBE = (2, 7, 6, 4), (3, 4, 5)
@@ -152,7 +156,7 @@ MARGINS = [[0, 1], [2, 0], [1, 3]]
 
 def lookup(scales):
     def build(s):
-        codes = s.random.integers(-8, 8, (5, 6)).astype(np.int8)
+        codes = codes_of(s, 5, 12)
         grid = Quantization(s.positive(scales), np.zeros(scales, np.int64))
         return [s.EMBEDDING_LOOKUP(s.fed(np.int32([4, 0, 3])), s.constant(codes, grid, s.dtype))]
 

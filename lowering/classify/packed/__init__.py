@@ -1,0 +1,1 @@
+"""Constants that a kernel decodes from bytes, kept in their smallest exact form."""

@@ -1,0 +1,310 @@
+"""The values of a constant matrix, from its formula and the bytes of its weights.
+
+In: a term over some row axes and column axes, which loads only weights. Out: its values, a few
+rows at a time, so that a large matrix is never held as floats or as 64-bit integers.
+
+    levels[w.u4[256 * row + column]]
+
+depends on nothing but one small integer, its *key*. Such a term is evaluated once for each of the
+16 keys, and the matrix is then a look-up in that table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lowering.formula.core.evaluate import OPERATIONS, Evaluator
+from lowering.formula.core.linear import affine, common_divisor, linear, volume
+from lowering.formula.core.nodes import Binder, Div, Lin, Load
+from lowering.formula.core.ranges import bounds
+from lowering.formula.core.terms import Term, extent, walk
+from lowering.graph.lazy import deferred, release
+
+Axes = tuple[Term, ...]
+Point = dict[Term, np.ndarray]
+Weights = Mapping[str, np.ndarray]
+Conversion = Callable[[np.ndarray], np.ndarray]
+
+AT_ONCE = 1 << 15
+"""So many elements, and what is made of them, stay in the processor's cache."""
+MOST_KEYS = 1 << 16
+_LONGEST_SUM = 32
+
+
+@dataclass(frozen=True)
+class Line:
+    """The rows of a matrix, or its columns: the points of `axes` at these row-major positions."""
+
+    axes: Axes
+    positions: np.ndarray
+
+    @staticmethod
+    def along(axes: Axes) -> Line:
+        return Line(axes, np.arange(volume(axes)))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: slice | np.ndarray) -> Line:
+        return replace(self, positions=self.positions[index])
+
+    def point(self) -> Point:
+        shape = [extent(axis) for axis in self.axes] or [1]
+        return dict(zip(self.axes, np.unravel_index(self.positions, shape), strict=False))
+
+    def values(self, term: Term, weights: Weights) -> np.ndarray:
+        """Those of a term that varies only along this line."""
+        return np.broadcast_to(_evaluator(self.point(), weights)(term), len(self))
+
+
+class Runs:
+    """How slowly terms vary along a line, whatever the other axes are."""
+
+    def __init__(self, line: Line, weights: Weights) -> None:
+        self._line, self._weights, self._axes = line, weights, frozenset(line.axes)
+        self._known: dict[Term, int] = {}
+
+    def length(self, *terms: Term) -> int:
+        """The terms change only at multiples of this. It is 0 if they never do."""
+        for term in terms:
+            if term not in self._known:
+                self._known[term] = self._length(term)
+        return math.gcd(*(self._known[term] for term in terms))
+
+    def _length(self, term: Term) -> int:
+        if self._axes.isdisjoint(term.free):
+            return 0
+        if term.free <= self._axes:
+            return run_length(self._line.values(term, self._weights))
+        if isinstance(term, Lin):
+            own, others = self._parts(term)
+            return self.length(own, *others)
+        if isinstance(term, Div):  # (g * r + c) // (g * n) depends on r and on c // g
+            own, others = self._parts(term.args[0])
+            coarse = self._line.values(own, self._weights) // math.gcd(
+                term.divisor, *others.values()
+            )
+            return math.gcd(run_length(coarse), self.length(*others))
+        return self.length(*term.args)
+
+    def _parts(self, index: Term) -> tuple[Term, dict[Term, int]]:
+        offset, coefficients = linear(index)
+        own = {atom: k for atom, k in coefficients.items() if atom.free <= self._axes}
+        return affine(offset, own), {a: k for a, k in coefficients.items() if a not in own}
+
+
+def run_length(values: np.ndarray) -> int:
+    """Along the last axis, `values` change only at multiples of this. 0 if they never do."""
+    changes = (values[..., 1:] != values[..., :-1]).any(axis=tuple(range(values.ndim - 1)))
+    return int(np.gcd.reduce(np.flatnonzero(changes) + 1))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    term: Term
+    rows: Line
+    columns: Line
+    weights: Weights
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    def values(self, convert: Conversion = np.asarray, dtype: str = "float32") -> np.ndarray:
+        """`convert`, which works element by element, of every value."""
+        result = np.empty(self.shape, dtype)
+        with np.errstate(all="ignore"):
+            for place, strip in self._strips():
+                for rows, values in strip.converted(convert, dtype):
+                    result[rows, place] = values
+        release(*self.weights.values())
+        return result
+
+    def lazy(self, convert: Conversion = np.asarray, dtype: str = "float32") -> np.ndarray:
+        """`values`, as a recipe if it is large."""
+
+        def decoded(*_: np.ndarray) -> np.ndarray:
+            return self.values(convert, dtype)
+
+        return deferred(decoded, *self.weights.values(), shape=self.shape, dtype=dtype)
+
+    def occurring(self) -> Iterator[np.ndarray]:
+        """Arrays that between them hold every value. A caller may stop at any of them."""
+        for _, strip in self._strips():
+            yield from strip.occurring()
+        release(*self.weights.values())
+
+    def _strips(self) -> Iterator[tuple[slice | np.ndarray, _Strip]]:
+        """A select by column is not evaluated: each branch is, in its own columns."""
+        waiting = [(self.term, np.arange(len(self.columns)))]
+        while waiting:
+            term, place = waiting.pop()
+            columns = self.columns[place]
+            if term.op == "select" and term.args[0].free.issubset(columns.axes):
+                holds = columns.values(term.args[0], self.weights)
+                branches = (term.args[1], place[holds]), (term.args[2], place[~holds])
+                waiting += [branch for branch in branches if branch[1].size]
+            else:
+                where = place if len(place) < len(self.columns) else slice(None)
+                yield where, _Strip(replace(self, term=term, columns=columns))
+
+
+class _Strip:
+    """Evaluates a matrix. What depends only on the column is worked out once."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix, self._key = matrix, _key_of(matrix.term)
+        self._root, columns = self._key or matrix.term, frozenset(matrix.columns.axes)
+        by_column = _evaluator(matrix.columns.point(), matrix.weights)
+        self._known: dict[Term, Any] = {**matrix.columns.point()}
+        self._loads: dict[Load, tuple[Term, _Address]] = {}
+
+        def is_left_to_do(term: Term) -> bool:
+            if term.free <= columns:
+                self._known[term] = by_column(term)
+            elif isinstance(term, Load) and (parts := _by_row_and_column(term, matrix)):
+                self._loads[term] = parts[0], _Address(by_column(parts[1]))
+            return term not in self._known and term not in self._loads
+
+        for _ in walk(self._root, into=is_left_to_do):
+            pass
+
+    def converted(self, convert: Conversion, dtype: str) -> Iterator[tuple[slice, np.ndarray]]:
+        if self._key is None:
+            return ((rows, convert(values)) for rows, values in self._chunks())
+        table, low = convert(self._table()).astype(dtype), bounds(self._key)[0]
+        if table.dtype == np.int8 and (np.diff(table) == 1).all():  # quicker than a look-up
+            step = np.int64(int(table[0]) - low).astype(np.int8)
+            return ((rows, keys.astype(np.int8) + step) for rows, keys in self._chunks())
+        return ((rows, table.take(_less(keys, low), mode="clip")) for rows, keys in self._chunks())
+
+    def occurring(self) -> Iterator[np.ndarray]:
+        if self._key is None:
+            yield from (values for _, values in self._chunks())
+            return
+        table, low = self._table(), bounds(self._key)[0]
+        is_even = len(table) <= 256 and len(np.unique(np.diff(table))) == 1
+        seen = np.zeros(len(table), bool)
+        for _, keys in self._chunks():
+            before = seen.copy()
+            seen.put(_less(keys, low), True, mode="clip")
+            seen |= is_even and seen.sum() > 16  # these need a byte, and the rest fit it too
+            yield table[seen & ~before]
+            if seen.all():
+                return
+
+    def _table(self) -> np.ndarray:
+        assert self._key is not None
+        low, high = bounds(self._key)
+        keys = {self._key: np.arange(low, high + 1)}
+        return np.asarray(_evaluator(keys, self._matrix.weights)(self._matrix.term))
+
+    def _chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """The keys, or else the values, of a few rows at a time."""
+        matrix = self._matrix
+        point = {axis: index[:, None] for axis, index in matrix.rows.point().items()}
+        starts = _evaluator(point, matrix.weights)
+        step = max(AT_ONCE // len(matrix.columns), 1)
+        for first in range(0, len(matrix.rows), step):
+            rows = slice(first, first + step)
+            known = self._known | {axis: index[rows] for axis, index in point.items()}
+            for load, (by_row, by_column) in self._loads.items():
+                address = _Address(starts(by_row)[rows]) + by_column
+                cells = _read(matrix.weights, load, address)
+                known[load] = cells if load is self._key else _widened(cells)
+            yield rows, np.asarray(_evaluator(known, matrix.weights)(self._root))
+
+
+def _less(keys: np.ndarray, low: int) -> np.ndarray:
+    return np.subtract(keys, low, dtype=np.intp) if low else keys
+
+
+def _key_of(term: Term) -> Term | None:
+    """The innermost integer of a small range through which `term` depends on its axes."""
+
+    def is_key(part: Term) -> bool:
+        if part.kind != "int" or part.free != term.free or not part.is_data:
+            return False
+        low, high = bounds(part)
+        others = walk(term, into=lambda other: other is not part)
+        return high - low < MOST_KEYS and all(other.op != "var" for other in others)
+
+    if not term.free or term.height:
+        return None
+    found = list(filter(is_key, walk(term, into=lambda part: part.free == term.free)))
+    return found[-1] if found else None
+
+
+def _by_row_and_column(load: Load, matrix: Matrix) -> tuple[Term, Term] | None:
+    """The address as the sum of a part for the row and one for the column, if it is one."""
+    offset, coefficients = linear(load.args[0])
+    by_column = {a: k for a, k in coefficients.items() if a.free.issubset(matrix.columns.axes)}
+    by_row = {a: k for a, k in coefficients.items() if a not in by_column}
+    if not by_row or not all(atom.free.issubset(matrix.rows.axes) for atom in by_row):
+        return None
+    return affine(0, by_row), affine(offset, by_column)
+
+
+class _Address:
+    """Places in a buffer: a `byte`, and a `bit` from that on, which may be past its end."""
+
+    def __init__(self, bits: Any) -> None:
+        self.byte, self.bit = bits >> 3, np.asarray(bits & 7, np.uint8)
+        self.last_bit = int(self.bit.max())
+
+    def __add__(self, other: _Address) -> _Address:
+        if self.last_bit + other.last_bit > 7:
+            return _Address(8 * (self.byte + other.byte) + self.bit + other.bit)
+        total = _Address(0)
+        total.byte, total.last_bit = self.byte + other.byte, self.last_bit + other.last_bit
+        total.bit = self.bit + other.bit if self.last_bit else other.bit
+        return total
+
+
+def _read(weights: Weights, load: Load, address: _Address) -> np.ndarray:
+    """The cells, in a narrow type. Outside the buffer they are arbitrary."""
+    cell, raw = load.cell, np.asarray(weights[load.cell.array.name])
+    kind = "f" if cell.kind == "float" else "i" if cell.signed else "u"
+    size = max(cell.width // 8, 1)
+    if common_divisor(load.args[0]) % cell.width or raw.size < size:
+        parts = (raw.take(address.byte + n, mode="clip").astype(np.int64) for n in range(size + 1))
+        cells = (sum(part << 8 * n for n, part in enumerate(parts)) >> address.bit).astype(
+            f"u{size}"
+        )
+    elif size > 1:
+        whole = raw[: raw.size - raw.size % size].view(f"<u{size}")
+        cells = whole.take(address.byte >> size // 2, mode="clip")
+    else:
+        cells = raw.take(address.byte, mode="clip")
+        cells = cells >> address.bit if address.last_bit else cells
+    if cell.width >= 8:
+        return np.asarray(cells).view(f"{kind}{size}")
+    sign = 1 << cell.width - 1
+    cells = np.asarray(cells & 2 * sign - 1)
+    return (cells.view(np.int8) ^ sign) - sign if cell.signed else cells
+
+
+def _widened(cells: np.ndarray) -> np.ndarray:
+    return cells.astype(np.float32 if cells.dtype.kind == "f" else np.int64, copy=False)
+
+
+def _evaluator(known: Mapping[Term, Any], weights: Weights) -> Evaluator:
+    def loaded(term: Term, operands: Sequence[Any]) -> np.ndarray:
+        assert isinstance(term, Load)
+        return _widened(_read(weights, term, _Address(operands[0])))
+
+    return Evaluator(known, loaded)
+
+
+def can_decode(term: Term) -> bool:
+    """`Evaluator` has no softmax or argmax, and a sum within each element must be short."""
+    binders = [part for part in walk(term) if isinstance(part, Binder)]
+    return all(
+        part.op == "reduce" and part.name in OPERATIONS and volume(part.variables) <= _LONGEST_SUM
+        for part in binders
+    )
