@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lowering.fuse.layout.frames import Frame, Labelled
+from lowering.fuse.layout.storage import Labelled, Storage
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.fuse.queries import PREFERRED_RANK
@@ -25,15 +25,15 @@ BLOCKWISE = having(Trait.BLOCKWISE)
 
 def carry_reduction(walk: Walk, op: Op) -> list[Value] | None:
     x = op.operands[0]
-    if not (frame := walk.frame(x)):
+    if not (storage := walk.storage(x)):
         return None
     value, axes = walk.value(x), [axis % x.rank for axis in op.integers(1)]
-    stored = next(frame.shapes([axis in axes for axis in frame.axes], [value.stored.shape]))
+    stored = next(storage.shapes([axis in axes for axis in storage.axes], [value.stored.shape]))
     reduced = [axis for axis, (_, is_reduced) in enumerate(stored) if is_reduced]
     if not reduced or not _is_gain(value, stored, x):
         return None
     source = walk.out.reshape(value.stored, [extent for extent, _ in stored])
-    return [Value(walk.out.copy(op, [source, reduced])[0], frame.order(frame.without(axes)))]
+    return [Value(walk.out.copy(op, [source, reduced])[0], storage.order(storage.without(axes)))]
 
 
 def carry_softmax(walk: Walk, op: Op) -> list[Value] | None:
@@ -51,26 +51,26 @@ def carry_softmax(walk: Walk, op: Op) -> list[Value] | None:
 def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
     parts = op.operands if op.kind == "CONCATENATION" else [op.operands[data_position(op)]]
     lead = walk.lead(parts)
-    frame = walk.frame(lead)
-    active = active_axes(op, lead) if frame else None
-    if not frame or not active or not _works_in_blocks(op, frame, active):
+    storage = walk.storage(lead)
+    active = active_axes(op, lead) if storage else None
+    if not storage or not active or not _works_in_blocks(op, storage, active):
         return None
-    extents = [frame.resized(part.shape) for part in parts]
-    stored = _stored_shape(frame, active, walk.value(lead).stored)
+    extents = [storage.resized(part.shape) for part in parts]
+    stored = _stored_shape(storage, active, walk.value(lead).stored)
     if not _is_gain(walk.value(lead), stored, lead):
         return None
-    if not walk.may_impose(lead, frame, parts, extents):
+    if not walk.may_impose(lead, storage, parts, extents):
         return None
     moved = {}
     for part, own in zip(parts, extents, strict=True):
         shape = tuple(
-            part.shape[a] // frame.unit(a) if isinstance(a, int) else n for n, a in stored
+            part.shape[a] // storage.unit(a) if isinstance(a, int) else n for n, a in stored
         )
-        moved[part] = walk.realize(walk.transpose(part, own, frame.stored), shape, part)
+        moved[part] = walk.realize(walk.transpose(part, own, storage.stored), shape, part)
     operands: list[Any] = [moved.get(tensor) or walk.tensor(tensor) for tensor in op.operands]
-    options = _move_axes(op, operands, frame, stored)
+    options = _move_axes(op, operands, storage, stored)
     return [
-        Value(result, frame.order(frame.resized(old.shape)))
+        Value(result, storage.order(storage.resized(old.shape)))
         for result, old in zip(walk.out.copy(op, operands, **options), op.outputs, strict=True)
     ]
 
@@ -82,13 +82,13 @@ def _is_gain(value: Value, stored: Labelled, x: Tensor) -> bool:
     return len(stored) <= max(PREFERRED_RANK, x.rank)
 
 
-def _stored_shape(frame: Frame, active: Sequence[int], stored: Tensor) -> Labelled:
+def _stored_shape(storage: Storage, active: Sequence[int], stored: Tensor) -> Labelled:
     """A shape with one axis for the first digit of each active axis, which labels it."""
     labels = [
-        axis if axis in active and frame.axes.index(axis) == digit else None
-        for digit, axis in enumerate(frame.axes)
+        axis if axis in active and storage.axes.index(axis) == digit else None
+        for digit, axis in enumerate(storage.axes)
     ]
-    shapes = frame.shapes(labels, [stored.shape])
+    shapes = storage.shapes(labels, [stored.shape])
     return next(s for s in shapes if sum(label is not None for _, label in s) == len(active))
 
 
@@ -116,11 +116,11 @@ def _entries(op: Op, position: int) -> np.ndarray:
     return np.reshape(op.integers(position), op.operands[position].shape)
 
 
-def _works_in_blocks(op: Op, frame: Frame, active: Sequence[int]) -> bool:
+def _works_in_blocks(op: Op, storage: Storage, active: Sequence[int]) -> bool:
     """Whether all that the op does along each active axis is done to its first digit."""
     for axis in active:
-        unit = frame.unit(axis)
-        if axis not in frame.axes or (unit > 1 and op.kind not in BLOCKWISE):
+        unit = storage.unit(axis)
+        if axis not in storage.axes or (unit > 1 and op.kind not in BLOCKWISE):
             return False
         parts = op.operands if op.kind == "CONCATENATION" else op.outputs
         counts = [part.shape[axis] for part in parts]
@@ -145,9 +145,9 @@ def per_axis_operands(
     }
 
 
-def _move_axes(op: Op, operands: list[Any], frame: Frame, stored: Labelled) -> dict[str, int]:
+def _move_axes(op: Op, operands: list[Any], storage: Storage, stored: Labelled) -> dict[str, int]:
     """Rewrites the operands that name axes, and gives the options that do."""
-    for position, entries in per_axis_operands(op, stored, frame.unit).items():
+    for position, entries in per_axis_operands(op, stored, storage.unit).items():
         operands[position] = entries
     if op.kind not in ONE_AXIS:
         return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lowering.fuse.layout.frames import Frame, Labelled
+from lowering.fuse.layout.storage import Labelled, Storage
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.fuse.queries import PREFERRED_RANK
@@ -30,22 +30,22 @@ def _in_stored_order(walk: Walk, op: Op) -> list[Value] | None:
         return None
     lead = walk.lead(whole)
     value = walk.value(lead)
-    if not (frame := Frame.of(value, shape)):
+    if not (storage := Storage.of(value, shape)):
         return None
     shapes = [with_rank(tensor.shape, len(shape)) for tensor in op.operands]
     absent = [[axis for axis, extent in enumerate(own) if extent == 1] for own in shapes]
-    extents = [frame.without(axes) for axes in absent]
+    extents = [storage.without(axes) for axes in absent]
     # Digits may share an axis if each operand has all of them or none.
-    labels = [tuple(axis in axes for axes in absent) for axis in frame.axes]
+    labels = [tuple(axis in axes for axes in absent) for axis in storage.axes]
     preferred = [value.stored.shape, *([shape] if value.order.is_plain else [])]
-    stored = next(frame.shapes(labels, preferred))
+    stored = next(storage.shapes(labels, preferred))
     if len(stored) > max(PREFERRED_RANK, len(shape)):
         return None
-    if not walk.may_impose(lead, frame, op.operands, extents):
+    if not walk.may_impose(lead, storage, op.operands, extents):
         return None
     operands = []
     for position, (tensor, own) in enumerate(zip(op.operands, extents, strict=True)):
-        moved = walk.transpose(tensor, own, frame.stored)
+        moved = walk.transpose(tensor, own, storage.stored)
         wanted = _operand_shape(stored, position)
         if tensor.size < op.output.size:
             wanted = _shortest_alias(wanted, moved.stored)

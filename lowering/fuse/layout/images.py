@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from lowering.fuse.layout.axes import active_axes, per_axis_operands
-from lowering.fuse.layout.frames import Frame
+from lowering.fuse.layout.storage import Storage
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.graph.ir import Op, Tensor
@@ -36,38 +36,38 @@ def _with_borders_last(graph: Editor, image: Tensor) -> Tensor:
     if not views:
         above = _with_borders_last(graph, x)
         return image if above is x else graph.remake(border, [above, *border.inputs[1:]])
-    frame = _frame_through(views, source, image)
-    places = frame and _image_axes(frame, border)
-    if not frame or not places or not graph.is_private(source):
+    storage = _storage_through(views, source, image)
+    places = storage and _image_axes(storage, border)
+    if not storage or not places or not graph.is_private(source):
         return image
-    extents, shape = list(frame.extents), list(image.shape)
+    extents, shape = list(storage.extents), list(image.shape)
     for place, axis in places.items():
-        extents[frame.axes.index(place)] = shape[place] = x.shape[axis]
-    stored = graph.reshape(x, [extents[digit] for digit in frame.stored])
-    moved = graph.op("TRANSPOSE", stored, [frame.stored.index(d) for d in range(len(extents))])
+        extents[storage.axes.index(place)] = shape[place] = x.shape[axis]
+    stored = graph.reshape(x, [extents[digit] for digit in storage.stored])
+    moved = graph.op("TRANSPOSE", stored, [storage.stored.index(d) for d in range(len(extents))])
     labelled = [(extent, places.get(place)) for place, extent in enumerate(shape)]
     lists = per_axis_operands(border, labelled, lambda _: 1)
     operands = [lists.get(position, tensor) for position, tensor in enumerate(border.operands)]
     return graph.remake(border, [graph.reshape(moved, shape), *operands[1:]])
 
 
-def _frame_through(views: list[Op], source: Tensor, image: Tensor) -> Frame | None:
+def _storage_through(views: list[Op], source: Tensor, image: Tensor) -> Storage | None:
     order: Order | None = Order.plain(source.size)
     for view in reversed(views):
         if order and view.kind == "TRANSPOSE":
             order = order.transposed(view.operands[0].shape, view.integers(1))
-    frame = Frame.of(Value(source, order), image.shape) if order and source.size else None
-    return frame if frame and len(frame.axes) <= image.rank else None
+    storage = Storage.of(Value(source, order), image.shape) if order and source.size else None
+    return storage if storage and len(storage.axes) <= image.rank else None
 
 
-def _image_axes(frame: Frame, border: Op) -> dict[int, int] | None:
+def _image_axes(storage: Storage, border: Op) -> dict[int, int] | None:
     """For the height and the width, the axis of `border` that it is, if `border` has no others."""
     shape = border.output.shape
-    stored = strides_of([frame.extents[digit] for digit in frame.stored])
+    stored = strides_of([storage.extents[digit] for digit in storage.stored])
     places = {
-        Digit(frame.extents[digit], stride): frame.axes[digit]
-        for digit, stride in zip(frame.stored, stored, strict=True)
-        if frame.axes[digit] in (1, 2) and frame.axes.count(frame.axes[digit]) == 1
+        Digit(storage.extents[digit], stride): storage.axes[digit]
+        for digit, stride in zip(storage.stored, stored, strict=True)
+        if storage.axes[digit] in (1, 2) and storage.axes.count(storage.axes[digit]) == 1
     }
     axes = active_axes(border, border.operands[0]) or []
     digits = {Digit(shape[axis], strides_of(shape)[axis]): axis for axis in axes}
@@ -82,22 +82,22 @@ def carry_pool(walk: Walk, op: Op) -> list[Value] | None:
     Windows that do not overlap slide along just the last digit of their axis.
     """
     x = op.operands[0]
-    frame = None if walk.value(x).order.is_plain else walk.frame(x)
-    if not frame or not {1, 2} <= set(frame.axes):
+    storage = None if walk.value(x).order.is_plain else walk.storage(x)
+    if not storage or not {1, 2} <= set(storage.axes):
         return None
-    extents, sliding = list(frame.extents), []
+    extents, sliding = list(storage.extents), []
     for axis, slide in enumerate(slides(op.options, None), 1):
-        digit = frame.axes.index(axis) + frame.axes.count(axis) - 1
+        digit = storage.axes.index(axis) + storage.axes.count(axis) - 1
         tiles = slide.size == slide.stride and extents[digit] % slide.size == 0
         if extents[digit] != x.shape[axis] and not tiles:
             return None
         extents[digit] = slide.positions(extents[digit], op.options["padding"])
-        sliding.append(frame.stored.index(digit))
-    stored, top = [frame.extents[digit] for digit in frame.stored], sliding[0]
+        sliding.append(storage.stored.index(digit))
+    stored, top = [storage.extents[digit] for digit in storage.stored], sliding[0]
     channels = math.prod(stored[top + 2 :])
     # With one channel, a pool is far slower than the transposes that it would save.
     if sliding[1] != top + 1 or channels == 1:
         return None
     shape = math.prod(stored[:top]), stored[top], stored[top + 1], channels
     (pooled,) = walk.out.copy(op, [walk.out.reshape(walk.value(x).stored, shape)])
-    return [Value(pooled, frame.order(tuple(extents)))]
+    return [Value(pooled, storage.order(tuple(extents)))]

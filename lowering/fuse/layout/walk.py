@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 
-from lowering.fuse.layout.frames import Frame
+from lowering.fuse.layout.storage import Storage
 from lowering.fuse.layout.values import Value, ValueBuilder
 from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Op, Shape, Tensor
@@ -63,12 +63,12 @@ class Walk:
 
         return max(operands, key=appeal)
 
-    def frame(self, x: Tensor) -> Frame | None:
-        """The frame of x, if an op along its axes may gain: a transpose, a reshape or a rank."""
+    def storage(self, x: Tensor) -> Storage | None:
+        """How x is stored, if running an op there may save a transpose, a reshape or an axis."""
         value = self.value(x)
         gains = x.rank > PREFERRED_RANK or value.stored.shape != x.shape
         gains = gains if value.order.is_plain else self.may_sink(x)
-        return Frame.of(value, x.shape) if gains else None
+        return Storage.of(value, x.shape) if gains else None
 
     def may_sink(self, tensor: Tensor) -> bool:
         return self.policy_at(tensor) is not Policy.NEVER
@@ -79,16 +79,16 @@ class Walk:
         return self.policy_at(tensor) is Policy.ALWAYS
 
     def may_impose(
-        self, lead: Tensor, frame: Frame, operands: Sequence[Tensor], extents: Sequence[Shape]
+        self, lead: Tensor, storage: Storage, operands: Sequence[Tensor], extents: Sequence[Shape]
     ) -> bool:
-        """Whether operands with these extents may be stored as `frame` is."""
+        """Whether operands with these extents may be brought into the order of `storage`."""
         if all(self.value(tensor).order.is_plain for tensor in operands):
             return True
         if not self.may_sink(lead):
             return False
         for tensor, own in zip(operands, extents, strict=True):
             value = self.value(tensor)
-            order = value.order.transposed(own, frame.stored)
+            order = value.order.transposed(own, storage.stored)
             is_free = order and self.out.is_realized(Value(value.stored, order))
             if not (is_free or self.is_static(tensor)):
                 return self.may_force(lead)

@@ -1,16 +1,15 @@
-"""A graph's flow of data, as someone who ignores its reshapes and casts would see it."""
+"""Finds the producers and consumers of a tensor, looking through reshapes and float casts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE, VIEWS
+from lowering.graph.kinds import ELEMENTWISE, MOVES, VIEWS, having
 from lowering.graph.shapes import without_units
-from lowering.graph.table import OPERATIONS
+from lowering.graph.traits import Trait
 
-PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
-LINEAR = (*PRODUCTS, *CONVOLUTIONS)
+MATMULS = having(Trait.PRODUCT, without=Trait.IMAGE)
 SCALES, SHIFTS = ("MUL", "DIV"), ("ADD", "SUB")
 SEEN_THROUGH = (*VIEWS, "BROADCAST_TO")
 
@@ -21,9 +20,9 @@ def is_transparent(op: Op) -> bool:
     return op.kind in SEEN_THROUGH or (op.kind == "CAST" and floats)
 
 
-def is_light(op: Op) -> bool:
+def is_per_element(op: Op) -> bool:
     """Whether each result comes from one element of each operand."""
-    moves = OPERATIONS[op.kind].moves and not op.subgraphs
+    moves = op.kind in MOVES and not op.subgraphs
     return moves or op.kind in ELEMENTWISE or op.kind == "DEQUANTIZE"
 
 
@@ -34,7 +33,7 @@ class Flow:
         self._consumers = graph.consumers()
         self._given = set(graph.tensors()) - self._producers.keys()
         for op in graph.ops:
-            if is_light(op) and self._given.issuperset(op.operands):
+            if is_per_element(op) and self._given.issuperset(op.operands):
                 self._given.update(op.outputs)
 
     def origin(self, tensor: Tensor) -> Tensor:
@@ -42,19 +41,19 @@ class Flow:
             tensor = op.operands[0]
         return tensor
 
-    def maker(self, tensor: Tensor) -> Op | None:
+    def producer(self, tensor: Tensor) -> Op | None:
         return self._producers.get(self.origin(tensor))
 
-    def users(self, tensor: Tensor) -> list[Op]:
-        users = list(self._consumers[tensor])
-        for op in users:  # grows as views are found
+    def consumers(self, tensor: Tensor) -> list[Op]:
+        consumers = list(self._consumers[tensor])
+        for op in consumers:  # grows as views are found
             if is_transparent(op):
-                users.extend(self._consumers[op.output])
-        return [op for op in dict.fromkeys(users) if not is_transparent(op)]
+                consumers.extend(self._consumers[op.output])
+        return [op for op in dict.fromkeys(consumers) if not is_transparent(op)]
 
-    def only_user(self, tensor: Tensor) -> Op | None:
-        users = self.users(tensor)
-        return users[0] if len(users) == 1 else None
+    def only_consumer(self, tensor: Tensor) -> Op | None:
+        consumers = self.consumers(tensor)
+        return consumers[0] if len(consumers) == 1 else None
 
     def above(self, tensors: Iterable[Tensor], follows: Callable[[Op], bool]) -> list[Op]:
         """The ops that `tensors` come from, as far as `follows` allows."""

@@ -1,4 +1,8 @@
-"""Groups of ops that have a name of their own."""
+"""Groups of ops that have a name, but no TFLite op: attention, the norms, a bias and SiLU.
+
+They are read off the canonical graph, in which softmaxes and activations are single ops already.
+A match only names its ops, and changes nothing.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lowering.fuse.naming.flow import LINEAR, PRODUCTS, SCALES, SHIFTS, Flow, is_light
+from lowering.fuse.naming.flow import MATMULS, SCALES, SHIFTS, Flow, is_per_element
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE
+from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE, PRODUCTS
 from lowering.graph.shapes import with_rank, without_units
 
 BATCH_NORM, BIAS = "BatchNormalization", "Bias"
@@ -43,15 +47,15 @@ def idioms(flow: Flow) -> list[Idiom]:
 
 def _attention(flow: Flow, softmax: Op) -> Idiom | None:
     """A product, scales and masks, a softmax, and another product."""
-    mix = flow.only_user(softmax.output) if softmax.kind == "SOFTMAX" else None
-    if not mix or mix.kind not in PRODUCTS:
+    mix = flow.only_consumer(softmax.output) if softmax.kind == "SOFTMAX" else None
+    if not mix or mix.kind not in MATMULS:
         return None
-    between = flow.above(softmax.operands, is_light)
-    sources = (flow.maker(tensor) for op in (softmax, *between) for tensor in op.operands)
-    scores = next((op for op in sources if op and op.kind in PRODUCTS), None)
+    between = flow.above(softmax.operands, is_per_element)
+    sources = (flow.producer(tensor) for op in (softmax, *between) for tensor in op.operands)
+    scores = next((op for op in sources if op and op.kind in MATMULS), None)
     if not scores:
         return None
-    scalings = [op for op in map(flow.maker, scores.operands) if op and flow.parameter(op)]
+    scalings = [op for op in map(flow.producer, scores.operands) if op and flow.parameter(op)]
     ops = (scores, *between, softmax, mix, *(op for op in scalings if op.steps == scores.steps))
     heads = max(math.prod(op.output.shape[:-2]) for op in (scores, softmax, mix))
     masks = [op for op in between if op.kind in MASKS and op.output.size == softmax.output.size]
@@ -75,9 +79,9 @@ def _normalization(flow: Flow, root: Op) -> Idiom | None:
         return None
     size = root.output.size
     spread = flow.above(root.operands, lambda op: op.output.size <= size and op.kind in ELEMENTWISE)
-    makers = (flow.maker(tensor) for op in (root, *spread) for tensor in op.operands)
-    averages = [op for op in dict.fromkeys(makers) if op and op.kind in AVERAGES]
-    averaged = (flow.maker(average.operands[0]) for average in averages)
+    producers = (flow.producer(tensor) for op in (root, *spread) for tensor in op.operands)
+    averages = [op for op in dict.fromkeys(producers) if op and op.kind in AVERAGES]
+    averaged = (flow.producer(average.operands[0]) for average in averages)
     squares = [op for op in averaged if op and _squares(flow, op)]
     if not squares:
         return None
@@ -87,17 +91,17 @@ def _normalization(flow: Flow, root: Op) -> Idiom | None:
         return None
     # A variance is of centred values, or is the mean of squares less the square of the mean.
     is_variance = len(averages) > len(squares) or _takes_mean_away(flow, squares[0])
-    if (centring := flow.maker(x)) and _takes_mean_away(flow, centring):
+    if (centring := flow.producer(x)) and _takes_mean_away(flow, centring):
         is_variance = True
         x = flow.origin(max(centring.operands, key=lambda tensor: flow.origin(tensor).size))
     last = below[-1]
 
     def is_inside(op: Op) -> bool:
-        return op.output is not x and (is_light(op) or op.kind in AVERAGES)
+        return op.output is not x and (is_per_element(op) or op.kind in AVERAGES)
 
     numerator = flow.above(last.operands, lambda op: op is not root and is_inside(op))
     # The mean may also go after the division, as in x / deviation - mean / deviation.
-    after = [last, *flow.users(last.output)] if is_variance else []
+    after = [last, *flow.consumers(last.output)] if is_variance else []
     if is_variance != any(_takes_mean_away(flow, op) for op in (*numerator, *after)):
         return None
     ops = (*flow.above(last.operands, is_inside), last)
@@ -123,7 +127,7 @@ def _takes_mean_away(flow: Flow, op: Op) -> bool:
 def _applications(flow: Flow, root: Op, size: int) -> Iterator[Op]:
     """The arithmetic that follows `root`: until it meets the data, then while it has parameters."""
     op = root
-    while (user := next(iter(flow.users(op.output)), None)) and user.kind in (*SCALES, *SHIFTS):
+    while (user := next(iter(flow.consumers(op.output)), None)) and user.kind in (*SCALES, *SHIFTS):
         if op.output.size >= size and not flow.parameter(user):
             return
         yield (op := user)
@@ -151,16 +155,16 @@ def _affine(flow: Flow, first: Op) -> Idiom | None:
     if not (start := flow.parameter(first)):
         return None
     links, parameters = [first], [start[1]]
-    while (user := flow.only_user(links[-1].output)) and (found := flow.parameter(user)):
+    while (user := flow.only_consumer(links[-1].output)) and (found := flow.parameter(user)):
         if user.steps != first.steps:
             break
         links.append(user)
         parameters.append(found[1])
     vectors = {link.kind for link, given in zip(links, parameters, strict=True) if given.size > 1}
-    preparations = flow.above(parameters, is_light)
-    source = flow.maker(start[0])
+    preparations = flow.above(parameters, is_per_element)
+    source = flow.producer(start[0])
     if source and source.kind == "SLICE":  # a step may read less than the one before it wrote
-        source = flow.maker(source.operands[0])
+        source = flow.producer(source.operands[0])
     if any(op.kind in ROOTS for op in preparations):
         is_batch_norm = _scales_and_shifts({link.kind for link in links})
     else:
@@ -170,7 +174,7 @@ def _affine(flow: Flow, first: Op) -> Idiom | None:
     if is_batch_norm:
         return Idiom(BATCH_NORM, links[-1], (*links, *preparations))
     is_bias = first.kind in SHIFTS and (start[1].size > 1 or first.output.shape[-1:] == (1,))
-    return Idiom(BIAS, first, (first,)) if is_bias and source and source.kind in LINEAR else None
+    return Idiom(BIAS, first, (first,)) if is_bias and source and source.kind in PRODUCTS else None
 
 
 def _scales_and_shifts(kinds: set[str]) -> bool:
@@ -187,7 +191,7 @@ def _have_one_axis(links: list[Op], parameters: list[Tensor]) -> bool:
 
 def _silu(flow: Flow, op: Op) -> Idiom | None:
     for x, gate in (op.operands, op.operands[::-1]) if op.kind == "MUL" else ():
-        logistic = flow.maker(gate)
+        logistic = flow.producer(gate)
         gated = logistic.operands[0] if logistic and logistic.kind == "LOGISTIC" else None
         if logistic and gated and flow.origin(gated) is flow.origin(x):
             return Idiom("Silu", op, (logistic, op))
@@ -198,7 +202,7 @@ def _index_arithmetic(flow: Flow, op: Op) -> Idiom | None:
     """What only works out positions is part of the op that uses them."""
     if op.kind not in INDEX_OPERANDS:
         return None
-    ops = flow.above([op.operands[INDEX_OPERANDS[op.kind]]], is_light)
+    ops = flow.above([op.operands[INDEX_OPERANDS[op.kind]]], is_per_element)
     integral = [above for above in ops if not above.output.dtype.startswith("float")]
     return Idiom("", integral[0], tuple(integral)) if integral else None
 

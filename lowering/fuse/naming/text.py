@@ -6,22 +6,20 @@ from collections import Counter, defaultdict
 from itertools import groupby
 
 from lowering.fuse.naming.flow import (
-    LINEAR,
-    PRODUCTS,
+    MATMULS,
     SCALES,
     SHIFTS,
     Flow,
-    is_light,
+    is_per_element,
     is_transparent,
 )
 from lowering.fuse.naming.idioms import BATCH_NORM, BIAS, idioms
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE, IMAGE_OPS
+from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE, IMAGE_OPS, MOVES, PRODUCTS, SOFTMAXES
 from lowering.graph.shapes import without_units
-from lowering.graph.table import OPERATIONS
 
 LONGEST_CHAIN = 8
-CAMEL_CASED = (*ELEMENTWISE, "SOFTMAX", "LOG_SOFTMAX")
+CAMEL_CASED = (*ELEMENTWISE, *SOFTMAXES)
 RENAMED = {"LOGISTIC": "Sigmoid", "SELECT_V2": "Select", "SPLIT_V": "SPLIT", "PADV2": "PAD"}
 IN_A_CHAIN = {
     "CONV_2D": "Conv",
@@ -37,14 +35,14 @@ UNPACKING = frozenset({"FLOOR_DIV", "FLOOR_MOD", "RIGHT_SHIFT"})
 NOT_ACTIVATIONS = (*SCALES, *SHIFTS, "NEG", "CAST")
 
 
-def classification(linked: Graph, optimized: Graph) -> str:
-    """The name of a graph, from its steps as they were linked and from what they became."""
-    if all(OPERATIONS[op.kind].moves for op in linked.ops):
+def classification(canonical: Graph, optimized: Graph) -> str:
+    """The name of a graph, from its canonical form and from what that became."""
+    if all(op.kind in MOVES for op in canonical.ops):
         kinds = [op.kind for op in optimized.ops if op.kind != "RESHAPE"]
         return _joined([_op_name(kind) for kind, _ in groupby(kinds)] or ["RESHAPE"])
-    flow = Flow(linked)
+    flow = Flow(canonical)
     names = _with_biases_absorbed(_names(flow, optimized))
-    packing = next(filter(None, (_packing(flow, op) for op in linked.ops)), None)
+    packing = next(filter(None, (_packing(flow, op) for op in canonical.ops)), None)
     if len(names) > 1:
         names = [IN_A_CHAIN.get(name, name) for name in names]
     text = _joined(names)
@@ -58,10 +56,10 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
     anchored = {idiom.anchor: idiom for idiom in found}
     hidden = {op for idiom in found for op in idiom.ops}
     kept = {op.kind for op in optimized.ops}
-    shows_transposes = "TRANSPOSE" in kept and kept.isdisjoint((*LINEAR, *IMAGE_OPS))
+    shows_transposes = "TRANSPOSE" in kept and kept.isdisjoint((*PRODUCTS, *IMAGE_OPS))
     became = defaultdict(list)
     for op in optimized.ops:
-        for step in (op.steps or (None,)) if op.kind in LINEAR else ():
+        for step in (op.steps or (None,)) if op.kind in PRODUCTS else ():
             became[step].append(op.kind)
     names: list[str] = []
     for op in flow.graph.ops:
@@ -81,7 +79,7 @@ def _only_addresses(op: Op) -> bool:
 
 def _op_names(op: Op, became: list[str]) -> list[str]:
     """An op, with its bias and activation. `became` has the kinds of layer left of its step."""
-    has_changed = op.kind in PRODUCTS and became and op.kind not in became
+    has_changed = op.kind in MATMULS and became and op.kind not in became
     names = [_op_name(became[0] if has_changed else op.kind)]
     biases = op.operands[2:] if op.kind == "FULLY_CONNECTED" else ()
     if any(bias.data is None or bias.data.any() for bias in biases):
@@ -99,7 +97,7 @@ def _with_biases_absorbed(names: list[str]) -> list[str]:
         last = absorbed[-1] if absorbed else ""
         if name != BIAS:
             absorbed.append(name)
-        elif last in PRODUCTS:
+        elif last in MATMULS:
             absorbed[-1] = "Gemm"
         elif last not in (*CONVOLUTIONS, "Gemm"):
             absorbed.append("Add")
@@ -115,15 +113,15 @@ def _joined(names: list[str]) -> str:
 
 def _packing(flow: Flow, op: Op) -> str | None:
     """How the weights of a product or a convolution are stored, if they are packed."""
-    if op.kind not in LINEAR:
+    if op.kind not in PRODUCTS:
         return None
     for side in op.operands[:2] if op.kind == "BATCH_MATMUL" else op.operands[1:2]:
-        steps = flow.above([side], is_light)
+        steps = flow.above([side], is_per_element)
         packed = next((s.operands[0] for s in steps if s.operands[0].dtype in PACKED), None)
         if packed is None:
             continue
         scalings, last = [step for step in steps if step.kind in SCALES], op
-        while (after := flow.only_user(last.output)) and after.kind in SCALES:
+        while (after := flow.only_consumer(last.output)) and after.kind in SCALES:
             scalings.append(last := after)
         counts = [min(flow.origin(tensor).size for tensor in step.operands) for step in scalings]
         if packed.quantization:
@@ -150,7 +148,7 @@ def is_epilogue(first: Graph, second: Graph) -> bool:
     # Assumed sizes may differ between the two, and then only the second tells what a row is.
     made = first.outputs[consumed[0]]
     is_row = len(without_units((made if made.size == x.size else x).shape)) <= 1
-    largest = x.size if is_row and any(op.kind in LINEAR for op in first.ops) else x.size - 1
+    largest = x.size if is_row and any(op.kind in PRODUCTS for op in first.ops) else x.size - 1
     flow, data = Flow(second), {x}
     applied = []
     for op in second.ops:

@@ -1,4 +1,8 @@
-"""An op's axes as they lie in storage, so that the op can run there."""
+"""How the axes that an op sees lie in memory, so that it can run without a transpose.
+
+An axis is cut into digits, each with one stride. An NHWC image that an op sees as [C, H * W] has
+three: C on axis 0, and H and W on axis 1. They are stored in the order H, W, C.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ Labelled = list[tuple[int, Hashable]]
 
 
 @dataclass(frozen=True, slots=True)
-class Frame:
+class Storage:
     """The axis and extent of each digit of a tensor. `stored` lists them in storage order."""
 
     axes: tuple[int, ...]
@@ -30,12 +34,12 @@ class Frame:
     stored: tuple[int, ...]
 
     @staticmethod
-    def of(value: Value, shape: Shape) -> Frame | None:
+    def of(value: Value, shape: Shape) -> Storage | None:
         if (by_axis := value.order.by_axis(shape)) is None:
             return None
         digits = [digit for own in by_axis for digit in own]
         axes = tuple(axis for axis, own in enumerate(by_axis) for _ in own)
-        return Frame(axes, tuple(digit.extent for digit in digits), tuple(stored_order(digits)))
+        return Storage(axes, tuple(digit.extent for digit in digits), tuple(stored_order(digits)))
 
     def unit(self, axis: int) -> int:
         """How far one step of the axis's first digit goes along the axis."""
@@ -54,7 +58,7 @@ class Frame:
         )
 
     def order(self, extents: Shape) -> Order:
-        """The order of a tensor with these extents that is stored as this frame is."""
+        """The order of a tensor with these extents whose digits are stored in the same order."""
         strides = dict(zip(self.stored, strides_of([extents[d] for d in self.stored]), strict=True))
         return Order.of(Digit(extent, strides[digit]) for digit, extent in enumerate(extents))
 
