@@ -96,7 +96,8 @@ def bounds_against(graph: Editor, tensor: Tensor, limit: float) -> Bounds:
 
 def multiplies_exactly(factors: np.ndarray | float) -> bool:
     """Whether each is zero or a power of two."""
-    return bool(np.isin(np.abs(np.frexp(factors)[0]), (0, 0.5)).all())
+    fractions = np.abs(np.frexp(factors)[0])
+    return bool(((fractions == 0) | (fractions == 0.5)).all())
 
 
 def is_rounded(graph: Editor, tensor: Tensor) -> bool:

@@ -163,7 +163,12 @@ def _arguments(
     if tensor not in known:
         op = graph.producer(tensor)
         operands = [t for t in op.operands if scalar(t) is None] if op and _is_step(op) else []
-        chains = [_arguments(graph, t, depth - 1, known) for t in operands] if depth else []
+        chains = []
+        for operand in operands if depth else ():
+            chains.append(_arguments(graph, operand, depth - 1, known))
+            if len(set(operands)) > 1 and all(map(graph.is_private, chains[-1])):
+                chains = []  # two ways can only part at a tensor with several readers
+                break
         shared = (x for x in chains[0] if all(x in chain for chain in chains)) if chains else ()
         known[tensor] = [tensor, *shared][:MOST_ARGUMENTS]
     return known[tensor]
