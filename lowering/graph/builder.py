@@ -132,12 +132,11 @@ class Builder:
             given = inputs[key]
             fits = (given.shape, given.dtype) == (tensor.shape, tensor.dtype)
             require(fits, f"'{key}' must be {tensor.dtype}{list(tensor.shape)}")
-        spans, steps = self.spans, self.steps
         for op in graph.ops:
-            self.spans, self.steps = op.spans or spans, op.steps or steps
-            operands = op.inputs_through(values)
-            values.update(zip(op.outputs, self.copy(op, operands), strict=True))
-        self.spans, self.steps = spans, steps
+            outputs = tuple([Tensor(t.shape, t.dtype, None, t.quantization) for t in op.outputs])
+            stamp = op.spans or self.spans, op.steps or self.steps
+            fresh = Op(op.kind, op.inputs_through(values), outputs, op.options, *stamp)
+            values.update(zip(op.outputs, self.adopt(fresh, fresh.inputs), strict=True))
         return {key: values.get(tensor, tensor) for key, tensor in graph.outputs.items()}
 
     def copy(self, op: Op, inputs: Sequence[Operand], **options: Any) -> tuple[Tensor, ...]:

@@ -69,6 +69,8 @@ def trace(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Iterator[tuple[Tenso
 
 def run(op: Op, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
     """The outputs of one op. Where NumPy can, they are views of the operands."""
+    if op.kind == "RESHAPE":  # half of the ops of a step
+        return [np.asarray(operands[0], storage(op.output.dtype)).reshape(op.output.shape)]
     op, operation = with_defaults(op), operation_of(op.kind)
     operands = [None if value is None else np.asarray(value) for value in operands]
     on_reals, reference = not operation.moves, operation.reference

@@ -86,7 +86,9 @@ def join_softmax(graph: Editor, op: Op) -> Tensor | None:
 @rule("SUB", "ADD")
 def join_log_softmax(graph: Editor, op: Op) -> Tensor | None:
     """x - log(sum(exp(x))) == log_softmax(x), however the terms are grouped."""
-    terms = _addends(graph, op.output) if is_plain_float(op) else Counter()
+    if "LOG" not in graph.kinds or not is_plain_float(op):
+        return None
+    terms = _addends(graph, op.output)
     for key, weight in terms.items():
         log = graph.made_by(key[0], "LOG") if weight == -1 else None
         powers = sum_of_powers(graph, log.operands[0]) if log else None

@@ -135,6 +135,14 @@ def _composed(graph: Editor, first: Affine, then: Affine) -> Affine | None:
     return Affine(first.x, first.scale * then.scale, first.shift * then.scale + then.shift)
 
 
+def _is_shortest(first: Affine, then: Affine) -> bool:
+    """Whether one only scales and the other only shifts, so that together they cost two ops."""
+    scaling, shifting = (first, then) if first.shift is ZERO else (then, first)
+    if scaling.shift is not ZERO or shifting.scale is not ONE or not scaling.scale.size:
+        return False
+    return abs(scaling.scale.item(0)) not in (0, 1) and shifting.shifts
+
+
 def apply(graph: Editor, affine: Affine) -> Tensor:
     scale, shift = (np.asarray(part, np.float32) for part in (affine.scale, affine.shift))
     if (scale == -1).all():
@@ -181,6 +189,9 @@ def merge_affine_chain(graph: Editor, op: Op) -> Tensor | None:
     while merged and len(chain) < LONGEST_CHAIN and graph.is_private(merged.x):
         above = graph.producer(merged.x)
         if not above or not (first := affine_of(above)):
+            return None
+        is_last = not graph.is_private(first.x) or not graph.made_by(first.x, *KINDS)
+        if is_last and len(chain) == 1 and _is_shortest(first, merged):
             return None
         merged = _composed(graph, first, merged)
         chain.append(above)

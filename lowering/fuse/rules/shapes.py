@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from lowering.fuse.layout.values import transposition_to
@@ -132,11 +134,10 @@ def _shrunk(graph: Editor, tensor: Tensor) -> Tensor:
     if data is None or tensor.size <= 1 or tensor.quantization:
         return tensor
     for axis, extent in enumerate(tensor.shape):
-        if extent > 1:
-            before = (slice(None),) * axis
-            first, last = data[(*before, slice(1))], data[(*before, slice(-1, None))]
-            if not np.count_nonzero(first != last) and np.all(data == first):
-                data = first
+        last = (extent - 1) * math.prod(data.shape[axis + 1 :])
+        if extent > 1 and data.item(0) == data.item(last):
+            first = data[(*(slice(None),) * axis, slice(1))]
+            data = first if np.all(data == first) else data
     if data.size == tensor.size:
         return tensor
     return graph.constant(data.reshape(()) if data.size == 1 else data, name=tensor.name)

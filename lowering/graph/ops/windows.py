@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,9 @@ from lowering.graph.ops.products import (
     is_hybrid_per_channel,
 )
 from lowering.graph.traits import Trait
+
+MOST_UNFOLDED = 1 << 22
+"""Up to so many cells in all its windows, a convolution is run as one product."""
 
 STRIDED = {**NO_ACTIVATION, "padding": "VALID", "stride_h": 1, "stride_w": 1}
 DILATED = {**STRIDED, "dilation_h_factor": 1, "dilation_w_factor": 1}
@@ -118,6 +122,10 @@ def _conv(op: Op, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.nd
     depth = weights.shape[3]
     groups = x.shape[3] // depth
     grouped = weights.reshape(groups, -1, *weights.shape[1:])
+    if groups == 1 and math.prod(weights.shape[1:3]) * x.size <= MOST_UNFOLDED:
+        patches = np.concatenate([cells for *_, cells in windows(op, x, weights.shape)], axis=3)
+        columns = weights.reshape(len(weights), -1).T
+        return (patches.reshape(-1, len(columns)) @ columns).reshape(op.output.shape) + bias
     total = np.zeros((), np.float32)
     for row, column, cells in windows(op, x, weights.shape):
         rows = cells.reshape(-1, groups, depth).swapaxes(0, 1)

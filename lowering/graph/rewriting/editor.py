@@ -48,6 +48,7 @@ class Editor(Builder):
         self.promised = Analysis(self, assume_finite=True) if promises.finite else self.bounds
         self._before_jumps: set[Tensor] = set()
         self.inputs = graph.inputs
+        self.kinds: set[str] = set()  # of all ops so far, so that a rule can give up early
         self._readers: defaultdict[Tensor, dict[Op, None]] = defaultdict(dict)
         self._ranks: dict[Op, tuple[int, int]] = {}
         self._serials = count()
@@ -191,6 +192,7 @@ class Editor(Builder):
 
     def _add(self, op: Op) -> None:
         super()._add(op)
+        self.kinds.add(op.kind)
         self._ranks[op] = self._position, next(self._serials)
         for tensor in op.operands:
             self._readers[tensor][op] = None
