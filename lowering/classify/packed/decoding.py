@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -209,13 +210,15 @@ class _Strip:
         matrix = self._matrix
         point = {axis: index[:, None] for axis, index in matrix.rows.point().items()}
         starts = _evaluator(point, matrix.weights)
-        step = max(AT_ONCE // len(matrix.columns), 1)
+        is_bytes = self._key in self._loads and self._loads[self._key][1].run > 1
+        step = max(AT_ONCE * (8 if is_bytes else 1) // len(matrix.columns), 1)
         for first in range(0, len(matrix.rows), step):
             rows = slice(first, first + step)
             known = self._known | {axis: index[rows] for axis, index in point.items()}
             for load, (by_row, by_column) in self._loads.items():
-                address = _Address(starts(by_row)[rows]) + by_column
-                cells = _read(matrix.weights, load, address)
+                start = _Address(starts(by_row)[rows])
+                cells = _read_runs(matrix.weights, load, start, by_column)
+                cells = _read(matrix.weights, load, start + by_column) if cells is None else cells
                 known[load] = cells if load is self._key else _widened(cells)
             yield rows, np.asarray(_evaluator(known, matrix.weights)(self._root))
 
@@ -257,6 +260,12 @@ class _Address:
         self.byte, self.bit = bits >> 3, np.asarray(bits & 7, np.uint8)
         self.last_bit = int(self.bit.max())
 
+    @cached_property
+    def run(self) -> int:
+        """The bytes of a row of places come in runs of so many neighbours."""
+        count = np.size(self.byte)
+        return math.gcd(run_length(np.ravel(self.byte) - np.arange(count)), count)
+
     def __add__(self, other: _Address) -> _Address:
         if self.last_bit + other.last_bit > 7:
             return _Address(8 * (self.byte + other.byte) + self.bit + other.bit)
@@ -269,7 +278,6 @@ class _Address:
 def _read(weights: Weights, load: Load, address: _Address) -> np.ndarray:
     """The cells, in a narrow type. Outside the buffer they are arbitrary."""
     cell, raw = load.cell, np.asarray(weights[load.cell.array.name])
-    kind = "f" if cell.kind == "float" else "i" if cell.signed else "u"
     size = max(cell.width // 8, 1)
     if common_divisor(load.args[0]) % cell.width or raw.size < size:
         parts = (raw.take(address.byte + n, mode="clip").astype(np.int64) for n in range(size + 1))
@@ -282,8 +290,30 @@ def _read(weights: Weights, load: Load, address: _Address) -> np.ndarray:
     else:
         cells = raw.take(address.byte, mode="clip")
         cells = cells >> address.bit if address.last_bit else cells
+    return _typed(load, cells)
+
+
+def _read_runs(weights: Weights, load: Load, rows: _Address, row: _Address) -> np.ndarray | None:
+    """As `_read`, with one address for each run of bytes. None unless the cells lie in such."""
+    raw, width = np.asarray(weights[load.cell.array.name]), load.cell.width
+    if width > 8 or row.run == 1 or rows.last_bit or common_divisor(load.args[0]) % width:
+        return None
+    firsts = rows.byte + row.byte[:: row.run]
+    if firsts.min() < 0 or firsts.max() + row.run > raw.size:
+        return None
+    runs = np.ndarray(raw.size - row.run + 1, f"V{row.run}", raw, strides=1)
+    cells = runs[firsts].view(np.uint8)
+    if row.last_bit:  # NumPy multiplies bytes faster than it shifts each by its own count
+        cells = cells * (np.uint8(1) << np.uint8(row.last_bit) - row.bit) >> row.last_bit
+    return _typed(load, cells)
+
+
+def _typed(load: Load, cells: np.ndarray) -> np.ndarray:
+    """The values of unsigned `cells`, whose higher bits may hold anything."""
+    cell = load.cell
     if cell.width >= 8:
-        return np.asarray(cells).view(f"{kind}{size}")
+        kind = "f" if cell.kind == "float" else "i" if cell.signed else "u"
+        return np.asarray(cells).view(f"{kind}{cell.width // 8}")
     sign = 1 << cell.width - 1
     cells = np.asarray(cells & 2 * sign - 1)
     return (cells.view(np.int8) ^ sign) - sign if cell.signed else cells

@@ -20,6 +20,9 @@ OPTIONS = {"more": ELEMENT, "weights": {"w": WORDS, "scales": SCALES}}
     ("row", "ids", "rows"),
     [
         ("min(ids[n], 1023)", [5000, 0, 77], [1023, 0, 77]),
+        ("ids[n]", [1023, 0, 77], [1023, 0, 77]),
+        ("ids[n] + 1", [1022, 0, 77], [1023, 1, 78]),
+        ("ids[n] / 2", [2047, 0, 77], [1023, 0, 38]),
     ],
 )
 def test_rows_chosen_by_data(row, ids, rows):
