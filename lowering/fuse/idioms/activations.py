@@ -26,7 +26,7 @@ from lowering.fuse.queries import (
     threshold_of,
 )
 from lowering.fuse.rules.affine import KINDS, Affine, affine_of, apply, is_mild
-from lowering.fuse.rules.clamps import EVERYTHING, clamp_of
+from lowering.fuse.rules.clamps import clamp_of
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.table import OPERATIONS, takes
@@ -64,37 +64,48 @@ def recognise_logistic(graph: Editor, op: Op) -> Tensor | None:
     graph.credit(power)
     if not is_own:
         source = float_source(graph, y, *KINDS)
-        step = (affine_of(source) if source else None) or Affine(y)
-        y = apply(graph, Affine(step.x, -step.scale, -step.shift))
+        step = affine_of(source) if source else None
+        y = apply(graph, Affine(step.x, -step.scale, -step.shift)) if step else graph.op("NEG", y)
     share = graph.reshape(graph.op("LOGISTIC", y), op.output.shape)
     return share if is_own or scalar(a) == 1 else graph.op("MUL", a, share)
 
 
-@rule("ADD", "SELECT_V2")
+@rule("ADD", "SELECT_V2", "MUL")
 def recognise_prelu(graph: Editor, op: Op) -> Tensor | None:
-    """select(x < 0, a * x, x) == max(x, 0) + a * min(x, 0) == prelu(x, a), for a constant a."""
+    """select(x < 0, a * x, x) == x * select(x < 0, a, 1) == max(x, 0) + a * min(x, 0) == prelu"""
     for side, other in (op.operands[-2:], op.operands[:-3:-1]) if is_plain_float(op) else ():
-        product = graph.made_by(side, "MUL") if graph.is_private(side) else None
-        split = split_constant(product) if product and is_plain_float(product) else None
-        if not split or split[1].size == 1 or not np.isfinite(split[1]).all():
+        inner = float_source(graph, side, "SELECT_V2" if op.kind == "MUL" else "MUL", private=True)
+        if not inner or not side.size == other.size == op.output.size:
             continue
-        if op.kind == "ADD":
-            below, above = (
-                (clamp := graph.producer(t)) and clamp_of(clamp) for t in (split[0], other)
-            )
-            x = above[0] if above else other
-            fits = (below, above) == ((x, (EVERYTHING[0], 0)), (x, (0, EVERYTHING[1])))
+        # The slopes are the larger constant, and `rest` is x, its negative part, or 1.
+        rest, slopes = sorted(inner.operands[-2:], key=lambda t: (t.data is not None, t.size))
+        if slopes.data is None or slopes.size == 1 or not np.isfinite(slopes.data).all():
+            continue
+        x, source = graph.before_reshapes(other), graph.before_reshapes(rest)
+        if op.kind == "MUL":
+            fits = scalar(rest) == 1 and _picks_below_zero(graph, inner, slopes, x)
+        elif op.kind == "SELECT_V2":
+            fits = source is x and _picks_below_zero(graph, op, side, x)
         else:
-            x, test, is_first = (
-                split[0],
-                threshold_of(graph, op.operands[0]),
-                side is op.operands[1],
-            )
-            is_sign = test and op.operands[0] is test.op.output and (test.x, test.limit) == (x, 0)
-            fits = bool(test and is_sign and other is x and test.at(-1) == is_first != test.at(1))
-        if fits and x.shape == op.output.shape and takes("PRELU", x):
-            return graph.op("PRELU", x, split[1])
+            x = _clamped(graph, x, 0, math.inf) or op.output
+            fits = x is _clamped(graph, source, -math.inf, 0)
+        if fits and x.size == side.size and takes("PRELU", inner.output):
+            result = graph.op("PRELU", graph.reshape(x, inner.output.shape), slopes)
+            return graph.reshape(result, op.output.shape)
     return None
+
+
+def _picks_below_zero(graph: Editor, select: Op, side: Tensor, x: Tensor) -> bool:
+    test, is_first = threshold_of(graph, select.operands[0]), side is select.operands[1]
+    if not test or test.limit or graph.before_reshapes(test.x) is not x:
+        return False
+    return test.at(-1) == is_first != test.at(1)
+
+
+def _clamped(graph: Editor, tensor: Tensor, low: float, high: float) -> Tensor | None:
+    """What `tensor` is a clamp of, to just this interval."""
+    clamp = clamp_of(op) if (op := graph.producer(tensor)) else None
+    return graph.before_reshapes(clamp[0]) if clamp and clamp[1] == (low, high) else None
 
 
 @rule(*JETS.keys() & OPERATIONS.keys())

@@ -25,6 +25,7 @@ ACTIVATIONS = [
     ("LOGISTIC", "1.0 / (1.0 + exp(-v))", sigmoid(X)),
     ("LOGISTIC", "0.5 + 0.5 * tanh(v / 2.0)", sigmoid(X)),
     ("TANH", "1.0 - 2.0 / (exp(2.0 * v) + 1.0)", np.tanh(X)),
+    ("RELU", "v * step(0.0, v)", np.maximum(X, 0)),
     ("HARD_SWISH", "v * clamp(v + 3.0, 0.0, 6.0) / 6.0", X * (X + 3).clip(0, 6) / 6),
     ("ELU", "select(exp(v) - 1.0, v, v > 0.0)", np.where(X > 0, X, np.expm1(X))),
     ("GELU", "v / (1.0 + exp(-1.5957691216 * (v + 0.044715 * v * v * v)))", gelu(X)),
@@ -36,6 +37,7 @@ NEAR_MISSES = [
     ("RELU_N1_TO_1", "clamp(v, -1.0, 1.01)", X.clip(-1, 1.01)),
     ("LEAKY_RELU", "select(0.1 * v, v, v >= 1.0)", np.where(X >= 1, X, 0.1 * X)),
     ("LOGISTIC", "1.0 / (1.01 + exp(-v))", 1 / (1.01 + np.exp(-X))),
+    ("RELU", "max(v + 8388608.0, 8388608.0) - 8388608.0", np.maximum(X + 2**23, 2**23) - 2**23),
     ("HARD_SWISH", "v * clamp(v + 3.0, 0.0, 6.0) / 6.1", X * (X + 3).clip(0, 6) / 6.1),
     ("ELU", "select(1.1 * (exp(v) - 1.0), v, v > 0.0)", np.where(X > 0, X, 1.1 * np.expm1(X))),
     ("GELU", "v / (1.0 + exp(-1.702 * v))", X * sigmoid(1.702 * X)),
@@ -54,6 +56,43 @@ def test_a_function_close_to_an_activation_is_not_it(op, expression, expected):
     model = function_of_v(expression)
     assert model.ops != [op]
     model.check(expected, x=X)
+
+
+SLOPES = np.resize(np.float32([0.1, 0.2, -0.3, 1.4]), 100)
+
+
+@pytest.mark.parametrize(
+    ("expression", "is_prelu", "expected"),
+    [
+        ("select(a * v, v, v > 0.0)", True, np.where(X > 0, X, SLOPES * X)),
+        ("max(v, 0.0) + a * min(v, 0.0)", True, np.where(X > 0, X, SLOPES * X)),
+        ("select(a * v, v, v < 0.0)", False, np.where(X < 0, X, SLOPES * X)),
+        ("select(a * v, v, v > 0.5)", False, np.where(X > 0.5, X, SLOPES * X)),
+    ],
+)
+def test_a_slope_for_each_channel(expression, is_prelu, expected):
+    model = each(
+        100, f"let a = array(0.1, 0.2, -0.3, 1.4)[i % 4u]; let v = x[i]; y[i] = {expression};"
+    )
+    assert (model.arithmetic == ["PRELU"]) == is_prelu
+    model.check(expected, x=X)
+
+
+GELU = "0.5 * v * (1.0 + tanh(0.7978845608 * (v + 0.044715 * v * v * v)))"
+
+
+def test_a_gelu_that_is_cut_off_stays_zero_at_minus_infinity():
+    body = f"let v = x[i]; y[i] = select({GELU}, 0.0, v < -10.0);"
+    model = each(3, body)
+    assert model.ops == ["MAXIMUM", "GELU"]
+    model.check([0, 0, gelu(1.0)], x=[-np.inf, -1e30, 1])
+    assert each(3, body, assume_finite=True).ops == ["GELU"]
+
+
+def test_a_gelu_with_the_constants_of_f16():
+    model = each(100, f"let v = x[i]; y[i] = {GELU};", "x:f16 y:f16!")
+    assert model.arithmetic == ["CAST", "GELU", "CAST"]
+    np.testing.assert_allclose(model(x=X)["y"], gelu(X), 2e-3, 1e-3)
 
 
 def test_a_tiny_floor_is_no_relu():

@@ -8,6 +8,7 @@ import pytest
 
 from lowering.fuse import optimize, weights
 from lowering.fuse.idioms import activations, softmax, softmax_ops
+from lowering.fuse.masking import Mask
 from lowering.fuse.rules import (
     affine,
     clamps,
@@ -20,7 +21,7 @@ from lowering.fuse.rules import (
 )
 from lowering.graph.evaluate import evaluate
 from lowering.graph.rewriting.editor import Editor
-from tests.lowering.fuse.test_joining import along, normalized, shifted
+from tests.lowering.fuse.test_joining import along, normalized, seeded_powers, shifted
 from tests.lowering.fuse.test_rules import AROUND, dense, gelu_by_parts
 from tests.support.graphs import Sketch, interpret, kinds
 
@@ -133,6 +134,33 @@ def a_row_far_below_the_seed_of_its_maximum(s):
     x = s.fed(np.float32([[1, 2, 3], [-1e9] * 3]))
     y = normalized(s, s.SUB(x, s.MAXIMUM(along(s, "REDUCE_MAX", x), -1e4)))
     return s.SELECT_V2(s.NOT_EQUAL(y, y), 0.0, y)
+
+
+@guarded_by(softmax, "is_decided")
+def a_floor_under_a_sum_whose_seed_is_high(s):
+    powers, total = seeded_powers(s, -20.0)
+    return s.DIV(powers, s.MAXIMUM(total, 1e-9))
+
+
+@guarded_by(softmax, "ONE_ROUNDING", 1)
+def an_epsilon_that_a_sum_does_not_swallow(s):
+    powers, total = seeded_powers(s, -1e30)
+    return s.DIV(powers, s.ADD(total, 0.01))
+
+
+def over_a_causal_sum(s):
+    powers = s.EXP(s.x(4, 4))
+    return s.DIV(powers, along(s, "SUM", s.SELECT_V2(CAUSAL, powers, 0.0)))
+
+
+@guarded_by(softmax, "is_masked_later")
+def shares_that_the_sum_leaves_out(s):
+    return over_a_causal_sum(s)
+
+
+@guarded_by(Mask, "implies")
+def shares_under_another_mask_than_their_sum(s):
+    return s.SELECT_V2(CAUSAL.T, over_a_causal_sum(s), 0.0)
 
 
 @guarded_by(reductions, "_is_made_whole", lambda *_: False)

@@ -70,6 +70,20 @@ def a_temperature_on_an_input_is_beta(s):
     return normalized(s, s.DIV(shifted(s, s.x(3, 5)), 0.7))
 
 
+@becomes("NEG SOFTMAX")
+def a_softmin(s):
+    x = s.x(3, 5)
+    return normalized(s, s.SUB(along(s, "REDUCE_MIN", x), x))
+
+
+@becomes("PADV2 SOFTMAX SLICE")
+def a_sum_over_padded_rows(s):
+    x = s.x(3, 5)
+    padded = s.PADV2(x, [[0, 0], [1, 2]], -2.0)
+    peak = along(s, "REDUCE_MAX", padded)
+    return s.DIV(s.EXP(s.SUB(x, peak)), along(s, "SUM", s.EXP(s.SUB(padded, peak))))
+
+
 def seeded_powers(s, seed):
     x = s.fed(np.float32([[1, 2, 4], [-np.inf] * 3, [-1e30] * 3, [-50, -60, -np.inf]]))
     powers = s.EXP(s.SUB(x, s.MAXIMUM(along(s, "REDUCE_MAX", x), seed)))

@@ -40,9 +40,9 @@ def optimized_values(graph, feeds):
 
 
 def assert_same_numbers(graph, feeds, **tolerances):
-    """Where the graph gives NaN, or subtracts the logarithm of zero, any value will do."""
+    """Where the graph gives NaN, overflows or takes the logarithm of zero, any value will do."""
     (wanted,), (got,) = evaluate(graph, feeds).values(), optimized_values(graph, feeds).values()
-    is_number = wanted.ravel() < np.inf
+    is_number = np.isfinite(wanted.ravel())
     np.testing.assert_allclose(got.ravel()[is_number], wanted.ravel()[is_number], **tolerances)
 
 
@@ -63,7 +63,7 @@ def nearly_a_softmax(s):
     mask = s.pick(masks)
 
     def masked(tensor, fill):
-        own = s.rarely(mask, *masks)
+        own = mask if s.chance(0.7) else s.pick(masks)
         return tensor if own is None else s.SELECT_V2(own, tensor, fill)
 
     def reduced(kind, tensor):
@@ -84,7 +84,7 @@ def nearly_a_softmax(s):
     quotients = [
         lambda: s.DIV(dividend, total),
         lambda: s.DIV(dividend, s.MAXIMUM(total, s.rarely(1e-9, 1.5))),
-        lambda: s.DIV(dividend, s.ADD(total, s.rarely(1e-12, 0.01))),
+        lambda: s.DIV(dividend, s.ADD(total, s.pick([1e-12, 0.01]))),
         lambda: s.DIV(dividend, s.SELECT_V2(test, total, 1.0)),
         lambda: s.MUL(dividend, s.SELECT_V2(test, s.DIV(s.pick([1.0, 2.0]), total), 0.0)),
         lambda: s.SELECT_V2(test, s.DIV(dividend, total), 0.25),
