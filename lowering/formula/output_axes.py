@@ -9,6 +9,7 @@ from lowering.formula.core.linear import volume
 from lowering.formula.core.rewrite import Substitution, substitute
 from lowering.formula.core.terms import TRUE, Term, extent, integer, variable, walk
 from lowering.formula.indices.domain import normalize
+from lowering.formula.indices.lanes import without_lanes
 from lowering.formula.reductions.rerolling import as_function
 from lowering.formula.simplify import Simplifier
 
@@ -24,6 +25,21 @@ def framed(
 
     Only the first `count` values matter: the others are dropped if they make up whole rows.
     """
+    axes, value = _normalized(axes, value, simplify, count)
+    if flat := without_lanes(axes, value):
+        other = _normalized(flat[:1], flat[1], simplify, count)
+        if _oddities(other[1]) < _oddities(value):
+            return other
+    return axes, value
+
+
+def _oddities(value: Term) -> int:
+    return sum(term.op in ("div", "select") for term in walk(value))
+
+
+def _normalized(
+    axes: Sequence[Term], value: Term, simplify: Simplifier, count: int | None
+) -> tuple[tuple[Term, ...], Term]:
     axes, value = tuple(axis for axis in axes if axis.op == "var"), simplify(value)
     for _ in range(_MOST_ROUNDS):
         domain = normalize(axes, TRUE, (value,), simplify.no_facts, keep_order=True)

@@ -26,6 +26,7 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "slice_the_parts": EXACT,
     "slice_inside_padding": EXACT,
     "slice_before_flattening": EXACT,
+    "slice_before_computing": EXACT,
     "merge_parts": EXACT,
     "merge_pads": EXACT,
     "select_by_padding": EXACT,

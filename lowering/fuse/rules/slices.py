@@ -9,6 +9,7 @@ import numpy as np
 
 from lowering.fuse.queries import scalar
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import ELEMENTWISE
 from lowering.graph.operation import Call
 from lowering.graph.ops.movement import strided_index
 from lowering.graph.rewriting.editor import Editor, rule
@@ -16,6 +17,7 @@ from lowering.graph.table import takes
 
 # XNNPACK takes every SLICE, but no SPLIT_V, and only this many pieces or parts.
 MOST_DELEGATED_PIECES, MOST_DELEGATED_PARTS = 4, 5
+ENLARGING = ("CONCATENATION", "PAD", "PADV2", "BROADCAST_TO")
 
 
 def _slice(graph: Editor, x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tensor:
@@ -105,17 +107,61 @@ def slice_inside_padding(graph: Editor, op: Op) -> Tensor | None:
 def slice_before_flattening(graph: Editor, op: Op) -> Tensor | None:
     """Whole rows of a flattened tensor are a slice of it, which may meet what joined them."""
     flat = op.operands[0]
-    source = graph.before_reshapes(flat)
-    joined = graph.made_by(source, "CONCATENATION", "PAD", "PADV2", "SLICE")
-    if flat.rank != 1 or source is flat or not joined or source.size < 2:
+    source, cut = graph.before_reshapes(flat), _only_cut_axis(op)
+    if cut is None or math.prod(flat.shape[:cut]) > 1 or source is flat or source.size < 2:
         return None
     axis = next(axis for axis, extent in enumerate(source.shape) if extent > 1)
-    row, (start,) = math.prod(source.shape[axis + 1 :]), op.integers(1)
+    row = math.prod(source.shape[axis + 1 :])
+    start = op.integers(1)[cut] * math.prod(flat.shape[cut + 1 :])
     if start % row or op.output.size % row:
         return None
-    begin = _with([0] * source.rank, axis, start // row)
-    rows = _slice(graph, source, begin, _with(source.shape, axis, op.output.size // row))
+    size = _with(source.shape, axis, op.output.size // row)
+    is_padded = graph.is_private(flat) and _is_computed_on_padding(graph, source, size)
+    if not (is_padded or graph.made_by(source, *ENLARGING, "SLICE")):
+        return None
+    rows = _slice(graph, source, _with([0] * source.rank, axis, start // row), size)
     return graph.reshape(rows, op.output.shape)
+
+
+@rule("SLICE")
+def slice_before_computing(graph: Editor, op: Op) -> Tensor | None:
+    """f(x)[a:b] == f(x[a:b]), which drops the padding that made x a whole number of vec4s."""
+    whole, size = op.operands[0], op.output.shape
+    made = graph.producer(whole)
+    if not made or not (made.kind == "BROADCAST_TO" or _is_computed_on_padding(graph, whole, size)):
+        return None
+
+    def part(operand: Tensor) -> Tensor:
+        axes = zip(operand.shape[::-1], op.integers(1)[::-1], size[::-1], strict=False)
+        cuts = [(0, 1) if extent == 1 else (start, count) for extent, start, count in axes][::-1]
+        return _slice(graph, operand, [start for start, _ in cuts], [count for _, count in cuts])
+
+    if made.kind != "BROADCAST_TO":
+        return graph.remake(made, [*map(part, made.operands)])
+    kept = part(made.operands[0])
+    if kept.size == op.output.size:
+        return graph.reshape(kept, size)
+    return graph.op("BROADCAST_TO", kept, size) if graph.is_private(whole) else None
+
+
+def _is_computed_on_padding(graph: Editor, whole: Tensor, size: Sequence[int]) -> bool:
+    """Whether the slices of an element-wise result's sources meet padding, but for at most one."""
+    cut = [at - whole.rank for at, count in enumerate(size) if count != whole.shape[at]]
+    sources, pending = set[Tensor](), [whole]
+    while pending and len(sources) <= MOST_DELEGATED_PARTS:
+        tensor = pending.pop()
+        op = graph.producer(tensor)
+        if tensor.data is not None or all(
+            tensor.shape[at:][:1] == (1,) or -at > tensor.rank for at in cut
+        ):
+            continue
+        is_plain = op and all(takes("SLICE", x) and not x.quantization for x in op.operands)
+        if op and is_plain and op.kind in ELEMENTWISE and graph.is_private(tensor):
+            pending += set(op.operands)
+        else:
+            sources.add(tensor)
+    unpadded = sum(not graph.made_by(tensor, *ENLARGING) for tensor in sources)
+    return not pending and whole not in sources and unpadded < min(2, len(sources))
 
 
 @rule("CONCATENATION")
@@ -263,6 +309,7 @@ RULES = (
     slice_the_parts,
     slice_inside_padding,
     slice_before_flattening,
+    slice_before_computing,
     merge_parts,
     merge_pads,
     select_by_padding,
