@@ -15,8 +15,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import Diagnostic
-from grammar.types import F16
-from lowering.compiler import remarks
+from lowering.compiler import recordings, remarks
 from lowering.compiler.listener import Collector, Listener, Once, tell
 from lowering.compiler.model import Model, Signature, metadata
 from lowering.compiler.options import Options
@@ -67,6 +66,9 @@ def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Lis
     floats = cache(partial(_emit, signatures))
     if options.verify == "run" or not options.precision.changes_model:
         signatures = _verified(signatures, floats, options, listener)
+    if any(pipeline.length for pipeline in pipelines):
+        signatures = [recordings.with_length(signature, options) for signature in signatures]
+        floats = cache(partial(_emit, signatures))
     signatures = [_compared_with_recording(each, floats, options, listener) for each in signatures]
     if not options.precision.changes_model:
         fitted = [_fitted(signature, options, listener) for signature in signatures]
@@ -187,20 +189,17 @@ def _compared_with_recording(
     signature: Signature, model: Written, options: Options, listener: Listener
 ) -> Signature:
     """Compare with what the recorded program itself computed."""
-    if not (samples := signature.program.pipeline.samples) or options.verify != "run":
+    if not signature.program.pipeline.samples or options.verify != "run":
         return signature
-    from lowering.recording.samples import check_recording
-
-    scalars = signature.program.flow.drafts.scalars.values()
-    agreement = check_recording(
-        model(),
-        samples,
-        signature.name,
-        uses_f16=any(F16 in types for types in scalars),
-        channels_last=options.channels_last,
-    )
+    agreement = recordings.agreement(signature, model(), options)
     listener.show(Diagnostic("info", str(agreement)))
     return replace(signature, recording=str(agreement))
+
+
+def recorded_agreement(program: Program, model: bytes, options: Options) -> str:
+    """How a model that was made earlier matches the program's samples. Raises if it does not."""
+    signature = recordings.with_length(_signature(program, options, Collector()), options)
+    return str(recordings.agreement(signature, model, options))
 
 
 def _precision(signature: Signature, model: Written, options: Options) -> Settings:
@@ -208,12 +207,7 @@ def _precision(signature: Signature, model: Written, options: Options) -> Settin
     settings, samples = options.precision, signature.program.pipeline.samples
     if not (samples and settings.needs_calibration and settings.calibration is None):
         return settings
-    from lowering.recording.samples import calibration_samples
-
-    calibration = calibration_samples(
-        model(), samples, signature.name, channels_last=options.channels_last
-    )
-    return replace(settings, calibration=calibration)
+    return replace(settings, calibration=recordings.calibration(signature, model(), options))
 
 
 def _quantized(
@@ -290,6 +284,10 @@ def _verified(
 
     verified = []
     for signature in signatures:
+        if signature.needs:  # its kernels are for one length, and were compared before
+            recordings.agreement(signature, model(), options)
+            verified.append(signature)
+            continue
         runnable = _in_parts(signature, options) or model()
         verification = verify_program(signature.program, runnable, options, listener)
         if third := signature.resizable:

@@ -21,6 +21,7 @@ from lowering.version import VERSION
 
 if TYPE_CHECKING:
     from lowering.devices.placement import Placement
+    from lowering.fuse.lengths import PortNeeds
     from lowering.quantize.accuracy import Accuracy
     from lowering.verify.results import Verification
 
@@ -45,6 +46,7 @@ class Signature:
     placement: Placement | None = None
     accuracy: Accuracy | None = None
     recording: str | None = None  # how well it matches the runs that were recorded
+    needs: PortNeeds | None = None  # once `graph` takes the pipeline's length
 
     @property
     def name(self) -> str:
@@ -56,7 +58,8 @@ class Signature:
 
     @property
     def bounds(self) -> Bounds:
-        return {
+        length = self.program.pipeline.length
+        return ({length.name: length.limit} if length and self.needs else {}) | {
             field.name: field.maximum
             for step in self.program.steps.values()
             for field in step.lifted.step.parameters

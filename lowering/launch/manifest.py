@@ -19,6 +19,7 @@ from lowering.launch.given import (
     load_kernel,
     workgroup_counts,
 )
+from lowering.launch.lengths import MAX_EXTENT, check_length, read_shapes
 from lowering.launch.names import quoted, suggest
 from lowering.launch.parameters import (
     check_names,
@@ -36,6 +37,7 @@ from lowering.launch.pipeline import (
     Kernel,
     Pipeline,
 )
+from lowering.launch.renaming import new_names, renamed
 from lowering.launch.tables import Table
 from lowering.launch.textures import read_samplers, read_textures, with_textures
 from lowering.launch.values import Number, Value, as_value
@@ -44,11 +46,11 @@ VERSION = 1
 TOP_KEYS = (
     *("version", "outputs", "inout", "shapes", "dynamic", "weights"),
     *("subgroup_size", "include", "samples", "textures", "samplers", "step"),
+    *("growing", "names"),
 )
 DISPATCH_KEYS = ("kernel", "entry", "dispatch", "params", "overrides", "defines", "bind", "name")
 RANGE_KEYS = ("buffer", "offset", "size")
 COPY_KEYS = ("from", "from_offset", "to", "to_offset", "size")
-MAX_EXTENT = (1 << 31) - 1
 _STEP_HEADER = re.compile(r"\s*\[\[\s*[\"']?step[\"']?\s*\]\]")
 
 
@@ -75,6 +77,8 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
     reader = _StepReader(folder, replace(launch, include=include))
     commands = tuple(reader.command(step) for step in _steps(top))
     shapes, dynamic = top.table("shapes").flattened(), top.table("dynamic").flattened()
+    limits = {n: dynamic.integer(n, 0, MAX_EXTENT) for n in dynamic.items}
+    extents, length = read_shapes(shapes, limits, top.table("growing").flattened())
     weights = {}
     if "weights" in top.items:
         path = _path(folder, top.string("weights"))
@@ -86,17 +90,29 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
     pipeline = Pipeline(
         commands,
         outputs=top.strings("outputs") if "outputs" in top.items else None,
-        inout=tuple(dict.fromkeys((*top.strings("inout"), *launch.inout))),
-        shapes={**{n: shapes.integers(n, 1, MAX_EXTENT) for n in shapes.items}, **launch.shapes},
-        dynamic={**{n: dynamic.integer(n, 0, MAX_EXTENT) for n in dynamic.items}, **launch.dynamic},
-        weights={**weights, **launch.weights},
+        inout=top.strings("inout"),
+        shapes=extents,
+        dynamic={name: most for name, most in limits.items() if not length or name != length.name},
+        weights=weights,
         subgroup_size=launch.subgroup_size or subgroup_size,
         assume_finite=launch.assume_finite,
         manifest=top.file,
         samples=_path(folder, top.string("samples")) if "samples" in top.items else None,
+        length=length,
     )
     _check_names(pipeline, top, shapes.items)
-    textures = {**read_textures(top.table("textures")), **launch.textures}
+    names = new_names(top.table("names").flattened(), pipeline)
+    pipeline = renamed(pipeline, names)
+    check_length(pipeline, top, launch)
+    pipeline = replace(
+        pipeline,
+        inout=tuple(dict.fromkeys((*pipeline.inout, *launch.inout))),
+        shapes={**pipeline.shapes, **launch.shapes},
+        dynamic={**pipeline.dynamic, **launch.dynamic},
+        weights={**pipeline.weights, **launch.weights},
+    )
+    textures = {names.get(n, n): each for n, each in read_textures(top.table("textures")).items()}
+    textures |= launch.textures
     samplers = {**read_samplers(top.table("samplers")), **launch.samplers}
     return with_textures(pipeline, textures, samplers)[0]
 

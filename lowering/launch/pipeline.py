@@ -94,6 +94,19 @@ class Clear(Command):
 
 
 @dataclass(frozen=True, slots=True)
+class Length:
+    """A model input, from 0 to `limit`, that says how far some `axes` of other inputs are filled.
+
+    The commands are those for the limit. A cache is `growing` from an input into a longer output.
+    """
+
+    name: str
+    limit: int
+    axes: Mapping[str, tuple[int, ...]]
+    growing: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
 class Pipeline:
     """The commands that become one signature. One kernel is a pipeline of one dispatch.
 
@@ -114,6 +127,8 @@ class Pipeline:
     assume_finite: bool = False
     manifest: str | None = None
     samples: Path | None = None
+    length: Length | None = None
+    sample_names: Mapping[str, str] = field(default_factory=dict)  # of the ports that were renamed
 
     @property
     def dispatches(self) -> list[Dispatch]:

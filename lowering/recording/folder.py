@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from lowering.recording.inference.routine import Program
+from lowering.recording.computing import Computer
+from lowering.recording.held import contents
+from lowering.recording.inference.program import Program
 from lowering.recording.inference.sources import Kind, Role, Source
 from lowering.recording.layout import Layout, Table, lay_out
 from lowering.recording.traces.memory import Pieces, Written, chunks_of, from_host, same_bytes
@@ -31,20 +33,34 @@ class Sample:
 
 
 def samples_of(program: Program) -> list[Sample]:
-    """The runs whose inputs the trace has, as far as they lead to a recorded output."""
+    """The runs whose inputs are known, as far as they lead to a recorded output."""
+    computer = Computer(program.recorded)
     state, given = program.having(Role.STATE), program.having(Role.INPUT)
     samples: list[Sample] = []
     follows = False
     for run in range(len(program.routine.starts)):
         fresh = [s for s in state if not (follows and is_carried(s, run, program))]
-        inputs = {source.name: source.versions[run] for source in (*given, *fresh)}
+        inputs = {s.name: s.versions[run] for s in (*given, *fresh)}
+        computed = {
+            s.name: computer.bytes_of(inputs[s.name])
+            for s in fresh
+            if not from_host(inputs[s.name])
+        }
+        known = {name: data for name, data in computed.items() if data is not None}
         outputs = {o.name: o.recorded[run] for o in program.outputs if run in o.recorded}
-        follows = all(map(from_host, inputs.values())) and has_the_constants(program, run)
+        follows = has_the_constants(program, run) and all(
+            from_host(inputs[n]) for n in inputs.keys() - known
+        )
         if follows and (outputs or state):
-            knobs = {knob.name: knob.series[run] for knob in program.knobs}
-            samples.append(Sample({**inputs, **knobs}, outputs))
+            knobs = {knob.name: knob.series[run] for knob in program.fields}
+            samples.append(Sample({**inputs, **known, **knobs}, outputs))
     compared = [index for index, sample in enumerate(samples) if sample.outputs]
-    return samples[: compared[:MAX_COMPARED_RUNS][-1] + 1] if compared else []
+    if not program.length:
+        return samples[: compared[:MAX_COMPARED_RUNS][-1] + 1] if compared else []
+    # Lengths from all over the range say more than the first few.
+    wanted = set(compared[:: -(-len(compared) // MAX_COMPARED_RUNS) or 1])
+    kept = (each if i in wanted else Sample(each.inputs, {}) for i, each in enumerate(samples))
+    return [each for each in kept if each.outputs or state]
 
 
 def is_carried(source: Source, run: int, program: Program) -> bool:
@@ -69,8 +85,8 @@ def files_of(program: Program, samples: list[Sample]) -> Files:
     for source in program.having(Role.WEIGHT):
         files[PurePosixPath("weights", f"{source.name}.bin")] = chunks_of(source.versions[0])
     for number, sample in enumerate(samples, 1):
-        for side, contents in (("in", sample.inputs), ("out", sample.outputs)):
-            for name, data in contents.items():
+        for side, ports in (("in", sample.inputs), ("out", sample.outputs)):
+            for name, data in ports.items():
                 path = PurePosixPath("samples", f"{number:04}", side, f"{name}.bin")
                 files[path] = data if isinstance(data, bytes) else chunks_of(data)
     text = "\n".join(manifest_lines(program, layout, bool(samples)))
@@ -79,13 +95,14 @@ def files_of(program: Program, samples: list[Sample]) -> Files:
 
 def manifest_lines(program: Program, layout: Layout, has_samples: bool) -> Iterator[str]:
     yield f"{HEADING} from {program.routine}. It may be edited."
-    inputs = [source.name for source in program.having(Role.INPUT)]
-    yield f"# Inputs: {', '.join([*inputs, *(knob.name for knob in program.knobs)]) or 'the state'}"
+    yield from (f"# {line}" for line in contents(program))
     top = {
         "version": 1,
         "outputs": [output.name for output in program.outputs],
-        "inout": [source.name for source in program.having(Role.STATE)],
-        "dynamic": {knob.name: knob.maximum for knob in program.knobs if knob.maximum is not None},
+        "inout": [source.name for source in program.kept],
+        "growing": dict(program.growing),
+        "dynamic": {knob.name: knob.maximum for knob in program.fields if knob.maximum is not None},
+        "shapes": {name: list(shape) for name, shape in program.shapes.items()},
         "textures": layout.textures,
         "samplers": layout.samplers,
         "weights": "weights" if program.having(Role.WEIGHT) else None,

@@ -19,7 +19,7 @@ from lowering.launch.parameters import named_fields
 from lowering.launch.values import FORMATS
 from lowering.recording.inference.choices import Names, plain
 from lowering.recording.inference.outputs import Output
-from lowering.recording.inference.routine import Bound, Program, Step
+from lowering.recording.inference.program import Bound, Program, Step
 from lowering.recording.inference.sources import Role, Source, Value, Values
 from lowering.recording.inference.uniforms import Knob
 from lowering.recording.traces.kernels import Kernel
@@ -57,7 +57,7 @@ def lay_out(program: Program) -> Layout:
 
 def endings(program: Program) -> dict[str, Values]:
     """What each output and each state must hold when a run is over."""
-    state = {source.name: source.following for source in program.having(Role.STATE)}
+    state = {source.name: source.following for source in program.kept}
     return {**{output.name: output.values for output in program.outputs}, **state}
 
 
@@ -66,7 +66,7 @@ def taken_over(program: Program) -> dict[Written, Source | Written]:
     sizes: dict[Value, int] = {source: source.size for source in program.sources}
     remaining = Counter(p.origin for values in endings(program).values() for p in values)
     remaining.update(p.origin for s in program.steps for b in s.bindings for p in b.before)
-    heirs = {}
+    heirs, kept = {}, set(program.kept)
     for step in program.steps:
         for bound in (bound for bound in step.bindings if bound.is_stored):
             value, size = Written(step.number, bound.variable), size_of(bound.before)
@@ -75,7 +75,7 @@ def taken_over(program: Program) -> dict[Written, Source | Written]:
             if isinstance(old, Zeros) or remaining[old] > 1 or sizes[old] != size:
                 continue
             is_updated = bound.is_loaded and isinstance(old, Source) and old.role is Role.INPUT
-            if isinstance(old, Written) or old.role is Role.STATE or is_updated:
+            if isinstance(old, Written) or old in kept or is_updated:
                 heirs[value] = old
         remaining.subtract(piece.origin for bound in step.bindings for piece in bound.before)
     return heirs
@@ -90,7 +90,7 @@ class Planner:
         self.weights = {source.name for source in program.having(Role.WEIGHT)}
         interface: list[Source | Knob | Output] = [
             *program.sources,
-            *program.knobs,
+            *program.fields,
             *program.outputs,
         ]
         self.names = Names(named.name for named in interface)

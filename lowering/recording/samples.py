@@ -7,14 +7,17 @@ those that the model has `channels_last`.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from grammar.diagnostics import BadInput, CompileError
+from lowering.fuse.lengths import PortNeeds
+from lowering.graph.ir import Shape
 from lowering.launch.files.reading import read_bytes
+from lowering.recording.traces.events import ROUNDING
 from lowering.runtimes.interpreter import Model, Port, Session
 
 FLOAT32_TOLERANCE = 1e-3
@@ -43,8 +46,28 @@ class Agreement:
         )
 
 
-def files_in(folder: Path) -> dict[str, Path]:
-    return {path.name.removesuffix(".bin"): path for path in sorted(folder.glob("*.bin"))}
+@dataclass(frozen=True, slots=True)
+class Samples:
+    """A folder of runs, and how they meet a model. `names` are those of its ports, by file."""
+
+    folder: Path
+    signature: str | None = None
+    channels_last: Collection[str] = ()
+    names: Mapping[str, str] = field(default_factory=dict)
+    needs: PortNeeds | None = None
+    assumes_finite: bool = False
+
+    def files(self, side: Path) -> dict[str, Path]:
+        stems = {path.name.removesuffix(".bin"): path for path in sorted(side.glob("*.bin"))}
+        return {self.names.get(stem, stem): path for stem, path in stems.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    folder: Path
+    length: int
+    feeds: Arrays
+    results: Arrays
 
 
 def stale(folder: Path, reason: str) -> BadInput:
@@ -68,32 +91,47 @@ def turned(arrays: Arrays, names: Collection[str], axes: tuple[int, ...]) -> Arr
     }
 
 
-def replayed(
-    model: Model, folder: Path, signature: str | None, channels_last: Collection[str]
-) -> Iterator[tuple[Path, Arrays, Arrays]]:
-    """Each run's folder, inputs and outputs. An input that a run lacks is state, and is carried."""
+def spread(data: bytes, port: Port, exists: np.ndarray, poison: bool) -> np.ndarray:
+    """A shorter run's rows, each in its place. The rest must not matter, and may be `poison`."""
+    filler = np.nan if np.dtype(port.dtype).kind == "f" else np.iinfo(port.dtype).max
+    array, count = np.full(port.shape, filler if poison else 0, port.dtype), int(exists.sum())
+    array[exists] = np.frombuffer(data.ljust(count * array.itemsize, b"\0"), port.dtype, count)
+    return array
+
+
+def existing(needs: Mapping[str, np.ndarray], name: str, shape: Shape, length: int) -> np.ndarray:
+    return np.broadcast_to(needs.get(name, 0) <= length, shape)
+
+
+def replayed(model: Model, samples: Samples, poison: bool = False) -> Iterator[Run]:
+    """An input that a run lacks is state, and is carried."""
+    folder, needs, channels_last = samples.folder, samples.needs, samples.channels_last
     runs = sorted({path.parent.parent for path in folder.glob("*/*/*.bin")})
     if not runs:
         raise stale(folder, "there is no run in it")
     results: Arrays = {}
     with Session(model) as session:
+        ports = session.signature(samples.signature).inputs
         for run in runs:
-            given, feeds = files_in(run / "in"), {}
-            for name, port in session.signature(signature).inputs.items():
-                if name not in given and name not in results:
-                    raise stale(folder, f"run {run.name} has no input `{name}`")
+            given, feeds = samples.files(run / "in"), {}
+            if missing := [name for name in ports if name not in given and name not in results]:
+                raise stale(folder, f"run {run.name} has no input `{missing[0]}`")
+            length = int.from_bytes(read_bytes(given[needs.length]), "little") if needs else 0
+            for name, port in ports.items():
                 data = read_bytes(given[name]) if name in given else results[name].tobytes()
-                feeds[name] = as_feed(data, port, name in channels_last)
-            results = session.run(turned(feeds, channels_last, TO_NHWC), signature)
+                if needs and name in needs.inputs and name in given:
+                    exists = existing(needs.inputs, name, port.shape, length)
+                    feeds[name] = spread(data, port, exists, poison)
+                else:
+                    feeds[name] = as_feed(data, port, name in channels_last)
+            results = session.run(turned(feeds, channels_last, TO_NHWC), samples.signature)
             results = turned(results, channels_last, TO_NCHW)
-            yield run, feeds, results
+            yield Run(run, length, feeds, results)
 
 
-def calibration_samples(
-    model: Model, folder: Path, signature: str | None = None, *, channels_last: Collection[str] = ()
-) -> Arrays:
+def calibration_samples(model: Model, samples: Samples) -> Arrays:
     """Every input of every run, the state included. The first axis counts runs."""
-    runs = [feeds for _, feeds, _ in replayed(model, folder, signature, channels_last)]
+    runs = [run.feeds for run in replayed(model, samples)]
     return {name: np.stack([feeds[name] for feeds in runs]) for name in runs[0]}
 
 
@@ -111,37 +149,57 @@ def relative_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.where(finite, errors, 0.0)
 
 
-def check_recording(
-    model: Model,
-    folder: Path,
-    signature: str | None = None,
-    *,
-    uses_f16: bool = False,
-    channels_last: Collection[str] = (),
-) -> Agreement:
+def check_recording(model: Model, samples: Samples, *, uses_f16: bool = False) -> Agreement:
     """Raises Disagreement at the first output that is not the recorded one."""
     tolerance = FLOAT16_TOLERANCE if uses_f16 else FLOAT32_TOLERANCE
-    runs, values, worst = set(), 0, 0.0
-    for run, _, results in replayed(model, folder, signature, channels_last):
-        for name, path in files_in(run / "out").items():
-            if name not in results:
-                continue  # the manifest was edited to drop it
-            data, actual = read_bytes(path), results[name].reshape(-1)
-            count = min(actual.size, len(data) // actual.itemsize)
-            expected = np.frombuffer(data, actual.dtype, count)
-            errors = relative_errors(actual[:count], expected)
+    lengths, values, worst = {}, 0, 0.0
+    for run in replayed(model, samples, poison=not samples.assumes_finite):
+        for name, actual, expected in compared(samples, run):
+            errors = relative_errors(actual, expected)
             if errors.max(initial=0) > tolerance:
-                at = int(errors.argmax())
-                raise Disagreement(
-                    f"the model differs from the recorded program: in run {run.name}, element {at} "
-                    f"of `{name}` is {actual[at]!s} where the program got {expected[at]!s} "
-                    f"({int((errors > tolerance).sum())} of {count} elements differ)",
-                    help="check the manifest's params and bindings; a buffer that keeps its "
-                    "contents between runs needs `nxpu capture --state NAME`",
+                at, wrong = int(errors.argmax()), int((errors > tolerance).sum())
+                raise differs(
+                    samples,
+                    run,
+                    f"element {at} of `{name}` is {actual[at]!s} where the program got "
+                    f"{expected[at]!s} ({wrong} of {actual.size} elements differ)",
                 )
-            runs.add(run)
+            lengths[run.folder] = run.length
             values += int(np.isfinite(expected).sum())
             worst = max(worst, float(errors.max(initial=0)))
     if not values:
-        raise stale(folder, "they have no finite value for any of its outputs")
-    return Agreement(len(runs), values, worst)
+        raise stale(samples.folder, "they have no finite value for any of its outputs")
+    if samples.needs and len(set(lengths.values())) < 2:
+        raise stale(samples.folder, f"their outputs are all for one `{samples.needs.length}`")
+    return Agreement(len(lengths), values, worst)
+
+
+def compared(samples: Samples, run: Run) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each output's name, the model's values and the program's."""
+    for name, path in samples.files(run.folder / "out").items():
+        if name not in run.results:
+            continue  # the manifest was edited to drop it
+        data, whole = read_bytes(path), run.results[name]
+        actual = whole.reshape(-1)
+        if samples.needs:
+            actual = whole[existing(samples.needs.outputs, name, whole.shape, run.length)]
+            # A program may also read back all of its buffer, however little it computed.
+            if len(data) < whole.nbytes and not 0 <= len(data) - actual.nbytes < ROUNDING:
+                how = f"`{name}` has {actual.nbytes} bytes where the program got {len(data)}"
+                raise differs(samples, run, how)
+        count = min(actual.size, len(data) // actual.itemsize)
+        yield name, actual[:count], np.frombuffer(data, actual.dtype, count)
+
+
+def differs(samples: Samples, run: Run, how: str) -> Disagreement:
+    advice = (
+        "check the manifest's params and bindings; a buffer that keeps its contents between runs "
+        "needs `nxpu capture --state NAME`"
+    )
+    if samples.needs:
+        advice = (
+            f"its `{samples.needs.length}` is {run.length}; check which axes follow that in "
+            "`shapes`. If the network depends on it in another way, use `--constant length`"
+        )
+    message = f"the model differs from the recorded program: in run {run.folder.name}, {how}"
+    return Disagreement(message, help=advice)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from grammar.diagnostics import Diagnostic
+from lowering.launch.names import quoted
 from lowering.recording.folder import Sample
-from lowering.recording.inference.choices import Choices
-from lowering.recording.inference.routine import Program
+from lowering.recording.held import contents
+from lowering.recording.inference.choices import Choices, plain
+from lowering.recording.inference.program import Program
 from lowering.recording.inference.sources import Role
+from lowering.recording.traces.replay import Launch
 
 MAX_LISTED = 12
 
@@ -19,23 +23,30 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(every[:MAX_LISTED]) + more
 
 
+def title(launch: Launch) -> str:
+    return repr(plain(launch.kernel.shader.label) or launch.kernel.entry.name)
+
+
 def findings(program: Program) -> Iterator[str]:
     yield f"recorded {program.routine}; the manifest has {len(program.steps)}"
     for number, routine in program.other_routines.items():
         yield f"left out {routine}, which `--routine {number}` chooses"
     weights = program.having(Role.WEIGHT)
     total = sum(source.size for source in weights)
-    inputs = [source.name for source in program.having(Role.INPUT)]
-    for title, names in {
+    inputs = [s.name for s in program.having(Role.INPUT) if s.name not in program.growing]
+    for heading, names in {
         "inputs": inputs + [knob.name for knob in program.knobs if knob.maximum is None],
-        "dynamic": [f"{k.name} (0 to {k.maximum})" for k in program.knobs if k.maximum is not None],
-        "state": [source.name for source in program.having(Role.STATE)],
-        "outputs": [output.name for output in program.outputs],
+        "dynamic": [
+            f"{k.name} (0 to {k.maximum})" for k in program.fields if k.maximum is not None
+        ],
+        "state": [*(source.name for source in program.kept), *program.growing],
+        "outputs": [o.name for o in program.outputs if o.name not in program.growing.values()],
         f"weights ({total:,} bytes)": [source.name for source in weights],
-        "not modelled, and not needed": [foreign.what for foreign in program.left_out],
+        "not modelled, and not needed": [foreign.what for foreign in program.recorded.foreign],
     }.items():
         if names:
-            yield f"{title}: {listed(names)}"
+            yield f"{heading}: {listed(names)}"
+    yield from islice(contents(program), MAX_LISTED)
 
 
 def doubts(program: Program, samples: list[Sample], choices: Choices) -> Iterator[tuple[str, str]]:
@@ -47,6 +58,15 @@ def doubts(program: Program, samples: list[Sample], choices: Choices) -> Iterato
                 f"{knob.maximum}, the most that was seen",
                 f"give its real limit with `--dynamic {knob.name}=MAX`, or in the manifest",
             )
+    for work in program.host_work:
+        yield (
+            f"the host computes between dispatches {work.after} ({title(work.last)}) and "
+            f"{work.after + 1} ({title(work.following)}): it reads "
+            f"{quoted(work.reads) or 'a result'} and then uploads {quoted(work.gives)}, "
+            "so the model lacks that part of the network",
+            "make the program do that part on WebGPU, for example by replacing an operator that "
+            "its framework leaves to the CPU",
+        )
     if not samples:
         yield (
             "no run has both its inputs and an output in the trace, so there are no samples",

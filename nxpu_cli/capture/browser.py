@@ -14,6 +14,7 @@ from urllib.request import getproxies
 
 from grammar.diagnostics import BadInput
 from lowering.recording.inference.choices import BrowserSettings
+from lowering.recording.inference.routine import Progress
 from nxpu_cli.capture.program import interrupts
 from nxpu_cli.capture.recorders import recorder_script
 
@@ -56,7 +57,7 @@ def page_route() -> Any:
     return {"server": server or f"http://{NOWHERE}", "bypass": ",".join(filter(None, direct))}
 
 
-def record_page(url: str, folder: Path, settings: BrowserSettings) -> list[str]:
+def record_page(url: str, folder: Path, settings: BrowserSettings, progress: Progress) -> list[str]:
     """Leaves a trace in `folder` for each frame and worker. Returns the page's own errors."""
     try:
         from playwright.async_api import Error, async_playwright
@@ -76,7 +77,7 @@ def record_page(url: str, folder: Path, settings: BrowserSettings) -> list[str]:
                 handle_sigint=False,
                 chromium_sandbox=not (hasattr(os, "geteuid") and os.geteuid() == 0),
             )
-            page = Visit(await browser.new_page(proxy=page_route()), folder, Error)
+            page = Visit(await browser.new_page(proxy=page_route()), folder, Error, progress)
             await page.record(url, settings, interrupted)
             await browser.close()
             return page.errors
@@ -89,7 +90,8 @@ def record_page(url: str, folder: Path, settings: BrowserSettings) -> list[str]:
 
 
 class Visit:
-    def __init__(self, page: Any, folder: Path, gone: type[Exception]) -> None:
+    def __init__(self, page: Any, folder: Path, gone: type[Exception], progress: Progress) -> None:
+        self.progress = progress
         self.page = page
         self.folder = folder
         self.gone = gone  # what Playwright raises for a frame or worker that has ended
@@ -107,7 +109,8 @@ class Visit:
         start, work = time.monotonic(), asyncio.create_task(self.follow(url, settings))
         while not (work.done() or self.has_crashed):
             await asyncio.sleep(POLL_SECONDS)
-            now = time.monotonic()
+            now, size = time.monotonic(), sum(self.whole.values())
+            self.progress(f"recording the page: {now - start:.0f} s, {size / 1e6:.1f} MB", 0, 1)
             if self.is_stopping:
                 if now - self.active > PATIENCE_SECONDS:
                     break

@@ -25,6 +25,8 @@ FOLDERS = ("kernels", "weights", "samples")
 
 def check_folder(folder: Path) -> None:
     """Only an earlier recording is replaced: other files of these names are the user's."""
+    if folder.is_file():
+        raise BadInput(f"{folder} is a file", help="give a folder, or a name that ends in .tflite")
     manifest = folder / MANIFEST
     with contextlib.suppress(OSError), manifest.open("rb") as file:
         if file.readline().lstrip(b"\xef\xbb\xbf").startswith(HEADING.encode()):
@@ -96,13 +98,16 @@ def write_recording(
 ) -> list[Diagnostic]:
     with opened(trace) as file:
         program = infer(read_trace(file, str(trace)), choices, progress)
+        progress("preparing samples", 0, 1)
         samples = samples_of(program)
         files = {folder / path: data for path, data in files_of(program, samples).items()}
         earlier = earlier_files(folder)
+        progress("writing the recording", 0, 1)
         write_all(files)
+        summary = summarize(program, samples, choices)
     for stale in (path for path in earlier if path not in files):
         with contextlib.suppress(OSError):
             stale.unlink()
             for parent in stale.relative_to(folder).parents[:-1]:
                 (folder / parent).rmdir()
-    return summarize(program, samples, choices)
+    return summary

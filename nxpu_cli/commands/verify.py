@@ -74,6 +74,13 @@ def command(
     if not pipeline.manifest and not request.launch.entries:
         pipeline = _narrowed(pipeline, recorded_entries(contents.metadata))
     program = driver.lower(pipeline, request.options, console)
+    if pipeline.length:
+        if inputs:
+            raise BadInput(
+                f"a model with a `{pipeline.length.name}` is compared on its samples alone"
+            )
+        console.info(f"{model} {driver.recorded_agreement(program, data, request.options)}")
+        return
     ports = graphs[key].inputs
     given = {
         name: typed(name, stored, ports[name].dtype) if name in ports else stored.values()

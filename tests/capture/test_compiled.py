@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from lowering.recording.samples import calibration_samples, relative_errors
+from lowering.recording.samples import Samples, calibration_samples, relative_errors
 from lowering.runtimes.interpreter import Session
 from tests.support import webgpu_apps as apps
 from tests.support.command import nxpu
@@ -59,7 +59,7 @@ def test_recorded_inputs_calibrate(capture, tmp_path):
 def test_calibration_has_the_state_of_each_run(capture, tmp_path):
     capture(apps.ping_pong)
     compile_recording(tmp_path)
-    samples = calibration_samples(tmp_path / "output.tflite", tmp_path / "out/samples")
+    samples = calibration_samples(tmp_path / "output.tflite", Samples(tmp_path / "out/samples"))
     x, h = (samples[name].reshape(3, -1) for name in "xh")
     np.testing.assert_allclose(h, apps.weights(2) + np.cumsum(x, 0) - x, atol=1e-6)
 

@@ -59,9 +59,11 @@ def test_the_manifest_does_what_the_program_does(app, capture, device, tmp_path)
 
 def test_the_manifest_is_readable(capture, tmp_path):
     capture(apps.cache_by_kernel, dynamic={"position": 7})
-    assert (tmp_path / "out/pipeline.toml").read_text() == (
-        "# Recorded by `nxpu capture` from 3 runs of 2 dispatches. It may be edited.\n"
-        "# Inputs: x, position\n"
+    heading, x, position, y, rest = (tmp_path / "out/pipeline.toml").read_text().split("\n", 4)
+    assert heading == "# Recorded by `nxpu capture` from 3 runs of 2 dispatches. It may be edited."
+    assert position == "# input `position` held u32 0 in run 1; 1 in run 2"
+    assert x.startswith("# input `x` held f32 ") and y.startswith("# output `y` held f32 ")
+    assert rest == (
         'version = 1\noutputs = ["y"]\ninout = ["cache"]\ndynamic = { position = 7 }\n'
         'samples = "samples"\n\n'
         '[[step]]\nkernel = "kernels/main.wgsl"\ndispatch = [1, 1, 1]\n'

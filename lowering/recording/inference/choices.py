@@ -6,13 +6,18 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+LENGTH = "length"
+"""The name of the input that says how long a run is, where that varies."""
 MAX_NAME_BYTES = 100
 WINDOWS_DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
 class Choices:
-    """`routine` and `runs` count from 1. No `runs` means all of them, as no `outputs` does."""
+    """`routine` and `runs` count from 1. No `runs` means all of them, as no `outputs` does.
+
+    `names` replace those that are inferred, and the other choices go by the new ones.
+    """
 
     routine: int = 1
     runs: tuple[range, ...] = ()
@@ -21,6 +26,8 @@ class Choices:
     state: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     dynamic: Mapping[str, int] = field(default_factory=dict)
+    names: Mapping[str, str] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +48,16 @@ def plain(label: str) -> str:
 
 
 class Names:
-    """Hands out plain names that differ, even on a file system that ignores case."""
+    """Hands out plain names that differ, even on a file system that ignores case.
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = {name.casefold() for name in taken}
+    A name that is a key of `renamed` is handed out as its value, which no other then gets.
+    """
+
+    def __init__(self, taken: Iterable[str] = (), renamed: Mapping[str, str] | None = None) -> None:
+        self.renamed = renamed or {}
+        reserved = (name for name in self.renamed.values() if name not in self.renamed)
+        self.taken = {name.casefold() for name in (*taken, *reserved)}
+        self.claimed: list[str] = []
         self.counts: dict[str, int] = {}
 
     def claim(self, label: str) -> str:
@@ -53,4 +66,5 @@ class Names:
             self.counts[stem] = self.counts.get(stem, 1) + 1
             name = f"{stem}_{self.counts[stem]}"
         self.taken.add(name.casefold())
-        return name
+        self.claimed.append(name)
+        return self.renamed.get(name, name)

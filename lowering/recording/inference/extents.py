@@ -23,6 +23,7 @@ from lowering.recording.inference.sources import (
     cells_of,
     is_constant,
 )
+from lowering.recording.traces.events import ROUNDING
 from lowering.recording.traces.memory import (
     Origin,
     Piece,
@@ -35,9 +36,6 @@ from lowering.recording.traces.memory import (
     joined,
     size_of,
 )
-
-ROUNDING = 16
-"""Frameworks round a transfer up to this many bytes, as a kernel does that works on vec4."""
 
 
 @dataclass(eq=False, slots=True)

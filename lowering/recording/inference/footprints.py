@@ -20,8 +20,9 @@ from lowering.formula.formulas import Formulas
 from lowering.launch.parameters import override_values, with_value
 from lowering.launch.step import Step
 from lowering.lift import lift
+from lowering.recording.inference.readings import readings_of
 from lowering.recording.inference.runs import signature
-from lowering.recording.inference.uniforms import Knob, Setting
+from lowering.recording.inference.uniforms import Knob, Setting, fixed
 from lowering.recording.traces.replay import Launch
 
 
@@ -31,6 +32,7 @@ class Footprint:
 
     Every byte of a `filled` range is stored. A `picked` variable is read where data says. Each
     element of a variable in `mirrors` is made from the same element of the variables listed.
+    `pitches` are the steps by which the loads of a variable move.
     """
 
     reads: Mapping[str, tuple[int, int]]
@@ -38,6 +40,7 @@ class Footprint:
     filled: frozenset[str]
     picked: frozenset[str]
     mirrors: Mapping[str, frozenset[str]]
+    pitches: Mapping[str, frozenset[int]]
 
 
 class Footprints:
@@ -51,6 +54,10 @@ class Footprints:
             formulas = lifted(launch, settings)
             self.known[key] = footprint_of(formulas) if formulas else None
         return self.known[key]
+
+    def as_launched(self, launch: Launch) -> Footprint | None:
+        """With each uniform as this one launch has it."""
+        return self.of(launch, [*map(fixed, readings_of([launch]))])
 
 
 def lifted(launch: Launch, settings: Sequence[Setting]) -> Formulas | None:
@@ -78,6 +85,7 @@ def lifted(launch: Launch, settings: Sequence[Setting]) -> Formulas | None:
 
 def footprint_of(formulas: Formulas) -> Footprint:
     filled, picked, mirrors = set(formulas.writes), set(), {}
+    pitches: dict[str, frozenset[int]] = {}
     for output in formulas.outputs:
         same, other = set[str](), set[str]()
         for load, _ in loads_in([(output.value, Facts())]):
@@ -87,11 +95,13 @@ def footprint_of(formulas: Formulas) -> Footprint:
             elif isinstance(array, Input):
                 is_same = linear(address) == (0, dict(strides_of(output))) and not output.start
                 (same if is_same else other).add(array.name)
+                steps = {abs(bits) // 8 for bits in linear(address)[1].values()} - {0}
+                pitches[array.name] = pitches.get(array.name, frozenset()) | steps
                 if address.is_data:
                     picked.add(array.name)
         mirrors[output.buffer.name] = frozenset(same if same.isdisjoint(other) else ())
     ranges = formulas.read_ranges, formulas.write_ranges
-    return Footprint(*ranges, frozenset(filled), frozenset(picked), mirrors)
+    return Footprint(*ranges, frozenset(filled), frozenset(picked), mirrors, pitches)
 
 
 def strides_of(output: Output) -> Iterator[tuple[object, int]]:

@@ -3,72 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from grammar.diagnostics import BadInput, Unsupported
 from grammar.limits import recursion_room
-from grammar.types import scalar_types
+from grammar.types import U32, scalar_types
 from lowering.launch.names import quoted, suggest
-from lowering.recording.inference.choices import Choices, Names
+from lowering.recording.inference.checks import (
+    RunsDiffer,
+    check_ports,
+    check_program,
+    check_sources,
+)
+from lowering.recording.inference.choices import LENGTH, Choices, Names
 from lowering.recording.inference.extents import Access, Extents
 from lowering.recording.inference.footprints import Footprints
+from lowering.recording.inference.host_work import HostWork, host_work
+from lowering.recording.inference.lengths import Length
 from lowering.recording.inference.outputs import Output, named_outputs, read_back
+from lowering.recording.inference.ports import (
+    handed_back,
+    rows_of,
+    varying_shapes,
+    with_shapes,
+)
+from lowering.recording.inference.program import Bound, Program, Step
 from lowering.recording.inference.readings import readings_of
-from lowering.recording.inference.runs import Routine, find_routines, first_difference
-from lowering.recording.inference.sources import Kind, Role, Site, Source, Sources, Values
+from lowering.recording.inference.selection import select
+from lowering.recording.inference.sources import Role, Site, Source, Sources
 from lowering.recording.inference.uniforms import Knob, Setting, Uniforms, fixed
 from lowering.recording.traces.effects import covers
 from lowering.recording.traces.events import Buffer, Event
 from lowering.recording.traces.kernels import Kernels
-from lowering.recording.traces.memory import Foreign, Piece, Written, from_host, same_bytes
+from lowering.recording.traces.memory import Piece, Upload, Written, from_host, same_bytes
 from lowering.recording.traces.replay import Launch, Timeline, replay
-
-
-@dataclass(frozen=True, slots=True)
-class Bound:
-    """A buffer binding. `name` suits what a step stores there."""
-
-    variable: str
-    name: str
-    before: Values
-    is_loaded: bool
-    is_stored: bool
-    is_kept: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    number: int
-    launch: Launch
-    settings: tuple[Setting, ...]
-    bindings: tuple[Bound, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Program:
-    """Only what the outputs need. `frozen` knobs changed, and the user made them constant."""
-
-    routine: Routine
-    other_routines: dict[int, Routine]
-    steps: tuple[Step, ...]
-    sources: tuple[Source, ...]
-    knobs: tuple[Knob, ...]
-    frozen: tuple[Knob, ...]
-    outputs: tuple[Output, ...]
-    left_out: tuple[Foreign, ...]
-
-    def having(self, role: Role) -> list[Source]:
-        return [source for source in self.sources if source.role is role]
-
-
-class RunsDiffer(Unsupported):
-    """`buffers` are filled differently from run to run."""
-
-    def __init__(self, message: str, buffers: list[Buffer], help: str) -> None:
-        super().__init__(message, help=help)
-        self.buffers = buffers
-
 
 Progress = Callable[[str, int, int], None]
 """Is told an activity, and how many of how many steps of it are done."""
@@ -93,53 +61,19 @@ def infer(trace: Sequence[Event], choices: Choices, progress: Progress) -> Progr
             raise error from None
 
 
-def left_out_note(timeline: Timeline) -> str:
-    named = "; ".join(foreign.what for foreign in timeline.foreign[:5])
-    return f"; a model cannot have {named}" if named else ""
-
-
-def choose_routine(timeline: Timeline, choices: Choices) -> tuple[Routine, dict[int, Routine]]:
-    if not timeline.launches:
-        raise Unsupported(f"the program ran no compute kernel{left_out_note(timeline)}")
-    if not timeline.pauses:
-        raise Unsupported(
-            f"the program never read back what a kernel wrote{left_out_note(timeline)}",
-            help="a model's outputs are the results that the program maps for reading",
-        )
-    found = find_routines(timeline)
-    if not found and (difference := first_difference(timeline)):
-        raise Unsupported(
-            f"no two runs are alike: {difference}",
-            help="a model has static shapes: run the program twice at the same sizes",
-        )
-    routines = dict(enumerate(found or [Routine(len(timeline.launches), (0,))], 1))
-    if choices.routine not in routines:
-        listed = "; ".join(f"{number}: {routine}" for number, routine in routines.items())
-        raise BadInput(f"there is no routine {choices.routine}", help=f"the trace has {listed}")
-    routine = routines.pop(choices.routine)
-    count = len(routine.starts)
-    if late := [span.start for span in choices.runs if span.start > count]:
-        raise BadInput(f"there is no run {late[0]}: the trace has {routine}")
-    starts = tuple(
-        start
-        for run, start in enumerate(routine.starts, 1)
-        if not choices.runs or any(run in span for span in choices.runs)
-    )
-    return Routine(routine.length, starts), routines
-
-
 class Inference:
     def __init__(
         self, timeline: Timeline, choices: Choices, footprints: Footprints, progress: Progress
     ) -> None:
-        self.timeline = timeline
+        self.selection = selection = select(timeline, choices, footprints)
+        self.recorded, self.timeline, self.routine = timeline, selection.timeline, selection.routine
         self.choices = choices
-        self.routine, self.other_routines = choose_routine(timeline, choices)
-        names = Names()
+        self.names = names = Names(renamed=choices.names)
+        self.length = length_knob(selection.length, names, choices) if selection.length else None
         first = self.routine.starts[0]
         numbers = range(first, first + self.routine.length)
         self.uniforms = Uniforms({n: self.launches(n) for n in numbers}, choices, names)
-        self.sources = Sources(timeline, self.routine, choices, names)
+        self.sources = Sources(self.timeline, self.routine, choices, names)
         self.footprints = footprints
         self.accesses = cache(self.accesses_of)
         self.extents = Extents(self.sources, self.accesses)
@@ -226,22 +160,61 @@ class Inference:
         outputs = self.chosen(named_outputs(self.read_back, self.sources))
         steps, sources = self.needed(piece for output in outputs for piece in output.values)
         knobs = [knob for step in steps for setting in step.settings for knob in setting.knobs]
+        growing = dict(handed_back(sources, outputs, self.selection.length))
+        for source in sources:
+            if source.role is Role.STATE and rows_of(source, self.selection.length):
+                growing[source.name] = self.grown(source, outputs).name
         for step in steps:
             self.check_counts(step)
         self.check_choices()
         check_sources(sources)
         program = Program(
             self.routine,
-            self.other_routines,
+            self.selection.others,
             tuple(steps),
             tuple(sources),
             tuple(dict.fromkeys(knobs)),
             tuple(self.uniforms.frozen),
             tuple(outputs),
-            tuple(self.timeline.foreign),
+            self.recorded,
+            self.length,
+            dict(varying_shapes(sources, steps, self.selection.length, self.length)),
+            growing,
+            self.host_work(sources, outputs, knobs),
         )
         check_program(program)
-        return program
+        check_ports(program, self.choices, self.names)
+        return with_shapes(program, self.choices.shapes)
+
+    def grown(self, source: Source, outputs: list[Output]) -> Output:
+        """All of what a run leaves in a cache, which is added to `outputs` if it is not there."""
+        origin = source.following[0].origin
+        writer = self.extents.writer(Piece(origin, 0, 0))
+        if len(source.following) > 1 or source.following[0].offset or not writer:
+            raise Unsupported(f"`{source.name}` grows, and is put together from several results")
+        values = (Piece(origin, 0, self.extents.meant_by(writer)),)
+        if not any(output.values == values for output in outputs):
+            outputs.append(Output(self.names.claim(f"{source.name}_next"), values))
+        return next(output for output in outputs if output.values == values)
+
+    def host_work(
+        self, sources: Sequence[Source], outputs: Sequence[Output], knobs: Sequence[Knob]
+    ) -> tuple[HostWork, ...]:
+        start = self.routine.starts[0]
+        given = [(s.name, s.versions[0]) for s in sources if s.role is Role.INPUT]
+        given += [(knob.name, knob.origins[0]) for knob in knobs]
+        found = host_work(
+            self.timeline,
+            range(start, start + self.routine.length),
+            [
+                (o.name, p.origin)
+                for o in outputs
+                for p in o.values
+                if isinstance(p.origin, Written)
+            ],
+            [(n, p.origin) for n, pieces in given for p in pieces if isinstance(p.origin, Upload)],
+        )
+        return tuple(found)[::-1]
 
     def chosen(self, outputs: list[Output]) -> list[Output]:
         """`--result` names a readback, or any buffer that a step writes, as it is last written."""
@@ -300,7 +273,7 @@ class Inference:
         ]
         buffers = [source.name for source in self.sources.found.values()]
         written = [b.name for step in self.steps.values() for b in step.bindings if b.is_stored]
-        fields = sorted(self.uniforms.known)
+        fields = [*sorted(self.uniforms.known), self.length.name if self.length else LENGTH]
         for flag, names, known in (
             ("--input", self.choices.inputs, buffers + fields),
             ("--constant", self.choices.constants, buffers + fields + indirect),
@@ -313,45 +286,19 @@ class Inference:
                     raise BadInput(f"{flag}: the runs have no `{name}`", help=advice)
 
 
+def length_knob(length: Length, names: Names, choices: Choices) -> Knob:
+    series = tuple(number.to_bytes(4, "little") for number in length.series)
+    knob = Knob(names.claim(LENGTH), U32, series, shapes=True, maximum=length.limit)
+    if choices.dynamic.get(knob.name, length.limit) != length.limit:
+        raise BadInput(
+            f"--dynamic: the limit of `{knob.name}` is that of the longest run, {length.limit}",
+            help="record a run as long as the model must take, or leave some out with --runs",
+        )
+    return knob
+
+
 def has_changing_integers(site: Site) -> bool:
     versions = [use.before for use in site.uses]
     if all(scalar.is_float for scalar in scalar_types(site.uses[0].variable.type)):
         return False
     return not (all(map(from_host, versions)) and same_bytes(versions))
-
-
-def check_sources(sources: Sequence[Source]) -> None:
-    for source in sources:
-        if source.role is Role.WEIGHT and not from_host(source.versions[0]):
-            raise BadInput(f"--constant: the trace does not have the bytes of `{source.name}`")
-    unknown = [source for source in sources if source.role is Role.UNKNOWN]
-    if not unknown:
-        return
-    source = next((each for each in unknown if each.kind is Kind.DIFFERS), unknown[0])
-    origins = [piece.origin for pieces in source.versions for piece in pieces]
-    foreign = [origin.what for origin in origins if isinstance(origin, Foreign)]
-    advice = f"`--input {source.name}` makes it an input of the model; --runs chooses other runs"
-    cause = f"comes from {foreign[0]}" if source.kind is Kind.FOREIGN else source.kind.value
-    if source.kind is Kind.DIFFERS:
-        buffers = [each.buffer for each in unknown if each.kind is Kind.DIFFERS]
-        raise RunsDiffer(f"`{source.name}` {cause}", buffers, advice)
-    raise Unsupported(f"`{source.name}` {cause}", help=advice)
-
-
-def check_program(program: Program) -> None:
-    for step in program.steps:
-        if step.launch.workgroups is None:
-            raise Unsupported(
-                f"the workgroup counts of an indirect dispatch of '{step.launch.kernel.entry.name}'"
-                " are not in the trace",
-                help="end the compute pass before the buffer of counts is written again",
-            )
-    if program.knobs or any(source.role is not Role.WEIGHT for source in program.sources):
-        return
-    uploads = quoted(source.name for source in program.sources[:12]) or "none"
-    raise Unsupported(
-        "the trace has one run, so inputs cannot be told from weights"
-        if len(program.routine.starts) == 1
-        else f"nothing changes in the {program.routine}, so the model would have no input",
-        help=f"run it twice with different inputs, or name them with --input (uploads: {uploads})",
-    )

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from lowering.recording.traces.replay import Launch, Timeline
+from lowering.recording.traces.memory import Written, Zeros
+from lowering.recording.traces.replay import Launch, Timeline, Use
 
 MAX_PAUSES_IN_A_RUN = 32
 MAX_ROUTINES = 8
@@ -20,6 +21,10 @@ class Routine:
     length: int
     starts: tuple[int, ...]
 
+    @property
+    def launches(self) -> set[int]:
+        return {start + step for start in self.starts for step in range(self.length)}
+
     def __str__(self) -> str:
         runs = f"{len(self.starts)} run{'s' * (len(self.starts) != 1)}"
         return f"{runs} of {self.length} dispatch{'es' * (self.length != 1)}"
@@ -29,6 +34,49 @@ def signature(launch: Launch) -> Hashable:
     """What must be equal for two launches to be the same step of a static model."""
     sizes = tuple(use.range.size for use in launch.uses)
     return launch.kernel, launch.constants, launch.workgroups, sizes
+
+
+def data_uses(launch: Launch) -> list[Use]:
+    """The bindings other than uniforms, in the order of their slots."""
+    uses = (use for use in launch.uses if not use.is_uniform)
+    return sorted(uses, key=lambda use: use.variable.slot or (0, 0))
+
+
+def outline(launch: Launch) -> Hashable:
+    """What stays when a framework picks another kernel for the same job at another size."""
+    return tuple(use.is_stored for use in data_uses(launch))
+
+
+def wiring(timeline: Timeline, start: int, length: int) -> Hashable:
+    """For each binding that a run only loads from, the step of that run which filled it, if any."""
+    heads = (
+        use.before[0].origin
+        for launch in timeline.launches[start : start + length]
+        for use in data_uses(launch)
+        if not use.is_stored
+    )
+    return tuple(max(h.launch - start, -1) if isinstance(h, Written) else -1 for h in heads)
+
+
+def find_families(timeline: Timeline) -> list[Routine]:
+    """Runs that are wired alike, and that share weights or kernels, whatever their sizes."""
+    families = []
+    for routine in find_routines(timeline, outline):
+        groups: dict[Hashable, list[int]] = {}
+        for start in routine.starts:
+            groups.setdefault(wiring(timeline, start, routine.length), []).append(start)
+        families += [Routine(routine.length, tuple(s)) for s in groups.values() if len(s) > 1]
+    return [family for family in families if is_one_network(timeline, family)]
+
+
+def is_one_network(timeline: Timeline, routine: Routine) -> bool:
+    runs = [timeline.launches[start : start + routine.length] for start in routine.starts]
+    loaded = (
+        {use.before[0] for launch in run for use in data_uses(launch) if use.is_loaded}
+        for run in runs
+    )
+    weights = (piece for piece in set.intersection(*loaded) if not isinstance(piece.origin, Zeros))
+    return any(weights) or len({tuple(launch.kernel for launch in run) for run in runs}) == 1
 
 
 def find_routines(

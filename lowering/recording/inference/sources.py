@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import accumulate, groupby, pairwise
 
+from grammar.types import Scalar, scalar_types
 from lowering.recording.inference.choices import Choices, Names, plain
 from lowering.recording.inference.runs import Routine
 from lowering.recording.traces.events import Buffer
@@ -60,6 +61,7 @@ class Source:
     role: Role
     kind: Kind
     buffer: Buffer
+    scalar: Scalar
     versions: tuple[Pieces, ...]
     following: tuple[Piece[Written], ...] = ()
 
@@ -286,7 +288,9 @@ class Sources:
                 is_fixed = same_bytes(versions) if is_uniform else len(set(versions)) == 1
                 role = Role.WEIGHT if is_fixed else Role.INPUT
             name = self.names.claim(site.name_of(versions[0][0].origin, role))
-            source = Source(name, role, kind, site.uses[0].range.buffer, versions, following)
+            use = site.uses[0]
+            scalar = scalar_types(use.variable.type)[0]
+            source = Source(name, role, kind, use.range.buffer, scalar, versions, following)
             self.found[versions] = self.corrected(source)
         return self.found[versions]
 

@@ -37,6 +37,7 @@ class Knob:
     shapes: bool = False
     maximum: int | None = None
     room: int | None = None
+    origins: Origins = ()
 
     @property
     def seen(self) -> list[int | float]:
@@ -129,7 +130,9 @@ class Uniforms:
         key = series, scalar if scalar.is_float else None, identity
         if key not in self.knobs:
             name = self.names.claim(aliases[0] + suffix)
-            self.knobs[key] = Knob(name, scalar, series, room=self.rooms.get(origins))
+            self.knobs[key] = Knob(
+                name, scalar, series, room=self.rooms.get(origins), origins=origins
+            )
         knob = self.knobs[key]
         knob.aliases |= {knob.name, *aliases}
         knob.shapes |= reading.shapes

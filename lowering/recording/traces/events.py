@@ -9,6 +9,8 @@ from typing import BinaryIO
 from grammar.ir import Sampler, Texture
 
 CHUNK_BYTES = 4 << 20
+ROUNDING = 16
+"""Frameworks round a transfer up to this many bytes, as a kernel does that works on vec4."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,6 +55,10 @@ class Use:
     is_loaded: bool
     is_stored: bool
 
+    @property
+    def is_uniform(self) -> bool:
+        return self.variable.space == "uniform"
+
 
 @dataclass(frozen=True, slots=True)
 class Launch:
