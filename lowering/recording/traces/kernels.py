@@ -86,7 +86,7 @@ def handles_of(
 
 def may_write(shader: Shader, slot: Slot) -> bool:
     """Whether a shader that was not parsed could write the buffer at `slot`. In doubt, yes."""
-    if not shader.code:
+    if "@" not in COMMENT.sub("", shader.code):  # it is not WGSL
         return True
     for declaration in COMMENT.sub("", shader.code).split(";"):
         if READ_WRITE.search(declaration):

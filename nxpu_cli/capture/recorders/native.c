@@ -203,6 +203,13 @@ HOOK(void, QueueSubmit, Object queue, size_t count, const Object *commands) {
   if (begin("submitted", queue)) put_objects("command_buffers", count, commands), end();
 }
 
+// wgpu-native's own.
+HOOK(u64, QueueSubmitForIndex, Object queue, size_t count, const Object *commands) {
+  u64 index = real_QueueSubmitForIndex(queue, count, commands);
+  if (begin("submitted", queue)) put_objects("command_buffers", count, commands), end();
+  return index;
+}
+
 HOOK(Object, DeviceCreateShaderModule, Object device, const Shader *given) {
   Object module = real_DeviceCreateShaderModule(device, given);
   if (!begin("shader_created", device)) return module;
@@ -390,7 +397,8 @@ HOOK(uintptr_t, GetProcAddress, Text name) {
 static const struct { const char *symbol; uintptr_t hook, *real; } HOOKS[] = {
   ROW(GetProcAddress), ROW(DeviceCreateBuffer), ROW(BufferSetLabel), ROW(BufferGetMappedRange),
   ROW(BufferGetConstMappedRange), ROW(BufferReadMappedRange), ROW(BufferWriteMappedRange),
-  ROW(BufferUnmap), ROW(QueueWriteBuffer), ROW(QueueSubmit), ROW(DeviceCreateShaderModule),
+  ROW(BufferUnmap), ROW(QueueWriteBuffer), ROW(QueueSubmit), ROW(QueueSubmitForIndex),
+  ROW(DeviceCreateShaderModule),
   ROW(DeviceCreateBindGroupLayout), ROW(DeviceCreatePipelineLayout), ROW(DeviceCreateBindGroup),
   ROW(ComputePipelineGetBindGroupLayout), ROW(DeviceCreateComputePipeline),
   ROW(DeviceCreateComputePipelineAsync), ROW(DeviceCreateCommandEncoder),

@@ -16,12 +16,16 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     "compare", "maxAnisotropy"];
   const LAYOUT_KEYS = ["offset", "bytesPerRow", "rowsPerImage"];
   const PROBE = "nxpu probe";
+  // Of the calls that could change a buffer or a texture, those that cannot and are not watched.
+  const HARMLESS = ["constructor", "pushDebugGroup", "popDebugGroup", "insertDebugMarker",
+    "writeTimestamp"];
 
   const notes = new WeakMap(); // what is known about each WebGPU object
   const blobs = new Map(); // digest -> id
   const unfinished = new Set(); // promises that the program may be waiting for
   const probing = new Set(); // those of them that the recorder made
   const restore = [];
+  const followed = new Set(); // "type.name" of each method that is watched
   const text = new TextEncoder();
   let nextId = 0;
   let written = Promise.resolve();
@@ -71,8 +75,12 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   }
 
   const pick = (object, keys) => Object.fromEntries(keys.map((key) => [key, object?.[key]]));
+  function list(given) {
+    if (given.next) throw new TypeError("a list given as an iterator, which WebGPU has used up");
+    return [...given];
+  }
   const triple = (given, keys, missing) =>
-    [0, 1, 2].map((i) => (given?.[Symbol.iterator] ? [...given][i] : given?.[keys[i]]) ?? missing);
+    [0, 1, 2].map((i) => (given?.[Symbol.iterator] ? list(given)[i] : given?.[keys[i]]) ?? missing);
   const extent = (size) => triple(size, ["width", "height", "depthOrArrayLayers"], 1);
 
   // The note on an object. One that was made before recording began spoils the trace.
@@ -91,18 +99,22 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   }
 
   function textureId(texture) {
-    if (!notes.has(texture)) {
-      notes.set(texture, nextId++);
+    const note = notes.get(texture) ?? { what: "a canvas, or a texture from before the recording" };
+    if (note.id === undefined) {
+      const [id, size] = [nextId++, extent(texture)];
       const kind = pick(texture, ["label", "format", "dimension", "mipLevelCount", "sampleCount"]);
-      emit({ op: "texture", id: notes.get(texture), size: extent(texture), ...kind });
+      emit({ op: "texture", id, size, ...kind });
+      if (note.what) emit({ op: "texels", from: note, to: { texture: id }, size });
+      notes.set(texture, { id });
     }
-    return notes.get(texture);
+    return notes.get(texture).id;
   }
 
   function replace(type, name, wrap) {
     const prototype = api[type]?.prototype;
     const original = prototype?.[name];
     if (!original) return;
+    followed.add(`${type}.${name}`);
     prototype[name] = wrap(original);
     restore.push(() => (prototype[name] = original));
   }
@@ -166,6 +178,10 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     notes.set(this.queue, this);
     return buffer;
   });
+  watch("GPUDevice", "createTexture", (device, texture) => {
+    notes.set(texture, {});
+    notes.set(device.queue, device);
+  });
   watch("GPUTexture", "createView", (texture, view, descriptor) => {
     notes.set(view, { texture: textureId(texture), view: pick(descriptor, VIEW_KEYS) });
   });
@@ -177,11 +193,11 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     emit({ op: "shader", id: notes.get(module), label, code });
   });
   watch("GPUDevice", "createBindGroupLayout", (_, layout, { entries }) => {
-    const dynamic = [...entries].filter((entry) => entry.buffer?.hasDynamicOffset);
+    const dynamic = list(entries).filter((entry) => entry.buffer?.hasDynamicOffset);
     notes.set(layout, dynamic.map((entry) => entry.binding).sort((a, b) => a - b));
   });
   watch("GPUDevice", "createPipelineLayout", (_, layout, { bindGroupLayouts }) => {
-    notes.set(layout, [...bindGroupLayouts].map((each) => notes.get(each)));
+    notes.set(layout, list(bindGroupLayouts).map((each) => notes.get(each)));
   });
 
   function resourceOf(given) {
@@ -192,7 +208,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     return { ...place(buffer, offset), size };
   }
   watch("GPUDevice", "createBindGroup", (_, group, { layout, entries }) => {
-    const bindings = [...entries].map(({ binding, resource }) => ({ binding, ...resourceOf(resource) }));
+    const bindings = list(entries).map(({ binding, resource }) => ({ binding, ...resourceOf(resource) }));
     notes.set(group, { bindings, dynamic: notes.get(layout) ?? [] });
   });
 
@@ -310,7 +326,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
   watch("GPUCommandEncoder", "beginComputePass", passBegun);
   watch("GPUCommandEncoder", "beginRenderPass", (encoder, pass, descriptor) => {
     passBegun(encoder, pass);
-    const attachments = [...descriptor.colorAttachments, descriptor.depthStencilAttachment];
+    const attachments = [...list(descriptor.colorAttachments), descriptor.depthStencilAttachment];
     const views = attachments.flatMap((each) => [each?.view, each?.resolveTarget]).filter(Boolean);
     noteOn(pass).targets = views.flatMap((view) => resourceOf(view).texture ?? []);
   });
@@ -321,7 +337,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     });
     watch(type, "setBindGroup", (pass, _, index, group, given = [], start = 0, length) => {
       const { bindings, dynamic } = group ? noteOn(group) : { bindings: [], dynamic: [] };
-      const offsets = [...given].slice(start).slice(0, length);
+      const offsets = list(given).slice(start).slice(0, length);
       if (offsets.length !== dynamic.length) {
         throw new RangeError("dynamic offsets that do not fit the layout of their bind group");
       }
@@ -368,7 +384,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     }
   });
   watch("GPURenderPassEncoder", "executeBundles", (pass, _, bundles) => {
-    for (const bundle of bundles) {
+    for (const bundle of list(bundles)) {
       noteOn(pass).pipelines.push(...noteOn(bundle).pipelines);
       noteOn(pass).everBound.push(...noteOn(bundle).everBound);
     }
@@ -379,6 +395,19 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     encode(encoder, { op: "render", shaders, bindings: everBound, targets });
   });
 
+  // A call that WebGPU has gained since this was written must not go unseen.
+  for (const type of ["GPUQueue", "GPUCommandEncoder", "GPUComputePassEncoder"]) {
+    const members = Object.getOwnPropertyDescriptors(api[type]?.prototype ?? {});
+    for (const [name, { value }] of Object.entries(members)) {
+      const isKnown = followed.has(`${type}.${name}`) || HARMLESS.includes(name);
+      if (typeof value === "function" && !isKnown) {
+        watch(type, name, () => {
+          throw new TypeError(`a call of ${type}.${name}`);
+        });
+      }
+    }
+  }
+
   emit({ format: "nxpu-trace", version: 2 });
   return {
     // True while the program waits for the GPU, or part of the trace is still unwritten.
@@ -388,7 +417,7 @@ globalThis.nxpuRecord ??= function nxpuRecord(write, api = globalThis) {
     // Puts WebGPU back as it was, and finishes the trace.
     async stop() {
       await Promise.all(probing);
-      for (const undo of restore.splice(0)) undo();
+      for (const undo of restore.splice(0).reverse()) undo();
       emit({ op: "end" });
       await written;
     },

@@ -33,6 +33,8 @@ SAMPLER_KEYS = (
     *("address_mode_u", "address_mode_v", "address_mode_w"),
     *("mag_filter", "min_filter", "compare", "max_anisotropy"),
 )
+HARMLESS = re.compile(r"_.*|.*_debug_.*|on_submitted_work_done.*|read_buffer|read_texture")
+"""Methods that change no buffer, or that do so through those which are watched."""
 
 Event = dict[str, Any]
 Call = SimpleNamespace
@@ -41,6 +43,10 @@ Call = SimpleNamespace
 
 class Undescribed(Exception):
     """A call that a trace cannot hold."""
+
+
+def unknown_call(name: str, _: Call) -> None:
+    raise Undescribed(f"a call of {name}")
 
 
 class TraceWriter:
@@ -187,6 +193,13 @@ class Recorder:
             end=self.render_pass_ended,
         )
         hooks["GPURenderBundleEncoder"].update(set_pipeline=self.pipeline_set, finish=self.finished)
+        # A call that wgpu has gained since this was written must not go unseen.
+        for class_name in ("GPUQueue", "GPUCommandEncoder", "GPUComputePassEncoder"):
+            for name, _ in inspect.getmembers(getattr(api, class_name), inspect.isfunction):
+                if not HARMLESS.fullmatch(name):
+                    hooks[class_name].setdefault(name, functools.partial(unknown_call, name))
+        raw = "_experimental_get_mapped_range"
+        hooks["GPUBuffer"][raw] = functools.partial(unknown_call, raw)
         for class_name, methods in hooks.items():
             for name, hook in methods.items():
                 if hasattr(getattr(api, class_name, None), name):

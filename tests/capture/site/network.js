@@ -45,7 +45,7 @@ globalThis.network = (async () => {
   const staging = buffer("", 4 * outputs, MAP_READ | COPY_DST);
   const ranges = [{ buffer: sizes, size: 8 }, { buffer: x }, { buffer: w }, { buffer: y }];
   const group = device.createBindGroup({
-    layout,
+    layout: pipeline.getBindGroupLayout(0),
     entries: ranges.map((resource, binding) => ({ binding, resource })),
   });
 
