@@ -1,11 +1,12 @@
-"""Recurrences, as WHILE. What does not change from turn to turn is computed once, outside."""
+"""Recurrences, unrolled or as WHILE. What does not change from turn to turn is computed once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from lowering.classify.context import Lowerer
-from lowering.formula.contexts import definition
+from lowering.classify.unrolling import Unroller, can_unroll
+from lowering.formula.contexts import arrays_in, definition
 from lowering.formula.core.arrays import Array, Final, Recurrence, State
 from lowering.formula.core.nodes import Load
 from lowering.formula.core.terms import Term, walk
@@ -82,11 +83,20 @@ class Inside:
         )
 
 
+def _has_plain_body(loop: Recurrence, states: list[State]) -> bool:
+    """Does a turn compute no array on its way, as an inner loop or a scatter would?"""
+    loops_of = Dependencies()
+    arrays = arrays_in(state.following.value for state in states if state.following)
+    return all(array in states or loop not in loops_of(array) for array in arrays)
+
+
 def lower_loop(
     lowerer: Lowerer, wanted: list[State], within: Callable[[Inside], Lowerer]
 ) -> dict[State, Tensor]:
     loop, states = wanted[0].loop, reachable(*wanted)
     assert loop.condition is not None
+    if can_unroll(loop, states) and _has_plain_body(loop, states):
+        return Unroller(lowerer, loop, states).finals(wanted)
     initial = {state: lowerer.array(state.initial) for state in states if state.initial}
     captured: list[Tensor] = []
     test, body = (Inside(loop, initial, captured) for _ in range(2))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from lowering.classify import reductions
+from lowering.classify import extrema, reductions
 from lowering.classify.context import Lowerer, Shared, data_size
 from lowering.classify.elementwise import floats, integers
 from lowering.classify.loops import Dependencies, Inside, lower_loop
@@ -91,7 +91,9 @@ class Selector(Lowerer):
             case Binder(op="reduce"):
                 return reductions.lower_reduction(self, term)
             case Binder(op="argmax"):
-                return reductions.lower_argmax(self, term)
+                return extrema.lower_argmax(self, term)
+            case Binder():
+                return extrema.lower_sorted(self, term)
             case Lookup():
                 values = self.builder.constant(term.table.values.astype(_DTYPES[term.kind]))
                 return view(self.masked, values, term.args[0], "a constant array")

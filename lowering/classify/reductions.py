@@ -1,25 +1,22 @@
-"""Reductions other than float sums, and the binders that have operations of their own."""
+"""Reductions other than float sums."""
 
 from __future__ import annotations
 
 from lowering.classify.context import Lowerer
 from lowering.classify.elementwise import integers
 from lowering.classify.movement.scatters import scatter_sum
+from lowering.classify.running import running
 from lowering.classify.summing.pools import max_pool
 from lowering.classify.summing.scans import prefix_sum
 from lowering.classify.summing.sums import lower_sum
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.index import modulo
-from lowering.formula.core.linear import volume
 from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import bounds, within
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, identity, select
-from lowering.formula.core.terms import TRUE, ZERO, Term, variable
-from lowering.formula.floats.algebra import LOWEST
-from lowering.formula.floats.float_ranges import may_be_mask
-from lowering.formula.indices.counting import interval
+from lowering.formula.core.terms import TRUE, Term, variable
 
 _PER_BIT = {"bit_or": "max", "bit_and": "min", "bit_xor": "add"}
 
@@ -42,6 +39,8 @@ def lower_reduction(lowerer: Lowerer, term: Binder) -> Labelled:
             found := integers.dot_product_by_bytes(lowerer, term)
         ):
             return found
+    if found := running(lowerer, op, axes, guard, body):
+        return found
     if term.kind == "float" and op == "max" and (found := max_pool(lowerer, axes, guard, body)):
         return found
     if (
@@ -61,34 +60,3 @@ def _bit_by_bit(op: str, axes: list[Term], body: Term) -> Term:
     bit = variable(32)
     combined = reduction(_PER_BIT[op], axes, TRUE, bits.field(body, bit, 1))
     return reduction("add", (bit,), TRUE, bits.shift_left(modulo(combined, 2), bit))
-
-
-def _least_rank(lowerer: Lowerer, term: Term) -> Labelled:
-    """The values are computed once, so that the greatest is exactly one of them."""
-    axes, (guard, body, rank) = opened(term)
-    layout, value = lowerer.layout, lowerer.reframed(select(guard, body, identity("max", "float")))
-    wins = layout.apply("GREATER_EQUAL", value, layout.reduce("max", value, axes))
-    last = layout.scalar(volume(axes) - 1, "int32")
-    return layout.reduce("min", layout.apply("SELECT_V2", wins, lowerer.value(rank), last), axes)
-
-
-def lower_argmax(lowerer: Lowerer, term: Binder) -> Labelled:
-    if term.name == "ranked":
-        return _least_rank(lowerer, term)
-    (axis,), (guard, body) = opened(term)
-    kind = "ARG_MIN" if body.op == "neg" else "ARG_MAX"
-    op = "min" if kind == "ARG_MIN" else "max"
-    body = body.args[0] if kind == "ARG_MIN" else body
-    span = interval(axis, guard)
-    if may_be_mask(body) and not (span and span.first is ZERO):
-        # An infinite value must still beat the points before it that take no part.
-        body = apply(op, body, LOWEST if op == "max" else apply("neg", LOWEST))
-    value = lowerer.reframed(select(guard, body, identity(op, "float")))
-    order = value.axes if axis in value.axes else (*value.axes, axis)
-    tensor, dimension = lowerer.layout.around(
-        Labelled(lowerer.layout.spread(value, order), order), axis
-    )
-    return Labelled(
-        lowerer.builder.op(kind, tensor, dimension, dtype="int32"),
-        tuple(a for a in order if a is not axis),
-    )

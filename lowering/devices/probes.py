@@ -175,6 +175,7 @@ class _Maker:
             yield self.reduce(kind, _IMAGE, [1, 2])
         yield from (self.reduce(kind, _IMAGE, [3]) for kind in ("REDUCE_ANY", "REDUCE_ALL"))
         yield from (self.arg_reduce(kind, _IMAGE, 3) for kind in ("ARG_MAX", "ARG_MIN"))
+        yield self.op("TOPK_V2", [(6, 8), [3]], (6, 3), Tensor((6, 3), "int32"))
         yield self.op("CUMSUM", [_IMAGE, [3]], _IMAGE)
 
     def windows(self) -> Iterator[Op]:

@@ -86,6 +86,7 @@ class _Printer:
             return self._load(term), _TIGHTEST
         if isinstance(term, Binder):
             name = term.name.replace("add", "sum") if op == "reduce" else op
+            name = "last argmax" if term.name == "last" else name
             guard = "" if args[0] is TRUE else f" | {self.show(args[0])}"
             at = "".join(f" by {self.show(arg)}" for arg in args[2:])
             return f"{name}{{{self.box(term.variables)}{guard}}} {self.show(args[1], 5)}{at}", 0

@@ -18,6 +18,7 @@ from lowering.formula.indices.bounds_checks import as_bounds_checks
 from lowering.formula.indices.tabulate import decided
 from lowering.formula.reductions import monoids
 from lowering.formula.reductions.normal_form import Normalizer
+from lowering.formula.reductions.pieces import rescaled_inside
 from lowering.formula.reductions.rerolling import skeleton
 
 _MOST_CONTEXTS, _MOST_DATA_CONTEXTS = 32, 4
@@ -45,6 +46,10 @@ class Simplifier:
         """What a tree of `lazy` terms stands for, where its leaves make sense only together."""
         return None
 
+    def begin(self, term: Term, facts: Facts) -> Term | None:
+        """What to simplify in place of a term, whose operands have not been looked at yet."""
+        return None
+
     def finish(self, term: Term, facts: Facts) -> Term:
         """A last word on each simplified term."""
         return term
@@ -70,6 +75,8 @@ class Simplifier:
         op = term.op
         if is_root and term.is_lazy and (whole := self.resolve_tree(term, facts)) is not None:
             return whole
+        if op in ("part", "select", "reduce") and (other := self.begin(term, facts)) is not None:
+            return self(other, facts)
         if op == "context":  # its condition holds here, and must not be lost for that
             return term
         if op == "select":
@@ -85,10 +92,12 @@ class Simplifier:
             ]
             is_settled = term.kind == "float" and tuple(args) == term.args
             result = term if is_settled else rebuild(term, args, facts)
+        if result.op == "mul" and result.height and (rescaled := rescaled_inside(result)):
+            return self(rescaled, facts)
         if result.op == "lazy":
             return self.resolve(result, facts)
         if isinstance(result, Part):
-            return monoids.part(result.monoid, result.position, result.args[0])
+            return monoids.part(result.monoid, result.position, result.args[0], result.kind)
         if result.kind == "bool":
             return (
                 self._junction(result, facts)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from lowering.formula.budget import Budget
 from lowering.formula.core.linear import linear, minus, plus, volume
 from lowering.formula.core.logic import negate
-from lowering.formula.core.nodes import Load, Part
+from lowering.formula.core.nodes import Binder, Lin, Load, Part
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import rebuild
 from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import FALSE, TRUE, ZERO, Const, Term, located
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Const, Term, integer, located
 from lowering.formula.floats.algebra import is_sentinel
 from lowering.formula.floats.sentinels import beats_its_seed, is_nonzero_mass, without_seed
 from lowering.formula.indices.tabulate import MOST_POINTS, refitted
 from lowering.formula.reductions import monoids
-from lowering.formula.reductions.argmax import best_index
+from lowering.formula.reductions.argmax import least_index, picked, winner_of
+from lowering.formula.reductions.contests import Flattener, is_nested_choice, is_winner
+from lowering.formula.simplify import Simplifier
 from lowering.lift.reduction_trees.load_resolver import TreeResolver
 
 _MOST_CHOICES = 1 << 14
@@ -26,18 +28,40 @@ class Finisher(TreeResolver):
 
     def __init__(self, budget: Budget) -> None:
         super().__init__(budget, most_points=MOST_POINTS)
+        self._plainly = Simplifier(budget, MOST_POINTS)
+        self._contests = Flattener(self._plainly)
+
+    def begin(self, term: Term, facts: Facts) -> Term | None:
+        """A contest is flattened from the outside in, while those inside it are still whole."""
+        if is_winner(term):
+            combined = self._plainly(term.args[0], facts)
+            entrants = self._contests.of_states(combined, facts)
+            found = winner_of(entrants, self._plainly, facts)
+            if found is None and isinstance(term, Part) and term.monoid == "pick":
+                found = picked(combined, term.kind)
+            return found and located(found, term.span)
+        if isinstance(term, Binder) and term.kind != "float" and term.name in ("min", "max", "or"):
+            return self._contests.second_pass(term, facts) if term.height > 1 else None
+        if term.op == "select" and is_nested_choice(term):
+            entrants = self._contests.of_choice(term, facts)
+            if len(entrants) > 2 or any(entrant.axes for entrant in entrants):
+                return winner_of(entrants, self._plainly, facts)
+        return None
 
     def finish(self, term: Term, facts: Facts) -> Term:
         match term.op:
             case "max" | "min" if term.kind == "float":
-                return self._floored_mass(term, facts) or without_seed(term, facts)
+                # A test on data would drop the seed in one use of a maximum, and not in the next.
+                static = facts.none().given(*(fact for fact in facts.ordered if not fact.is_data))
+                return self._floored_mass(term, facts) or without_seed(term, static)
             case "add" if term.kind == "float":
                 return self._floored_mass(term, facts) or term
             case "part" if isinstance(term, Part):
-                combined = term.args[0]
                 if term.monoid == "best":
-                    return self(located(best_index(combined, self, facts), term.span), facts)
-                return self(monoids.moment(term.position, combined), facts)
+                    return self(located(least_index(term.args[0]), term.span), facts)
+                return self(monoids.moment(term.position, term.args[0]), facts)
+            case "lin" if isinstance(term, Lin) and term.factors == (-1,) and term.height:
+                return _negation_inside(term) or term
             case "load":
                 return rebuild(term, (refitted(term.args[0]),))
             case "select":
@@ -87,6 +111,14 @@ class Finisher(TreeResolver):
             ):
                 return select(self.condition(live, facts), mass, floor)
         return None
+
+
+def _negation_inside(term: Lin) -> Term | None:
+    """-select(c, -x, 0) == select(c, x, 0): a search for the last of equals negates its index."""
+    (choice,) = term.args
+    if choice.op != "select" or not any(-1 in linear(x)[1].values() for x in choice.args[1:]):
+        return None
+    return select(choice.args[0], *(minus(integer(term.offset), x) for x in choice.args[1:]))
 
 
 def _as_one_load(condition: Term, then: Term, otherwise: Term) -> Term | None:

@@ -67,7 +67,7 @@ class Resolver(Simplifier):
         self, budget: Budget, frozen: Sequence[Turn] = (), most_points: int = 1 << 12
     ) -> None:
         super().__init__(budget, most_points)
-        self.frozen = frozenset(frozen)
+        self.frozen = frozenset(turn.counter for turn in frozen)
         self.is_last_pass = False
         self.looked_back: list[NoClosedForm] = []  # for each loop whose previous turn was read
         self._kept: dict[Hashable, Any] = {}
@@ -82,7 +82,7 @@ class Resolver(Simplifier):
         return None
 
     def is_frozen(self, turn: Turn) -> bool:
-        return turn.is_open or turn in self.frozen
+        return turn.is_open or turn.counter in self.frozen
 
     def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         if key not in self._kept:

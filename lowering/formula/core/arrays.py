@@ -97,13 +97,17 @@ class Final(Computed):
 
 @dataclass(eq=False)
 class Recurrence:
-    """A loop with no closed form. It turns for as long as the scalar `condition` holds."""
+    """A loop with no closed form. It turns for as long as the scalar `condition` holds.
+
+    The first of `states` counts the turns. `turns` is their number, if no data can change it.
+    """
 
     span: Span
     reason: str
     key: str
     states: list[State] = field(default_factory=list)
     condition: Term | None = None
+    turns: int | None = None
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,10 @@ class Binder(Term):
     """Ranges over the points of `variables` where its first operand, the guard, holds.
 
     `reduce(guard, body)` combines `body` by `name`: add, max and so on.
-    `argmax(guard, body)` is the first point at which `body` is greatest. One named "ranked" has
-    a third operand, and is the least value of that among such points.
+    `argmax(guard, body)` is a point at which `body` is greatest: by its name the "first" or the
+    "last", or if it is "ranked", the one at which a third operand is least.
+    `sorted(guard, body, place, count)` is the value at `place`, below `count`, of `body` in falling
+    order. An `argmax` with those operands, named "sorted", is its point; of equals the first.
     """
 
     args: tuple[Term, ...]

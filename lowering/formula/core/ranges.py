@@ -8,8 +8,18 @@ from collections.abc import Callable
 from grammar.types import F32
 from lowering.formula.core.arrays import Input
 from lowering.formula.core.linear import Coefficients, linear, volume
-from lowering.formula.core.nodes import Binder, Div, Field, Lin, Load, Lookup, Signed, is_reduction
-from lowering.formula.core.terms import TRUE, Const, Integer, Term, Var, by_age
+from lowering.formula.core.nodes import (
+    Binder,
+    Div,
+    Field,
+    Lin,
+    Load,
+    Lookup,
+    Part,
+    Signed,
+    is_reduction,
+)
+from lowering.formula.core.terms import TRUE, Const, Integer, Term, Var, by_age, walk
 
 Range = tuple[int, int]
 INT32: Range = (-(2**31), 2**31 - 1)
@@ -210,6 +220,10 @@ def _structural(term: Term, of: Callable[[Term], Range]) -> Range:
             return int(term.table.values.min()), int(term.table.values.max())
         case Binder():
             return _reduction(term) if term.op == "reduce" else (0, volume(term.variables) - 1)
+        case Part():
+            states = walk(args[0], into=lambda each: each.kind == "tuple" and each.op != "tuple")
+            ends = [end for s in states if s.op == "tuple" for end in bounds(s.args[term.position])]
+            return (min(ends), max(ends)) if ends else _ANY_WORD
     match term.op:
         case "select":
             lows, highs = zip(*map(of, args[1:]), strict=True)

@@ -15,7 +15,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, dataclass_transform
 from grammar.diagnostics import Span
 
 Kind = Literal["int", "float", "bool", "tuple"]
-BINDERS = ("reduce", "argmax")
+BINDERS = ("reduce", "argmax", "sorted")
 DATA_SOURCES = frozenset(("load", "lazy", "unknown", "tuple", "argmax", "context"))
 _NO_VARIABLES: frozenset[Term] = frozenset()
 _Fields = ParamSpec("_Fields")

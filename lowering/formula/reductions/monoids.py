@@ -1,6 +1,7 @@
 """Reductions whose state is a tuple. They flatten like sums, and are expanded last of all.
 
 `best` keeps the (value, index) with the greatest value, and of those the least index.
+`pick` keeps the (value, rank, payload) with the greatest value, and of those the least rank.
 `moments` merges (count, mean, sum of squared deviations).
 """
 
@@ -10,24 +11,31 @@ from collections.abc import Callable, Sequence
 
 from lowering.formula.core.index import WORD
 from lowering.formula.core.linear import minus, shifted
+from lowering.formula.core.logic import less, negate
 from lowering.formula.core.nodes import Part
-from lowering.formula.core.ranges import Facts, bounds
+from lowering.formula.core.ranges import INT32, Facts, bounds
 from lowering.formula.core.rewrite import opened, reduction, transform
 from lowering.formula.core.scalar import apply, identity, join, select, subtract, when_ordered
-from lowering.formula.core.terms import REAL_ZERO, Kind, Operation, Term, node, walk
+from lowering.formula.core.terms import REAL_ZERO, Kind, Operation, Term, integer, node, walk
 
-MONOIDS = ("best", "moments")
+MONOIDS = ("best", "pick", "moments")
 
 
 def state(*parts: Term) -> Term:
     return node(Operation, parts, "tuple", "tuple")
 
 
-def part(monoid: str, position: int, combined: Term) -> Term:
+def part(monoid: str, position: int, combined: Term, kind: Kind | None = None) -> Term:
+    """`kind` is needed only if `combined` may have no state at all."""
     if combined.op == "tuple":
         return combined.args[position]
-    kind: Kind = "int" if monoid == "best" else "float"
+    kind = kind or ("int" if monoid == "best" else _kind_at(position, combined))
     return node(Part, (combined,), kind, monoid, position)
+
+
+def _kind_at(position: int, combined: Term) -> Kind:
+    states = (t for t in walk(combined, into=lambda t: t.kind == "tuple") if t.op == "tuple")
+    return next((each.args[position].kind for each in states), "float")
 
 
 def over_states(combined: Term, op: str, kind: Kind, value: Callable[..., Term]) -> Term:
@@ -48,7 +56,32 @@ def over_states(combined: Term, op: str, kind: Kind, value: Callable[..., Term])
 
 
 def greatest(combined: Term) -> Term:
-    return over_states(combined, "max", "float", lambda value, _: value)
+    return over_states(combined, "max", _kind_at(0, combined), lambda value, *_: value)
+
+
+def maximum(axes: Sequence[Term], guard: Term, value: Term) -> Term:
+    """That of negated values is a minimum, so that an argmin negates no tensor."""
+    if value.op == "neg":
+        return apply("neg", reduction("min", axes, guard, value.args[0]))
+    return reduction("max", axes, guard, value)
+
+
+def reversed_order(value: Term, like: Term | None = None) -> Term:
+    """A value that is greater where `value` is less. An integer keeps the range of its type.
+
+    That type is told from `like`, if `value` has too narrow a range to tell it.
+    """
+    if value.kind == "float":
+        return apply("neg", value)
+    return minus(integer(WORD - 1 if bounds(like or value)[1] > INT32[1] else -1), value)
+
+
+def below(left: Term, right: Term) -> Term:
+    return less(left, right) if left.kind == "int" else apply("lt", left, right)
+
+
+def at_most(left: Term, right: Term) -> Term:
+    return negate(less(right, left)) if left.kind == "int" else apply("le", left, right)
 
 
 def count(combined: Term) -> Term:

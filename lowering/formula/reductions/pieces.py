@@ -289,6 +289,27 @@ def _with_cancelled_exponents(body: Term) -> Term:
     return body
 
 
+def rescaled_inside(term: Term) -> Term | None:
+    """sum(exp(x - m) * v) * exp(m - top) == sum(exp(x - top) * v), where `top` is a maximum."""
+    coefficient, above, below = factors(term)
+    sums = [factor for factor in above if is_reduction(factor, "add")]
+    powers = [factor for factor in above if factor.op == "exp"]
+    if len(sums) != 1 or len(powers) != 1 or not powers[0].free <= sums[0].free:
+        return None
+    tops = addends(powers[0].args[0])[1]
+    if {*sums, *powers} & {*below} or not all(
+        t.op == "max" or is_reduction(t, "max") for t in tops
+    ):
+        return None
+    axes, (guard, body) = opened(sums[0])
+    both = apply("mul", body, powers[0])
+    if (joined := _with_cancelled_exponents(both)) is both:
+        return None
+    whole = located(reduction("add", axes, guard, joined), sums[0].span)
+    rest = with_factors(term, lambda f: {sums[0]: whole, powers[0]: REAL_ONE}.get(f, f))
+    return product(coefficient, (rest,))
+
+
 def is_nonzero(factor: Term) -> Term:
     """Tests that only skip the terms of a sum that this factor makes zero anyway."""
     tests = [apply("eq", factor, REAL_ZERO), apply("eq", REAL_ZERO, factor)]

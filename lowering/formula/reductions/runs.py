@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
+from lowering.formula.core.index import extreme
 from lowering.formula.core.linear import (
     coefficient_of,
     combine,
@@ -21,6 +22,7 @@ from lowering.formula.core.logic import all_of, at_least_zero
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.terms import ZERO, Term, extent, is_bound, variable
+from lowering.formula.indices.cases import are_equal, is_never_negative
 from lowering.formula.indices.counting import interval
 from lowering.formula.indices.domain import index_forms
 from lowering.formula.indices.tabulate import extremes, refitted
@@ -56,7 +58,7 @@ def with_runs_joined(pieces: list[Piece], simplify: Simplify, facts: Facts) -> l
 
 def _has_moving_end(piece: Piece) -> bool:
     axes = frozenset(piece.axes)
-    return any(test.free & axes and test.free - axes for test in conjuncts(piece.guard))
+    return any(t.free & axes and (t.free - axes or t.is_data) for t in conjuncts(piece.guard))
 
 
 def _as_run(piece: Piece, facts: Facts) -> _Run | None:
@@ -75,9 +77,10 @@ def _as_run(piece: Piece, facts: Facts) -> _Run | None:
         return None
     body = substitute(piece.body, {axes[0]: ZERO} | {axes[-1]: position})
     first, last = combine(0, ((span.first, block),)), combine(block - 1, ((span.last, block),))
-    sizes = extremes(minus(last, first), facts.given(span.rest))
-    if sizes is None or sizes[0] < -1:
-        return None
+    if not (first.is_data or last.is_data):  # or else `_follows` allows for an empty run
+        sizes = extremes(minus(last, first), facts.given(span.rest))
+        if sizes is None or sizes[0] < -1:
+            return None
     return _Run(replace(piece, axes=(position,), body=body), first, last, span.rest)
 
 
@@ -99,9 +102,9 @@ def _joined(mine: _Run, theirs: _Run, simplify: Simplify, facts: Facts) -> Piece
         return None
     start, end = plus(theirs.first, offset), plus(theirs.last, offset)
     inside = facts.given(mine.rest)
-    if extremes(minus(start, mine.last), inside) == (1, 1):
+    if _follows((mine.first, mine.last), (start, end), inside):
         start = mine.first
-    elif extremes(minus(mine.first, end), inside) == (1, 1):
+    elif _follows((start, end), (mine.first, mine.last), inside):
         end = mine.last
     else:
         return None
@@ -117,6 +120,15 @@ def _joined(mine: _Run, theirs: _Run, simplify: Simplify, facts: Facts) -> Piece
     index = shifted(position, lowest[0])
     guard = all_of(mine.rest, at_least_zero(minus(index, start)), at_least_zero(minus(end, index)))
     return Piece((position,), simplify(guard, facts), substitute(body, {axis: index}), other.weight)
+
+
+def _follows(earlier: tuple[Term, Term], later: tuple[Term, Term], facts: Facts) -> bool:
+    """Are two runs, each given by its ends, together the run from the first end to the last?"""
+    if not any(end.is_data for end in (*earlier, *later)):
+        return extremes(minus(later[0], earlier[1]), facts) == (1, 1)
+    ends = [extreme("max", run[1], shifted(earlier[0], -1)) for run in (earlier, later)]
+    is_next = are_equal(later[0], shifted(ends[0], 1), facts)
+    return is_next and is_never_negative(minus(ends[1], ends[0]), facts)
 
 
 def position_of(general: Term, special: Term, axis: Term) -> Term | None:

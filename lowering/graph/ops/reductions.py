@@ -91,6 +91,18 @@ def _position(kind: str, function: Callable[..., Any], table: str) -> Operation:
     )
 
 
+def _infer_top(call: Call) -> list[Result]:
+    require(call[0].rank > 0 and call[1].size == 1, "there must be an axis and one count")
+    (count,), shape = call.integers(1), call[0].shape
+    require(0 < count <= shape[-1], f"there are no {count} elements among {shape[-1]}")
+    return [((*shape[:-1], count), dtype) for dtype in (call[0].dtype, "int32")]
+
+
+def _top(_: Op, x: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(-x.astype(np.float64), axis=-1, kind="stable")[..., : count.item()]
+    return [np.take_along_axis(x, order, -1), order]
+
+
 def _infer_cumsum(call: Call) -> list[Result]:
     require(call[1].size == 1, "there must be one axis")
     axis_of(call.integers(1)[0], call[0].rank)
@@ -125,6 +137,7 @@ OPERATIONS = [
     _reduction("REDUCE_ALL", np.all, BOOL, {}),
     _position("ARG_MAX", np.argmax, "ArgMaxOptions"),
     _position("ARG_MIN", np.argmin, "ArgMinOptions"),
+    Operation("TOPK_V2", 2, _infer_top, _top, FLOAT, "TopKV2Options", traits=Trait.JUMPS),
     Operation(
         "CUMSUM",
         2,

@@ -13,9 +13,10 @@ from lowering.formula.indices.tabulate import Answer, holds_somewhere
 from lowering.lift.lazy_loads import NoClosedForm
 from lowering.lift.loops.effects import EffectFinder
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
+from lowering.lift.loops.searches import run_search
 from lowering.lift.loops.shapes import Shape, shape_of
 from lowering.lift.loops.summary import summarize
-from lowering.lift.loops.turns import assign, exits_to, forget, run_turn, scalars_of
+from lowering.lift.loops.turns import assign, exits_to, forget, run_turn, scalars_of, undone
 from lowering.lift.machine.cooperation import found_in_cell
 from lowering.lift.machine.machine import Machine
 from lowering.lift.machine.state import Arrival
@@ -23,6 +24,8 @@ from lowering.lift.machine.values import Pointer, Value, zero
 from lowering.lift.memory.versions import Memory
 
 MOST_CONCRETE_TURNS = 64
+_MOST_TURNS_LOOKED_AT = 16
+_MOST_UNROLLED_SEARCH = 4
 
 
 class Loops:
@@ -31,6 +34,7 @@ class Loops:
     ) -> None:
         self._plan, self._as_recurrence = plan, as_recurrence
         self._effects = EffectFinder()
+        self._is_inside = False
 
     def __call__(self, machine: Machine, loop: ir.Loop) -> None:
         frame, registers = machine.frame, machine.state.registers
@@ -42,6 +46,8 @@ class Loops:
                 registers.setdefault(frame, zero(frame.function.result))
                 keys.append(frame)
         if machine.trial:
+            if machine.trial.enters_loops:
+                self._look_inside(machine, loop)
             forget(machine, keys, memories)
         else:
             self._run(machine, loop, keys, memories)
@@ -52,6 +58,17 @@ class Loops:
                 returned = machine.state.simplify(returned, machine.state.facts)
             machine.branch(returned, machine.leave_function, lambda: None)
             machine.state.registers[frame.has_returned] = FALSE
+
+    def _look_inside(self, machine: Machine, loop: ir.Loop) -> None:
+        """Run the first turn for its reads, and of the outermost such loop all that surely run."""
+        path, is_nested = machine.state.path, self._is_inside
+        self._is_inside = True
+        with undone(machine), exits_to(machine, []):
+            for _ in range(1 if is_nested else _MOST_TURNS_LOOKED_AT):
+                run_turn(machine, loop)
+                if machine.state.path is not path:
+                    break
+        self._is_inside = is_nested
 
     def _carried(self, machine: Machine, loop: ir.Loop) -> tuple[list[Hashable], list[Memory]]:
         variables = []
@@ -81,7 +98,9 @@ class Loops:
         if loop in plan.generic:
             self._as_recurrence(machine, loop, shape, plan.generic[loop])
         elif turns and turns > 1 and shape.is_complete and loop not in plan.recurrent:
-            summarize(machine, loop, shape)
+            summarize(machine, loop, shape, plan)
+        elif shape.hit and turns and turns > _MOST_UNROLLED_SEARCH and loop not in plan.recurrent:
+            run_search(machine, loop, shape, lambda part: summarize(machine, loop, part, plan))
         elif can_unroll:
             if not shape.is_complete and not shape.is_concrete:
                 plan.recurrent.setdefault(loop, _unbounded(loop))

@@ -99,6 +99,7 @@ class Recurrences:
             )
             state.versions[memory] = array.contents(memory, array.final)
         recurrence.condition = within
+        recurrence.turns = None if alive or shape.guard.is_data else shape.turns
         if alive:
             alive.define(
                 start, select(less(counter.current, shape.skipped), alive.current, going_on)

@@ -14,9 +14,12 @@ MOST_UNROLLED_TURNS = 32
 class Plan:
     """What the attempts so far have shown of loops with no closed form.
 
-    A short one is `recurrent`, and unrolled. If that fails or grows too large, it is `generic`.
+    One that writes memory is first `promoted`: the cells are solved together with its variables.
+    Then a short one is `recurrent`, and unrolled. If that fails or grows large, it is `generic`.
     """
 
+    promotable: set[ir.Loop] = field(default_factory=set)
+    promoted: set[ir.Loop] = field(default_factory=set)
     recurrent: dict[ir.Loop, NoClosedForm] = field(default_factory=dict)
     generic: dict[ir.Loop, NoClosedForm] = field(default_factory=dict)
     turns: dict[ir.Loop, int] = field(default_factory=dict)
@@ -29,7 +32,9 @@ class Plan:
 
     def demote(self, failure: NoClosedForm) -> None:
         loop = failure.loop
-        if (
+        if loop in self.promotable and loop not in self.promoted:
+            self.promoted.add(loop)
+        elif (
             self.recurrent.pop(loop, None) is None
             and 1 < self.turns.get(loop, 0) <= self.most_unrolled
         ):

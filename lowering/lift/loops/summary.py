@@ -7,12 +7,13 @@ import functools
 from grammar import ir
 from lowering.formula.core.linear import minus, plus, scaled
 from lowering.formula.core.logic import all_of
-from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.rewrite import Substitution, substitute
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import ZERO, Integer, Term, variable
 from lowering.formula.indices.counting import interval
 from lowering.lift.lazy_loads import Turn, lazy
-from lowering.lift.loops.plan import MOST_UNROLLED_TURNS
+from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
+from lowering.lift.loops.promotion import has_contested_store, is_rewritten, solve_promoted
 from lowering.lift.loops.shapes import Shape
 from lowering.lift.loops.turns import assign, run_turn_to_its_end, scalars_of
 from lowering.lift.machine.machine import Machine
@@ -24,7 +25,7 @@ from lowering.lift.recurrences.solving import solve
 from lowering.lift.reduction_trees.load_resolver import TreeResolver
 
 
-def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
+def summarize(machine: Machine, loop: ir.Loop, shape: Shape, plan: Plan) -> None:
     state = machine.state
     assert shape.turns is not None
     counter, start, facts, events = variable(shape.turns), state.path, state.facts, state.events
@@ -33,6 +34,8 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
         loop, counter, guard, start, state.turns, functools.partial(TreeResolver, state.budget)
     )
     state.turns, state.path = (*state.turns, turn), all_of(start, guard)
+    implied = state.implied
+    state.implied = (*implied, *map(Substitution({shape.counter: counter}), shape.as_written))
     slots = [Slot(turn, state.context, initial) for initial in shape.initial]
     current = [shape.induction(n, counter) or slot.term for n, slot in enumerate(slots)]
     assign(machine, shape.keys, current)
@@ -44,6 +47,7 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
     run_turn_to_its_end(machine, loop)
 
     state.turns, state.path, state.events, turn.is_open = turn.enclosing, start, events, False
+    state.implied = implied
     events.append(repeat)
     state.epoch += 1 if repeat.events else 0
     for head in heads:
@@ -55,7 +59,13 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape) -> None:
         slot.following = new
         if old is not slot.term:
             slot.before, slot.after = old, _stepped(machine, slot, minus(new, old))
-    solve(slots, facts)
+    rewritten = [head for head in heads if is_rewritten(head)]
+    if rewritten:
+        plan.promotable.add(loop)
+    if rewritten and (loop in plan.promoted or any(map(has_contested_store, rewritten))):
+        state.versions.update(solve_promoted(slots, rewritten, facts))
+    else:
+        solve(slots, facts)
     unsolved = [slot for slot in slots if slot.after is None]
     if unsolved and shape.turns <= MOST_UNROLLED_TURNS:
         raise unsolved[0].failure()

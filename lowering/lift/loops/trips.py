@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowering.formula.core.linear import (
-    affine,
     coefficient_of,
     combine,
     common_divisor,
-    linear,
     plus,
     shifted,
 )
@@ -125,26 +123,3 @@ def most_turns(guard: Term, counter: Term, facts: Facts) -> int:
         return facts.bounds(substitute(form, {counter: integer(turn)}))[1] < 0
 
     return bisect.bisect_left(range(most), True, key=has_ended)
-
-
-def turns_within(size: int, offset: Term, guard: Term, counter: Term, facts: Facts) -> int | None:
-    """A length read from a buffer is promised to keep the loop's reads inside `size` bytes."""
-    step = coefficient_of(offset, counter)
-    rest = combine(0, ((offset, 1), (counter, -step)))
-    if step <= 0 or offset.is_data or counter in rest.free or not (reach := extremes(rest, facts)):
-        return None
-
-    def turns_from(start: int) -> int:
-        return max(0, (size - 1 - start) // step + 1)
-
-    # The reader that starts furthest in bounds them all only if it surely runs, and as long.
-    tests = [test for test in (*conjuncts(guard), *facts.ordered) if test.is_data]
-    own_lengths = (part for part in walk(*tests) if part.op in ("load", "lazy") and part.free)
-    if any(own_lengths) or any(not test.free.isdisjoint(rest.free) for test in tests):
-        return turns_from(reach[0])
-    # Its reads may be thrown away too, as a prefetch is, so a whole row is always allowed.
-    strides = linear(rest)[1]
-    pitches = [abs(k) for k in strides.values() if abs(k) > step]
-    low, high = facts.bounds(affine(0, {atom: k for atom, k in strides.items() if abs(k) <= step}))
-    row = -(-min(pitches) // step) if pitches and high - low < step else turns_from(reach[0])
-    return max(turns_from(reach[1]), min(row, turns_from(reach[0])))

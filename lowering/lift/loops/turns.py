@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from grammar import ir
 from lowering.formula.core.terms import FALSE, Term, unknown
@@ -59,6 +60,17 @@ def run_turn_to_its_end(machine: Machine, loop: ir.Loop) -> Term:
     with exits_to(machine, exits):
         machine.landing(exits, turn)
     return going_on[0]
+
+
+@contextmanager
+def undone(machine: Machine) -> Iterator[None]:
+    """Whatever is run inside leaves the state as it was."""
+    state = machine.state
+    saved, jumps = replace(state), machine.frame.jumps
+    state.registers, state.versions, state.events = dict(state.registers), dict(state.versions), []
+    yield
+    machine.frame.jumps = jumps
+    vars(state).update(vars(saved))
 
 
 def forget(machine: Machine, keys: list[Hashable], memories: list[Memory]) -> None:

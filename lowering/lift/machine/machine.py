@@ -55,10 +55,14 @@ class Frame:
 
 @dataclass(frozen=True)
 class Trial:
-    """A turn that is run only to be looked at. A jump to `exits` is noted, and not taken."""
+    """A turn that is run only to be looked at. A jump to `exits` is noted, and not taken.
+
+    Inner loops are skipped. With `enters_loops`, their first turns are run, for their reads.
+    """
 
     exits: list[Arrival]
     note_exit: Callable[[], None]
+    enters_loops: bool
 
 
 class Machine:

@@ -56,12 +56,14 @@ class State:
     grid: Grid
     simplify: Simplifier
     path: Term = TRUE
+    implied: tuple[Term, ...] = ()  # tests that the path implies, in a way that no range shows
     registers: Registers = field(default_factory=dict)
     versions: dict[Memory, Version] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     turns: tuple[Turn, ...] = ()
     epoch: int = 0
     promises: dict[Hashable, Diagnostic] = field(default_factory=dict)
+    promised: list[tuple[Term, Term]] = field(default_factory=list)  # (path, what holds on it)
 
     @property
     def budget(self) -> Budget:
@@ -83,7 +85,7 @@ class State:
         """`condition`, less what the path settles. Tests on data are left as they are."""
         facts = self.facts
         tests = (t if t.is_data else self.simplify(t, facts) for t in conjuncts(condition))
-        return without(all_of(*tests), self.path)
+        return without(all_of(*(test for test in tests if test not in self.implied)), self.path)
 
     def leave(self) -> Arrival:
         arrival = Arrival(self.path, self.registers)

@@ -13,7 +13,7 @@ from lowering.formula.core.scalar import join, select
 from lowering.formula.core.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
 from lowering.formula.indices.counting import interval
 from lowering.formula.indices.tabulate import Answer, holds_somewhere
-from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn
+from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn, lazy
 from lowering.lift.memory.versions import (
     Contents,
     Reader,
@@ -23,19 +23,23 @@ from lowering.lift.memory.versions import (
     version_read,
 )
 from lowering.lift.memory.writes import Write
-from lowering.lift.recurrences.slots import as_reduction, assignment, mentions
+from lowering.lift.recurrences.slots import Slot, as_reduction, assignment, mentions
 
 SolveCell = Callable[[Term, Term, Term, Resolver, Facts], Term | None]
 """(the cell at the top of a turn, at its end, before the loop) to the cell after the loop."""
 
 
 class Head(Version):
-    """The contents at the top of a turn. `end` is those at its end, once the body has run."""
+    """The contents at the top of a turn. `end` is those at its end, once the body has run.
+
+    `slot` stands for the cells, if they are promoted to values that the loop carries.
+    """
 
     def __init__(self, previous: Version, turn: Turn, scope: frozenset[Term]) -> None:
         super().__init__(previous.memory, scope.union(previous.scope, turn.counter.free))
         self.previous, self.turn = previous, turn
         self.end: Version = self
+        self.slot: Slot | None = None
         self._writes: list[Write] | None = None
 
     def writes(self) -> list[Write] | None:
@@ -110,6 +114,10 @@ class Head(Version):
 
     def read(self, reader: Reader) -> Term | None:
         resolver, counter = reader.resolver, self.turn.counter
+        if self.slot:
+            return reader.force(
+                lazy(self.slot, (reader.address, *reader.scope.values()), self.memory.kind)
+            )
         if resolver.is_frozen(self.turn):
             return None
         if self.is_untouched(reader):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from lowering.formula.core.index import wrap
 from lowering.formula.core.linear import coefficient_of, minus, plus
-from lowering.formula.core.logic import all_of, any_of, less, negate
+from lowering.formula.core.logic import all_of, any_of, less, negate, without
 from lowering.formula.core.nodes import Signed
-from lowering.formula.core.ranges import Facts
+from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import reduction, substitute, transform
-from lowering.formula.core.scalar import join, select, update_of
+from lowering.formula.core.scalar import identity, join, select, update_of
 from lowering.formula.core.terms import (
     FALSE,
     TRUE,
@@ -83,7 +83,8 @@ def before_and_after(turn: Turn, closed: Callable[[Term], Term]) -> tuple[Term, 
 def reads_in(term: Term, turn: Turn) -> dict[Term, Slot]:
     """Each read in `term` of a value that the loop carries, with its slot."""
     lazies = (part for part in walk(term, into=lambda part: part.is_lazy) if isinstance(part, Lazy))
-    return {x: x.source for x in lazies if isinstance(x.source, Slot) and x.source.turn is turn}
+    reads = {x: x.source for x in lazies if isinstance(x.source, Slot)}
+    return {x: slot for x, slot in reads.items() if slot.turn.counter is turn.counter}
 
 
 def slots_in(term: Term, turn: Turn) -> list[Slot]:
@@ -104,6 +105,13 @@ def change_of(following: Term, old: Term, op: str) -> Term | None:
     elif following.op == "select" and not mentions(following.args[0], old):
         then, otherwise = (change_of(branch, old, op) for branch in following.args[1:])
         change = then and otherwise and select(following.args[0], then, otherwise)
+    elif following.op == "select" and op in ("max", "min") and following.args[2] is old:
+        # `if (is_valid && v > best)` is the test for the greater, inside the other.
+        tests = conjuncts(following.args[0])
+        contest = all_of(*(test for test in tests if mentions(test, old)))
+        inner = update_of(select(contest, *following.args[1:]), old, op)
+        entered = without(following.args[0], contest)
+        change = inner and select(entered, inner, identity(op, old.kind))
     else:
         change = update_of(following, old, op)
     if change is None and op == "add" and following.op == "add" and mentions(following, old):

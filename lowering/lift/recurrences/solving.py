@@ -28,7 +28,7 @@ from lowering.lift.recurrences.slots import (
     reduced,
     slots_in,
 )
-from lowering.lift.recurrences.winners import solve_winner
+from lowering.lift.recurrences.winners import solve_winner, solve_winner_of_many
 
 _LONGEST_CYCLE = 4
 
@@ -40,6 +40,7 @@ def solve(slots: list[Slot], facts: Facts) -> None:
         _solve_plainly,
         _solve_compensation,
         solve_winner,
+        solve_winner_of_many,
         solve_moments,
         solve_rescaled_slot,
         functools.partial(_solve_plainly, uses_prefixes=True),

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import enum
 import functools
+from dataclasses import dataclass
 
-from lowering.formula.core.linear import coefficient_of, linear, minus, scaled
-from lowering.formula.core.logic import all_of, less, negate, without
+from lowering.formula.core.index import WORD, wrap
+from lowering.formula.core.linear import coefficient_of, linear, minus, plus, scaled, shifted
+from lowering.formula.core.logic import all_of, any_of, less, negate, without
+from lowering.formula.core.nodes import Signed
 from lowering.formula.core.ranges import Facts, conjuncts
-from lowering.formula.core.rewrite import reduction, substitute, transform
+from lowering.formula.core.rewrite import Substitution, reduction, transform
 from lowering.formula.core.scalar import apply, identity, join, select, when_ordered
-from lowering.formula.core.terms import FALSE, TRUE, Term, located
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, located, variable, walk
 from lowering.formula.reductions import monoids
+from lowering.formula.reductions.contests import (
+    Entrant,
+    Flattener,
+    as_states,
+    is_winner,
+    with_one_rank,
+)
 from lowering.lift.recurrences.slots import (
     Slot,
+    as_reduction,
     assignment,
-    change_of,
-    mentions,
     only_where,
+    reads_in,
     slots_in,
 )
 
@@ -28,27 +38,40 @@ class Tie(enum.Enum):
     FIRST = enum.auto()
     LAST = enum.auto()
     LOWEST_INDEX = enum.auto()
+    HIGHEST_INDEX = enum.auto()
+
+
+@dataclass(frozen=True)
+class _Leader:
+    """A running maximum or minimum, as one read of it sees it. `held` is what is compared."""
+
+    op: str
+    held: Term
+    initial: Term
+    change: Term
+    takes_first: bool = False
+
+    def key(self, value: Term) -> Term:
+        """A value that is greater where `value` is better."""
+        return value if self.op == "max" else monoids.reversed_order(value, like=self.held)
 
 
 def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
+    """`if (v > best) { best = v; kept = payload; }`"""
     turn = slot.turn
     assigned = assignment(slot.following, slot.term)
     if assigned is None or slots_in(assigned[1], turn):
         return False
     when, payload = assigned
-    if (leader := _implied_leader(slot, when, payload)) is not None:
-        slots = [leader]
-        when = apply(
-            when.op, *(leader.term if mentions(arg, slot.term) else arg for arg in when.args)
+    contest = all_of(*(test for test in conjuncts(when) if slots_in(test, turn)))
+    entered, leaders = without(when, contest), _leaders(slot, contest, without(when, contest))
+    if (implied := _implied_leader(slot, contest, entered, payload)) is not None:
+        leaders = [implied]
+    for leader in leaders:
+        value = only_where(
+            leader.change, _moving(entered, slot), identity(leader.op, leader.held.kind)
         )
-    for leader in (o for o in slots if o.op in ("max", "min") and o.initial.kind == "float"):
-        contest = all_of(*(test for test in conjuncts(when) if slots_in(test, turn)))
-        entered = without(when, contest)
-        change = change_of(leader.following, leader.term, leader.op)
-        assert change is not None
-        if (value := only_where(change, entered, identity(leader.op, "float"))) is None:
-            continue
-        if tie := _tie_rule(contest, leader, value, slot, payload):
+        if value is not None and (tie := _tie_rule(contest, leader, value, slot, payload)):
             slot.settle(
                 functools.partial(_winner, slot, leader, entered, value, payload, tie, facts)
             )
@@ -56,42 +79,107 @@ def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     return False
 
 
-def _implied_leader(slot: Slot, when: Term, payload: Term) -> Slot | None:
+def solve_winner_of_many(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
+    """The same with several such tests in a turn, as for the lanes of a vector."""
+    turn, resolver = slot.turn, slot.turn.frozen()
+    if slot.following.op != "select" and not is_winner(slot.following):
+        return False
+    for leader in _leaders(slot, slot.following, TRUE):
+        if leader.held.kind != "float" or leader.takes_first:
+            continue
+        top = leader.key(apply(leader.op, leader.held, leader.change))
+        entrants = Flattener(resolver).behind(top, slot.following, resolver.no_facts)
+        held = [e for e in entrants if (e.value, e.payload) == (leader.key(leader.held), slot.term)]
+        fresh = [entrant for entrant in entrants if entrant not in held]
+        places = {digit for entrant in held for digit in entrant.rank}
+        if any_of(*(entrant.guard for entrant in held)) is not TRUE or len(places) != 1:
+            continue
+        if any(slots_in(t, turn) for e in fresh for t in (e.guard, e.value, e.payload)):
+            continue
+        order = scaled(shifted(turn.counter, 1), 1 if places == {ZERO} else -1)
+        seed = Entrant((), TRUE, leader.key(leader.initial), (ZERO,), slot.initial)
+        if with_one_rank([seed, *(e.within((), TRUE, order) for e in fresh)]):
+            slot.settle(functools.partial(_winner_of_many, turn.counter, order, seed, fresh))
+            return True
+    return False
+
+
+def _winner_of_many(
+    counter: Term, order: Term, seed: Entrant, fresh: list[Entrant], guard: Term
+) -> Term:
+    ranked = with_one_rank([seed, *(e.within((counter,), guard, order) for e in fresh)])
+    assert ranked is not None
+    return monoids.part("pick", 2, as_states(ranked), seed.payload.kind)
+
+
+def _moving(entered: Term, slot: Slot) -> Term:
+    return all_of(*(test for test in conjuncts(entered) if slot.turn.counter in test.free))
+
+
+def _leaders(slot: Slot, contest: Term, entered: Term) -> list[_Leader]:
+    """The extremes that `contest` reads, where the tests of `entered` that never change hold."""
+    found, resolver = [], slot.turn.frozen()
+    fixed = without(entered, _moving(entered, slot))
+    for read, other in reads_in(contest, slot.turn).items():
+        update = as_reduction(other.following, other.term) if other.op in ("max", "min") else None
+        if update is None:
+            continue
+        change, initial = update.change, update.start(other.initial)
+        nothing = identity(update.op, change.kind)
+        if read is not other.term:  # a cell of memory, or the variable of an invocation
+            place = Substitution(dict(zip(other.scope, read.args, strict=True)))
+            known = resolver.no_facts.given(slot.turn.path, slot.turn.guard, fixed)
+            change = resolver(place(select(other.turn.guard, change, nothing)), known)
+            initial = place(initial)
+        elif fixed is not TRUE:
+            change = transform(change, dict.fromkeys(conjuncts(fixed), TRUE).get)
+        found.append(_Leader(update.op, update.start(read), initial, change, other.takes_first))
+    return found
+
+
+def _implied_leader(slot: Slot, contest: Term, entered: Term, payload: Term) -> _Leader | None:
     """`if (x[i] > x[best]) { best = i; }` keeps the running maximum without a variable for it."""
-    if when.op not in ("lt", "le") or slots_in(when, slot.turn) != [slot]:
+    if contest.op not in ("lt", "le") or slots_in(contest, slot.turn) != [slot]:
         return None
-    for op, (held, rival) in (("max", when.args), ("min", when.args[::-1])):
+    for op, (held, rival) in (("max", contest.args), ("min", contest.args[::-1])):
         seed = transform(held, {slot.term: slot.initial}.get)
-        if (
-            transform(held, {slot.term: payload}.get) is rival
-            and slot.turn.counter not in seed.free
-        ):
-            leader = Slot(slot.turn, slot.scope, seed, op=op)
-            leader.following = apply(op, leader.term, rival)
-            return leader
+        is_kept = transform(held, {slot.term: payload}.get) is rival
+        if is_kept and slot.turn.counter not in seed.free:
+            change = select(_moving(entered, slot), rival, identity(op, "float"))
+            return _Leader(op, held, seed, change)
     return None
 
 
-def _tie_rule(contest: Term, leader: Slot, value: Term, slot: Slot, payload: Term) -> Tie | None:
+def _outcomes(contest: Term, leader: _Leader, value: Term) -> list[Term]:
+    """What is left of `contest` if `value` is better than the leader, worse, and equal to it."""
+    if value.kind == "int":
+        gap = scaled(shifted(variable(2 * WORD), 1), 1 if leader.op == "max" else -1)
+        leads = (minus(value, gap), plus(value, gap), value)
+        return [transform(contest, {leader.held: lead}.get) for lead in leads]
+    low, high = (leader.held, value) if leader.op == "max" else (value, leader.held)
+    cases = ((low, high, False), (high, low, False), (low, high, True))
+    return [when_ordered(contest, *case) for case in cases]
+
+
+def _tie_rule(contest: Term, leader: _Leader, value: Term, slot: Slot, payload: Term) -> Tie | None:
     """None if `contest` is no test for a better value."""
-    beaten, beating = (leader.term, value) if leader.op == "max" else (value, leader.term)
-    if (when_ordered(contest, beaten, beating), when_ordered(contest, beating, beaten)) != (
-        TRUE,
-        FALSE,
-    ):
+    *decided, on_tie = _outcomes(contest, leader, value)
+    if decided != [TRUE, FALSE]:
         return None
-    on_tie = when_ordered(contest, beaten, beating, is_tie=True)
     if on_tie.op == "const":
         return Tie.LAST if on_tie is TRUE else Tie.FIRST
-    # `index < best index` never holds for a later index, if they rise.
-    rises = payload.kind == "int" and coefficient_of(payload, slot.turn.counter) > 0
-    lower = (less(payload, slot.term), negate(less(slot.term, payload)))
-    is_lower = rises and _without_wraps(on_tie) in lower
-    return Tie.LOWEST_INDEX if is_lower and _is_index(payload, slot.turn.counter) else None
+    if payload.kind != "int":
+        return None
+    test, new = _without_wraps(on_tie), _without_wraps(payload)
+    if test in (less(new, slot.term), negate(less(slot.term, new))):
+        return Tie.LOWEST_INDEX
+    return (
+        Tie.HIGHEST_INDEX if test in (less(slot.term, new), negate(less(new, slot.term))) else None
+    )
 
 
 def _is_index(payload: Term, counter: Term) -> bool:
-    if payload.kind != "int" or not coefficient_of(payload, counter):
+    if payload.kind != "int" or payload.is_data or not coefficient_of(payload, counter):
         return False
     return not any(counter in atom.free for atom in linear(payload)[1] if atom is not counter)
 
@@ -102,7 +190,7 @@ def _without_wraps(test: Term) -> Term:
 
 def _winner(
     slot: Slot,
-    leader: Slot,
+    leader: _Leader,
     entered: Term,
     value: Term,
     payload: Term,
@@ -110,26 +198,42 @@ def _winner(
     facts: Facts,
     guard: Term,
 ) -> Term:
-    counter, guard = slot.turn.counter, all_of(guard, entered)
-    seed = leader.initial
-    if leader.op == "min":
-        seed, value = apply("neg", seed), apply("neg", value)
-    is_index, direction = _is_index(payload, counter), -1 if tie is Tie.LAST else 1
-    sign = direction * (1 if not is_index or coefficient_of(payload, counter) > 0 else -1)
-    rank = scaled(payload if is_index else counter, sign)
-    best = reduction("best", (counter,), guard, monoids.state(value, rank))
-    if is_index and not leader.takes_first:
-        seed_rank = scaled(slot.initial, sign)
-        if tie is Tie.FIRST and seed.op == "const":
+    counter, span = slot.turn.counter, slot.turn.loop.span
+    moving = _moving(entered, slot)
+    guard, seed, value = all_of(guard, moving), leader.key(leader.initial), leader.key(value)
+    direction = 1 if tie in (Tie.FIRST, Tie.LOWEST_INDEX) else -1
+
+    def by_index(sign: int, seed_rank: Term, rank: Term) -> Term:
+        best = reduction("best", (counter,), guard, monoids.state(value, rank))
+        if not leader.takes_first:
+            best = join("best", monoids.state(seed, seed_rank), best)
+        return scaled(located(monoids.part("best", 1, best), span), sign)
+
+    kept = None
+    if tie in (Tie.LOWEST_INDEX, Tie.HIGHEST_INDEX):
+        signed = _is_signed(slot)
+        kept = by_index(
+            direction, *(scaled(wrap(x, signed), direction) for x in (slot.initial, payload))
+        )
+    elif _is_index(payload, counter):
+        sign = direction * (1 if coefficient_of(payload, counter) > 0 else -1)
+        seed_rank, rank = scaled(slot.initial, sign), scaled(payload, sign)
+        if tie is Tie.FIRST and seed.op == "const" and not seed_rank.is_data:
             seed_rank = monoids.ranked_before(seed_rank, rank, facts)
         low, high = facts.bounds(minus(rank, seed_rank))
-        if {Tie.FIRST: low >= 0, Tie.LAST: high <= 0, Tie.LOWEST_INDEX: True}[tie]:
-            seeded = join("best", monoids.state(seed, seed_rank), best)
-            return scaled(located(monoids.part("best", 1, seeded), slot.turn.loop.span), sign)
-    winner = scaled(monoids.part("best", 1, best), sign)
-    kept = winner if is_index else substitute(payload, {counter: winner})
-    if leader.takes_first:
-        return select(reduction("or", (counter,), guard, TRUE), kept, slot.initial)
-    return select(
-        apply("lt" if direction > 0 else "le", seed, monoids.greatest(best)), kept, slot.initial
-    )
+        if leader.takes_first or (low >= 0 if tie is Tie.FIRST else high <= 0):
+            kept = by_index(sign, seed_rank, rank)
+    if kept is None:
+        rank = scaled(shifted(counter, 1), direction)
+        states = reduction("pick", (counter,), guard, monoids.state(value, rank, payload))
+        if not leader.takes_first:
+            states = join("pick", monoids.state(seed, ZERO, slot.initial), states)
+        kept = located(monoids.part("pick", 2, states, payload.kind), span)
+    has_entered = reduction("or", (counter,), guard, TRUE) if leader.takes_first else TRUE
+    return select(all_of(without(entered, moving), has_entered), kept, slot.initial)
+
+
+def _is_signed(slot: Slot) -> bool:
+    """How the kernel compares the index that it keeps."""
+    wraps = (t for t in walk(slot.following) if isinstance(t, Signed) and t.args == (slot.term,))
+    return next((term.signed for term in wraps), False)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowering.formula.core.index import WORD, lookup
+from lowering.formula.core.index import WORD, lookup, wrap
 from lowering.formula.core.linear import row_major, scaled, shifted, volume
 from lowering.formula.core.logic import all_of, any_of, equal, less
 from lowering.formula.core.nodes import Signed
-from lowering.formula.core.rewrite import bind, reduction
+from lowering.formula.core.rewrite import reduction
 from lowering.formula.core.scalar import apply, join, select, subtract
-from lowering.formula.core.terms import FALSE, ONE, REAL_ZERO, ZERO, Term, unknown, variable
+from lowering.formula.core.terms import FALSE, ONE, REAL_ZERO, ZERO, Term, unknown, variable, walk
 from lowering.formula.floats.algebra import LOWEST
 from lowering.formula.floats.sentinels import beats_its_seed, sentinel_cases
 from lowering.formula.reductions import monoids
@@ -49,7 +49,13 @@ class Merge:
     def stand_in(self, term: Term, given: Mapping[Term, Term]) -> Term | None:
         """The symbols for a read. That of an index is the number that the merge compares."""
         is_compared = isinstance(term, Signed) and term.op == "wrap" and term.signed == self.signed
-        return given.get(term.args[0] if is_compared else term)
+        found = given.get(term.args[0] if is_compared else term)
+        is_value = (
+            is_compared
+            and found
+            and any(t.op == "var" for t in walk(found, into=lambda t: t.kind == "int"))
+        )
+        return None if is_value else found
 
     def is_free(self, state: State, position: int) -> bool:
         """An empty set has no mean, so any will do."""
@@ -65,9 +71,8 @@ def _contest(
 ) -> State:
     """`wins_tie` says from their indices whether the second beats an equal first."""
     low, high = (first[0], second[0])[::value_sign]
-    wins = any_of(
-        apply("lt", low, high), all_of(apply("eq", low, high), wins_tie(first[1], second[1]))
-    )
+    is_tie = equal(low, high) if low.kind == "int" else apply("eq", low, high)
+    wins = any_of(monoids.below(low, high), all_of(is_tie, wins_tie(first[1], second[1])))
     return select(wins, second[0], first[0]), select(wins, second[1], first[1])
 
 
@@ -88,7 +93,7 @@ def _ranked(value_sign: int, index_sign: int, signed: bool) -> Merge:
 
     def formula(lanes: Lanes, value: Term, index: Term) -> Term:
         ranked = monoids.state(
-            value if value_sign > 0 else apply("neg", value), scaled(index, index_sign)
+            value if value_sign > 0 else monoids.reversed_order(value), scaled(index, index_sign)
         )
         return scaled(
             monoids.part("best", 1, reduction("best", lanes.axes, lanes.guard, ranked)), index_sign
@@ -110,12 +115,28 @@ def _first_in_tree(value_sign: int, priority: Callable[[int], np.ndarray]) -> Me
 
     def formula(lanes: Lanes, value: Term, payload: Term) -> Term:
         rank = lookup(priority(volume(lanes.axes)), row_major(lanes.axes))
-        value = value if value_sign > 0 else apply("neg", value)
-        winner = bind("argmax", "ranked", lanes.axes, (lanes.guard, value, rank))
-        return reduction("add", lanes.axes, equal(rank, winner), payload)
+        value = value if value_sign > 0 else monoids.reversed_order(value)
+        states = reduction("pick", lanes.axes, lanes.guard, monoids.state(value, rank, payload))
+        return monoids.part("pick", 2, states, payload.kind)
 
     combine = functools.partial(_contest, value_sign, lambda *_: FALSE)
     return Merge(_draw_contest, expect, formula, combine, _any_state, priority=priority)
+
+
+def _over_integers(merge: Merge, signed: bool) -> Merge:
+    """A contest over floats, as one over i32 or u32 values."""
+
+    def draw(random: Random, shape: Shape) -> Sequence[np.ndarray]:
+        values, indices = merge.draw(random, shape)
+        return np.abs(np.rint(4 * values)), indices
+
+    def formula(lanes: Lanes, value: Term, payload: Term) -> Term:
+        return merge.formula(lanes, wrap(value, signed), payload)
+
+    def cases(leaves: Sequence[Term], _: set[float]) -> list[State]:
+        return [(shifted(variable(WORD), -WORD // 2 * signed), unknown(leaves[1].kind))]
+
+    return replace(merge, draw=draw, formula=formula, cases=cases)
 
 
 def _bits_reversed(count: int) -> np.ndarray:
@@ -239,16 +260,21 @@ _COUNT = Merge(
 
 def hypotheses(kinds: list[str]) -> list[Merge]:
     """For components of these kinds, of which the last is the one that is read."""
+    by_order = [_first_in_tree(sign, p) for p in _PRIORITIES for sign in (1, -1)]
     match kinds:
         case [_]:
             return [_COUNT]
-        case ["float", "int"]:
+        case [first, "int"]:
             by_index = [
                 _ranked(*kind) for kind in itertools.product((1, -1), (1, -1), (False, True))
             ]
-            return by_index + [_first_in_tree(sign, p) for p in _PRIORITIES for sign in (1, -1)]
+            if first == "float":
+                return by_index + by_order
+            return [
+                _over_integers(m, signed) for m in by_index + by_order for signed in (True, False)
+            ]
         case [first, "float"]:
-            return [_MEAN, _SOFTMAX] if first == "float" else [_MEAN]
+            return [_MEAN, _SOFTMAX, *by_order] if first == "float" else [_MEAN]
         case [_, "float", "float"]:
             return [_SQUARES]
     return []

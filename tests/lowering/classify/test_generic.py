@@ -8,7 +8,7 @@ from tests.support.command import floats
 from tests.support.compiled import each, integers
 
 RECURRENCE = """var h = 0.0;
-    for (var k = 0u; k < 40; k++) { h = tanh(h + x[i * 40 + k]); }
+    for (var k = 0u; k < 300; k++) { h = tanh(h + x[i * 300 + k]); }
     y[i] = h;"""
 SHUFFLE = np.arange(101) ** 3 % 101
 
@@ -21,7 +21,7 @@ def recurrence(x):
 
 
 def test_a_recurrence_is_a_while_with_a_warning_at_its_loop():
-    model, x = each(5, RECURRENCE), floats(5, 40)
+    model, x = each(5, RECURRENCE), floats(5, 300)
     assert [fallback for _, fallback in model.misses] == ["WHILE"]
     (warning,) = [d for d in model.result.diagnostics if "generic lowering" in d.message]
     assert (warning.level, warning.span.line) == ("warning", 2)

@@ -168,6 +168,7 @@ CASES = {
     **{row.kind: [binary] for row in elementwise.BINARY},
     **{kind: [on((3, 2, 2), [1]), on((1, 4, 2), [0, -1], keep_dims=True)] for kind in REDUCTIONS},
     **dict.fromkeys(["ARG_MAX", "ARG_MIN"], [on(CUBE, 1), on(CUBE, [-1], dtype="int64")]),
+    "TOPK_V2": [on(CUBE, 1), on((3, 7), 4)],
     **dict.fromkeys(["MAX_POOL_2D", "AVERAGE_POOL_2D"], POOLS),
     "RESIZE_NEAREST_NEIGHBOR": RESIZES,
     # The integer kernel holds the ratio in 10 bits, so these ratios are exact there.

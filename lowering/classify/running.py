@@ -1,0 +1,80 @@
+"""Running maxima, minima and products, which TFLite has no operation for.
+
+`max{k <= i} x[k]` as it stands needs a value for each pair (i, k). By doubling it needs none:
+after step s, element i holds the maximum of the 2^s elements that end at i.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowering.classify.context import Lowerer
+from lowering.classify.elementwise import integers
+from lowering.classify.tensors.labelled import Labelled
+from lowering.formula.core.linear import linear, shifted
+from lowering.formula.core.logic import in_range, without
+from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.scalar import identity, select
+from lowering.formula.core.terms import Term, extent
+from lowering.graph.ir import Tensor
+
+_KINDS = {"max": "MAXIMUM", "min": "MINIMUM", "mul": "MUL"}
+_MOST_PAIRS = 64 * 64  # up to here, one reduction over all pairs is the smaller graph
+
+
+def running(
+    lowerer: Lowerer, op: str, axes: Sequence[Term], guard: Term, body: Term
+) -> Labelled | None:
+    """The reduction over k <= i + c, or k >= i + c, of a body that does not mention i."""
+    for test in conjuncts(guard) if len(axes) == 1 and op in _KINDS else ():
+        offset, coefficients = linear(test.args[0]) if test.op == "ge0" else (0, {})
+        sign, rest = coefficients.pop(axes[0], 0), without(guard, test)
+        if abs(sign) != 1 or list(coefficients.values()) != [-sign]:
+            continue
+        (edge,), (axis,) = coefficients, axes
+        is_long = extent(axis) * extent(edge) > _MOST_PAIRS
+        if edge.op == "var" and edge not in rest.free | body.free and is_long:
+            each = select(rest, body, identity(op, body.kind))
+            return _scanned(lowerer, op, each, axis, edge, -sign * offset, is_reversed=sign > 0)
+    return None
+
+
+def _scanned(
+    lowerer: Lowerer, op: str, each: Term, axis: Term, edge: Term, offset: int, is_reversed: bool
+) -> Labelled | None:
+    """Output i takes the elements up to, or in reverse from, element i + offset."""
+    layout, builder, count, size = lowerer.layout, lowerer.builder, extent(axis), extent(edge)
+    first, end = min(offset, 0), max(count, size + offset)
+    position = lowerer.stand_in(edge, end - first)
+    source = shifted(position, first)
+    padded = select(
+        in_range(source, count), substitute(each, {axis: source}), identity(op, each.kind)
+    )
+    padded = lowerer.simplify(padded)
+    if each.kind == "int" and op != "mul":
+        (value,), shift = integers.ordered(lowerer, (padded,))
+    else:
+        value, shift = lowerer.reframed(padded), 0
+    order = value.axes if position in value.axes else (*value.axes, position)
+    tensor, at = layout.around(Labelled(layout.spread(value, order), order), position)
+
+    def part(whole: Tensor, start: int, length: int) -> Tensor:
+        begin = [start if n == at else 0 for n in range(whole.rank)]
+        return builder.op(
+            "SLICE", whole, begin, [*whole.shape[:at], length, *whole.shape[at + 1 :]]
+        )
+
+    length, gap = extent(position), 1
+    while gap < length:
+        ends = part(tensor, 0, length - gap), part(tensor, gap, length - gap)
+        parts = [
+            part(tensor, length - gap if is_reversed else 0, gap),
+            builder.op(_KINDS[op], *ends),
+        ]
+        tensor = builder.op("CONCATENATION", *parts[:: -1 if is_reversed else 1], axis=at)
+        gap *= 2
+    result = Labelled(
+        part(tensor, offset - first, size), tuple(edge if a is position else a for a in order)
+    )
+    return integers.restored(lowerer, result, shift) if each.kind == "int" else result

@@ -1,0 +1,245 @@
+"""A recurrence of a known length, as one copy of its body for each turn. No NPU takes a WHILE.
+
+    next h[j] = tanh(sum{k} W[j, k] * x[turn, k] + sum{k} U[j, k] * h[k])
+
+What needs no state, as the first sum here, is computed for all turns at once. A state of which
+each turn writes one row, such as the sequence of outputs, is kept as rows and joined at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lowering.classify.context import Lowerer, data_size
+from lowering.classify.movement.selects import box_of
+from lowering.formula.core import bits
+from lowering.formula.core.arrays import Cell, Mapped, Recurrence, State
+from lowering.formula.core.index import coordinates, lookup
+from lowering.formula.core.linear import (
+    exact_quotient,
+    linear,
+    plus,
+    row_major,
+    scaled,
+    shifted,
+    volume,
+)
+from lowering.formula.core.logic import in_range, negate
+from lowering.formula.core.nodes import Binder, Load, is_reduction, loads_of
+from lowering.formula.core.ranges import bounds
+from lowering.formula.core.rewrite import bind, opened, substitute, transform
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import ZERO, Term, by_age, extent, integer, variable, walk
+from lowering.formula.reductions.rerolling import as_function, skeleton
+from lowering.graph.ir import Tensor
+
+MOST_TURNS = 256
+_MOST_TERMS = 16_000  # of all turns together
+_MOST_HOISTED = 1 << 22  # elements
+
+
+def can_unroll(loop: Recurrence, states: Sequence[State]) -> bool:
+    """Is it arithmetic on floats, for a number of turns that is known and modest?"""
+    carried = [state for state in states if state is not loop.states[0]]
+    values = [state.following.value for state in carried if state.following]
+    return (
+        loop.turns is not None
+        and loop.turns <= MOST_TURNS
+        and all(state.kind == "float" for state in carried)
+        and any(term.op in ("add", "mul") for term in walk(*values))
+        and loop.turns * sum(map(data_size, values)) <= _MOST_TERMS
+    )
+
+
+@dataclass(eq=False)
+class _Contents:
+    """A state between two turns. Turn t writes `update` over `short`, from `starts[t]` on `axis`.
+
+    `rows` has what has been written so far, by its start. Elsewhere the state is as it began.
+    """
+
+    state: State
+    axes: tuple[Term, ...]
+    axis: Term
+    starts: list[int]
+    short: dict[Term, Term]
+    update: Term
+    rows: dict[int, Mapped] = field(default_factory=dict)
+
+    @property
+    def height(self) -> int:
+        return extent(self.short[self.axis])
+
+    def initial(self, point: dict[Term, Term]) -> Term:
+        assert self.state.initial
+        place = row_major(self.axes, [point[axis] for axis in self.axes])
+        first = self.state.initial
+        return first.value if first.value.op == "const" else _read(first, place)
+
+    def at(self, index: Term) -> Term:
+        if self.height == extent(self.axis) and self.rows:
+            return _read(self.rows[0], index)
+        point = coordinates(index, self.axes)
+        value, (low, high) = self.initial(point), bounds(point[self.axis])
+        for start, row in self.rows.items():
+            if start <= high and low < start + self.height:
+                within = point | {self.axis: shifted(point[self.axis], -start)}
+                place = row_major([*self.short.values()], [within[axis] for axis in self.axes])
+                value = select(in_range(within[self.axis], self.height), _read(row, place), value)
+        return value
+
+
+class Unroller:
+    def __init__(self, lowerer: Lowerer, loop: Recurrence, states: Sequence[State]) -> None:
+        assert loop.turns is not None
+        self._lowerer, self._loop, self._turn = lowerer, loop, variable(loop.turns)
+        self._places: dict[Term, float] = {self._turn: -1}
+        self._hoisted = functools.cache(self._for_all_turns)
+        self._contents = {s: self._contents_of(s) for s in states if s is not loop.states[0]}
+        self._carried, self._stacks = list(self._contents.values()), list[_Contents]()
+        stacked = self._stacked_gates()
+        for contents in (*self._carried, *self._stacks):
+            update = contents.update
+            update = transform(update, stacked.get) if contents in self._carried else update
+            contents.update = transform(update, self._hoisted)
+
+    def finals(self, wanted: Sequence[State]) -> dict[State, Tensor]:
+        for turn in range(extent(self._turn)):
+            for group in (self._stacks, self._carried):
+                for contents, row in [(each, self._row(each, turn)) for each in group]:
+                    contents.rows[contents.starts[turn]] = row
+                    self._lowerer.array(row)
+        return {state: self._joined(self._contents[state]) for state in wanted}
+
+    def _contents_of(self, state: State) -> _Contents:
+        assert state.following
+        counter, simplify = self._loop.states[0], self._lowerer.simplify
+        axes = state.following.axes or (ZERO,)
+        value = transform(
+            state.following.value, lambda t: self._turn if _is_of(t, counter) else None
+        )
+        value = simplify(value)
+        axis, starts, height = _rows(state, axes, value, self._turn)
+        sizes = {each: height if each is axis else extent(each) for each in axes}
+        position = itertools.count()
+        short = {a: self._axis(next(position), n) if n > 1 else ZERO for a, n in sizes.items()}
+        first = lookup(np.array(starts), self._turn)
+        update = simplify(substitute(value, short | {axis: plus(first, short[axis])}))
+        return _Contents(state, axes, axis, starts, short, update)
+
+    def _stacked_gates(self) -> dict[Term, Term]:
+        """Like products with a state, as an LSTM's four, become parts of one. Gives each's part."""
+        updates = [contents.update for contents in self._carried]
+        reached = walk(*updates, into=lambda term: term.height > 0 and not self._is_gate(term))
+        alike: dict[tuple[int, frozenset[Term]], list[Term]] = {}
+        for gate in filter(self._is_gate, reached):
+            if gate.free - {self._turn}:
+                alike.setdefault((skeleton(gate), gate.free), []).append(gate)
+        parts: dict[Term, Term] = {}
+        for gates in alike.values():
+            gates.sort(key=lambda gate: [linear(load.args[0])[0] for load in loads_of(gate)])
+            if len(gates) < 2 or (found := as_function(gates)) is None:
+                continue
+            *rows, units = self._in_order(gates[0].free - {self._turn})
+            axes = (*rows, found[0], units)
+            self._places[found[0]] = self._places[units] - 0.5
+            state = State("gates", self._loop.span, "float", volume(axes), self._loop)
+            starts, short = [0] * extent(self._turn), {axis: axis for axis in axes}
+            self._contents[state] = _Contents(state, axes, axes[0], starts, short, found[1])
+            self._stacks.append(self._contents[state])
+            for n, gate in enumerate(gates):
+                parts[gate] = _read(state, row_major(axes, (*rows, integer(n), units)))
+        return parts
+
+    def _is_gate(self, term: Term) -> bool:
+        """Is it a sum over a state, with whatever is added to that?"""
+        parts = walk(term, into=lambda part: part.op == "add")
+        return any(is_reduction(part, "add") and self._needs_state(part) for part in parts)
+
+    def _axis(self, position: int, size: int) -> Term:
+        """States share their axes, so that a value which two of them hold is computed once."""
+        known = (a for a, place in self._places.items() if (place, extent(a)) == (position, size))
+        axis = next(known, None) or variable(size)
+        self._places[axis] = position
+        return axis
+
+    def _in_order(self, axes: frozenset[Term]) -> list[Term]:
+        return sorted(by_age(axes), key=lambda axis: self._places.get(axis, math.inf))
+
+    def _needs_state(self, term: Term) -> bool:
+        return any(load.cell.array in self._contents for load in loads_of(term))
+
+    def _for_all_turns(self, term: Term) -> Term | None:
+        """`term` as a row of an array, if it changes with the turn but needs no state."""
+        if self._turn not in term.free or term.kind != "float" or term.op == "load":
+            return term
+        is_plain = not (self._needs_state(term) or any(x.args[0].is_data for x in loads_of(term)))
+        if not is_plain or not term.is_data or volume(term.free) > _MOST_HOISTED:
+            if not isinstance(term, Binder):
+                return None
+            bound, args = opened(term)
+            return bind(term.op, term.name, bound, [transform(x, self._hoisted) for x in args])
+        axes = tuple(self._in_order(term.free))
+        return _read(
+            Mapped("", self._loop.span, "float", volume(axes), axes, term), row_major(axes)
+        )
+
+    def _row(self, contents: _Contents, turn: int) -> Mapped:
+        def current(term: Term) -> Term | None:
+            if not isinstance(term, Load) or term.cell.array not in self._contents:
+                return None if term.is_data else term
+            index = exact_quotient(transform(term.args[0], current), 32)
+            assert index is not None and isinstance(term.cell.array, State)
+            return bits.as_kind(self._contents[term.cell.array].at(index), term.kind)
+
+        value = transform(substitute(contents.update, {self._turn: integer(turn)}), current)
+        return self._array(contents, contents.short, value)
+
+    def _array(self, contents: _Contents, short: dict[Term, Term], value: Term) -> Mapped:
+        axes = tuple(axis for axis in short.values() if axis.op == "var")
+        value = self._lowerer.simplify(value)
+        return Mapped(contents.state.name, self._loop.span, "float", volume(axes), axes, value)
+
+    def _joined(self, contents: _Contents) -> Tensor:
+        builder, axis = self._lowerer.builder, contents.axis
+        ends = (start + contents.height for start in contents.rows)
+        outer, parts = volume(contents.axes[: contents.axes.index(axis)]), []
+        for start, end in itertools.pairwise(sorted({0, extent(axis), *contents.rows, *ends})):
+            if (row := contents.rows.get(start)) is None:
+                short = contents.short | {axis: variable(end - start)}
+                old = contents.initial(short | {axis: shifted(short[axis], start)})
+                row = self._array(contents, short, old)
+            parts.append(builder.reshape(self._lowerer.array(row), (outer, row.length // outer)))
+        whole = builder.op("CONCATENATION", *parts, axis=1) if parts[1:] else parts[0]
+        return builder.reshape(whole, (whole.size,))
+
+
+def _rows(
+    state: State, axes: Sequence[Term], value: Term, turn: Term
+) -> tuple[Term, list[int], int]:
+    """(axis, each turn's start on it, height) of the rows outside which `value` keeps `state`."""
+    old = _read(state, row_major(axes))
+    if value.op == "select" and old in value.args[1:]:
+        written = value.args[0] if value.args[2] is old else negate(value.args[0])
+        boxes = [box_of(substitute(written, {turn: integer(n)}))[0] for n in range(extent(turn))]
+        for axis in axes:
+            spans = [box.get(axis, (0, extent(axis))) for box in boxes]
+            heights = {end - start for start, end in spans}
+            are_apart = all(a[1] <= b[0] for a, b in itertools.pairwise(sorted(set(spans))))
+            if len(heights) == 1 and len(set(spans)) > 1 and are_apart:
+                return axis, [start for start, _ in spans], heights.pop()
+    return axes[0], [0] * extent(turn), extent(axes[0])
+
+
+def _read(array: Mapped | State, index: Term) -> Term:
+    return bits.load(Cell(array, 32, "float"), scaled(index, 32))
+
+
+def _is_of(term: Term, *states: State) -> bool:
+    return isinstance(term, Load) and term.cell.array in states
