@@ -1,7 +1,7 @@
 // nxpu compile examples/moving_average.wgsl --param steps=40 --param channels=6
 //
-// An exponential moving average over time. Each step needs the one before, so this kernel takes
-// the generic lowering: a WHILE, and a warning. `decay` is left unsaid and becomes a model input.
+// An exponential moving average over time. Each step needs the one before, so the loop is
+// unrolled; past 256 steps it would be a WHILE. `decay` is left unsaid and becomes a model input.
 
 struct Settings {
     steps: u32,

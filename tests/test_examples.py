@@ -133,7 +133,7 @@ def test_attention_decode(example):
 
 def test_moving_average(example):
     model, signal = example("moving_average"), floats(40, 6)
-    assert model.ops.count("WHILE") == 1
+    assert "WHILE" not in model.ops
     averages = [np.zeros(6)]
     for sample in signal:
         averages.append(0.1 * sample + 0.9 * averages[-1])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from lowering.classify.context import Lowerer
 from lowering.classify.elementwise import integers
 from lowering.classify.movement.scatters import scatter_sum
@@ -39,8 +41,10 @@ def lower_reduction(lowerer: Lowerer, term: Binder) -> Labelled:
             found := integers.dot_product_by_bytes(lowerer, term)
         ):
             return found
-    if found := running(lowerer, op, axes, guard, body):
-        return found
+    is_compared = term.kind == "int" and op != "mul"
+    value_of = functools.partial(integers.wide, lowerer) if is_compared else lowerer.reframed
+    if found := running(lowerer, term, value_of):
+        return lowerer.layout.cast(found, "int32") if is_compared else found
     if term.kind == "float" and op == "max" and (found := max_pool(lowerer, axes, guard, body)):
         return found
     if (

@@ -6,27 +6,27 @@ after step s, element i holds the maximum of the 2^s elements that end at i.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from lowering.classify.context import Lowerer
-from lowering.classify.elementwise import integers
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import linear, shifted
 from lowering.formula.core.logic import in_range, without
+from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import conjuncts
-from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.rewrite import opened, substitute
 from lowering.formula.core.scalar import identity, select
 from lowering.formula.core.terms import Term, extent
 from lowering.graph.ir import Tensor
 
+ValueOf = Callable[[Term], Labelled]
 _KINDS = {"max": "MAXIMUM", "min": "MINIMUM", "mul": "MUL"}
 _MOST_PAIRS = 64 * 64  # up to here, one reduction over all pairs is the smaller graph
 
 
-def running(
-    lowerer: Lowerer, op: str, axes: Sequence[Term], guard: Term, body: Term
-) -> Labelled | None:
+def running(lowerer: Lowerer, term: Binder, value_of: ValueOf) -> Labelled | None:
     """The reduction over k <= i + c, or k >= i + c, of a body that does not mention i."""
+    op, (axes, (guard, body)) = term.name, opened(term)
     for test in conjuncts(guard) if len(axes) == 1 and op in _KINDS else ():
         offset, coefficients = linear(test.args[0]) if test.op == "ge0" else (0, {})
         sign, rest = coefficients.pop(axes[0], 0), without(guard, test)
@@ -36,13 +36,22 @@ def running(
         is_long = extent(axis) * extent(edge) > _MOST_PAIRS
         if edge.op == "var" and edge not in rest.free | body.free and is_long:
             each = select(rest, body, identity(op, body.kind))
-            return _scanned(lowerer, op, each, axis, edge, -sign * offset, is_reversed=sign > 0)
+            return _scanned(
+                lowerer, value_of, op, each, axis, edge, -sign * offset, is_reversed=sign > 0
+            )
     return None
 
 
 def _scanned(
-    lowerer: Lowerer, op: str, each: Term, axis: Term, edge: Term, offset: int, is_reversed: bool
-) -> Labelled | None:
+    lowerer: Lowerer,
+    value_of: ValueOf,
+    op: str,
+    each: Term,
+    axis: Term,
+    edge: Term,
+    offset: int,
+    is_reversed: bool,
+) -> Labelled:
     """Output i takes the elements up to, or in reverse from, element i + offset."""
     layout, builder, count, size = lowerer.layout, lowerer.builder, extent(axis), extent(edge)
     first, end = min(offset, 0), max(count, size + offset)
@@ -51,11 +60,7 @@ def _scanned(
     padded = select(
         in_range(source, count), substitute(each, {axis: source}), identity(op, each.kind)
     )
-    padded = lowerer.simplify(padded)
-    if each.kind == "int" and op != "mul":
-        (value,), shift = integers.ordered(lowerer, (padded,))
-    else:
-        value, shift = lowerer.reframed(padded), 0
+    value = value_of(lowerer.simplify(padded))
     order = value.axes if position in value.axes else (*value.axes, position)
     tensor, at = layout.around(Labelled(layout.spread(value, order), order), position)
 
@@ -74,7 +79,6 @@ def _scanned(
         ]
         tensor = builder.op("CONCATENATION", *parts[:: -1 if is_reversed else 1], axis=at)
         gap *= 2
-    result = Labelled(
+    return Labelled(
         part(tensor, offset - first, size), tuple(edge if a is position else a for a in order)
     )
-    return integers.restored(lowerer, result, shift) if each.kind == "int" else result

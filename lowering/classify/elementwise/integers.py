@@ -14,6 +14,7 @@ import numpy as np
 
 from grammar.diagnostics import Unsupported
 from lowering.classify.context import Lowerer
+from lowering.classify.running import running
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.index import WORD, extreme, lookup, multiply, wrap
@@ -76,6 +77,8 @@ def wide(lowerer: Lowerer, term: Term) -> Labelled:
         kind = {"min": "MINIMUM", "max": "MAXIMUM", "mul": "MUL"}[term.op]
         return layout.apply(kind, *(wide(lowerer, t) for t in term.args))
     if isinstance(term, Binder) and term.name in ("min", "max", "add"):
+        if found := running(lowerer, term, functools.partial(wide, lowerer)):
+            return found
         axes, (guard, body) = opened(term)
         masked = select(guard, body, identity(term.name, "int"))
         return layout.reduce(term.name, wide(lowerer, masked), axes)

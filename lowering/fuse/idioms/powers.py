@@ -38,7 +38,8 @@ class Powers:
 
     Their quotient is the softmax of `rate * logits`. If the kernel takes the maximum away, `logits`
     are from before that, and the sum is zero just where `peak` is below `floor`. With `is_tight`,
-    it is at least 1 elsewhere.
+    it is at least 1 elsewhere. A `sink` is one more logit for each row, which only the sum has.
+    At `sink_floor` or above, it alone keeps the sum from zero.
     """
 
     total: Op
@@ -50,6 +51,14 @@ class Powers:
     peak: Tensor | None = None
     floor: float = -LARGEST
     is_tight: bool = False
+    sink: Tensor | None = None
+    sink_floor: float = -LARGEST
+    with_sink: Tensor | None = None
+
+    @property
+    def whole(self) -> Tensor:
+        """The sum, with the sink's power if there is one."""
+        return self.with_sink or self.total.output
 
 
 def sum_of_powers(graph: Editor, tensor: Tensor) -> Powers | None:
@@ -65,7 +74,51 @@ def sum_of_powers(graph: Editor, tensor: Tensor) -> Powers | None:
     return _without_maximum(graph, found) or found
 
 
-def _without_maximum(graph: Editor, powers: Powers) -> Powers | None:
+def sum_with_sink(graph: Editor, tensor: Tensor) -> Powers | None:
+    """sum(exp(x - m)) + exp(sink - m), where m is a maximum of x, with the sink or without."""
+    add = float_source(graph, tensor, "ADD")
+    for total, extra in (add.operands, add.operands[::-1]) if add else ():
+        powers, power = sum_of_powers(graph, total), float_source(graph, extra, "EXP")
+        if not powers or not power or not total.size == extra.size == tensor.size:
+            continue
+        found = shifted_by_row(graph, powers.power.operands[0], powers.rows, powers.mask)
+        gap, rate = _unscaled(graph, power.operands[0])
+        if not found or found[2] <= 0 or not _is_maximum(graph, found[1]):
+            continue
+        shift, sub = graph.before_reshapes(found[1]), float_source(graph, gap, "SUB")
+        if sub and graph.before_reshapes(sub.operands[1]) is shift and rate == found[2]:
+            sink = graph.op("BROADCAST_TO", sub.operands[0], sub.output.shape)
+        elif gap is shift and rate == -found[2]:  # a sink of 0 adds 1 to the unshifted sum
+            sink = graph.constant(np.zeros(tensor.shape, np.float32))
+        else:
+            continue
+        plain = Powers(
+            powers.total, powers.power, powers.rows, powers.mask, found[0], rate, sink=sink
+        )
+        plain = replace(plain, with_sink=graph.before_reshapes(tensor))
+        # The maximum tells whether the sum is zero only if the sink is part of it.
+        own = graph.before_reshapes(sub.operands[0]) if sub else None
+        if _has_operand(graph, shift, own):
+            whole = _without_maximum(graph, replace(plain, logits=powers.power.operands[0]), own)
+            return whole or plain
+        return plain
+    return None
+
+
+def _has_operand(graph: Editor, peak: Tensor, operand: Tensor | None) -> bool:
+    op = float_source(graph, peak, "MAXIMUM")
+    parts = [graph.before_reshapes(x) for x in op.operands] if op else []
+    return any(x is operand or _has_operand(graph, x, operand) for x in parts)
+
+
+def _is_maximum(graph: Editor, shift: Tensor) -> bool:
+    op = float_source(graph, _unscaled(graph, shift)[0], "MAXIMUM", "RELU", "REDUCE_MAX")
+    return op is not None and (
+        op.kind == "REDUCE_MAX" or any(_is_maximum(graph, x) for x in op.operands)
+    )
+
+
+def _without_maximum(graph: Editor, powers: Powers, sink: Tensor | None = None) -> Powers | None:
     """Any other shift stays: a large one rounds the logits, and the kernel's result shows that."""
     if not (found := shifted_by_row(graph, powers.logits, powers.rows, powers.mask)):
         return None
@@ -73,6 +126,11 @@ def _without_maximum(graph: Editor, powers: Powers) -> Powers | None:
     shift, scale = _unscaled(graph, shift)
     sign, seed = math.copysign(1, rate), -math.inf
     while op := float_source(graph, shift, "MAXIMUM" if sign * scale > 0 else "MINIMUM"):
+        others = [part for part in op.operands if graph.before_reshapes(part) is not sink]
+        if len(others) == 1:
+            shift, inner = _unscaled(graph, others[0])
+            scale *= inner
+            continue
         if not (split := split_constant(op)) or split[1].size != 1:
             return None
         seed = max(seed, split[1].item() * scale * rate)
@@ -101,6 +159,7 @@ def _without_maximum(graph: Editor, powers: Powers) -> Powers | None:
         return powers
     floor = max((seed + UNDERFLOW) / (rate * scale), -LARGEST)
     # The float next below a very low seed is so far from it that its power is zero.
+    powers = replace(powers, sink_floor=max((seed + UNDERFLOW) / rate, -LARGEST))
     return replace(powers, peak=peak.output, floor=floor, is_tight=seed < UNDERFLOW * 2.0**26)
 
 
@@ -144,6 +203,9 @@ def is_nonzero(graph: Editor, powers: Powers, shape: tuple[int, ...]) -> Tensor:
     """Where the sum is not zero, as a tensor of `shape` that does not need the powers."""
     assert powers.peak
     mask = powers.mask
+    if powers.sink:
+        sunk = graph.op("GREATER_EQUAL", graph.reshape(powers.sink, shape), powers.sink_floor)
+        return graph.op("LOGICAL_OR", sunk, is_nonzero(graph, replace(powers, sink=None), shape))
     if powers.floor <= -EXTREME and not may_be_mask(graph, powers.logits):
         if not mask:
             return graph.constant(np.ones(shape, bool))

@@ -19,6 +19,7 @@ from lowering.fuse.idioms.powers import (
     is_nonzero,
     shifted_by_row,
     sum_of_powers,
+    sum_with_sink,
 )
 from lowering.fuse.idioms.softmax_ops import softmax_of
 from lowering.fuse.masking import is_masked_later, masked
@@ -77,8 +78,9 @@ def join_softmax(graph: Editor, op: Op) -> Tensor | None:
         if factor := found.factor:
             factor = graph.reshape(factor, other.shape if factor.size > 1 else ())
             result = graph.op("MUL", result, factor)
-        if found.is_guarded:
-            return graph.op("SELECT_V2", is_nonzero(graph, powers, other.shape), result, 0.0)
+        test = is_nonzero(graph, powers, other.shape) if found.is_guarded else None
+        if test and not _is_zero_if_empty(graph, result, test):
+            return graph.op("SELECT_V2", test, result, 0.0)
         return result
     return None
 
@@ -135,6 +137,8 @@ def _divisor(graph: Editor, tensor: Tensor, is_inverse: bool) -> Divisor | None:
     if not op:
         powers = None if is_inverse else sum_of_powers(graph, tensor)
         return Divisor(powers) if powers else None
+    if not is_inverse and (powers := sum_with_sink(graph, tensor)):
+        return Divisor(powers)
     if op.kind == "DIV":
         a, z = op.operands
         found = _divisor(graph, z, False) if is_inverse and z.size == tensor.size else None
@@ -146,17 +150,39 @@ def _divisor(graph: Editor, tensor: Tensor, is_inverse: bool) -> Divisor | None:
         if not test or (test.at(0), test.at(1)) != (not holds, holds):
             return None
         found, limit = _divisor(graph, choice.kept, is_inverse), test.limit
-        if not found or graph.before_reshapes(test.x) is not found.powers.total.output:
+        if not found or graph.before_reshapes(test.x) is not found.powers.whole:
             return None
     else:
         split = split_constant(op) if op.kind != "SELECT_V2" and not is_inverse else None
-        powers = sum_of_powers(graph, split[0]) if split and split[1].size == 1 else None
-        if not split or not powers:
+        if not split or split[1].size != 1:
+            return None
+        if not (powers := sum_of_powers(graph, split[0]) or sum_with_sink(graph, split[0])):
             return None
         found, limit = Divisor(powers), split[1].item()
         if op.kind == "ADD" and limit > ONE_ROUNDING:
             return None
     return found._replace(is_guarded=True) if is_decided(found.powers, limit) else None
+
+
+def _is_zero_if_empty(graph: Editor, result: Tensor, test: Tensor) -> bool:
+    """Is `result` shares times values, all of which are zeroed unless `test` is true?"""
+    product, anywhere = float_source(graph, result, "BATCH_MATMUL"), _behind_views(graph, test)
+    anywhere_op = graph.made_by(anywhere, "REDUCE_ANY")
+    if not product or not anywhere_op or anywhere.size > 1:
+        return False
+    condition = graph.before_reshapes(anywhere_op.operands[0])
+    sides = [_behind_views(graph, side) for side in product.operands]
+    zeroed = [choice for side in sides if (choice := masked(graph, side)) and choice.fill == 0]
+    return any(graph.made_by(side, "SOFTMAX") for side in sides) and any(
+        each.mask.holds and graph.before_reshapes(each.mask.condition) is condition
+        for each in zeroed
+    )
+
+
+def _behind_views(graph: Editor, tensor: Tensor) -> Tensor:
+    while op := graph.made_by(tensor, "RESHAPE", "TRANSPOSE", "BROADCAST_TO"):
+        tensor = op.operands[0]
+    return tensor
 
 
 def _count_uses(graph: Editor, tensor: Tensor) -> int:

@@ -30,7 +30,7 @@ def softmax_of(graph: Editor, kind: str, powers: Powers) -> Tensor:
     x = powers.logits if powers.rate > 0 else graph.op("NEG", powers.logits)
     rows, rate = powers.rows, abs(powers.rate)
     options: dict[str, Any] = {}
-    if rate != 1 and can_scale_first(graph, x, rate):
+    if rate != 1 and not powers.sink and can_scale_first(graph, x, rate):
         x = graph.op("MUL", x, rate)
     elif kind == "SOFTMAX":
         options["beta"] = rate
@@ -39,15 +39,23 @@ def softmax_of(graph: Editor, kind: str, powers: Powers) -> Tensor:
     if powers.mask:
         x = powers.mask.apply(graph, x, -math.inf if may_be_mask(graph, x) else -LARGEST)
     length = math.prod(extent for extent, is_along in rows if is_along)
+
+    def along_last(logits: Tensor) -> Tensor:
+        if not powers.sink:
+            return graph.op(kind, logits, **options)
+        sinks = graph.reshape(powers.sink, (*logits.shape[:-1], 1))
+        whole = graph.op(
+            kind, graph.op("CONCATENATION", logits, sinks, axis=logits.rank - 1), **options
+        )
+        return graph.op("SLICE", whole, [0] * logits.rank, logits.shape)
+
     if rows[-1] == (length, True):
         shape = x.shape if x.shape[-1] == length else (x.size // length, length)
-        return graph.op(kind, graph.reshape(x, shape), **options)
+        return along_last(graph.reshape(x, shape))
     order = sorted(range(len(rows)), key=lambda axis: rows[axis][1])
     moved = graph.op("TRANSPOSE", graph.reshape(x, extents_of(rows)), order)
     kept = extents_of(run for run in rows if not run[1])
-    result = graph.reshape(
-        graph.op(kind, graph.reshape(moved, (*kept, length)), **options), moved.shape
-    )
+    result = graph.reshape(along_last(graph.reshape(moved, (*kept, length))), moved.shape)
     return graph.op("TRANSPOSE", result, [order.index(axis) for axis in range(len(rows))])
 
 
