@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from lowering.formula.budget import Budget
 from lowering.formula.core.linear import linear, minus, plus, volume
-from lowering.formula.core.logic import negate
 from lowering.formula.core.nodes import Binder, Lin, Load, Part
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import rebuild
@@ -86,30 +85,20 @@ class Finisher(TreeResolver):
     def _against_zero(self, test: Term, facts: Facts) -> Term:
         """A sum of exponentials against zero, or against an epsilon."""
         for position, (mass, limit) in enumerate((test.args, test.args[::-1])):
-            if (
-                not isinstance(limit, Const)
-                or not 0 <= limit.value < 1
-                or not (live := is_nonzero_mass(mass, at_least_one=limit.value > 0))
-            ):
-                continue
-            if limit.value == 0 and (test.op, position) in (("lt", 0), ("le", 1)):
-                return FALSE if test.op == "lt" else TRUE
-            if test.op == "eq" and limit.value:
-                return FALSE
-            live = self.condition(live, facts)
-            return negate(live) if test.op == "eq" or position == 0 else live
+            if isinstance(limit, Const) and limit.value < 1 and is_nonzero_mass(mass, facts):
+                return TRUE if position and test.op != "eq" else FALSE
         return test
 
     def _floored_mass(self, term: Term, facts: Facts) -> Term | None:
-        """An epsilon matters to a sum of exponentials only if that is zero."""
+        """An epsilon does nothing to a sum of exponentials that is at least 1."""
         for mass, floor in (term.args, term.args[::-1]) if term.op != "min" else ():
             most = 1 if term.op == "max" else _ONE_ROUNDING
             if (
                 isinstance(floor, Const)
                 and 0 < floor.value <= most
-                and (live := is_nonzero_mass(mass, at_least_one=True))
+                and is_nonzero_mass(mass, facts)
             ):
-                return select(self.condition(live, facts), mass, floor)
+                return mass
         return None
 
 

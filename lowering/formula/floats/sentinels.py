@@ -72,10 +72,10 @@ def beats_its_seed(peak: Term) -> Term | None:
     return None
 
 
-def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
-    """TRUE if it sums exponentials of scores less their maximum, and surely has that term of 1."""
+def is_nonzero_mass(mass: Term, facts: Facts) -> bool:
+    """Is it a sum of exp(score - the greatest score) that surely has a term, and so at least 1?"""
     if not is_reduction(mass, "add") or mass.args[1].op != "exp":
-        return None
+        return False
     axes, (guard, power) = opened(mass)
     offset, weights = addends(power.args[0])
     for peak in [part for part, weight in weights.items() if weight < 0]:
@@ -91,8 +91,8 @@ def is_nonzero_mass(mass: Term, *, at_least_one: bool = False) -> Term | None:
             continue
         pairs = [(offset, their_offset), *((weights[part], w) for part, w in theirs.items())]
         if all(math.isclose(mine, -weights[peak] * w, rel_tol=1e-12) for mine, w in pairs):
-            return TRUE if is_above_sentinels(greatest, Facts()) else None
-    return None
+            return is_above_sentinels(greatest, facts)
+    return False
 
 
 def tested_sentinels(term: Term) -> set[float]:
