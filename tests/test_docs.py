@@ -7,13 +7,19 @@ import shlex
 from pathlib import Path
 
 import click
+import numpy as np
 import pytest
 
 from lowering.compiler.flags import Flags
 from nxpu_cli.main import COMMANDS, cli
+from tests.support.command import floats
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("examples/*/README.md"),
+]
 
 
 def text_of(page):
@@ -25,14 +31,16 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
 
 
-def test_a_first_model_goes_as_shown(work):
-    for language, text in blocks(ROOT / "docs/first-model.md"):
+@pytest.mark.parametrize(("page", "kernel"), [("first-model", "dense"), ("architecture", "layer")])
+def test_a_walk_through_goes_as_shown(work, page, kernel):
+    np.savez(work.folder / "w.npz", w=floats(6, 10))
+    for language, text in blocks(ROOT / f"docs/{page}.md"):
         if language == "wgsl":
-            work.write("dense.wgsl", text)
+            work.write(f"{kernel}.wgsl", text)
         elif language == "python":
             with contextlib.chdir(work.folder):
                 exec(text, {})
-        else:
+        elif language == "console":
             line, _, shown = text.replace("\\\n", "").partition("\n")
             printed = work.nxpu(shlex.split(line.removeprefix("$ nxpu"))).output
             assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed

@@ -30,13 +30,16 @@ def report(browser, work):
     page.on("request", lambda request: requests.append(request.url))
     address = (work.folder / "r.html").as_uri()
 
+    visits = []
+
     def opened():
+        visits.append(address)
         page.goto(address)
         return page
 
     yield opened
     page.close()
-    assert (problems, requests) == ([], [address])
+    assert (problems, requests) == ([], visits)
 
 
 def texts(page, selector):
