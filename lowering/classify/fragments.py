@@ -10,6 +10,7 @@ import numpy as np
 
 from grammar.diagnostics import Diagnostic
 from lowering.classify.context import Shared
+from lowering.classify.elementwise.bytes import before_truncation
 from lowering.classify.lowerer import Selector
 from lowering.classify.tensors.labelled import Labelled
 from lowering.classify.tensors.sources import Sources, declared_dtype, dtype_of, retyped
@@ -101,10 +102,12 @@ def _stepped(formulas: Formulas) -> set[str]:
 
 def _whole_buffer(lowerer: Selector, shared: Shared, output: Output, shape: Shape | None) -> Tensor:
     builder, buffer = lowerer.builder, output.buffer
-    cell = Cell(buffer, output.width, output.kind, output.width != 8 or bounds(output.value)[0] < 0)
+    level = before_truncation(output.value) if output.width == 8 else None
+    is_signed = output.width != 8 or not level and bounds(output.value)[0] < 0
+    cell = Cell(buffer, output.width, output.kind, is_signed)
     dtype = dtype_of(cell.kind, cell.width, cell.signed)
     tensor = lowerer.layout.cast(
-        Labelled(lowerer.laid_out(output.axes, output.value), ()), dtype
+        Labelled(lowerer.laid_out(output.axes, level or output.value), ()), dtype
     ).tensor
     if Labelled(tensor, output.axes).dimensions() is None or tensor.rank < len(output.axes) <= 4:
         tensor = builder.reshape(tensor, tuple(map(extent, output.axes)) or (1,))

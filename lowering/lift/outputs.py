@@ -18,6 +18,7 @@ from lowering.formula.core.rewrite import rebuild
 from lowering.formula.core.terms import ZERO, Term, integer, variable, walk
 from lowering.formula.indices.tabulate import extremes
 from lowering.formula.output_axes import framed
+from lowering.formula.reductions.linear_maps import as_linear_map
 from lowering.formula.reductions.rerolling import as_function
 from lowering.formula.simplify import Simplifier
 from lowering.lift.lazy_loads import Resolver
@@ -63,10 +64,15 @@ def _stores(version: Version) -> Iterator[Store]:
             return
 
 
-def _units(version: Version, resolver: Resolver) -> list[int]:
-    """The strides of the widest store. Cells counted in them need no division to find a writer."""
+def _units(version: Version, resolver: Resolver, count: int) -> list[int]:
+    """The strides of the widest store. Cells counted in them need no division to find a writer.
+
+    Like stores among many unlike ones are rolled together by chance, at strides that mean nothing.
+    """
     stores = zip(_stores(version), range(_STORES_TO_COMPARE), strict=False)
-    units = (store.inverse(resolver).units for store, _ in stores)
+    units = [store.inverse(resolver).units for store, _ in stores]
+    if len({found[0] for found in units if found}) > 2:
+        units = [found for found in units if found and found[0] and count % found[0] == 0]
     return list(max(units, key=lambda found: (found[:1], len(found)), default=()))
 
 
@@ -83,7 +89,7 @@ def output_of(
         )
         warnings.append(Diagnostic("warning", message, span, help="guard the store"))
     low, high = max(reach[0], 0), reach[1] if size is None else min(reach[1], size - 1)
-    units = _units(version, resolver) or [1]
+    units = _units(version, resolver, high + 1 - low) or [1]
     row = max(units[0], 1)
     rows = (high - low) // row + 1
     start = low - low % row if low % row + high - low < rows * row else low
@@ -124,7 +130,10 @@ def unpacked(output: Output, simplify: Simplifier) -> Output:
         return output
     cases = [_low_bits(part, width) for _, part in parts]
     is_half = all(case.op == "half_bits" for case in cases)
-    found = as_function([case.args[0] for case in cases] if is_half else cases)
+    cases, lane = [case.args[0] for case in cases] if is_half else cases, variable(len(cases))
+    found = as_function(cases)
+    if found is None and (mixed := as_linear_map(cases, (lane,))):
+        found = lane, mixed
     if found is None:
         return output
     axes, value = framed((*output.axes, found[0]), found[1], simplify)

@@ -18,11 +18,13 @@ from lowering.formula.core.nodes import Signed
 from lowering.formula.core.ranges import INT32, Facts, bounds, within
 from lowering.formula.core.terms import ZERO, Term, extent, integer, node, variable
 from lowering.formula.indices.dimensions import Dimension, dimensions
+from lowering.formula.indices.rotations import Strided, as_rotation
 from lowering.formula.indices.tabulate import extremes, table_of
 from lowering.graph.ir import Tensor
 
 _MOST_STACKED_SLICES = 16
 _MOST_SEGMENTS = 4
+_MOST_ROTATED = 1 << 24
 _MIRRORS: tuple[Literal["reflect"], Literal["symmetric"]] = ("reflect", "symmetric")
 
 
@@ -49,10 +51,34 @@ def view(lowerer: Lowerer, flat: Tensor, index: Term, name: str) -> Labelled:
         if axis is not d.index and axis.op == "var"
     }
     value = _mirror_padded(lowerer, value, odd)
+    is_static = not index.is_data and not value.is_constant
+    slices = (_as_slices(at, extent(axis)) for axis, at in odd.items() if axis in value.axes)
+    if is_static and not all(slices) and (rotated := _rotated(lowerer, flat, index, name)):
+        return rotated
     for axis, position in odd.items():
         if axis in value.axes:
             value = _indexed(lowerer, value, axis, position, name)
     return value
+
+
+def _rotated(lowerer: Lowerer, flat: Tensor, index: Term, name: str) -> Labelled | None:
+    """flat[index] as two views with cyclic shifts between them, if it is that."""
+    builder, axes = lowerer.builder, lowerer.layout.in_order(index.free)
+    if all(atom.op == "var" for atom in linear(index)[1]) or volume(axes) > _MOST_ROTATED:
+        return None
+    if not (found := as_rotation(table_of(index, axes).ravel())):
+        return None
+
+    def taken(tensor: Tensor, cells: Strided) -> Tensor:
+        return lowerer.layout.spread(view(lowerer, tensor, cells.index, name), cells.axes)
+
+    tensor = builder.reshape(taken(flat, found.before), found.shape)
+    for axis, (size, shift) in enumerate(zip(found.shape, found.shifts, strict=True)):
+        if shift:
+            ends = (size - shift, 1, shift), (0, 1, size - shift)
+            parts = [_run(lowerer, tensor, axis, *end) for end in ends]
+            tensor = builder.op("CONCATENATION", *parts, axis=axis)
+    return Labelled(taken(builder.reshape(tensor, (tensor.size,)), found.after), axes)
 
 
 def _untangled(found: list[Dimension]) -> list[Dimension]:

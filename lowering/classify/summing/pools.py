@@ -10,11 +10,18 @@ import numpy as np
 
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.windows import Window, find_windows, load_dimensions, unfolded
-from lowering.classify.summing.convolutions import Unpadded, image_of, per_dimension, unpadded
+from lowering.classify.summing.convolutions import (
+    Unpadded,
+    convolution,
+    image_of,
+    per_dimension,
+    unpadded,
+)
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import linear, shifted, volume
 from lowering.formula.core.logic import all_of, in_range
 from lowering.formula.core.rewrite import reduction
+from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, TRUE, Term, by_age, extent, real
 from lowering.formula.floats.algebra import LOWEST, product
 from lowering.formula.indices.domain import Split
@@ -80,6 +87,17 @@ def _resplit(
         if _windows(lowerer, taps, guard, value):
             return lowerer.rejoined(lowerer.value(reduction(op, taps, guard, value)), split)
     return None
+
+
+def sum_of_window(
+    lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term
+) -> Labelled | None:
+    """A convolution with ones. A pool divides, so a whole sum might come back a little short."""
+    if not _windows(lowerer, taps, guard, value) and (
+        found := _resplit(lowerer, "add", taps, guard, value)
+    ):
+        return found
+    return convolution(lowerer, taps, select(guard, value, REAL_ZERO), REAL_ONE)
 
 
 def max_pool(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) -> Labelled | None:

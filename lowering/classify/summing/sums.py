@@ -12,7 +12,7 @@ from lowering.classify.context import Lowerer
 from lowering.classify.movement.scatters import scatter_sum
 from lowering.classify.summing.convolutions import convolution
 from lowering.classify.summing.matmuls import matmul
-from lowering.classify.summing.pools import average_pool
+from lowering.classify.summing.pools import average_pool, sum_of_window
 from lowering.classify.summing.scans import prefix_sum
 from lowering.classify.summing.transposed import transposed_convolution
 from lowering.classify.summing.unread import read_where, zero_outside
@@ -165,8 +165,8 @@ def _sum(
     masked = select(guard, body, REAL_ZERO)
     if may_pool and (pooled := average_pool(lowerer, axes, guard, body, scale)):
         return pooled
-    if not may_pool and (found := convolution(lowerer, axes, masked, REAL_ONE)):
-        return found, scale  # a pool divides, and so a whole sum might come back a little short
+    if not may_pool and (found := sum_of_window(lowerer, axes, guard, body)):
+        return found, scale
     value = lowerer.reframed(masked)
     present = [axis for axis in axes if axis in value.axes]
     scale = product(volume(axes) / volume(present), (scale,))

@@ -42,7 +42,7 @@ def _construct(term: Term, args: Sequence[Term], facts: Facts | None) -> Term:
         case Signed(op="wrap"):
             return index.wrap(args[0], term.signed, facts)
         case Signed(op="to_int"):
-            return scalar.to_int(args[0], term.signed)
+            return scalar.to_int(args[0], term.signed, facts)
         case Signed(op="shift_right"):
             return bits.shift_right(args[0], args[1], term.signed, facts)
         case Signed():

@@ -6,6 +6,7 @@ import math
 
 from lowering.formula.core.evaluate import fold, identity_value
 from lowering.formula.core.float_formats import is_whole
+from lowering.formula.core.float_indices import as_index, as_index_test
 from lowering.formula.core.index import extreme, multiply
 from lowering.formula.core.linear import affine, linear, minus, plus, shifted
 from lowering.formula.core.logic import all_of, any_of, choose, negate
@@ -53,6 +54,8 @@ def apply(op: str, *args: Term) -> Term:
     term = folded(node(Operation, args, op, _RESULT_KINDS.get(op, "float")))
     if term.op == "const":
         return term
+    if term.kind == "bool" and not term.is_data and (test := as_index_test(op, first, last)):
+        return test
     match op:
         case "mul" if REAL_ZERO in args:  # or else the kernel has NaN, which binds no model
             return REAL_ZERO
@@ -105,9 +108,10 @@ def subtract(left: Term, right: Term) -> Term:
     return apply("add", left, apply("neg", right))
 
 
-def to_int(value: Term, signed: bool) -> Term:
+def to_int(value: Term, signed: bool, facts: Facts | None = None) -> Term:
     """Towards zero, saturating."""
-    return folded(node(Signed, (value,), "to_int", signed))
+    term = folded(node(Signed, (value,), "to_int", signed))
+    return term if term.op == "const" else as_index(term, facts) or term
 
 
 def join(op: str, left: Term, right: Term, facts: Facts | None = None) -> Term:

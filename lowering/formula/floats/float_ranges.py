@@ -6,12 +6,19 @@ only if that is. They are the conditions of the rewrites that do not hold for al
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from lowering.formula.core.arrays import Input
-from lowering.formula.core.nodes import Load, Lookup, is_reduction
-from lowering.formula.core.terms import Const, Operation, Term, walk
+from lowering.formula.core.evaluate import OPERATIONS
+from lowering.formula.core.linear import volume
+from lowering.formula.core.nodes import Binder, Load, Lookup, is_reduction
+from lowering.formula.core.ranges import bounds
+from lowering.formula.core.rewrite import opened
+from lowering.formula.core.terms import Const, Operation, Term, extent, walk
 from lowering.formula.floats.algebra import SENTINEL, factors
+from lowering.formula.indices.tabulate import MOST_POINTS, table_of
 
 _MASK_SIZE = SENTINEL**0.5  # the product of two smaller factors is no sentinel
 _SMALL = ("to_float", "tanh", "sin", "cos", "sign", "softmax")
@@ -95,3 +102,40 @@ def has_epsilon(term: Term) -> bool:
     """Is a positive constant added last, or the lower limit? The term is then not zero."""
     is_padded = any(isinstance(arg, Const) and arg.value > 0 for arg in term.args)
     return term.op in ("add", "max") and is_padded
+
+
+def interval_of(term: Term, depth: int = 12) -> tuple[float, float]:
+    """The least and the greatest value but NaN, from clamps and integers, to a sum's rounding."""
+    if isinstance(term, Const):
+        return term.value, term.value
+    if term.op == "to_float":
+        return bounds(term.args[0])
+    if isinstance(term, Lookup):
+        return float(term.table.values.min()), float(term.table.values.max())
+    if depth and is_reduction(term, "add"):
+        return _interval_of_sum(term, depth - 1)
+    is_scaling = term.op == "mul" and any(arg.op == "const" for arg in term.args)
+    is_scaling |= term.op == "divide" and term.args[1].op == "const"
+    if depth and (is_scaling or term.op in ("add", "min", "max", "floor", "round")):
+        ends = np.meshgrid(*(np.float32(interval_of(arg, depth - 1)) for arg in term.args))
+        with np.errstate(all="ignore"):
+            corners = OPERATIONS[term.op](*ends)
+        if not np.isnan(corners).any():
+            return float(corners.min()), float(corners.max())
+    return -np.inf, np.inf
+
+
+def _interval_of_sum(term: Binder, depth: int) -> tuple[float, float]:
+    """Its terms are one bounded value each, times a weight that depends on the tap alone."""
+    axes, (_, body) = opened(term)
+    scale, above, below = factors(body)
+    taps = [factor for factor in above if not factor.is_data and factor.free.issubset(axes)]
+    values = [factor for factor in above if factor not in taps]
+    if below or len(values) != 1 or volume(axes) > MOST_POINTS:
+        return -np.inf, np.inf
+    ends = interval_of(values[0], depth)
+    if not np.isfinite(ends).all():
+        return -np.inf, np.inf
+    weights = math.prod((table_of(tap, axes) for tap in taps), start=np.ones([*map(extent, axes)]))
+    corners = np.multiply.outer([0, *ends], scale * weights)  # a guard may leave a term out
+    return float(corners.min(0).sum()), float(corners.max(0).sum())

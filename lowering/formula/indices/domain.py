@@ -255,16 +255,20 @@ class Split:
 def split_only(term: Term, new_axis: Callable[[Term, int], Term]) -> tuple[list[Split], Term]:
     """`term` with axes split wherever that takes a division out of an address."""
     splits: list[Split] = []
+    exact: tuple[list[Split], Term] = [], term
     while True:
         addresses = [part.args[0] for part in loads_of(term)]
         options = (
             split for axis in by_age(term.free) for split in _splits(axis, addresses, new_axis)
         )
         found = min(options, key=lambda split: not split.is_exact, default=None)
-        if found is None:
-            return splits, term
+        if found is None:  # spare points are worth having only if they make the addresses affine
+            padded = (part for s in splits if not s.is_exact for part in (s.outer, s.inner))
+            return exact if _divisions(addresses, padded) else (splits, term)
         splits.append(found)
         term = found(term)
+        if all(split.is_exact for split in splits):
+            exact = splits.copy(), term
 
 
 def _splits(

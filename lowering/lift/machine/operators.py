@@ -112,6 +112,6 @@ def convert(source: Scalar, target: Scalar, facts: Facts, value: Value) -> Term:
     if source == BOOL:
         return select(term, *((REAL_ONE, REAL_ZERO) if target.is_float else (ONE, ZERO)))
     if not target.is_float:
-        return to_int(term, target == I32) if source.is_float else term
+        return to_int(term, target == I32, facts) if source.is_float else term
     number = term if source.is_float else apply("to_float", exact(term, source, facts))
     return bits.rounded_to_half(number) if target == F16 != source else number
