@@ -10,6 +10,8 @@ from lowering.formula.core.rewrite import Substitution, substitute
 from lowering.formula.core.terms import TRUE, Term, extent, integer, variable, walk
 from lowering.formula.indices.domain import normalize
 from lowering.formula.indices.lanes import without_lanes
+from lowering.formula.reductions.lanes import with_lanes_rejoined
+from lowering.formula.reductions.linear_maps import with_bands_mixed
 from lowering.formula.reductions.rerolling import as_function
 from lowering.formula.simplify import Simplifier
 
@@ -58,6 +60,15 @@ def _normalized(
             break
         axes, value = domain.axes, changed
     return axes, value
+
+
+def with_cases_joined(
+    axes: tuple[Term, ...], value: Term, simplify: Simplifier
+) -> tuple[tuple[Term, ...], Term]:
+    """A finished value, whose unlike lanes may be one window, or the bands of one linear map."""
+    if (rejoined := with_lanes_rejoined(axes, value)) is not value:
+        axes, value = framed(axes, rejoined, simplify)
+    return with_bands_mixed(axes, value, simplify) or (axes, value)
 
 
 def _with_cases_merged(axes: Sequence[Term], value: Term, simplify: Simplifier) -> Term:

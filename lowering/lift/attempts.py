@@ -16,8 +16,7 @@ from lowering.formula.core.rewrite import Substitution
 from lowering.formula.core.terms import Term, walk
 from lowering.formula.formulas import Formulas
 from lowering.formula.indices.domain import normalize
-from lowering.formula.output_axes import framed
-from lowering.formula.reductions.linear_maps import with_bands_mixed
+from lowering.formula.output_axes import framed, with_cases_joined
 from lowering.formula.simplify import Simplifier
 from lowering.launch.step import Step
 from lowering.lift.appends import appends
@@ -80,7 +79,7 @@ class Run:
                 found := output_of(self.state.versions[memory], buffer, writes, self.resolver)
             ):
                 axes, value = self._settled(found[0].axes, found[0].value)
-                axes, value = with_bands_mixed(axes, value, self._finisher) or (axes, value)
+                axes, value = with_cases_joined(axes, value, self._finisher)
                 outputs.append(unpacked(replace(found[0], axes=axes, value=value), self._finisher))
                 warnings += found[1]
         roots = [(output.value, self._finisher.no_facts) for output in outputs]

@@ -8,7 +8,7 @@ the check again.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -34,7 +34,8 @@ def as_bounds_checks(guard: Term, value: Term) -> Term:
     for axes, group in components(tests):
         if any(map(_is_irregular, group)) and volume(axes) <= MOST_POINTS:
             holds = all_of(*group)
-            checks = (_as_ranges(holds, address) for address in addresses)
+            own = by_age(axes)
+            checks = (as_ranges(table_of(holds, own), own, address) for address in addresses)
             if found := next(filter(None, checks), None):
                 guard = all_of(without(guard, holds), found)
     return guard
@@ -44,18 +45,19 @@ def _is_irregular(test: Term) -> bool:
     return test.op == "or" or any(part.op == "table" for part in walk(test))
 
 
-def _as_ranges(holds: Term, address: Term) -> Term | None:
-    axes = by_age(holds.free)
-    wanted = table_of(holds, axes)
+def as_ranges(
+    wanted: np.ndarray, axes: Sequence[Term], address: Term, matters: np.ndarray | bool = True
+) -> Term | None:
+    """Ranges of parts of `address` that hold just where `wanted` does, wherever it `matters`."""
     if not wanted.any():
         return None
     ranges: dict[Term, np.ndarray] = {}
-    for form in _digit_runs(address, holds.free):
+    for form in _digit_runs(address, frozenset(axes)):
         values = table_of(form, axes)
         low, high = int(values[wanted].min()), int(values[wanted].max())
         for inside in (shifted(form, -low), shifted(scaled(form, -1), high)):
-            if not (column := table_of(inside, axes) >= 0).all():
-                ranges[at_least_zero(inside)] = column
+            if not (column := table_of(inside, axes) >= 0).all(where=matters):
+                ranges[at_least_zero(inside)] = column & matters
 
     def suffice(tests: list[Term]) -> bool:
         return bool(tests) and (np.all([ranges[test] for test in tests], axis=0) == wanted).all()
