@@ -46,6 +46,10 @@ REWRITES: Mapping[str, Justification] = {
     "_split_product": Provided("may_separate", "is_finite"),
     "is_nonzero": EXACT,
     "_counted": Provided("is_finite"),
+    "_mixed": TO_ROUNDING,  # but a tap that is not finite reaches every band of its own tile
+    "_pooled": TO_ROUNDING,
+    "_unclamped": Provided("interval_of"),
+    "_scaled_once": TO_ROUNDING,
     "_rejoined": TO_ROUNDING,
     "_taken_apart": Provided("_is_prescaled", "_is_safe"),
     "_two_sides": Provided("stays_finite"),
