@@ -10,7 +10,7 @@ from lowering.formula.core.rewrite import Substitution, substitute
 from lowering.formula.core.terms import TRUE, Term, extent, integer, variable, walk
 from lowering.formula.indices.domain import normalize
 from lowering.formula.indices.lanes import without_lanes
-from lowering.formula.reductions.lanes import with_lanes_rejoined
+from lowering.formula.reductions.edge_lanes import with_lanes_rejoined
 from lowering.formula.reductions.linear_maps import with_bands_mixed
 from lowering.formula.reductions.rerolling import as_function
 from lowering.formula.simplify import Simplifier

@@ -117,7 +117,7 @@ def interval_of(term: Term, depth: int = 12) -> tuple[float, float]:
     is_scaling = term.op == "mul" and any(arg.op == "const" for arg in term.args)
     is_scaling |= term.op == "divide" and term.args[1].op == "const"
     if depth and (is_scaling or term.op in ("add", "min", "max", "floor", "round")):
-        ends = np.meshgrid(*(np.float32(interval_of(arg, depth - 1)) for arg in term.args))
+        ends = np.meshgrid(*(np.array(interval_of(arg, depth - 1), "f") for arg in term.args))
         with np.errstate(all="ignore"):
             corners = OPERATIONS[term.op](*ends)
         if not np.isnan(corners).any():

@@ -195,16 +195,16 @@ def _mixed(cases: Sequence[Term], axes: Sequence[Term], is_stepped: bool) -> Ter
     keys = list(dict.fromkeys(key for band in bands for key in band.weights))
     taps, shifts = [tap for tap, _ in keys], [shift for _, shift in keys]
     # Tap 0 stands for the holes in their box.
-    weights = np.float32([[0, *(band.weights.get(key, 0) for key in keys)] for band in bands])
+    weights = np.array([[0, *(band.weights.get(key, 0) for key in keys)] for band in bands], "f")
     least = len(taps) * max(_LEAST_USES_OF_A_TAP, _LEAST_DENSITY * len(bands))
     is_mix = np.count_nonzero(weights) >= least and np.count_nonzero(weights, axis=1).max() > 1
     if not is_mix or not len(set(taps)) == len(taps) <= _MOST_TAPS or not (box := _boxed(taps)):
         return None
     summed, guard, value, numbers = box
-    value = apply("add", value, fitted(np.float32([0, *shifts])[numbers], summed))
+    value = apply("add", value, fitted(np.array([0, *shifts], "f")[numbers], summed))
     table = lookup(weights[:, numbers].ravel(), row_major((*axes, *summed)))
     body = located(apply("mul", value, table), cases[0].span)
-    biases = np.float32([band.bias for band in bands]).reshape([*map(extent, axes)])
+    biases = np.array([band.bias for band in bands], "f").reshape([*map(extent, axes)])
     return apply("add", reduction("add", summed, guard, body), fitted(biases, axes))
 
 

@@ -29,6 +29,8 @@ from lowering.formula.indices.tabulate import table_of
 from lowering.formula.reductions.pieces import Piece
 from lowering.formula.reductions.rerolling import MOST_ROWS, Pattern, pattern_of, roll
 
+_MOST_TAPS_PER_TERM = 3  # a pixel of a 2 by 2 image has four of a window's nine
+
 
 def as_window(op: str, pieces: Sequence[Piece], lanes: Sequence[Term], known: Term) -> Term | None:
     """The reduction of all `pieces`, wherever `known` holds. `lanes` are axes of the output."""
@@ -86,7 +88,7 @@ def _slopes(
     # In a small image no lane has, but the index of a weight tells the taps apart.
     for column in rows.T if rows.shape[1] > 1 else ():
         _, firsts, numbers = np.unique(column, return_index=True, return_inverse=True)
-        if counts.max() <= len(firsts) < len(rows):
+        if counts.max() <= len(firsts) <= _MOST_TAPS_PER_TERM * counts.max():
             yield fit(points - points[firsts][numbers], rows - rows[firsts][numbers]), len(firsts)
 
 

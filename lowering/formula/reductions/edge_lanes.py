@@ -82,7 +82,9 @@ class _Rejoiner:
             return self.single(first, known)
         if not any(term.height and term.is_data for term in terms):
             whole = first.is_data and first.kind == "float" and self._pooled("add", cases, known)
-            return whole or functools.reduce(lambda rest, c: select(*c, rest), cases[1:], first)
+            return whole or functools.reduce(
+                lambda rest, c: select(c[0], c[1], rest), cases[1:], first
+            )
         if op := next(filter(None, map(_window_op, terms)), None):
             return self._pooled(op, cases, known)
         if any(map(_is_choice, terms)):
@@ -133,7 +135,7 @@ class _Rejoiner:
         has_taps = any(piece.axes for piece in group)
         if shared is not TRUE and is_total or not (has_taps or is_total):
             return None
-        if any(piece.body.height for piece in group):
+        if any(piece.body.height or _is_transposed(piece) for piece in group):
             return None
         pieces = [Piece(piece.axes, without(piece.guard, shared), piece.body) for piece in group]
         for lanes in self._lanes(pieces):
@@ -164,6 +166,12 @@ class _Rejoiner:
         own = linear(test.args[0])[1] if test.op == "ge0" else {}
         pairs = zip(self._axes, self._axes[1:], strict=False)
         return any(own[a] != own[b] * volume((b,)) for a, b in pairs if a in own and b in own)
+
+
+def _is_transposed(piece: Piece) -> bool:
+    """Whether it divides a sum of a tap and an output, as a transposed convolution does."""
+    divisions = (term for term in walk(piece.body) if term.op == "div")
+    return any(term.free & {*piece.axes} and term.free - {*piece.axes} for term in divisions)
 
 
 def _is_choice(term: Term) -> bool:
