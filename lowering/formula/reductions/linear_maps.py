@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,7 +42,6 @@ from lowering.formula.floats.algebra import factors
 from lowering.formula.indices.tabulate import fitted, table_of
 from lowering.formula.reductions.rerolling import as_function, pattern_of, roll
 from lowering.formula.reductions.stencils import completed
-from lowering.formula.simplify import Simplifier
 
 _MOST_BANDS = _MOST_TAPS = 64
 _MOST_TERMS = 4000
@@ -55,7 +54,7 @@ _Tap = tuple[Term, Term]  # a guard, and the value where it holds
 
 
 def with_bands_mixed(
-    axes: Sequence[Term], value: Term, simplify: Simplifier
+    axes: Sequence[Term], value: Term, simplify: Callable[[Term], Term]
 ) -> tuple[tuple[Term, ...], Term] | None:
     """The same values in the same order, with a linear map in place of a choice between bands."""
     blocks = _blocks(value)
