@@ -93,7 +93,7 @@ def sum_with_sink(graph: Editor, tensor: Tensor) -> Powers | None:
         else:
             continue
         plain = Powers(
-            powers.total, powers.power, powers.rows, powers.mask, found[0], rate, sink=sink
+            powers.total, powers.power, powers.rows, powers.mask, found[0], found[2], sink=sink
         )
         plain = replace(plain, with_sink=graph.before_reshapes(tensor))
         # The maximum tells whether the sum is zero only if the sink is part of it.
