@@ -15,7 +15,7 @@ from lowering.classify.summing.matmuls import matmul
 from lowering.classify.summing.pools import average_pool, sum_of_window
 from lowering.classify.summing.scans import prefix_sum
 from lowering.classify.summing.transposed import transposed_convolution
-from lowering.classify.summing.unread import read_where, zero_outside
+from lowering.classify.summing.unread import read_where
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import volume
 from lowering.formula.core.logic import all_of, negate
@@ -26,7 +26,9 @@ from lowering.formula.core.scalar import apply, select
 from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, Const, Term, located, real
 from lowering.formula.floats.algebra import IsWhole, factors, is_moderate, product, with_factors
 from lowering.formula.floats.float_ranges import is_finite, stays_finite
+from lowering.formula.floats.sentinels import is_nonzero_mass
 from lowering.formula.indices.counting import is_never_empty
+from lowering.formula.reductions.pieces import is_nonzero
 
 _MOST_DISTINCT_FACTORS = 8
 
@@ -132,6 +134,7 @@ def _is_prescaled(lowerer: Lowerer, reduced: frozenset[Term], term: Term) -> boo
         is_known = (
             is_moderate(scale.value) if isinstance(scale, Const) else lowerer.is_constant(scale)
         )
+        is_known = is_known or is_nonzero_mass(scale, lowerer.simplify.no_facts)
         if not is_known and reduced.isdisjoint(scale.free) and scale.free <= value.free:
             return sum(not reduced.isdisjoint(f.free) for f in factors(value)[1]) == 1
     return False
@@ -217,13 +220,12 @@ def _two_sides(lowerer: Lowerer, summand: Summand, reduced: frozenset[Term]) -> 
 
 def _idle_tests(lowerer: Lowerer, summand: Summand, side: Side) -> list[Term]:
     """Tests where the side is zero without being made so."""
-    facts = lowerer.simplify.no_facts.given(*summand.context)
     return [
         test
         for factor in side.factors
         if factor in factors(summand.body, summand.is_whole)[1]
         and all(_is_safe(lowerer, other) for other in side.factors if other is not factor)
-        for test in conjuncts(zero_outside(factor, facts))
+        for test in conjuncts(is_nonzero(factor))
     ]
 
 

@@ -13,15 +13,13 @@ import numpy as np
 
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import combine, linear, shifted, volume
-from lowering.formula.core.logic import all_of, at_least_zero, in_range
-from lowering.formula.core.nodes import Binder
+from lowering.formula.core.logic import all_of, at_least_zero
 from lowering.formula.core.ranges import Facts, bounds
-from lowering.formula.core.rewrite import opened, reduction, substitute
-from lowering.formula.core.terms import REAL_ONE, TRUE, Operation, Term, by_age, extent, node, walk
+from lowering.formula.core.rewrite import reduction
+from lowering.formula.core.terms import REAL_ONE, TRUE, Operation, Term, by_age, node, walk
 from lowering.formula.indices.counting import is_never_empty
 from lowering.formula.indices.dimensions import dimensions
 from lowering.formula.indices.tabulate import table_of
-from lowering.formula.reductions.pieces import is_nonzero
 from lowering.formula.simplify import Simplifier
 
 _MOST_POINTS = 1 << 26
@@ -35,15 +33,6 @@ def used_where(facts: Facts, guard: Term) -> Term:
         if not fact.free.isdisjoint(guard.free) or guard.is_data and not fact.free
     ]
     return node(Operation, (all_of(*related),), "context", "float") if related else REAL_ONE
-
-
-def zero_outside(factor: Term, facts: Facts) -> Term:
-    """Tests that fail only where `factor` is zero."""
-    if not isinstance(factor, Binder) or factor.name != "plain":
-        return is_nonzero(factor)
-    (axis,), (guard, _, at, _) = opened(factor)
-    has_a_share = in_range(at, extent(axis)) is TRUE and is_never_empty([axis], guard, facts)
-    return all_of(is_nonzero(factor), substitute(guard, {axis: at}) if has_a_share else TRUE)
 
 
 def read_where(

@@ -21,10 +21,10 @@ from lowering.formula.floats.algebra import SENTINEL, factors
 from lowering.formula.indices.tabulate import MOST_POINTS, table_of
 
 _MASK_SIZE = SENTINEL**0.5  # the product of two smaller factors is no sentinel
-_SMALL = ("to_float", "tanh", "sin", "cos", "sign", "softmax")
+_SMALL = ("to_float", "tanh", "sin", "cos", "sign")
 _FINITE_OPS = (
     "add", "mul", "neg", "abs", "min", "max", "floor", "round", "sign", "tanh", "sin", "cos",
-    "select", "reduce", "softmax",
+    "select", "reduce",
 )  # fmt: skip
 
 
@@ -89,13 +89,6 @@ def _is_dot_product(term: Term) -> bool:
         return False
     axes = frozenset(term.variables)
     return sum(f.is_data and not axes.isdisjoint(f.free) for f in factors(term.args[1])[1]) > 1
-
-
-def is_rounded(term: Term) -> bool:
-    """Is the term the result of an inexact operation, so that one more rounding costs little?"""
-    if term.op == "select":
-        return all(is_rounded(arg) or arg.op == "const" for arg in term.args[1:])
-    return is_reduction(term, "add") or term.op in ("add", "mul", "divide")
 
 
 def has_epsilon(term: Term) -> bool:
