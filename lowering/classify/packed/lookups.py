@@ -8,6 +8,8 @@ would store it, so a tied embedding shares its bytes. Only the chosen rows are t
 
 from __future__ import annotations
 
+import bisect
+
 import numpy as np
 
 from lowering.classify.context import Lowerer
@@ -15,7 +17,8 @@ from lowering.classify.packed.decoding import Matrix
 from lowering.classify.packed.matrices import Stored, is_packed, stored, with_matrix
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.index import extreme
-from lowering.formula.core.nodes import Load, Signed, loads_of
+from lowering.formula.core.linear import combine, linear, scaled, shifted, volume
+from lowering.formula.core.nodes import Lin, Load, Signed, loads_of
 from lowering.formula.core.ranges import INT32, bounds, within
 from lowering.formula.core.rewrite import transform
 from lowering.formula.core.terms import ZERO, Term, integer, node, variable, walk
@@ -26,17 +29,18 @@ from lowering.graph.lazy import reshaped
 
 FEWEST_ELEMENTS = 1 << 14
 """A smaller table is int8 under a GATHER, which more devices take than EMBEDDING_LOOKUP."""
-_ROWS_APART = 32  # so many rows take whole words, whatever their length
+_MOST_RESERVED_IDS = 16  # as in `table[id - 2]`
 
 
 def looked_up(lowerer: Lowerer, term: Term) -> Labelled | None:
     if isinstance(term, Load) or lowerer.is_constant(term) or not lowerer.reads_codes(term):
         return None
     row = _row(lowerer, term)
-    if row is None or (rows := _row_count(lowerer, term, row)) < 2:
+    if row is None or (numbers := _rows(lowerer, term, row)) is None:
         return None
+    rows = len(numbers)
     axis, columns = variable(rows), lowerer.layout.in_order(term.free - row.free)
-    table = _with(lowerer, term, row, axis)
+    table, row = _with(lowerer, term, row, shifted(axis, numbers[0])), shifted(row, -numbers[0])
     if axis not in table.free or not is_packed(lowerer, table):
         return None
     if lowerer.is_masked:
@@ -87,17 +91,21 @@ def _gathered(builder: Builder, table: Stored, indices: Tensor) -> Tensor:
 
 
 def _row(lowerer: Lowerer, term: Term) -> Term | None:
-    """The one integer through which `term` depends on data, with any clamp that is around it."""
+    """The one integer through which `term` depends on data, with any clamp or mask on it."""
     fed = [load for load in loads_of(term) if not lowerer.constant_bits(load)]
     if len(fed) != 1 or fed[0].kind != "int":
         return None
     own = fed[0].free
 
-    def is_row(part: Term) -> bool:
-        is_clamp = part.op in ("min", "max") and part.free <= own and not lowerer.is_constant(part)
-        return part.kind == "int" and (part in fed or is_clamp)
+    def outermost(*ops: str) -> list[Term]:
+        def is_row(part: Term) -> bool:
+            is_own = part.kind == "int" and part.free <= own and not lowerer.is_constant(part)
+            return part in fed or is_own and part.op in ops and not lowerer.reads_codes(part)
 
-    found = [part for part in walk(term, into=lambda part: not is_row(part)) if is_row(part)]
+        return list(filter(is_row, walk(term, into=lambda part: not is_row(part))))
+
+    found = outermost("min", "max", "field")
+    found = found if len(found) == 1 else outermost("min", "max")
     if len(found) != 1 or not own <= term.free:
         return None
     rest = _with(lowerer, term, found[0], ZERO)
@@ -112,22 +120,54 @@ def _replaced(term: Term, row: Term, other: Term) -> Term:
     return transform(term, lambda part: other if part is row else None)
 
 
-def _row_count(lowerer: Lowerer, term: Term, row: Term) -> int:
-    """How many rows start inside the buffers, or 0 if that is not known.
-
-    The caller promises that a load stays in its buffer, but only where the kernel makes it.
-    """
+def _rows(lowerer: Lowerer, term: Term, row: Term) -> range | None:
+    """Every value that `row` may have: the caller promises that loads stay in their buffers."""
     sure = set(walk(term, into=lambda part: part.op not in ("select", "and", "or")))
-    counts: dict[bool, list[int]] = {True: [], False: []}
-    for load in loads_of(term):
-        if not lowerer.constant_bits(load) or lowerer.is_constant(load):
-            continue
-        places = [_replaced(load.args[0], row, integer(n * _ROWS_APART)) for n in range(3)]
-        if any(place.is_data for place in places):  # in a table of levels
-            continue
-        first, second, third = (bounds(place)[0] for place in places)
-        if not 0 < second - first == third - second:
-            return 0
-        room = (lowerer.constant_bits(load) - first) * _ROWS_APART
-        counts[load in sure].append(-(-room // (second - first)))
-    return min(counts[True], default=max(counts[False], default=0))
+    moving = [x for x in loads_of(term) if lowerer.constant_bits(x) and row in walk(x)]
+    floors = {load: _rising_floor(load.args[0], row) for load in moving}
+
+    def is_inside(number: int) -> bool:
+        def may_fit(load: Load) -> bool:
+            start = bounds(_replaced(floors[load], row, integer(number)))[0]
+            is_before = start < 0 and number < 0 and floors[load] is load.args[0]
+            return start < lowerer.constant_bits(load) and not is_before
+
+        return all(may_fit(load) for load in moving if load in sure) and any(map(may_fit, moving))
+
+    def count(direction: int, most: int) -> int:
+        """Of the rows from `first` on. Small steps come first, since an address wraps round at last."""
+        end = 1
+        while end < most and is_inside(first + direction * end):
+            end *= 2
+        rows = range(first, first + direction * min(end, most), direction)
+        return bisect.bisect(rows, False, end // 2, key=lambda number: not is_inside(number))
+
+    low, high = bounds(row)
+    most = sum({x.cell.array: lowerer.constant_bits(x) for x in moving}.values())
+    most = 2 * most // volume(term.free - row.free)  # more would only be the same rows again
+    first = next(filter(is_inside, range(_MOST_RESERVED_IDS)), None)
+    if first is None:
+        return None
+    before, after = count(-1, min(first + 1 - low, most)), count(1, min(high + 1 - first, most))
+    rows = range(first + 1 - max(before, 1), first + after)
+    return rows if 1 < len(rows) < most else None
+
+
+def _rising_floor(address: Term, row: Term) -> Term:
+    """`address`, with each part that may fall as `row` rises at its least."""
+    offset, coefficients = linear(address)
+    parts = (
+        (atom if _rises(scaled(atom, k), row) else integer(bounds(atom)[k < 0]), k)
+        for atom, k in coefficients.items()
+    )
+    return combine(offset, parts)
+
+
+def _rises(index: Term, row: Term) -> bool:
+    """Or stays the same."""
+    if index is row or row not in walk(index):
+        return True
+    if isinstance(index, Lin):
+        parts = linear(index)[1].items()
+        return all(_rises(atom, row) if k > 0 else row not in walk(atom) for atom, k in parts)
+    return index.op in ("div", "wrap") and _rises(index.args[0], row)

@@ -22,6 +22,8 @@ OPTIONS = {"more": ELEMENT, "weights": {"w": WORDS, "scales": SCALES}}
         ("min(ids[n], 1023)", [5000, 0, 77], [1023, 0, 77]),
         ("ids[n]", [1023, 0, 77], [1023, 0, 77]),
         ("ids[n] + 1", [1022, 0, 77], [1023, 1, 78]),
+        ("ids[n] - 2", [1025, 2, 77], [1023, 0, 75]),
+        ("ids[n] & 1023", [5000, 0, 77], [904, 0, 77]),
         ("ids[n] / 2", [2047, 0, 77], [1023, 0, 38]),
     ],
 )
@@ -30,6 +32,23 @@ def test_rows_chosen_by_data(row, ids, rows):
     model = each(3 * WIDTH, body, "ids:u32 w:u32 scales y!", **OPTIONS)
     assert "EMBEDDING_LOOKUP" in model.ops
     model.check(TABLE[rows], ids=np.array(ids, model.inputs["ids"]["dtype"]))
+
+
+@pytest.mark.parametrize(
+    ("row", "ids", "rows"),
+    [
+        ("u32(ids[n] + 500)", [523, -500, 0], [1023, 0, 500]),
+        ("u32(ids[n] - 1)", [1024, 1, 78], [1023, 0, 77]),
+        ("u32(1023 - ids[n])", [1023, 0, 77], [0, 1023, 946]),
+        ("u32(ids[n]) % 1000 + 24", [2**31 - 1, 1500, 77], [671, 524, 101]),
+        ("u32(ids[n]) & 1023", [-1, 1500, 77], [1023, 476, 77]),
+        ("u32(ids[n] + 10) / 33", [33781, -10, 23], [1023, 0, 1]),
+    ],
+)
+def test_an_id_need_not_be_the_number_of_its_row(row, ids, rows):
+    body = f"let n = i / {WIDTH}; y[i] = element(({row}) * {WIDTH} + i % {WIDTH});"
+    model = each(3 * WIDTH, body, "ids:i32 w:u32 scales y!", **OPTIONS)
+    model.check(TABLE[rows], ids=np.array(ids, np.int32))
 
 
 @pytest.mark.parametrize("precision", ["keep", "int8-weights"])

@@ -173,6 +173,18 @@ def test_each_repeat_of_a_step_gets_the_form_of_its_own_weights():
     assert_matches(model(x0=X)["x3"], expected)
 
 
+def test_rows_of_blocks_that_are_read_in_halves_of_words():
+    blocks = FORMATS["Q4_0"].blocks(ROWS, 96)
+    more = "fn short(at: u32) -> u32 { return (w[at / 4] >> ((at & 2) * 8)) & 65535; }"
+    body = """let at = (u32(token[0]) * 3 + i / 32) * 18;
+        let code = (short(at + 2 + (i & 14)) >> (i % 2 * 8 + i / 16 % 2 * 4)) & 15;
+        y[i] = (f32(code) - 8) * unpack2x16float(short(at)).x;"""
+    model = each(96, body, "token:i32 w:u32 y!", more=more, weights={"w": blocks})
+    assert len(model.arithmetic) <= 4
+    for token in (0, 1, ROWS - 1):
+        model.check(decoded("Q4_0", blocks)[token], token=np.array([token], np.int32))
+
+
 @pytest.mark.parametrize("rows", [5, 301])
 def test_rows_with_zero_points_that_share_words(rows):
     codes, zeros, scales = integers(0, 16, rows, 96), integers(0, 16, rows * 3 + 1), floats(rows, 3)
