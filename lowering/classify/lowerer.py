@@ -13,6 +13,7 @@ from lowering.classify.movement.scatters import scattered
 from lowering.classify.movement.selects import lower_select
 from lowering.classify.movement.views import view
 from lowering.classify.packed.lookups import looked_up
+from lowering.classify.packed.matrices import packed_blocks
 from lowering.classify.sum_contexts import SumContexts
 from lowering.classify.summing.split_products import joined_product
 from lowering.classify.tensors.labelled import Axes, Labelled
@@ -192,4 +193,5 @@ class Selector(Lowerer):
     def laid_out(self, axes: Axes, term: Term) -> Tensor:
         """`term` at every point of `axes`, row by row."""
         self._shared.ranks.update((axis, position) for position, axis in enumerate(axes))
-        return self.layout.spread(self.reframed(self.prepared(term)), axes)
+        term = self.prepared(term)
+        return self.layout.spread(packed_blocks(self, term, axes) or self.reframed(term), axes)

@@ -46,7 +46,7 @@ class Line:
 
     @staticmethod
     def along(axes: Axes) -> Line:
-        return Line(axes, np.arange(volume(axes)))
+        return Line(tuple(axis for axis in axes if axis.free), np.arange(volume(axes)))
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -135,7 +135,7 @@ def _rows(lowerer: Lowerer, term: Term, row: Term) -> range | None:
         return all(may_fit(load) for load in moving if load in sure) and any(map(may_fit, moving))
 
     def count(direction: int, most: int) -> int:
-        """Of the rows from `first` on. Small steps come first, since an address wraps round at last."""
+        """Of the rows from `first` on. Near ones are tried first: far off, addresses wrap."""
         end = 1
         while end < most and is_inside(first + direction * end):
             end *= 2

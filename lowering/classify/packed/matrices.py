@@ -20,15 +20,18 @@ from lowering.classify.context import Lowerer
 from lowering.classify.packed.decoding import Line, Matrix, Runs, can_decode, run_length
 from lowering.classify.packed.levels import Coding, coding_of
 from lowering.classify.packed.scaling import Scaled, scaled_form
-from lowering.classify.tensors.labelled import Axes
+from lowering.classify.tensors.labelled import Axes, Labelled
+from lowering.formula.core.linear import row_major, volume
 from lowering.formula.core.nodes import Load, loads_of
-from lowering.formula.core.terms import Term
+from lowering.formula.core.rewrite import substitute
+from lowering.formula.core.terms import Term, extent, variable
 from lowering.graph.arrays import unit_grid
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Quantization, Shape, Tensor
 from lowering.graph.lazy import deferred, reshaped
 
-SHORTEST_BLOCK = 8
+SHORTEST_BLOCK, LONGEST_BLOCK = 8, 256
+FEWEST_FOR_ANY_USE = 1 << 14
 Step = tuple[str, np.ndarray]
 
 
@@ -137,6 +140,30 @@ def packed_weights(
         return widened(builder, found, shape) if found else None
 
     return with_matrix(lowerer, term, rows, columns, weights) if is_packed(lowerer, term) else None
+
+
+def packed_blocks(lowerer: Lowerer, term: Term, axes: Axes) -> Labelled | None:
+    """A large constant for any use, such as a later step's, if it has a scale for each block."""
+    if term.kind != "float" or term.free != set(axes) or volume(axes) < FEWEST_FOR_ANY_USE:
+        return None
+    if not (lowerer.reads_codes(term) and is_packed(lowerer, term)):
+        return None
+    # Any rows will do that hold whole blocks.
+    at = max(n for n in range(len(axes)) if volume(axes[n:]) >= LONGEST_BLOCK)
+    length = extent(axes[at])
+    length = math.gcd(length, 16 * LONGEST_BLOCK) if length > 64 * LONGEST_BLOCK else length
+    outer, inner = variable(extent(axes[at]) // length), variable(length)
+    term = lowerer.simplify(substitute(term, {axes[at]: row_major((outer, inner))}))
+    rows, columns = (*axes[:at], outer), (inner, *axes[at + 1 :])
+
+    def weights(builder: Builder, matrix: Matrix) -> Tensor | None:
+        found = stored(matrix)
+        if not found or not found.scale.ndim or found.codes.shape[2] > LONGEST_BLOCK:
+            return None
+        return widened(builder, found, matrix.shape)
+
+    tensor = with_matrix(lowerer, term, rows, columns, weights)
+    return tensor and Labelled(tensor, axes)
 
 
 def block_form(matrix: Matrix, line: Line) -> tuple[Scaled, int]:

@@ -13,15 +13,18 @@ The level may be any formula at all: `levels.py` goes by its values.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lowering.formula.core.linear import affine, linear
 from lowering.formula.core.logic import all_of, any_of, negate
+from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import bounds, within
+from lowering.formula.core.rewrite import opened, substitute
 from lowering.formula.core.scalar import apply, select
-from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, TRUE, Term
+from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, TRUE, Term, extent, integer
 from lowering.formula.floats.algebra import factors, product
 
 _EXACT_IN_FLOAT = (-(2**24), 2**24)
@@ -78,6 +81,14 @@ def _form_of_operation(
             if found or condition.is_data and not is_coarse(condition):
                 return found
             return _choice_of_each_part(condition, *forms)
+        case "reduce" if is_reduction(term, "add"):  # a short one, such as over planes of bits
+            axes, (guard, body) = opened(term)
+            points = itertools.product(*(map(integer, range(extent(axis))) for axis in axes))
+            parts = (
+                substitute(select(guard, body, REAL_ZERO), dict(zip(axes, point, strict=True)))
+                for point in points
+            )
+            return split(functools.reduce(functools.partial(apply, "add"), parts))
         case "to_float":
             floats = _in_floats(term.args[0], is_coarse)
             return None if floats in (None, term) else split(floats)

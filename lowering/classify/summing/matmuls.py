@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering.classify.context import Lowerer
+from lowering.classify.packed.matrices import packed_blocks
 from lowering.classify.packed.products import packed_product
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.terms import Term
@@ -28,7 +29,8 @@ def matmul(lowerer: Lowerer, summed: Sequence[Term], first: Term, second: Term) 
         )
         if not is_channels_first or lowerer.reads_codes(second):
             return _fully_connected(lowerer, data, _order(data, summed), second, columns)
-    other = lowerer.reframed(second)
+    order = (*layout.in_order(second.free.difference(summed)), *_order(data, summed))
+    other = packed_blocks(lowerer, second, order) or lowerer.reframed(second)
     own = [[a for a in value.axes if a not in summed and a not in batch] for value in (data, other)]
     if (
         own[0]

@@ -74,12 +74,8 @@ def joined_product(lowerer: Lowerer, term: Term) -> Labelled | None:
     is_sum = term.op == "add" or is_reduction(term, "add")
     if not (is_sum and term.height and lowerer.reads_codes(term)) or lowerer.is_constant(term):
         return None
-    rows, pieces, others = _rows(lowerer, term), list[Piece](), []
-    for addend in _addends(term):
-        try:
-            pieces += _Expansion(lowerer, rows).of_addend(addend)
-        except _NotLinear:
-            others.append(addend)
+    rows = _rows(lowerer, term)
+    pieces, others = _linear_part(lowerer, rows, term)
     if not pieces or len(pieces) == 1 and (term.op == "add" or _is_plain(lowerer, term)):
         return None
     products = _products(lowerer, rows, _with_inputs_alike(lowerer, rows, pieces))
@@ -88,6 +84,26 @@ def joined_product(lowerer: Lowerer, term: Term) -> Labelled | None:
     values = [matmul(lowerer, each.axes, each.value, each.weight) for each in products]
     values += [lowerer.value(addend) for addend in others]
     return functools.reduce(functools.partial(lowerer.layout.apply, "ADD"), values)
+
+
+def _linear_part(
+    lowerer: Lowerer, rows: frozenset[Term], term: Term
+) -> tuple[list[Piece], list[Term]]:
+    """The pieces of a sum, and its other terms, such as a bias."""
+    pieces, others = list[Piece](), list[Term]()
+    for addend in sorted(_addends(term), key=lambda addend: rows.isdisjoint(addend.free)):
+        try:
+            found = _Expansion(lowerer, rows).multiplied_out(addend)
+        except _NotLinear:
+            found = []
+        # One that is the same for every row belongs only if it sums the input, for a zero point.
+        if found and rows.isdisjoint(addend.free):
+            alike = _with_inputs_alike(lowerer, rows, [*pieces, *found]) if pieces else []
+            is_of_input = addend.height and len({skeleton(each.value) for each in alike}) == 1
+            found = found if is_of_input else []
+        pieces += found
+        others += [] if found else [addend]
+    return pieces, others
 
 
 def _addends(term: Term) -> Iterator[Term]:
@@ -125,11 +141,6 @@ class _Expansion:
     def __init__(self, lowerer: Lowerer, rows: frozenset[Term], wanted: int | None = None) -> None:
         self._is_constant, self._rows, self._wanted = lowerer.is_constant, rows, wanted
         self._spare = 16 * _MOST_PIECES
-
-    def of_addend(self, term: Term) -> list[Piece]:
-        if self._rows.isdisjoint(term.free):
-            raise _NotLinear
-        return self.multiplied_out(term)
 
     def multiplied_out(self, term: Term) -> list[Piece]:
         self._spare -= 1

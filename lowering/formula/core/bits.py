@@ -20,7 +20,7 @@ from lowering.formula.core.linear import (
 from lowering.formula.core.logic import all_of, at_least_zero, is_zero, negate
 from lowering.formula.core.nodes import Field, Lin, Load, Signed
 from lowering.formula.core.ranges import Facts, bounds, range_of_bits, within
-from lowering.formula.core.scalar import folded, select
+from lowering.formula.core.scalar import apply, folded, select
 from lowering.formula.core.terms import ONE, ZERO, Integer, Operation, Term, integer, located, node
 
 _LOAD_WIDTHS = (1, 2, 4, 8, 16, 32)
@@ -220,6 +220,9 @@ def reinterpret(op: str, value: Term) -> Term:
         return value.args[0]
     elif op == "from_bits":
         value = in_ring(value)
+        if flip := _sign_flip(value):
+            number = reinterpret(op, flip[0])
+            return select(is_zero(flip[1]), number, apply("neg", number))
     if (op, value.op) in (("float_bits", "from_bits"), ("from_bits", "float_bits")):
         return value.args[0]
     kind = "float" if op.startswith("from") else "int"
@@ -227,6 +230,16 @@ def reinterpret(op: str, value: Term) -> Term:
     if isinstance(value, Load) and value.cell.width == width and not value.cell.array.limits:
         return _reloaded(value, ZERO, kind=kind, signed=kind == "float")
     return folded(node(Operation, (value,), op, "float" if kind == "float" else "int"))
+
+
+def _sign_flip(word: Term) -> tuple[Term, Term] | None:
+    """(x, bit) if `word` is x ^ (bit << 31)."""
+    for number, sign in (word.args, word.args[::-1]) if word.op == "bit_xor" else ():
+        if sign.is_data and _possible_bits(sign, None) == 1 << 31:
+            ((atom, _), *others) = linear(sign)[1].items()
+            if not others and not linear(sign)[0]:
+                return number, field(atom, ZERO, 1)
+    return None
 
 
 def rounded_to_half(value: Term) -> Term:

@@ -148,6 +148,55 @@ def test_a_convolution_with_a_table_of_levels():
     model.check(np.einsum("ptc,otc->po", windows, levels[codes]), x=x)
 
 
+def test_a_step_that_only_decodes_leaves_the_weights_packed():
+    form, blocks = FORMATS["Q4_K"], FORMATS["Q4_K"].blocks(ROWS, COLUMNS)
+    decode = wgsl("y[i] = element(i / 256 * 144, i % 256);", "w:u32 y!", more=form.source)
+    pipeline = nxpu.Pipeline()
+    pipeline.dispatch(nxpu.Source(decode), ROWS * COLUMNS // 8, bind={"y": "floats"})
+    pipeline.dispatch(nxpu.Source(wgsl(matvec("floats[at]"), "x floats y!")), ROWS // 8)
+    data = nxpu.compile(pipeline, weights={"w": blocks}, verify="none").model
+    assert len(data) < 1.6 * blocks.size and "FULLY_CONNECTED" in Model(data).ops
+    assert_matches(Model(data)(x=X)["y"], decoded("Q4_K", blocks) @ X)
+
+
+def test_each_head_has_an_input_of_its_own():
+    codes, scales, x = integers(-8, 8, ROWS, COLUMNS), floats(ROWS, 16), floats(4, COLUMNS)
+    body = matvec(f"{CODE} * s[at / 32]").replace("x[k]", f"x[i / 32 * {COLUMNS} + k]")
+    model = each(ROWS, body, "x w:u32 s y!", weights={"w": words_of(codes), "s": scales.ravel()})
+    assert len(model.result.model) < 0.7 * codes.size
+    model.check((codes * scales.repeat(32, axis=1) * x.repeat(32, axis=0)).sum(axis=1), x=x)
+
+
+SIGN = "(w[at / 32] << (31 - at % 32))"
+ONE_BIT = {
+    "into the scale": f"bitcast<f32>(bitcast<u32>(s[at / 128]) ^ ({SIGN} & 0x80000000)) * x[k]",
+    "into the input": "s[at / 128] * bitcast<f32>(bitcast<u32>(x[k]) ^ (bit << 31))",
+    "as a skip": "s[at / 128] * (x[k] - 2 * select(0, x[k], bit == 1))",
+}
+
+
+@pytest.mark.parametrize("spelling", ONE_BIT)
+def test_a_bit_that_flips_a_sign(spelling):
+    bits, scales = integers(0, 2, ROWS, COLUMNS), floats(ROWS, 4)
+    body = matvec("@").replace("sum += @ * x[k]", f"sum += {ONE_BIT[spelling]}")
+    body = body.replace("sum +=", "let bit = (w[at / 32] >> (at % 32)) & 1; sum +=")
+    weights = {"w": np.packbits(bits, bitorder="little"), "s": scales.ravel()}
+    model = each(ROWS, body, "x w:u32 s y!", weights=weights)
+    assert model.ops.count("FULLY_CONNECTED") == 1 and len(model.result.model) < 0.45 * bits.size
+    model.check((1 - 2 * bits) * scales.repeat(128, axis=1) @ X, x=X)
+
+
+def test_a_zero_point_times_the_sum_of_the_input():
+    codes = integers(0, 16, ROWS, COLUMNS)
+    body = matvec("f32(extractBits(w[at / 8], at % 8 * 4, 4))").replace(
+        "y[i] = sum;",
+        f"var a = 0.0; for (var k = 0; k < {COLUMNS}; k++) {{ a += x[k]; }} y[i] = sum - 8 * a;",
+    )
+    model = each(ROWS, body, "x w:u32 y!", weights={"w": words_of(codes)})
+    assert model.arithmetic == ["DEQUANTIZE", "FULLY_CONNECTED"]
+    model.check((codes - 8) @ X, x=X)
+
+
 def test_codes_times_any_integers_are_exact():
     codes, x = integers(-8, 8, ROWS, COLUMNS), integers(-(2**31), 2**31, COLUMNS)
     body = matvec("extractBits(i32(w[at / 8]), at % 8 * 4, 4)").replace("0.0", "0")
