@@ -75,7 +75,7 @@ def _scaled_while_packed(
         return None
     if np.all(scale == scale[0]):
         scale = scale[:1]
-    elif axis or table.shape != (source.shape[0], 1) or table.size % scale.size:
+    elif axis or table.shape != (*source.shape[:-1], 1) or table.shape[0] % scale.size:
         return None
     along = np.repeat(scale, table.size // scale.size).reshape(table.shape)
     values = scaled_in_range(np.asarray(table.data), along)

@@ -12,15 +12,23 @@ depends on nothing but one small integer, its *key*. Such a term is evaluated on
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from lowering.formula.core.evaluate import OPERATIONS, Evaluator
-from lowering.formula.core.linear import affine, common_divisor, linear, volume
+from lowering.classify.packed.cells import (
+    Address,
+    Weights,
+    evaluator,
+    read,
+    read_runs,
+    run_length,
+    widened,
+)
+from lowering.formula.core.evaluate import OPERATIONS
+from lowering.formula.core.linear import affine, linear, volume
 from lowering.formula.core.nodes import Binder, Div, Lin, Load
 from lowering.formula.core.ranges import bounds
 from lowering.formula.core.terms import Term, extent, walk
@@ -28,7 +36,6 @@ from lowering.graph.lazy import deferred, release
 
 Axes = tuple[Term, ...]
 Point = dict[Term, np.ndarray]
-Weights = Mapping[str, np.ndarray]
 Conversion = Callable[[np.ndarray], np.ndarray]
 
 AT_ONCE = 1 << 15
@@ -60,7 +67,7 @@ class Line:
 
     def values(self, term: Term, weights: Weights) -> np.ndarray:
         """Those of a term that varies only along this line."""
-        return np.broadcast_to(_evaluator(self.point(), weights)(term), len(self))
+        return np.broadcast_to(evaluator(self.point(), weights)(term), len(self))
 
 
 class Runs:
@@ -97,12 +104,6 @@ class Runs:
         offset, coefficients = linear(index)
         own = {atom: k for atom, k in coefficients.items() if atom.free <= self._axes}
         return affine(offset, own), {a: k for a, k in coefficients.items() if a not in own}
-
-
-def run_length(values: np.ndarray) -> int:
-    """Along the last axis, `values` change only at multiples of this. 0 if they never do."""
-    changes = (values[..., 1:] != values[..., :-1]).any(axis=tuple(range(values.ndim - 1)))
-    return int(np.gcd.reduce(np.flatnonzero(changes) + 1))
 
 
 @dataclass(frozen=True)
@@ -152,25 +153,33 @@ class Matrix:
                 waiting += [branch for branch in branches if branch[1].size]
             else:
                 where = place if len(place) < len(self.columns) else slice(None)
-                yield where, _Strip(replace(self, term=term, columns=columns))
+                yield where, _Strip(replace(self, term=term, columns=columns), _key_of(term))
 
 
 class _Strip:
     """Evaluates a matrix. What depends only on the column is worked out once."""
 
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix, self._key = matrix, _key_of(matrix.term)
-        self._root, columns = self._key or matrix.term, frozenset(matrix.columns.axes)
-        by_column = _evaluator(matrix.columns.point(), matrix.weights)
+    def __init__(self, matrix: Matrix, key: Term | None = None) -> None:
+        self._matrix, self._key, self._root = matrix, key, key or matrix.term
+        self._point = {axis: index[:, None] for axis, index in matrix.rows.point().items()}
         self._known: dict[Term, Any] = {**matrix.columns.point()}
-        self._loads: dict[Load, tuple[Term, _Address]] = {}
+        self._loads: dict[Load, tuple[np.ndarray, Address]] = {}
+        self._slower: dict[Term, tuple[_Strip, int]] = {}  # parts that repeat along a row
+        by_column, columns = evaluator(self._known, matrix.weights), matrix.columns
+        runs, axes = Runs(columns, matrix.weights), {*matrix.rows.axes, *columns.axes}
 
         def is_left_to_do(term: Term) -> bool:
-            if term.free <= columns:
+            if term.free.issubset(columns.axes):
                 self._known[term] = by_column(term)
+            elif not term.is_data or not term.free <= axes:
+                return True
             elif isinstance(term, Load) and (parts := _by_row_and_column(term, matrix)):
-                self._loads[term] = parts[0], _Address(by_column(parts[1]))
-            return term not in self._known and term not in self._loads
+                starts = matrix.rows.values(parts[0], matrix.weights)
+                self._loads[term] = starts, Address(by_column(parts[1]))
+            elif (length := runs.length(term)) > 1 and len(columns) % length == 0:
+                slower = replace(matrix, term=term, columns=columns[::length])
+                self._slower[term] = _Strip(slower), length
+            return not (term in self._known or term in self._loads or term in self._slower)
 
         for _ in walk(self._root, into=is_left_to_do):
             pass
@@ -203,24 +212,26 @@ class _Strip:
         assert self._key is not None
         low, high = bounds(self._key)
         keys = {self._key: np.arange(low, high + 1)}
-        return np.asarray(_evaluator(keys, self._matrix.weights)(self._matrix.term))
+        return np.asarray(evaluator(keys, self._matrix.weights)(self._matrix.term))
 
     def _chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """The keys, or else the values, of a few rows at a time."""
-        matrix = self._matrix
-        point = {axis: index[:, None] for axis, index in matrix.rows.point().items()}
-        starts = _evaluator(point, matrix.weights)
         is_bytes = self._key in self._loads and self._loads[self._key][1].run > 1
-        step = max(AT_ONCE * (8 if is_bytes else 1) // len(matrix.columns), 1)
-        for first in range(0, len(matrix.rows), step):
-            rows = slice(first, first + step)
-            known = self._known | {axis: index[rows] for axis, index in point.items()}
-            for load, (by_row, by_column) in self._loads.items():
-                start = _Address(starts(by_row)[rows])
-                cells = _read_runs(matrix.weights, load, start, by_column)
-                cells = _read(matrix.weights, load, start + by_column) if cells is None else cells
-                known[load] = cells if load is self._key else _widened(cells)
-            yield rows, np.asarray(_evaluator(known, matrix.weights)(self._root))
+        step = max(AT_ONCE * (8 if is_bytes else 1) // len(self._matrix.columns), 1)
+        for first in range(0, len(self._matrix.rows), step):
+            yield (rows := slice(first, first + step)), self._evaluated(rows)
+
+    def _evaluated(self, rows: slice) -> np.ndarray:
+        weights = self._matrix.weights
+        known = self._known | {axis: index[rows] for axis, index in self._point.items()}
+        for load, (by_row, by_column) in self._loads.items():
+            start = Address(by_row[rows, None])
+            cells = read_runs(weights, load, start, by_column)
+            cells = read(weights, load, start + by_column) if cells is None else cells
+            known[load] = cells if load is self._key else widened(cells)
+        for term, (strip, length) in self._slower.items():
+            known[term] = strip._evaluated(rows).repeat(length, axis=1)
+        return np.asarray(evaluator(known, weights)(self._root))
 
 
 def _less(keys: np.ndarray, low: int) -> np.ndarray:
@@ -251,84 +262,6 @@ def _by_row_and_column(load: Load, matrix: Matrix) -> tuple[Term, Term] | None:
     if not by_row or not all(atom.free.issubset(matrix.rows.axes) for atom in by_row):
         return None
     return affine(0, by_row), affine(offset, by_column)
-
-
-class _Address:
-    """Places in a buffer: a `byte`, and a `bit` from that on, which may be past its end."""
-
-    def __init__(self, bits: Any) -> None:
-        self.byte, self.bit = bits >> 3, np.asarray(bits & 7, np.uint8)
-        self.last_bit = int(self.bit.max())
-
-    @cached_property
-    def run(self) -> int:
-        """The bytes of a row of places come in runs of so many neighbours."""
-        count = np.size(self.byte)
-        return math.gcd(run_length(np.ravel(self.byte) - np.arange(count)), count)
-
-    def __add__(self, other: _Address) -> _Address:
-        if self.last_bit + other.last_bit > 7:
-            return _Address(8 * (self.byte + other.byte) + self.bit + other.bit)
-        total = _Address(0)
-        total.byte, total.last_bit = self.byte + other.byte, self.last_bit + other.last_bit
-        total.bit = self.bit + other.bit if self.last_bit else other.bit
-        return total
-
-
-def _read(weights: Weights, load: Load, address: _Address) -> np.ndarray:
-    """The cells, in a narrow type. Outside the buffer they are arbitrary."""
-    cell, raw = load.cell, np.asarray(weights[load.cell.array.name])
-    size = max(cell.width // 8, 1)
-    if common_divisor(load.args[0]) % cell.width or raw.size < size:
-        parts = (raw.take(address.byte + n, mode="clip").astype(np.int64) for n in range(size + 1))
-        cells = (sum(part << 8 * n for n, part in enumerate(parts)) >> address.bit).astype(
-            f"u{size}"
-        )
-    elif size > 1:
-        whole = raw[: raw.size - raw.size % size].view(f"<u{size}")
-        cells = whole.take(address.byte >> size // 2, mode="clip")
-    else:
-        cells = raw.take(address.byte, mode="clip")
-        cells = cells >> address.bit if address.last_bit else cells
-    return _typed(load, cells)
-
-
-def _read_runs(weights: Weights, load: Load, rows: _Address, row: _Address) -> np.ndarray | None:
-    """As `_read`, with one address for each run of bytes. None unless the cells lie in such."""
-    raw, width = np.asarray(weights[load.cell.array.name]), load.cell.width
-    if width > 8 or row.run == 1 or rows.last_bit or common_divisor(load.args[0]) % width:
-        return None
-    firsts = rows.byte + row.byte[:: row.run]
-    if firsts.min() < 0 or firsts.max() + row.run > raw.size:
-        return None
-    runs = np.ndarray(raw.size - row.run + 1, f"V{row.run}", raw, strides=1)
-    cells = runs[firsts].view(np.uint8)
-    if row.last_bit:  # NumPy multiplies bytes faster than it shifts each by its own count
-        cells = cells * (np.uint8(1) << np.uint8(row.last_bit) - row.bit) >> row.last_bit
-    return _typed(load, cells)
-
-
-def _typed(load: Load, cells: np.ndarray) -> np.ndarray:
-    """The values of unsigned `cells`, whose higher bits may hold anything."""
-    cell = load.cell
-    if cell.width >= 8:
-        kind = "f" if cell.kind == "float" else "i" if cell.signed else "u"
-        return np.asarray(cells).view(f"{kind}{cell.width // 8}")
-    sign = 1 << cell.width - 1
-    cells = np.asarray(cells & 2 * sign - 1)
-    return (cells.view(np.int8) ^ sign) - sign if cell.signed else cells
-
-
-def _widened(cells: np.ndarray) -> np.ndarray:
-    return cells.astype(np.float32 if cells.dtype.kind == "f" else np.int64, copy=False)
-
-
-def _evaluator(known: Mapping[Term, Any], weights: Weights) -> Evaluator:
-    def loaded(term: Term, operands: Sequence[Any]) -> np.ndarray:
-        assert isinstance(term, Load)
-        return _widened(_read(weights, term, _Address(operands[0])))
-
-    return Evaluator(known, loaded)
 
 
 def can_decode(term: Term) -> bool:

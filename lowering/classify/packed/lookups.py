@@ -145,8 +145,8 @@ def _rows(lowerer: Lowerer, term: Term, row: Term) -> range | None:
     low, high = bounds(row)
     most = sum({x.cell.array: lowerer.constant_bits(x) for x in moving}.values())
     most = 2 * most // volume(term.free - row.free)  # more would only be the same rows again
-    first = next(filter(is_inside, range(_MOST_RESERVED_IDS)), None)
-    if first is None:
+    first = next(filter(is_inside, range(_MOST_RESERVED_IDS)), -1)
+    if first < 0:
         return None
     before, after = count(-1, min(first + 1 - low, most)), count(1, min(high + 1 - first, most))
     rows = range(first + 1 - max(before, 1), first + after)

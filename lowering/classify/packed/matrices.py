@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from lowering.classify.context import Lowerer
-from lowering.classify.packed.decoding import Line, Matrix, Runs, can_decode, run_length
+from lowering.classify.packed.cells import run_length
+from lowering.classify.packed.decoding import Line, Matrix, Runs, can_decode
 from lowering.classify.packed.levels import Coding, coding_of
 from lowering.classify.packed.scaling import Scaled, scaled_form
 from lowering.classify.tensors.labelled import Axes, Labelled

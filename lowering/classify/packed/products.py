@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.classify.context import Lowerer
-from lowering.classify.packed.decoding import Matrix, Runs, run_length
+from lowering.classify.packed.cells import run_length
+from lowering.classify.packed.decoding import Matrix, Runs
 from lowering.classify.packed.matrices import (
     SHORTEST_BLOCK,
     block_form,

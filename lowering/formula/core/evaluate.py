@@ -28,8 +28,8 @@ def _int64(value: int) -> np.int64:
 
 
 def _low_bits(value: Any, width: int, signed: bool) -> Any:
-    least = range_of_bits(width, signed)[0]
-    return (np.asarray(value, np.int64) - least) % (1 << width) + least
+    bits, sign = np.asarray(value, np.int64) & (1 << width) - 1, 1 << width - 1
+    return (bits ^ sign) - sign if signed else bits
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
