@@ -115,7 +115,7 @@ class _Compactor:
 
     def _smallest(self, table: Tensor, price: float, is_gathered: bool) -> Tensor:
         """`table`, or the same values in a form that saves more than one op's price."""
-        if byte_size(table) <= price:
+        if byte_size(table) <= price or not np.isfinite(np.asarray(table.data)).all():
             return table
         forms = [
             *_as_halves(table),

@@ -197,6 +197,18 @@ def test_a_zero_point_times_the_sum_of_the_input():
     model.check((codes - 8) @ X, x=X)
 
 
+@pytest.mark.parametrize("block", [COLUMNS, 16])
+def test_bytes_with_zero_points(block):
+    codes, zeros = (integers(0, 256, n, dtype=np.uint8) for n in (ROWS * COLUMNS, 4096))
+    zeros, scales = zeros[: codes.size // block], np.abs(floats(codes.size // block))
+    body = matvec(f"(f32(byte(at)) - f32(z[at / {block}])) * s[at / {block}]")
+    weights = {"w": codes, "z": zeros.astype(np.uint32), "s": scales}
+    model = each(ROWS, body, "x w:u32 z:u32 s y!", more=READERS, weights=weights)
+    assert len(model.result.model) < codes.size + 6 * zeros.size + 4096
+    values = (codes.reshape(-1, block) - zeros[:, None].astype(float)) * scales[:, None]
+    model.check(values.reshape(ROWS, -1) @ X, x=X)
+
+
 def test_codes_times_any_integers_are_exact():
     codes, x = integers(-8, 8, ROWS, COLUMNS), integers(-(2**31), 2**31, COLUMNS)
     body = matvec("extractBits(i32(w[at / 8]), at % 8 * 4, 4)").replace("0.0", "0")
