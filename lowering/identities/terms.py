@@ -72,9 +72,10 @@ REWRITES: Mapping[str, Justification] = {
     "maximum": EXACT,
     "_as_maximum": EXACT,
     "_duels": EXACT,
-    "_find_behind": Provided("_are_equal"),
-    "second_pass": Provided("_are_equal"),
+    "_find_behind": Provided("are_equal"),
+    "second_pass": Provided("are_equal"),
     "_tested_against_peak": EXACT,
+    "closed": Provided("are_equal", "_is_below_all"),
     "lower_argmax": Provided("may_be_mask"),
     # Softmax and moments
     "is_nonzero_mass": Provided("may_be_mask"),

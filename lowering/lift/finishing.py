@@ -33,19 +33,23 @@ class Finisher(TreeResolver):
     def begin(self, term: Term, facts: Facts) -> Term | None:
         """A contest is flattened from the outside in, while those inside it are still whole."""
         if is_winner(term):
-            combined = self._plainly(term.args[0], facts)
-            entrants = self._contests.of_states(combined, facts)
-            found = winner_of(entrants, self._plainly, facts)
+            found = self._winner(term.args[0], facts)
             if found is None and isinstance(term, Part) and term.monoid == "pick":
-                found = picked(combined, term.kind)
+                found = picked(term.args[0], term.kind)
             return found and located(found, term.span)
         if isinstance(term, Binder) and term.kind != "float" and term.name in ("min", "max", "or"):
-            return self._contests.second_pass(term, facts) if term.height > 1 else None
+            return (
+                self._contests.second_pass(term, facts, self._winner) if term.height > 1 else None
+            )
         if term.op == "select" and is_nested_choice(term):
             entrants = self._contests.of_choice(term, facts)
             if len(entrants) > 2 or any(entrant.axes for entrant in entrants):
                 return winner_of(entrants, self._plainly, facts)
         return None
+
+    def _winner(self, combined: Term, facts: Facts) -> Term | None:
+        entrants = self._contests.of_states(self._plainly(combined, facts), facts)
+        return winner_of(entrants, self._plainly, facts)
 
     def finish(self, term: Term, facts: Facts) -> Term:
         match term.op:

@@ -50,6 +50,13 @@ _INFINITE = 3.3999e38
 
 def winner_of(entrants: Sequence[Entrant], simplify: Simplify, facts: Facts) -> Term | None:
     """The winner's payload, if the entrants are one run and at most one seed."""
+    if (found := contest_of(entrants)) is None:
+        return None
+    run, seed = found
+    return run.after(seed, simplify, facts) if seed else run.winner(run.value)
+
+
+def contest_of(entrants: Sequence[Entrant]) -> tuple[Run, Entrant | None] | None:
     if (ranked := with_one_rank(entrants)) is None:
         return None
     ranked = [_first_of(entrant) for entrant in ranked]
@@ -59,10 +66,8 @@ def winner_of(entrants: Sequence[Entrant], simplify: Simplify, facts: Facts) -> 
     seeds += pooled[1:]
     if not pooled or not pooled[0].axes or len(seeds) > 1 or any(seed.axes for seed in seeds):
         return None
-    run = _Run.of(pooled[0])
-    if run is None:
-        return None
-    return run.after(seeds[0], simplify, facts) if seeds else run.winner(run.value)
+    run = Run.of(pooled[0])
+    return None if run is None else (run, next(iter(seeds), None))
 
 
 def least_index(combined: Term) -> Term:
@@ -167,7 +172,7 @@ def _by_rank(patterns: list[Pattern]) -> Pattern:
     return Pattern(patterns[0].template, columns, limits, ranks[order])
 
 
-class _Run:
+class Run:
     """Entrants along one axis. The rank at a point is `ranks` there, plus `base`."""
 
     def __init__(self, entrant: Entrant, ranks: np.ndarray, base: Term) -> None:
@@ -178,9 +183,18 @@ class _Run:
         self.payload, self.ranks, self.base = flat(entrant.payload), ranks, base
 
     @staticmethod
-    def of(entrant: Entrant) -> _Run | None:
+    def of(entrant: Entrant) -> Run | None:
         ranks = _own_ranks(entrant)
-        return ranks and _Run(entrant, *ranks)
+        return ranks and Run(entrant, *ranks)
+
+    @property
+    def is_in_order(self) -> bool:
+        return bool((np.diff(self.ranks) >= 0).all())
+
+    def comes_after(self, seed: Entrant, facts: Facts) -> bool:
+        """Does `seed` always take part, and win every tie?"""
+        lead = facts.bounds(minus(seed.rank[0], self.base))[1]
+        return seed.guard is TRUE and lead <= self.ranks.min()
 
     def winner(self, value: Term, is_finite: bool = False) -> Term:
         """With `is_finite` it matters only if it is, so it ties with no point that is left out."""
@@ -189,7 +203,7 @@ class _Run:
             args = [TRUE, apply("neg", select(self.guard, value.args[0], identity("min", "float")))]
         elif is_finite:
             args = [TRUE, select(self.guard, value, identity("max", "float"))]
-        name = "first" if (steps >= 0).all() else "last" if (steps <= 0).all() else "ranked"
+        name = "first" if self.is_in_order else "last" if (steps <= 0).all() else "ranked"
         if name == "ranked":
             args.append(lookup(self.ranks.argsort(kind="stable").argsort(), self.axis))
         point = located(bind("argmax", name, (self.axis,), args), value.span)
@@ -204,11 +218,7 @@ class _Run:
         ):
             return self.winner(self.value)
         low, high = facts.bounds(gap)
-        if (
-            seed.guard is TRUE
-            and high <= self.ranks.min()
-            and self._begins_with(seed, simplify, facts)
-        ):
+        if self.comes_after(seed, facts) and self._begins_with(seed, simplify, facts):
             is_idle = (
                 floor.kind == "float" and isinstance(floor, Const) and floor.value <= -_INFINITE
             )

@@ -26,6 +26,7 @@ from lowering.formula.floats.sentinels import operands
 from lowering.formula.reductions import monoids
 
 Simplify = Callable[[Term, Facts], Term]
+Winner = Callable[[Term, Facts], Term | None]
 CONTESTS = ("best", "pick")
 _MOST_ENTRANTS = 256
 _MOST_RANKS = 1 << 62
@@ -130,7 +131,7 @@ class Flattener:
         """The entrants of a select on a comparison, whose greatest value is not asked for."""
         return max((self._both(duel, facts) for duel in _duels(choice)), key=len, default=[])
 
-    def second_pass(self, search: Binder, facts: Facts) -> Term | None:
+    def second_pass(self, search: Binder, facts: Facts, winner: Winner) -> Term | None:
         """A search among the values that equal their maximum, as a contest.
 
         `min{k | x[k] == max(seed, max x)} k` is the argmax, unless the seed beats all values.
@@ -152,7 +153,7 @@ class Flattener:
                 top = reduction("max", axes, rest, value)
                 parts = operands(self._simplify(_as_maximum(peak), facts))
                 seed = functools.reduce(_greater, (x for x in parts if x.op == "const"), _NOTHING)
-                if not self._are_equal(peak, _greater(seed, top), facts):
+                if not self.are_equal(peak, _greater(seed, top), facts):
                     continue
                 least = apply("le", seed, monoids.maximum(axes, rest, value))
                 exists = all_of(
@@ -161,13 +162,14 @@ class Flattener:
                 if search.kind == "bool":
                     return exists if body is TRUE else None
                 best = reduction("best", axes, rest, monoids.state(value, scaled(body, sign)))
-                return select(exists, scaled(monoids.part("best", 1, best), sign), otherwise)
+                index = winner(best, facts)
+                return index and select(exists, scaled(index, sign), otherwise)
         return None
 
     def _find_behind(self, value: Term, payload: Term, facts: Facts) -> list[Entrant] | None:
         for duel in _duels(payload):
             top = apply("max", duel.holder[0], select(duel.entered, duel.rival[0], _NOTHING))
-            if self._are_equal(value, top, facts):
+            if self.are_equal(value, top, facts):
                 return self._both(duel, facts)
         if payload.op == "select" and payload.is_data:
             return [
@@ -182,7 +184,7 @@ class Flattener:
             return None
         entrants = self.of_states(winners[0].args[0], facts)
         tops = (entrant.greatest for entrant in entrants if entrant.value.kind == "float")
-        if not self._are_equal(value, functools.reduce(_greater, tops, _NOTHING), facts):
+        if not self.are_equal(value, functools.reduce(_greater, tops, _NOTHING), facts):
             return None
         return [
             replace(e, payload=transform(payload, {winners[0]: e.payload}.get)) for e in entrants
@@ -197,7 +199,8 @@ class Flattener:
             *(entrant.within((), duel.entered, ranks[1]) for entrant in rivals),
         ]
 
-    def _are_equal(self, first: Term, second: Term, facts: Facts) -> bool:
+    def are_equal(self, first: Term, second: Term, facts: Facts) -> bool:
+        """Are two maxima the same, however they are grouped?"""
         maxima = (self._simplify(_as_maximum(term), facts) for term in (first, second))
         return first is second or len({frozenset(operands(term)) for term in maxima}) == 1
 

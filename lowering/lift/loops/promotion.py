@@ -6,6 +6,7 @@ alone. Each becomes a `Slot` over its cells, and the rules for variables then se
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from lowering.formula.core.logic import all_of
@@ -15,7 +16,8 @@ from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import Term, variable
 from lowering.lift.lazy_loads import Resolver
 from lowering.lift.memory.carried import Head
-from lowering.lift.memory.versions import Memory, Reader, Version
+from lowering.lift.memory.versions import Memory, Reader, Store, Version, history
+from lowering.lift.recurrences.selection import Selection
 from lowering.lift.recurrences.slots import Slot, assignment, mentions, slots_in
 from lowering.lift.recurrences.solving import solve
 
@@ -29,14 +31,17 @@ def is_rewritten(head: Head) -> bool:
 
 
 def has_contested_store(head: Head) -> bool:
-    """Does a variable that the loop carries decide whether a store happens?"""
-    return any(slots_in(write.guard, head.turn) for write in head.writes() or ())
+    """Does a search decide whether a store happens, or where a mark is stored?"""
+    return any(
+        slots_in(write.guard, head.turn) or write.address.is_lazy and write.value.op == "const"
+        for write in head.writes() or ()
+    )
 
 
 def solve_promoted(slots: list[Slot], heads: list[Head], facts: Facts) -> dict[Memory, Version]:
     """Solve `slots` and the cells of `heads`. Gives the last contents of those that were solved."""
     turn = heads[0].turn
-    for head in heads:
+    for head in filter(is_rewritten, heads):
         head.slot = _slot_of(head)
     resolver = turn.frozen()
     for slot in slots:
@@ -47,12 +52,35 @@ def solve_promoted(slots: list[Slot], heads: list[Head], facts: Facts) -> dict[M
         slot.following = resolver(head.end.at(slot.scope[0]), _inside(slot, resolver))
         own = resolver(slot.term, _inside(slot, resolver))
         slot.following = transform(slot.following, {own: slot.term}.get)
+    for slot in cells.values():
+        selection = Selection(slot, resolver, _inside(slot, resolver))
+        if selection.solve():
+            _rewrite(selection.closed, [*slots, *cells.values()], heads, resolver)
     solve([*slots, *cells.values()], facts.none().given(*(s.turn.path for s in cells.values())))
     for head, slot in cells.items():
         head.slot = slot if slot.before is not None else None
     return {
         head.memory: _Solved(head, slot) for head, slot in cells.items() if slot.after is not None
     }
+
+
+def _rewrite(
+    change: Callable[[Term], Term], slots: list[Slot], heads: list[Head], resolver: Resolver
+) -> None:
+    """Apply `change` to all that a turn leaves behind, in its variables and in its plain stores."""
+    for slot in slots:
+        slot.following = change(slot.following)
+    for head in heads:
+        stores = list(history(head.end))
+        if head.slot or not stores or stores[-1].previous is not head:
+            continue
+        end: Version = head
+        for store in reversed(stores):
+            write = store.write
+            guard = resolver(write.guard)
+            value = change(resolver(write.value, resolver.no_facts.given(guard)))
+            end = Store(end, replace(write, guard=change(guard), value=value, update=None))
+        head.ends_with(end)
 
 
 def _slot_of(head: Head) -> Slot:
@@ -64,7 +92,9 @@ def _slot_of(head: Head) -> Slot:
         for condition in (turn.path, turn.guard)
     )
     own_turn = replace(turn, path=path, guard=guard)
-    return Slot(own_turn, (cell, *head.scope), turn.frozen()(head.previous.at(cell)))
+    initial = turn.frozen()(head.previous.at(cell))
+    cells = memory.measure() if memory.space in ("function", "private") else None
+    return Slot(own_turn, (cell, *head.scope), initial, cells=cells)
 
 
 def _inside(slot: Slot, resolver: Resolver) -> Facts:

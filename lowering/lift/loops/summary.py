@@ -63,7 +63,7 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape, plan: Plan) -> None
     if rewritten:
         plan.promotable.add(loop)
     if rewritten and (loop in plan.promoted or any(map(has_contested_store, rewritten))):
-        state.versions.update(solve_promoted(slots, rewritten, facts))
+        state.versions.update(solve_promoted(slots, heads, facts))
     else:
         solve(slots, facts)
     unsolved = [slot for slot in slots if slot.after is None]

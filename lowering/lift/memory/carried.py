@@ -42,6 +42,9 @@ class Head(Version):
         self.slot: Slot | None = None
         self._writes: list[Write] | None = None
 
+    def ends_with(self, end: Version) -> None:
+        self.end, self._writes = end, None
+
     def writes(self) -> list[Write] | None:
         """One turn's writes in order, with inner loops closed; None if one has no such form."""
         if self._writes is None:

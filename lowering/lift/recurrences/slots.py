@@ -49,6 +49,9 @@ class Slot:
     after: Term | None = None
     op: str = ""
     takes_first: bool = False  # `initial` is only a stand-in, which any first value replaces
+    cells: int | None = (
+        0  # of a local array, whose index is first in `scope`; None for shared memory
+    )
 
     @functools.cached_property
     def term(self) -> Term:

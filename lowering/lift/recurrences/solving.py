@@ -17,6 +17,7 @@ from lowering.formula.core.terms import REAL_ZERO, TRUE, ZERO, Term
 from lowering.formula.floats.algebra import addends
 from lowering.formula.indices.counting import interval
 from lowering.lift.lazy_loads import Turn
+from lowering.lift.recurrences.insertion import solve_insertion
 from lowering.lift.recurrences.moments import solve_moments
 from lowering.lift.recurrences.rescaling import solve_rescaled_slot
 from lowering.lift.recurrences.seeds import reseed
@@ -41,6 +42,7 @@ def solve(slots: list[Slot], facts: Facts) -> None:
         _solve_compensation,
         solve_winner,
         solve_winner_of_many,
+        solve_insertion,
         solve_moments,
         solve_rescaled_slot,
         functools.partial(_solve_plainly, uses_prefixes=True),

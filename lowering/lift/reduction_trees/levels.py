@@ -54,7 +54,8 @@ class Readers:
     def pairs(self) -> np.ndarray:
         return np.stack([np.arange(len(self.addresses)), self.addresses])
 
-    def _fit(self, values: np.ndarray) -> Term:
+    def fit(self, values: np.ndarray) -> Term:
+        """A term that has one of `values` for each reader."""
         if not self._valid.all():
             for features in ([], self.axes, self._features):
                 columns = [
@@ -80,7 +81,7 @@ class Readers:
                 shape = box_of(rows[0][:, None])
                 axes = [variable(size) for size in shape]
                 pattern = fitted((rows[0] - rows[0, 0]).reshape(shape), axes)
-                return Lanes(axes, TRUE, plus(self._fit(rows[:, 0]), pattern))
+                return Lanes(axes, TRUE, plus(self.fit(rows[:, 0]), pattern))
         # Otherwise each reader has a run of lanes, less any cells that are there only as padding.
         used, places = np.unique(lanes, return_inverse=True)
         if used[-1] - used[0] < len(used):
@@ -90,7 +91,7 @@ class Readers:
         if (places - np.repeat(first - starts, counts) != np.arange(len(places))).any():
             raise NoTree
         place = variable(len(used))
-        bounds = (minus(place, self._fit(first)), minus(self._fit(first + counts - 1), place))
+        bounds = (minus(place, self.fit(first)), minus(self.fit(first + counts - 1), place))
         return Lanes([place], all_of(*map(at_least_zero, bounds)), lookup(used, place))
 
 

@@ -1,0 +1,193 @@
+"""Top-k by insertion: a loop that keeps its k best values in order, with where they came from.
+
+    if (v > a) { b = a; bi = ai; a = v; ai = i; } else if (v > b) { b = v; bi = i; }
+
+The list may be in variables or in a local array, and the turn may be spelled in any way. A turn
+that only compares and moves is run for every order that a sorted list and a new value can be in.
+If each gives what a stable insertion gives, the loop ends with the k greatest values.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lowering.formula.core.evaluate import Evaluator
+from lowering.formula.core.index import coordinates, lookup
+from lowering.formula.core.linear import volume
+from lowering.formula.core.nodes import Binder
+from lowering.formula.core.ranges import Facts
+from lowering.formula.core.rewrite import opened, substitute, transform
+from lowering.formula.core.scalar import apply, identity, join, select
+from lowering.formula.core.terms import ZERO, Term, extent, integer, walk
+from lowering.formula.reductions.sorting import Top, only_compares
+from lowering.lift.lazy_loads import Lazy, Turn
+from lowering.lift.recurrences.slots import Slot, slots_in
+
+MOST_KEPT = 10  # the number of orders doubles with each
+_ORDERINGS = ("max", "min", "and", "or")
+Lists = dict[Slot, np.ndarray]  # [cell, case]
+
+
+def solve_insertion(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
+    if slot.following.op not in ("select", "min", "max"):
+        return False
+    groups = sorted((g for g in map(_needed_by, slots) if slot in g), key=len, reverse=True)
+    for group in groups:
+        turn = _Turn.of(group)
+        for sign in (1, -1) if turn else ():
+            if turn and (places := turn.places(sign)) and turn.inserts(sign, places):
+                turn.settle(sign, places)
+                return True
+    return False
+
+
+def _needed_by(slot: Slot) -> list[Slot]:
+    group = [slot]
+    for member in group:
+        group += [s for s in dict.fromkeys(slots_in(member.following, slot.turn)) if s not in group]
+    return group
+
+
+class _Turn:
+    """`steps` has the next value of each cell. They take in one `sample`, and one `payload`."""
+
+    def __init__(self, steps: dict[Slot, list[Term]], sample: Term, payload: Term | None) -> None:
+        self._steps, self._sample, self._payload = steps, sample, payload
+        self._count = sum(len(cells) for s, cells in steps.items() if s.initial.kind == "float")
+
+    @staticmethod
+    def of(group: list[Slot]) -> _Turn | None:
+        turn, kept = group[0].turn, sum(s.cells or 1 for s in group if s.initial.kind == "float")
+        seeds = {slot.initial for slot in group}
+        if not 1 < kept <= min(MOST_KEPT, extent(turn.counter)) or any(
+            s.op != "const" for s in seeds
+        ):
+            return None
+        if len({seed.kind for seed in seeds}) < len(seeds) or any(s.cells is None for s in group):
+            return None
+        resolver = turn.frozen()
+        inside = resolver.no_facts.given(turn.path, turn.guard)
+        steps = {
+            slot: [
+                resolver(
+                    substitute(slot.following, {slot.scope[0]: integer(n)} if slot.cells else {}),
+                    inside,
+                )
+                for n in range(slot.cells or 1)
+            ]
+            for slot in group
+        }
+        steps = {
+            slot: [_spelled_out(term, turn) for term in cells] for slot, cells in steps.items()
+        }
+        fresh: dict[str, Term] = {}
+
+        def is_operand(term: Term) -> bool:
+            if slots_in(term, turn):
+                return term.op == "lazy"
+            return fresh.setdefault(term.kind, term) is term
+
+        terms = [term for cells in steps.values() for term in cells]
+        if not all(only_compares(term, is_operand) for term in terms) or "float" not in fresh:
+            return None
+        # Nothing else may tell one turn from the next, and no test may look at a payload.
+        reached = list(walk(*terms, into=lambda t: t.op != "lazy" and t not in fresh.values()))
+        addresses = [term.args[0] for term in reached if term.op == "lazy" and _is_cell(term)]
+        tests = [term.args[0] for term in reached if term.op in ("ge0", "eq0")]
+        parts = list(walk(*addresses, *tests, into=lambda term: term.kind == "int"))
+        if any(part.op == "var" or part.op == "lazy" for part in parts):
+            return None
+        if any(t.op in ("min", "max") and t.kind == "int" for t in reached if t not in parts):
+            return None
+        return _Turn(steps, fresh["float"], fresh.get("int"))
+
+    def _run(self, lists: Lists, sample: np.ndarray, token: int) -> Lists:
+        def read(term: Term, args: Sequence[Any]) -> np.ndarray:
+            assert isinstance(term, Lazy) and isinstance(term.source, Slot)
+            cells = lists[term.source]
+            at = np.clip(args[0], 0, len(cells) - 1) if term.source.cells else 0
+            return cells[at, np.arange(len(sample))]
+
+        given: dict[Term, Any] = {var: 0 for slot in self._steps for var in slot.scope}
+        given |= {self._sample: sample} | ({self._payload: token} if self._payload else {})
+        evaluate = Evaluator(given, read, np.float64)
+        return {
+            slot: np.stack([np.broadcast_to(evaluate(term), sample.shape) for term in cells])
+            for slot, cells in self._steps.items()
+        }
+
+    def places(self, sign: int) -> Lists | None:
+        """A guess at each cell's place in the list, from k values that each beat the last."""
+        lists = {slot: np.zeros((len(cells), 1)) for slot, cells in self._steps.items()}
+        for number in range(1, self._count + 1):
+            lists = self._run(lists, np.array([float(sign * number)]), number)
+        places = {s: self._count - np.abs(cells[:, 0]) for s, cells in lists.items()}
+        values = sorted(
+            p for s, found in places.items() if s.initial.kind == "float" for p in found
+        )
+        is_known = all(((found >= 0) & (found < self._count)).all() for found in places.values())
+        if not is_known or values != list(range(self._count)):
+            return None
+        return {slot: found.astype(int) for slot, found in places.items()}
+
+    def inserts(self, sign: int, places: Lists) -> bool:
+        count = self._count
+        gaps = itertools.product((0, 2), repeat=count - 1)
+        rows = [(0, *np.cumsum(each), new) for each in gaps for new in range(-1, 2 * count)]
+        values = -np.array(rows, float).T  # the list in falling order, then the new value
+        tokens = np.broadcast_to(np.arange(count + 1.0)[:, None], values.shape)
+        order = np.argsort(-values, axis=0, kind="stable")
+
+        def laid_out(values: np.ndarray, tokens: np.ndarray) -> Lists:
+            return {
+                slot: (sign * values if slot.initial.kind == "float" else tokens)[at]
+                for slot, at in places.items()
+            }
+
+        got = self._run(laid_out(values, tokens), sign * values[-1], count)
+        wanted = laid_out(np.take_along_axis(values, order, 0), order)
+        return all((got[slot] == wanted[slot]).all() for slot in places)
+
+    def settle(self, sign: int, places: Lists) -> None:
+        def signed(value: Term) -> Term:
+            return value if sign > 0 else apply("neg", value)
+
+        turn = next(iter(places)).turn
+        seed = next(slot.initial for slot in places if slot.initial.kind == "float")
+        top = Top(turn.counter, turn.guard, signed(self._sample), self._count)
+        for slot, found in places.items():
+            place = lookup(found, slot.scope[0] if slot.cells else ZERO)
+            if slot.initial.kind == "float":
+                slot.after = apply("max" if sign > 0 else "min", seed, signed(top.value(place)))
+            elif self._payload:
+                payload = substitute(self._payload, {turn.counter: top.point(place)})
+                slot.after = select(
+                    apply("lt", signed(seed), top.value(place)), payload, slot.initial
+                )
+
+
+def _spelled_out(term: Term, turn: Turn) -> Term:
+    """Without the reductions that like tests on the list's cells have been rolled into."""
+
+    def rule(part: Term) -> Term | None:
+        if not slots_in(part, turn):
+            return part
+        if not isinstance(part, Binder) or part.op != "reduce" or part.name not in _ORDERINGS:
+            return None
+        axes, (guard, body) = opened(part)
+        if volume(axes) > MOST_KEPT:
+            return part
+        each = select(guard, transform(body, rule), identity(part.name, part.kind))
+        terms = (substitute(each, coordinates(integer(n), axes)) for n in range(volume(axes)))
+        return functools.reduce(functools.partial(join, part.name), terms)
+
+    return transform(term, rule)
+
+
+def _is_cell(read: Term) -> bool:
+    return isinstance(read, Lazy) and isinstance(read.source, Slot) and bool(read.source.cells)
