@@ -32,7 +32,7 @@ from lowering.formula.core.rewrite import Substitution, reduction, substitute
 from lowering.formula.core.terms import FALSE, TRUE, Term, extent, variable
 from lowering.formula.indices.dimensions import Dimension, dimensions
 from lowering.formula.indices.domain import normalize
-from lowering.formula.indices.tabulate import table_of
+from lowering.formula.indices.tabulate import refitted, table_of
 
 _MOST_TABLE_CELLS = 1 << 23
 _MOST_PAIRS = 1 << 26
@@ -55,6 +55,8 @@ class Inverse:
 
 def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: Facts) -> Inverse:
     """Solve address == cell digit by digit. What cannot be solved stays a test on loose axes."""
+    if any(atom.op == "select" for atom in linear(address)[1]):
+        address = refitted(address)  # a pointer that a loop of two turns moves on is a select
     domain = normalize(axes, guard, (address,), facts, fuse_all=False)
     if domain.guard is FALSE:
         return Inverse(FALSE, {})

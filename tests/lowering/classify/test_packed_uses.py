@@ -246,6 +246,29 @@ def test_rows_of_blocks_that_are_read_in_halves_of_words():
         model.check(decoded("Q4_0", blocks)[token], token=np.array([token], np.int32))
 
 
+def test_rows_that_are_written_through_a_running_pointer():
+    blocks = FORMATS["TQ2_0"].blocks(ROWS, 512)
+    body = """for (var b = 0u; b < 2; b++) {
+            let at = (tokens[i] * 2 + b) * 66; var next = i * 512 + b * 256; var eighth = 1u;
+            for (var base = 0u; base < 64; base += 32) {
+                for (var shift = 0u; shift < 8; shift += 2) {
+                    for (var first = 0u; first < 32; first += 16) {
+                        for (var j = 0u; j < 16; j++) {
+                            let code = (byte(at + base + first + j) >> shift) & 3;
+                            y[next] = select(0, (f32(code) - 1) * half(at + 64), eighth != 0);
+                            next++;
+                        }
+                    }
+                    eighth <<= 1;
+                }
+            }
+        }"""
+    model = each(3, body, "tokens:u32 w:u32 y!", more=READERS, weights={"w": blocks})
+    tokens = np.array([ROWS - 1, 0, 5], np.int32)
+    assert len(model.arithmetic) <= 5
+    model.check(decoded("TQ2_0", blocks)[tokens], tokens=tokens)
+
+
 @pytest.mark.parametrize("rows", [5, 301])
 def test_rows_with_zero_points_that_share_words(rows):
     codes, zeros, scales = integers(0, 16, rows, 96), integers(0, 16, rows * 3 + 1), floats(rows, 3)
