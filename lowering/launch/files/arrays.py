@@ -18,7 +18,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from lowering.launch.files import gguf
-from lowering.launch.files.reading import parse_json, unreadable
+from lowering.launch.files.reading import parse_json, read_text, unreadable
 
 SAFETENSORS_TYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
@@ -26,6 +26,7 @@ SAFETENSORS_TYPES = {
     "BOOL": "?",
     "BF16": "<u2",
 }
+SHARD_INDEX = ".safetensors.index.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +50,13 @@ def in_memory(name: str, array: Any) -> Stored:
 
 
 def open_arrays(path: Path) -> dict[str, Stored]:
-    """The arrays of a folder of `.bin` and `.npy` files, or of one file."""
+    """The arrays of a folder of `.bin` and `.npy` files, of a checkpoint, or of one file."""
     with reading(path):
         if path.is_dir():
             return _open_folder(path)
         path.stat()
+        if path.name.endswith(SHARD_INDEX):
+            return _open_shards(path)
         match path.suffix.lower():
             case ".bin" | ".npy":
                 return {path.stem: _open_single(path)}
@@ -65,7 +68,8 @@ def open_arrays(path: Path) -> dict[str, Stored]:
                 return _open_gguf(path)
     raise BadInput(
         f"{path} is not a kind of file that nxpu reads arrays from",
-        help="give a folder of .bin or .npy files, or an .npz, .safetensors or .gguf file",
+        help="give a folder of .bin or .npy files, or an .npz, .safetensors or .gguf file, "
+        "or a sharded checkpoint's folder",
     )
 
 
@@ -84,17 +88,48 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def _open_folder(folder: Path) -> dict[str, Stored]:
+    """A folder with a checkpoint's index has just what that lists."""
+    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith("._")]
+    indexes = [path for path in paths if path.name.endswith(SHARD_INDEX)]
+    if len(indexes) > 1:
+        names = " and ".join(path.name for path in indexes)
+        raise BadInput(f"{folder} has several checkpoints: {names}", help="give one of those files")
+    if indexes:
+        return _open_shards(indexes[0])
+    found = [
+        (path.stem, _open_single(path)) for path in paths if path.suffix.lower() in (".bin", ".npy")
+    ]
+    for path in paths:
+        if path.suffix.lower() == ".safetensors":
+            with reading(path):
+                found += _open_safetensors(path).items()
     arrays: dict[str, Stored] = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() not in (".bin", ".npy") or path.name.startswith("._"):
-            continue
-        if path.stem in arrays:
+    for name, stored in found:
+        if name in arrays:
             raise BadInput(
-                f"both {arrays[path.stem].origin} and {path} give `{path.stem}`",
+                f"both {arrays[name].origin} and {stored.origin} give `{name}`",
                 help="remove one of them",
             )
-        arrays[path.stem] = _open_single(path)
+        arrays[name] = stored
     return arrays
+
+
+def _open_shards(index: Path) -> dict[str, Stored]:
+    """The arrays that an index lists, each from the file beside it that the index names."""
+    contents = parse_json(read_text(index), str(index))
+    homes = contents.get("weight_map") if isinstance(contents, dict) else None
+    if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+        raise BadInput(f'{index} has no "weight_map" from names of arrays to names of files')
+    shards = {}
+    for file in dict.fromkeys(homes.values()):
+        if Path(file).name != file:
+            raise BadInput(f"{index} names the shard {file!r}, which is not a file beside it")
+        with reading(index.parent / file):
+            shards[file] = _open_safetensors(index.parent / file)
+    for name, file in homes.items():
+        if name not in shards[file]:
+            raise BadInput(f"{index} says that {file} has `{name}`, but it does not")
+    return {name: shards[file][name] for name, file in homes.items()}
 
 
 def _open_single(path: Path) -> Stored:
