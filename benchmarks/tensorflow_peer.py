@@ -1,14 +1,14 @@
 """The programs of `programs.py`, written for TensorFlow and put through its converter.
 
-    python benchmarks/tensorflow_peer.py FOLDER...
+    python benchmarks/tensorflow_peer.py [--precision int8|int16x8] [--model FILE] FOLDER...
 
-Each folder is from `commands.save`. One with a `calibration.npz` gets a full-integer model. This
+Each folder is from `commands.save`, and for an integer model also has a `calibration.npz`. This
 process is itself timed, so it imports nothing of nxpu. The networks are written to convert well:
 channels last between one transpose at each end, SAME where that equals the kernels' padding, and
 matrices without a batch axis.
 """
 
-import sys
+import argparse
 import tomllib
 from pathlib import Path
 
@@ -18,6 +18,13 @@ from safetensors.numpy import load_file
 
 HEADS = 12
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+INTEGER_MODES = {
+    "int8": (tf.lite.OpsSet.TFLITE_BUILTINS_INT8, tf.int8),
+    "int16x8": (
+        tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8,
+        tf.int16,
+    ),
+}
 
 
 class Networks:
@@ -96,7 +103,7 @@ def padded(x, margin):
     return tf.pad(x, [[0, 0], [margin, margin], [margin, margin], [0, 0]])
 
 
-def convert(folder: Path) -> bytes:
+def convert(folder: Path, precision: str | None) -> bytes:
     manifest = tomllib.loads((folder / "pipeline.toml").read_text(encoding="utf-8"))
     inputs = {
         name: tf.TensorSpec(shape, tf.int32 if name == "tokens" else tf.float32, name)
@@ -106,15 +113,22 @@ def convert(folder: Path) -> bytes:
     network = getattr(Networks(load_file(folder / "weights.safetensors")), folder.name)
     function = tf.function(network, autograph=False).get_concrete_function(**inputs)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
-    if (folder / "calibration.npz").exists():
-        (samples,) = np.load(folder / "calibration.npz").values()
+    if precision:
+        arrays = np.load(folder / "calibration.npz")
+        columns = [arrays[tensor.op.name] for tensor in function.inputs]
+        operations, port = INTEGER_MODES[precision]
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.representative_dataset = lambda: ([sample] for sample in samples)
-        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
-        converter.inference_input_type = converter.inference_output_type = tf.int8
+        converter.representative_dataset = lambda: map(list, zip(*columns, strict=True))
+        converter.target_spec.supported_ops = [operations]
+        converter.inference_input_type = converter.inference_output_type = port
     return converter.convert()
 
 
 if __name__ == "__main__":
-    for each in map(Path, sys.argv[1:]):
-        (each / "tensorflow.tflite").write_bytes(convert(each))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--precision", choices=INTEGER_MODES)
+    parser.add_argument("--model", default="tensorflow.tflite")
+    options = parser.parse_args()
+    for each in options.folders:
+        (each / options.model).write_bytes(convert(each, options.precision))
