@@ -25,6 +25,10 @@ def files_read(planned: Planned, options: Options, flags: Flags) -> Iterator[Pat
         yield from profile.files
     if isinstance(calibration := flags.get("calibration"), Path):
         yield from (calibration, *sorted(calibration.glob("*.npy")))
+    if pictures := options.precision.pictures:
+        yield from (*(file.parent for file in pictures.files), *pictures.files)
+    if plan := options.precision.plan:
+        yield Path(plan.file)
 
 
 def _pipeline_files(pipeline: Pipeline) -> Iterator[Path]:

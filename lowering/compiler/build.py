@@ -108,7 +108,7 @@ def build(planned: Planned, request: Request, listener: Listener) -> list[Built]
     options, built = request.options, []
     for stem, pipelines in planned.items():
         model = driver.compile_model(pipelines, options, listener)
-        companions = _quant_params(model, stem)
+        companions = _quant_params(model, stem) | _precision_plan(model, stem)
         if request.split:
             companions |= _plans(model, stem)
         vela = _vela(model, request.vela, listener) if request.vela else None
@@ -151,6 +151,19 @@ def _quant_params(model: Model, stem: str) -> dict[str, bytes]:
 
     text = quant_params_json(*graphs)
     return {_companion(stem, "quant_params.json"): text.encode()} if text else {}
+
+
+def _precision_plan(model: Model, stem: str) -> dict[str, bytes]:
+    plans = {
+        each.name: each.precision_plan
+        for each in model.signatures
+        if each.precision_plan is not None
+    }
+    if not plans:
+        return {}
+    from lowering.quantize.plan_file import plan_json
+
+    return {_companion(stem, "precision_plan.json"): plan_json(plans).encode()}
 
 
 def _plans(model: Model, stem: str) -> dict[str, bytes]:

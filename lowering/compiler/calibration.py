@@ -16,6 +16,18 @@ from grammar.diagnostics import BadInput
 from lowering.launch.files.arrays import npy_header, reading
 
 SUFFIX = ".npy"
+PICTURE_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".webp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +70,22 @@ def open_samples(path: Path) -> dict[str, SampleFile]:
         if not zipfile.is_zipfile(path):
             raise BadInput(
                 f"{path} is not an .npz file",
-                help="--calibration takes what numpy.savez writes, or a folder of .npy files",
+                help="--calibration takes what numpy.savez writes, "
+                "or a folder of .npy files or pictures",
             )
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.namelist() if member.endswith(SUFFIX)]
         return {member.removesuffix(SUFFIX): _describe(path, member) for member in members}
+
+
+def picture_files(folder: Path) -> tuple[Path, ...]:
+    """Also those in folders below it, as for a class each. Hidden ones are left out."""
+    with reading(folder):
+        found = (path for path in folder.rglob("*") if path.suffix.lower() in PICTURE_SUFFIXES)
+        shown = (
+            p for p in found if not any(x.startswith(".") for x in p.relative_to(folder).parts)
+        )
+        return tuple(sorted(filter(Path.is_file, shown)))
 
 
 def _describe(path: Path, member: str | None) -> SampleFile:

@@ -41,6 +41,8 @@ from lowering.quantize.compact import compact
 from lowering.quantize.settings import Settings
 
 if TYPE_CHECKING:
+    from lowering.devices.targets import Targets
+    from lowering.graph.ir import Graph, Op
     from lowering.quantize.stage import Quantized
     from lowering.runtimes.interpreter import Loaded
 
@@ -80,7 +82,11 @@ def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Lis
     conversions = [_quantized(signature, floats, options, listener) for signature in signatures]
     floats.cache_clear()
     signatures = [
-        _fitted(replace(signature, graph=conversion.graph), options, listener)
+        _fitted(
+            replace(signature, graph=conversion.graph, precision_plan=conversion.plan),
+            options,
+            listener,
+        )
         for signature, conversion in zip(signatures, conversions, strict=True)
     ]
     final = Model(_emit(signatures), tuple(signatures))
@@ -203,9 +209,9 @@ def recorded_agreement(program: Program, model: bytes, options: Options) -> str:
 
 
 def _precision(signature: Signature, model: Written, options: Options) -> Settings:
-    """A recording's own inputs calibrate it, when there are no others."""
+    """A recording's own inputs calibrate and measure it, when there are no others."""
     settings, samples = options.precision, signature.program.pipeline.samples
-    if not (samples and settings.needs_calibration and settings.calibration is None):
+    if not (samples and settings.precision != "keep" and settings.calibration is None):
         return settings
     return replace(settings, calibration=recordings.calibration(signature, model(), options))
 
@@ -217,11 +223,28 @@ def _quantized(
 
     listener.progress("quantizing", 0, 1)
     precision, names = _precision(signature, model, options), signature.program.step_names()
+    targets = [each for each in (options.targets, options.vela_targets) if each]
     quantized = quantize(
-        signature.graph, precision, step_names=names, channels_last=options.channels_last
+        signature.graph,
+        precision,
+        step_names=names,
+        channels_last=options.channels_last,
+        signature=signature.name,
+        ranks=partial(_device_ranks, targets) if targets else None,
     )
     tell(listener, quantized.diagnostics)
     return quantized
+
+
+def _device_ranks(targets: Sequence[Targets], graph: Graph) -> dict[Op, int]:
+    """How far down the lists of devices each op has to go."""
+    from lowering.devices.placement import place
+
+    placements = (place(graph, each).assignments for each in targets)
+    return {
+        op: sum(len(assignment.declined) for assignment in assignments)
+        for op, *assignments in zip(graph.ops, *placements, strict=True)
+    }
 
 
 def _compacted(signature: Signature, options: Options) -> Signature:

@@ -12,7 +12,7 @@ from typing import Any, TypedDict, get_args
 
 from grammar.diagnostics import BadInput
 from lowering.compiler.options import Reference, Runtime, Verify
-from lowering.quantize.settings import Method, Precision, SampleArray
+from lowering.quantize.settings import Method, PictureLayout, Precision, SampleArray
 
 FilePath = str | PathLike[str]
 Weights = FilePath | Mapping[str, Any]
@@ -25,9 +25,18 @@ SUBGROUP_SIZES = tuple(1 << power for power in range(8))
 CHOICES = {
     "precision": get_args(Precision),
     "calibration_method": get_args(Method),
+    "picture_layout": (None, *get_args(PictureLayout)),
     "verify": get_args(Verify),
     "runtime": get_args(Runtime),
     "reference": get_args(Reference),
+}
+# The precisions with which each flag does something.
+PRECISIONS_FOR = {
+    **dict.fromkeys(("calibration", "min_snr", "keep_float"), get_args(Precision)),
+    **dict.fromkeys(
+        ("target_snr", "precision_plan"), ("int8", "int16x8", "int8-weights", "int4-weights")
+    ),
+    "split_outputs": ("int8", "int16x8"),
 }
 
 
@@ -56,7 +65,15 @@ class Flags(TypedDict, total=False):
     float_io: bool
     calibration: FilePath | Mapping[str, SampleArray] | None
     calibration_method: Method
+    picture_scale: float | None
+    picture_mean: float | Sequence[float] | None
+    picture_std: float | Sequence[float] | None
+    picture_size: int | Sequence[int] | None
+    picture_layout: PictureLayout | None
     min_snr: float | None
+    target_snr: float | None
+    precision_plan: FilePath | None
+    split_outputs: bool
     keep_float: Sequence[str]
     devices: Sequence[FilePath]
     unavailable: Sequence[str]
@@ -81,16 +98,30 @@ def check_flags(flags: Flags) -> None:
             raise WrongUsage(f"{name} is {value!r}, but must be one of {CHOICES[name]}")
     if flags.get("subgroup_size") not in (None, *SUBGROUP_SIZES):
         raise WrongUsage(f"--subgroup-size must be a power of two, up to {SUBGROUP_SIZES[-1]}")
-    if not math.isfinite(flags.get("min_snr") or 0):
-        raise WrongUsage("--min-snr must be a finite number")
-    need_precision = {
-        "--calibration": flags.get("calibration"),
-        "--min-snr": flags.get("min_snr"),
-        "--keep-float": flags.get("keep_float") or None,
-    }
-    for option, value in need_precision.items():
-        if value is not None and flags.get("precision", "keep") == "keep":
-            raise WrongUsage(f"{option} has no effect without --precision")
+    _check_precision(flags)
+
+
+def _check_precision(flags: Flags) -> None:
+    def option(name: str) -> str:
+        return f"--{name.replace('_', '-')}"
+
+    for name, value in (("min_snr", flags.get("min_snr")), ("target_snr", flags.get("target_snr"))):
+        if not math.isfinite(value or 0):
+            raise WrongUsage(f"{option(name)} must be a finite number")
+    given = {name for name, value in flags.items() if value is not None and value is not False}
+    given -= set() if flags.get("keep_float") else {"keep_float"}
+    precision = flags.get("precision", "keep")
+    for name in sorted(given & PRECISIONS_FOR.keys()):
+        if precision == "keep":
+            raise WrongUsage(f"{option(name)} has no effect without --precision")
+        if precision not in PRECISIONS_FOR[name]:
+            raise WrongUsage(
+                f"{option(name)} needs --precision {' or '.join(PRECISIONS_FOR[name])}"
+            )
+    if {"target_snr", "precision_plan"} <= given:
+        raise WrongUsage(
+            "--target-snr makes a plan and --precision-plan follows one: give only one"
+        )
 
 
 def whole(option: str, number: float, least: int = 1) -> int:

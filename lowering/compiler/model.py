@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lowering.devices.placement import Placement
     from lowering.fuse.lengths import PortNeeds
     from lowering.quantize.accuracy import Accuracy
+    from lowering.quantize.plan_file import Entries
     from lowering.verify.results import Verification
 
 METADATA_KEY = "nxpu"
@@ -45,6 +46,7 @@ class Signature:
     verification: Verification | None = None
     placement: Placement | None = None
     accuracy: Accuracy | None = None
+    precision_plan: Entries | None = None  # each op's types, if they are mixed
     recording: str | None = None  # how well it matches the runs that were recorded
     needs: PortNeeds | None = None  # once `graph` takes the pipeline's length
 

@@ -17,7 +17,10 @@ Reference = Literal["builtin", "wgpu"]
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """`per_op_error` also measures how much each op loses to quantization."""
+    """`per_op_error` also measures how much each op loses to quantization.
+
+    Mixed precision keeps to the types that `targets` take, and `vela_targets`.
+    """
 
     symbolic_dim: int = 1
     fuse_entries: bool = True
@@ -25,6 +28,7 @@ class Options:
     require_native: bool = False
     precision: Settings = field(default_factory=Settings)
     targets: Targets | None = None
+    vela_targets: Targets | None = None
     verify: Verify = "run"
     runtime: Runtime = "litert"
     reference: Reference = "builtin"

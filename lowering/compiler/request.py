@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from lowering.launch.given import EVERY_ENTRY, Launch
 from lowering.launch.tables import Table
 from lowering.launch.textures import read_samplers, read_textures
 from lowering.launch.values import Value, as_values, read_values
-from lowering.quantize.settings import Settings
+from lowering.quantize.settings import Pictures, Settings
 
 if TYPE_CHECKING:
     from lowering.devices.targets import Targets
@@ -52,6 +53,8 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
         reference=flags.get("reference", "builtin"),
         per_op_error=per_op_error,
     )
+    if options.precision.target_snr is not None:
+        options = replace(options, vela_targets=_vela_targets(vela))
     launch = _launch(flags)
     if options.precision.is_all_integer:  # an integer tensor cannot hold a NaN
         launch = replace(launch, assume_finite=True)
@@ -69,20 +72,58 @@ def _targets(flags: Flags) -> Targets | None:
     return resolve_targets(map(os.fspath, devices), unavailable, require_npu)
 
 
-def _precision(flags: Flags) -> Settings:
-    calibration = flags.get("calibration")
-    if isinstance(calibration, str | os.PathLike):
-        from lowering.compiler.calibration import open_samples
+def _vela_targets(config: str | None) -> Targets | None:
+    """The profile of Vela's accelerator, for mixed precision to keep to."""
+    if config is None:
+        return None
+    from lowering.devices.targets import resolve_targets
 
-        calibration = open_samples(Path(calibration))
+    return resolve_targets([config.rpartition("-")[0]])
+
+
+def _precision(flags: Flags) -> Settings:
+    calibration, files, plan = flags.get("calibration"), tuple[Path, ...](), None
+    if isinstance(calibration, str | os.PathLike):
+        from lowering.compiler.calibration import open_samples, picture_files
+
+        source = Path(calibration)
+        calibration, files = open_samples(source), picture_files(source)
+    if (path := flags.get("precision_plan")) is not None:
+        from lowering.quantize.plan_file import read_plan
+
+        plan = read_plan(Path(path))
     return Settings(
         precision=flags.get("precision", "keep"),
         float_io=flags.get("float_io", False),
         calibration=calibration,
-        method=flags.get("calibration_method", "minmax"),
+        pictures=_pictures(flags, files),
+        method=flags.get("calibration_method", "auto"),
         min_snr=flags.get("min_snr"),
         keep_float=_listed(flags.get("keep_float")),
+        target_snr=flags.get("target_snr"),
+        plan=plan,
+        split_outputs=flags.get("split_outputs", False),
     )
+
+
+def _pictures(flags: Flags, files: tuple[Path, ...]) -> Pictures | None:
+    if not files:
+        for name, value in flags.items():
+            if name.startswith("picture_") and value is not None:
+                option = f"--{name.replace('_', '-')}"
+                raise WrongUsage(f"{option} needs a folder of pictures in --calibration")
+        return None
+    scale, size = flags.get("picture_scale"), _listed(flags.get("picture_size"))
+    mean = _listed(flags.get("picture_mean")) or (0.0,)
+    std = _listed(flags.get("picture_std")) or (1.0,)
+    if not all(map(math.isfinite, (scale or 0, *mean, *std))) or 0 in (scale, *std):
+        raise WrongUsage(
+            "a picture's scale, mean and std must be finite, and only the mean may be 0"
+        )
+    if len(size) > 2:
+        raise WrongUsage("--picture-size takes a width and a height")
+    sides = tuple(whole("--picture-size", side) for side in (*size, *size)[:2])
+    return Pictures(files, scale, mean, std, sides or None, flags.get("picture_layout"))
 
 
 def _launch(flags: Flags) -> Launch:

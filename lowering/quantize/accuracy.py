@@ -1,104 +1,84 @@
-"""Runs the final bytes beside the float model, and says how far apart they are."""
+"""Runs the final bytes beside the float model, says how far apart they are, and refuses a ruin."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from grammar.diagnostics import CompileError, Diagnostic, Span
+from grammar.diagnostics import CompileError, Diagnostic
 from lowering.emit import serialize
-from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.ir import Graph
+from lowering.quantize.figures import EXACT_DECIBELS, Figures, Tally, encoded
 from lowering.quantize.float_model import in_parts
-from lowering.quantize.grid import HUGE, Grid, is_real
-from lowering.quantize.observing.samples import Feeds, random_samples
-from lowering.quantize.observing.statistics import trace
+from lowering.quantize.grid import is_real
+from lowering.quantize.observing.holdout import PLENTY
+from lowering.quantize.observing.samples import Samples, random_samples
+from lowering.quantize.observing.statistics import on_sample
+from lowering.quantize.op_noise import OpAccuracy, culprit, op_accuracies
 from lowering.quantize.stage import Quantized
 from lowering.runtimes.interpreter import Loaded, Model, Session, opened
 
-MOST_SAMPLES = 32
 RANDOM_SAMPLES = 4
-# Stands for "no noise at all", since JSON has no infinity.
-EXACT_DECIBELS = 200.0
 # Below this, the noise is over a tenth of the signal.
 GROSS_LOSS_DECIBELS = 20.0
+# Below this it is a third, and the signal counts as lost. So do integers of which half differ.
+LOST_DECIBELS, LOST_INTEGERS_DECIBELS = 10.0, 3.0
 
-
-@dataclass(frozen=True, slots=True)
-class OpAccuracy:
-    """The ratio at an op's result, which includes the noise of all that came before it."""
-
-    kind: str
-    span: Span | None
-    decibels: float
-    result: Tensor
-
-    def __str__(self) -> str:
-        place = f" ({self.span.file}:{self.span.line})" if self.span else ""
-        return f"{self.decibels:6.1f} dB after {self.kind}{place}"
+Data = Literal["held-out", "cross-validated", "calibration", "random"]
+BASES: Mapping[Data, str] = {
+    "held-out": "{} that did not calibrate it",
+    "cross-validated": "{}, each left out of the calibration in its turn",
+    "calibration": "the only calibration sample",
+    "random": "{} of random numbers",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Accuracy:
-    """Signal-to-noise ratios in decibels. An output that was never finite has None."""
+    """An output that was never finite has None. `ops` are in running order."""
 
     precision: str
-    data: str
+    data: Data
     samples: int
-    outputs: Mapping[str, float | None]
+    outputs: Mapping[str, Figures | None]
     ops: tuple[OpAccuracy, ...]
     diagnostics: tuple[Diagnostic, ...]
+
+    def worst_first(self) -> list[OpAccuracy]:
+        return sorted(self.ops, key=lambda op: op.decibels)
 
     def as_json(self) -> dict[str, Any]:
         return {
             "precision": self.precision,
             "data": self.data,
             "samples": self.samples,
-            "outputs": [{"name": name, "snr_db": value} for name, value in self.outputs.items()],
+            "outputs": [_output_json(name, figures) for name, figures in self.outputs.items()],
             "ops": [
                 {
                     "op": op.kind,
                     "source": op.span and f"{op.span.file}:{op.span.line}",
                     "snr_db": op.decibels,
+                    "noise_share": op.share,
                 }
-                for op in self.ops
+                for op in self.worst_first()
             ],
         }
 
 
-@dataclass(slots=True)
-class _Noise:
-    """For integers, the signal is the number of elements and the noise the number that differ."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-    count: int = 0
-
-    def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
-        if expected.dtype.kind != "f":
-            self.count += expected.size
-            self.signal += expected.size
-            self.noise += int(np.count_nonzero(expected != actual))
-            return
-        ordinary = np.abs(expected.astype(np.float32)) < HUGE
-        wanted = expected[ordinary].astype(np.float64)
-        self.count += wanted.size
-        self.signal += float(np.square(wanted).sum())
-        self.noise += float(np.square(wanted - actual[ordinary]).sum())
-
-    @property
-    def decibels(self) -> float | None:
-        if not self.count:
-            return None
-        if self.noise == 0:
-            return EXACT_DECIBELS
-        if self.signal == 0 or not math.isfinite(self.noise):
-            return -EXACT_DECIBELS
-        return round(min(10 * math.log10(self.signal / self.noise), EXACT_DECIBELS), 2)
+def _output_json(name: str, figures: Figures | None) -> dict[str, Any]:
+    if figures is None:
+        return {"name": name, "snr_db": None}
+    channel = figures.channel
+    return {
+        "name": name,
+        "snr_db": figures.typical,
+        "worst_sample": {"number": figures.worst_sample, "snr_db": figures.worst},
+        "worst_channel": channel and {"where": channel[0], "snr_db": channel[1]},
+        "parts": [{"where": str(part), "snr_db": value} for part, value in figures.parts],
+    }
 
 
 def measure(
@@ -109,135 +89,142 @@ def measure(
     signature: str | None = None,
     runtime: str = "litert",
 ) -> Accuracy:
-    """Raises if the model does not run, or an output is below the settings' `min_snr`."""
-    reference, settings = quantized.reference, quantized.settings
-    noises = {key: _Noise() for key in reference.outputs}
-    count = 0
-    floats = in_parts(reference, settings) or serialize(reference)
-    with opened(floats) as exact, Session(model, runtime=runtime) as final:
-        drawn = _random_in_domain(reference, exact) if quantized.samples is None else []
-        for feeds in islice(quantized.samples or drawn, MOST_SAMPLES):
-            expected = exact.run(feeds)
-            actual = final.run(_encoded(feeds, quantized.graph), signature)
-            for key, tensor in reference.outputs.items():
-                held = quantized.graph.outputs[key]
-                noises[key].add(expected[key], _decoded(actual[key], tensor, held))
-            count += 1
-    outputs = {key: noise.decibels for key, noise in noises.items()}
-    ops = _op_accuracies(quantized, drawn) if per_op else ()
-    data = "random" if drawn else "calibration"
-    if settings.min_snr is not None:
-        _require(outputs, settings.min_snr, quantized, drawn, ops)
-    basis = f"{count} {data} sample{'s' * (count != 1)}"
-    diagnostics = tuple(_output_notes(quantized, outputs, basis))
-    return Accuracy(settings.precision, data, count, outputs, ops, diagnostics)
+    """Raises if the model does not run, or an output is below the bar."""
+    reference, settings, division = quantized.reference, quantized.settings, quantized.division
+    own, stand_ins = Tally(reference, quantized.parts), Tally(reference, quantized.parts)
+
+    def compare(
+        tally: Tally, graph: Graph, run: Session, samples: Samples, key: str | None
+    ) -> None:
+        for number, feeds in zip(samples.numbers, samples, strict=True):
+            with on_sample(number):
+                expected = exact.run(feeds)
+            tally.add(number, expected, run.run(encoded(feeds, graph), key), graph)
+
+    with opened(in_parts(reference, settings) or serialize(reference)) as exact:
+        data: Data = "random"
+        if division is None:
+            samples = _random_in_domain(reference, exact)
+        else:
+            samples = division.held_out or division.fitting
+            data = "held-out" if division.held_out else "calibration"
+        with Session(model, runtime=runtime) as final:
+            compare(own, quantized.graph, final, samples, signature)
+        for graph, fold in quantized.stand_ins:
+            with Session(serialize(graph), runtime=runtime) as session:
+                compare(stand_ins, graph, session, fold, None)
+    ops = op_accuracies(quantized, samples) if per_op else ()
+    tally, outputs = own, own.figures()
+    _require(outputs, quantized, samples, ops)
+    if stand_ins.count:
+        data, tally, outputs = "cross-validated", stand_ins, stand_ins.figures()
+        _require(outputs, quantized, samples, ops)
+    basis = BASES[data].format(f"{tally.count} sample{'s' * (tally.count != 1)}")
+    notes = tuple(_notes(quantized, outputs, basis, is_fair=data != "calibration"))
+    return Accuracy(settings.precision, data, tally.count, outputs, ops, notes)
 
 
-def _random_in_domain(graph: Graph, session: Loaded) -> list[Feeds]:
+def _random_in_domain(graph: Graph, session: Loaded) -> Samples:
     signed = random_samples(graph.inputs, RANDOM_SAMPLES, positive=False)
-    if not any(np.isnan(value).any() for value in session.run(signed[0]).values()):
+    if not any(np.isnan(value).any() for value in session.run(next(iter(signed))).values()):
         return signed
     return random_samples(graph.inputs, RANDOM_SAMPLES, positive=True)
 
 
-def _encoded(feeds: Feeds, graph: Graph) -> Feeds:
-    return {
-        key: feeds[key] if feeds[key].dtype == tensor.dtype else Grid.of(tensor).encode(feeds[key])
-        for key, tensor in graph.inputs.items()
-    }
-
-
-def _decoded(values: np.ndarray, original: Tensor, held: Tensor) -> np.ndarray:
-    return Grid.of(held).decode(values) if is_real(original) and not is_real(held) else values
-
-
-def _op_accuracies(quantized: Quantized, drawn: Sequence[Feeds]) -> tuple[OpAccuracy, ...]:
-    """Worst first. Values that a grid gives up on purpose, such as masks, do not count."""
-    computed = quantized.graph.producers()
-    twins: dict[Op, Tensor] = {
-        op: twin
-        for op in quantized.source.ops
-        if is_real(op.output)
-        and op.kind != "DEQUANTIZE"
-        and (twin := quantized.twins.get(op.output, op.output)) in computed
-    }
-    noises = {op: _Noise() for op in twins}
-
-    def samples() -> Iterator[Feeds]:
-        return islice(quantized.samples or drawn, MOST_SAMPLES)
-
-    exact = trace(quantized.source, (op.output for op in twins), samples())
-    encoded = (_encoded(feeds, quantized.graph) for feeds in samples())
-    for expected, actual in zip(
-        exact, trace(quantized.graph, twins.values(), encoded), strict=True
-    ):
-        for op, twin in twins.items():
-            wanted = expected[op.output]
-            if not is_real(twin):
-                span = Grid.of(twin).extent
-                wanted = np.clip(wanted, span.low, span.high)
-            noises[op].add(wanted, _decoded(actual[twin], op.output, twin))
-    found = [
-        OpAccuracy(op.kind, op.span, decibels, twins[op])
-        for op, noise in noises.items()
-        if (decibels := noise.decibels) is not None
-    ]
-    return tuple(sorted(found, key=lambda each: each.decibels))
-
-
 def _require(
-    outputs: Mapping[str, float | None],
-    least: float,
+    outputs: Mapping[str, Figures | None],
     quantized: Quantized,
-    drawn: Sequence[Feeds],
+    samples: Samples,
     ops: Sequence[OpAccuracy],
 ) -> None:
-    for key, decibels in outputs.items():
-        if decibels is None:
+    least = quantized.settings.min_snr
+    for key, figures in outputs.items():
+        if figures is None:
+            if least is None:
+                continue
             raise CompileError(
                 f"--min-snr cannot be checked: the output `{key}` was never finite",
                 help="give samples inside the kernel's domain with --calibration",
             )
-        if decibels < least:
-            worst = (ops or _op_accuracies(quantized, drawn))[:1]
-            raise CompileError(
-                f"the output `{key}` has a signal-to-noise ratio of {decibels:.1f} dB, "
-                f"below --min-snr {least:g}",
-                labels=[
-                    (op.span, f"the noisiest op is this {op.kind}, at {op.decibels:.1f} dB")
-                    for op in worst
-                    if op.span
-                ],
-                help=_advice(quantized),
-            )
+        lost = (
+            LOST_DECIBELS if is_real(quantized.reference.outputs[key]) else LOST_INTEGERS_DECIBELS
+        )
+        part, value = figures.weakest_part
+        if value >= (lost if least is None else least):
+            continue
+        subject = f"the output `{key}`" + (f", in {part}," if part else "")
+        ratio = f"a signal-to-noise ratio of {value:.1f} dB"
+        op = culprit(ops or op_accuracies(quantized, samples))
+        advice = _advice(quantized, figures, op)
+        raise CompileError(
+            f"{subject} has lost its signal in {quantized.settings.precision}: it has {ratio}"
+            if least is None
+            else f"{subject} has {ratio}, below --min-snr {least:g}",
+            labels=[(op.span, f"this {op.kind} adds the most noise")] if op and op.span else [],
+            help=f"{advice}. --min-snr lowers the bar" if least is None else advice,
+        )
 
 
-def _advice(quantized: Quantized) -> str:
-    advice = "-v lists the ops, worst first, and --keep-float exempts a step"
-    if quantized.settings.precision == "int8":
-        return f"{advice}; or try --precision int16x8, or another --calibration-method"
-    return advice
+def _advice(quantized: Quantized, figures: Figures, op: OpAccuracy | None = None) -> str:
+    settings, division = quantized.settings, quantized.division
+    target = f"--target-snr {max(settings.min_snr or 0, GROSS_LOSS_DECIBELS):g}"
+    ways = []
+    if figures.weakest_part[0] and not settings.split_outputs:
+        ways.append("--split-outputs gives each part of it an output and a scale of its own")
+    if division is None:
+        ways.append("--calibration gives real samples in place of random ones")
+    elif len(division.fitting) < PLENTY and not division.held_out:
+        ways.append("more samples in --calibration may help")
+    if settings.precision in ("int8", "int4-weights") and not settings.is_mixed:
+        wider = "int16" if settings.needs_calibration else "int8"
+        ways.append(f"{target} gives {wider} to the ops that need it")
+    if op and op.steps:
+        ways.append(f"--keep-float {op.steps[0] + 1} leaves that op's step in float")
+    else:
+        ways.append("-v lists the ops, and --keep-float leaves a step in float")
+    return "; ".join(ways)
 
 
-def _output_notes(
-    quantized: Quantized, outputs: Mapping[str, float | None], basis: str
+def _notes(
+    quantized: Quantized, outputs: Mapping[str, Figures | None], basis: str, *, is_fair: bool
 ) -> Iterator[Diagnostic]:
-    producers = quantized.reference.producers()
-    for key, decibels in outputs.items():
+    producers, settings = quantized.reference.producers(), quantized.settings
+    for key, figures in outputs.items():
         tensor = quantized.reference.outputs[key]
         span = producers[tensor].span if tensor in producers else None
-        subject = f"{quantized.settings.precision} output `{key}`"
-        if decibels is None:
+        subject = f"{settings.precision} output `{key}`"
+        if figures is None:
             message = f"{subject} was never finite on {basis}, so its accuracy is unknown"
             yield Diagnostic("warning", message, span, help="give samples with --calibration")
             continue
-        if decibels == EXACT_DECIBELS:
-            message = f"{subject} equals the float model's on {basis}"
-        elif is_real(tensor):
-            message = f"{subject}: signal-to-noise {decibels:.1f} dB on {basis}"
-        else:
-            message = f"{subject}: {10 ** (-decibels / 10):.2%} of its integers differ on {basis}"
-        if decibels < GROSS_LOSS_DECIBELS and quantized.settings.min_snr is None:
-            yield Diagnostic("warning", f"large loss in {message}", span, help=_advice(quantized))
+        if not is_fair:
+            message = f"{subject} has no figure of accuracy: its only sample chose the scales"
+            yield Diagnostic("warning", message, span, help="give more with --calibration")
+            continue
+        message = subject + _described(figures, basis, is_real(tensor))
+        value, target = figures.weakest_part[1], settings.target_snr
+        if target is not None and value < target:
+            advice = _advice(quantized, figures)
+            yield Diagnostic("warning", f"{message}; that misses --target-snr", span, help=advice)
+        elif value < GROSS_LOSS_DECIBELS and settings.min_snr is None and target is None:
+            advice = _advice(quantized, figures)
+            yield Diagnostic("warning", f"large loss in {message}", span, help=advice)
         else:
             yield Diagnostic("info", message)
+
+
+def _described(figures: Figures, basis: str, is_float: bool) -> str:
+    if figures.worst == EXACT_DECIBELS:
+        return f" equals the float model's on {basis}"
+    if not is_float:
+        return f": {10 ** (-figures.typical / 10):.2%} of its integers differ on {basis}"
+    facts = [
+        f": signal-to-noise {figures.typical:.1f} dB, typically, on {basis}",
+        f"worst sample {figures.worst:.1f} dB (number {figures.worst_sample})",
+    ]
+    if figures.parts:
+        part, value = min(figures.parts, key=lambda pair: pair[1])
+        facts.append(f"worst part {value:.1f} dB ({part})")
+    elif figures.channel:
+        facts.append(f"worst channel {figures.channel[1]:.1f} dB ({figures.channel[0]})")
+    return "; ".join(facts)

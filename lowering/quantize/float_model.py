@@ -29,7 +29,7 @@ MOST_WIDENED = 1 << 24
 
 def in_parts(graph: Graph, settings: Settings, runtime: str = "litert") -> ModelInParts | None:
     """None if the model is to be run whole."""
-    if settings.precision != "int8-weights" or settings.keep_float:
+    if not settings.precision.endswith("-weights") or settings.keep_float:
         return None
     widened = sum(op.operands[1].size for op in _widening(graph)[1])
     return ModelInParts(graph, runtime) if widened > MOST_WIDENED else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -60,14 +60,26 @@ def _halved(values: np.ndarray) -> np.ndarray | None:
     return halves if error <= HALF_TOLERANCE * np.abs(values[finite]).max(initial=0) else None
 
 
-def to_int8_weights(graph: Graph, kept: Collection[Op]) -> tuple[Graph, list[Diagnostic]]:
-    shrinker = _Shrinker(graph)
+def float_weights(weights: Tensor, producers: Mapping[Tensor, Op]) -> Tensor | None:
+    """The constant behind finite float weights, which may be stored as f16. None if packed."""
+    producer = producers.get(weights)
+    if producer and producer.kind in CONVERSIONS and is_real(stored := producer.operands[0]):
+        weights = stored
+    return weights if weights.data is not None and np.isfinite(weights.data).all() else None
+
+
+def shrink_weights(
+    graph: Graph, kept: Collection[Op], blocks: Mapping[Op, Tensor]
+) -> tuple[Graph, list[Diagnostic]]:
+    """Weights become int8, but for the ops that have int4 ones in `blocks`."""
+    shrinker = _Shrinker(graph, blocks)
     return expand_ops(graph, shrinker.shrink, kept), list(dict.fromkeys(shrinker.notes))
 
 
 class _Shrinker:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, blocks: Mapping[Op, Tensor]) -> None:
         self.graph = graph
+        self.blocks = {op.output: weights for op, weights in blocks.items()}
         self.producers = graph.producers()
         self.notes: list[Diagnostic] = []
 
@@ -92,13 +104,8 @@ class _Shrinker:
         return None
 
     def rounded(self, weights: Tensor, axis: int) -> Tensor | None:
-        """Float weights, perhaps stored as f16, as int8. Packed ones are left as they are."""
-        producer = self.producers.get(weights)
-        if producer and producer.kind in CONVERSIONS and is_real(stored := producer.operands[0]):
-            weights = stored
-        if weights.data is None or not np.isfinite(weights.data).all():
-            return None
-        return int8_weights(weights, axis)
+        found = float_weights(weights, self.producers)
+        return found and int8_weights(found, axis)
 
     def fully_connected(self, out: Builder, op: Op) -> Tensor | None:
         weights = op.operands[1]
@@ -109,7 +116,7 @@ class _Shrinker:
                     op, "packed weights of size 128 become 127, the most that int8 kernels take"
                 )
             return fast_product(out, op, fast, packed.offsets)
-        rounded = self.rounded(weights, 0)
+        rounded = self.blocks.get(op.output) or self.rounded(weights, 0)
         if rounded is None and (unpacked := self.unpacked(weights)):
             self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
             rounded = self.rounded(replace(unpacked, name=packed.name if packed else ""), 0)

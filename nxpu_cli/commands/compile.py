@@ -214,7 +214,7 @@ def _details(built: Built) -> Iterator[str]:
     from lowering.graph.printer import format_type
 
     for signature in built.model.signatures:
-        yield from map(str, signature.accuracy.ops if signature.accuracy else ())
+        yield from map(str, signature.accuracy.worst_first() if signature.accuracy else ())
         for side, ports in (("input", signature.graph.inputs), ("output", signature.graph.outputs)):
             for name, tensor in ports.items():
                 yield f"{signature.name}: {side} `{name}` is {format_type(tensor)}"

@@ -50,7 +50,7 @@ def test_a_mistyped_param_passes_verification_but_not_the_recording(capture, tmp
 
 def test_recorded_inputs_calibrate(capture, tmp_path):
     capture(apps.fresh_buffers)
-    compile_recording(tmp_path, "--precision", "int8")
+    compile_recording(tmp_path, "--precision", "int8", "--calibration-method", "minmax")
     inputs = [np.fromfile(path, "f4") for path in sorted(tmp_path.glob("out/samples/*/in/x.bin"))]
     with Session(tmp_path / "output.tflite") as model:
         assert model.signature().inputs["x"].scale == pytest.approx(np.ptp(inputs) / 255, rel=0.05)

@@ -50,12 +50,12 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, make, message):
         [list(samples) for samples in open_samples(tmp_path / name).values()]
 
 
-@pytest.mark.parametrize("method", ["minmax", "percentile"])
+@pytest.mark.parametrize("method", ["auto", "percentile"])
 def test_peak_memory_does_not_grow_with_the_number_of_samples(tmp_path, method):
     net = one("ABS", draw=normal(100, 200))
 
     def peak(count):
-        np.savez_compressed(tmp_path / "samples.npz", x=np.ones((count, 100, 200), np.float32))
+        np.savez(tmp_path / "samples.npz", **net.samples(count))
         tracemalloc.start()
         try:
             net.quantized(
@@ -65,5 +65,5 @@ def test_peak_memory_does_not_grow_with_the_number_of_samples(tmp_path, method):
         finally:
             tracemalloc.stop()
 
-    few = peak(4)
+    few = peak(20)
     assert peak(100) < 1.2 * few

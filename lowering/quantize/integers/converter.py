@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS, WEIGHTED, bias_position, data_position
+from lowering.quantize.choice import Choice, Converted
 from lowering.quantize.grid import Grid, Range, hull, is_real
-from lowering.quantize.integers.linear import integer_bias, integer_weights
+from lowering.quantize.integers.linear import Rounder
 from lowering.quantize.integers.operators import (
     CONVERSIONS,
     FIXED_GRIDS,
@@ -25,28 +26,34 @@ LARGEST_MULTIPLIER = 128.0
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    """`floating` ops stay as they are, and `float_ports` are inputs and outputs that do.
+class Calibration:
+    """All that the samples decided. `ranges` has those for each type of activation.
 
-    `states` maps an output to the input whose grid it must have, because it is fed back there.
+    `floating` ops stay as they are, and `float_ports` are inputs and outputs that do. Other ports
+    are at least as wide as `port_type`. `states` maps an output to the input whose grid it must
+    have, because it is fed back there.
     """
 
-    dtype: str
-    ranges: Mapping[Tensor, Range]
+    graph: Graph
+    port_type: str
+    ranges: Mapping[str, Mapping[Tensor, Range]]
     statistics: Mapping[Tensor, Statistics]
+    rounder: Rounder
     floating: Collection[Op]
     float_ports: Collection[Tensor]
     states: Mapping[Tensor, Tensor]
 
-
-def to_integers(graph: Graph, plan: Plan) -> tuple[Graph, dict[Tensor, Tensor]]:
-    """The integer graph, and for each of the old graph's results the tensor that now holds it."""
-    converter = _Converter(plan, _cast_bytes(graph, plan.floating))
-    inputs = {name: converter.declare(tensor) for name, tensor in graph.inputs.items()}
-    for op in graph.ops:
-        converter.convert(op)
-    outputs = {name: converter.deliver(tensor) for name, tensor in graph.outputs.items()}
-    return prune(Graph(inputs, outputs, tuple(converter.ops))), converter.stored
+    def convert(self, choice: Choice) -> Converted:
+        graph = self.graph
+        converter = _Converter(self, choice, _cast_bytes(graph, self.floating))
+        readers = graph.consumers()
+        inputs = {name: converter.declare(t, readers[t]) for name, t in graph.inputs.items()}
+        for op in graph.ops:
+            converter.convert(op)
+        outputs = {name: converter.deliver(tensor) for name, tensor in graph.outputs.items()}
+        return Converted(
+            prune(Graph(inputs, outputs, tuple(converter.ops))), twins=converter.stored
+        )
 
 
 def _cast_bytes(graph: Graph, floating: Collection[Op]) -> set[str]:
@@ -56,27 +63,41 @@ def _cast_bytes(graph: Graph, floating: Collection[Op]) -> set[str]:
 
 
 class _Converter:
-    def __init__(self, plan: Plan, unit_scaled: Collection[str]) -> None:
-        self.plan = plan
+    def __init__(
+        self, calibration: Calibration, choice: Choice, unit_scaled: Collection[str]
+    ) -> None:
+        self.calibration = calibration
+        self.choice = choice
+        self.dtype = calibration.port_type  # of the activations of the op or port at hand
         self.unit_scaled = unit_scaled
         self.ops: list[Op] = []
         self.origin = Op("", (), ())  # new ops take its spans and steps
         self.stored: dict[Tensor, Tensor] = {}
         self.copies: dict[tuple[Tensor, Grid | None], Tensor] = {}
 
-    def declare(self, tensor: Tensor) -> Tensor:
-        if is_real(tensor) and tensor not in self.plan.float_ports:
+    @property
+    def ranges(self) -> Mapping[Tensor, Range]:
+        return self.calibration.ranges[self.dtype]
+
+    def declare(self, tensor: Tensor, readers: Sequence[Op]) -> Tensor:
+        is_wide = not self.choice.int16.isdisjoint(readers)
+        self.dtype = "int16" if is_wide else self.calibration.port_type
+        if is_real(tensor) and tensor not in self.calibration.float_ports:
             self.stored[tensor] = self.natural_grid(tensor).tensor_like(tensor)
         return self.unconverted(tensor)
 
     def deliver(self, tensor: Tensor) -> Tensor:
-        if tensor in self.plan.float_ports or not is_real(tensor):
+        if tensor in self.calibration.float_ports or not is_real(tensor):
             return self.as_before(tensor)
-        return self.on(tensor, self.grid(self.plan.states.get(tensor, tensor)))
+        model = self.calibration.states.get(tensor, tensor)
+        is_wide = self.unconverted(model).dtype == "int16"
+        self.dtype = "int16" if is_wide else self.calibration.port_type
+        return self.on(tensor, self.grid(model))
 
     def convert(self, op: Op) -> None:
         self.origin = op
-        if op in self.plan.floating or not touches_reals(op):
+        self.dtype = "int16" if op in self.choice.int16 else "int8"
+        if op in self.calibration.floating or not touches_reals(op):
             self.emit([None if t is None else self.as_before(t) for t in op.inputs])
         elif op.kind in CONVERSIONS:
             self.conversion(op)
@@ -102,7 +123,7 @@ class _Converter:
         elif source.dtype == "bool":
             self.emit([source], Grid("int8", 1.0))
         else:
-            self.narrowing(source, self.plan.ranges[result].reach)
+            self.narrowing(source, self.ranges[result].reach)
 
     def narrowing(self, source: Tensor, reach: float) -> None:
         """Casts wide integers to int16, since Vela fails on a QUANTIZE of int32."""
@@ -124,7 +145,8 @@ class _Converter:
         source, float_weights = op.operands[data_position(op)], op.operands[1]
         data, result = self.grid(source), self.natural_grid(op.output)
         if float_weights.data is not None:
-            weights = integer_weights(op, data, result)
+            dtype = "int4" if op in self.choice.int4 else "int8"
+            weights = self.calibration.rounder.weights(op, dtype, data, result)
         else:
             weights = self.on(float_weights, self.symmetric_grid(float_weights, "int8"))
         assert weights.quantization is not None
@@ -132,8 +154,8 @@ class _Converter:
         inputs = list(op.inputs)
         inputs[data_position(op)], inputs[1] = self.on(source, data), weights
         if bias_of(op) is not None:
-            mean = self.plan.statistics[source].steady_mean()
-            inputs[bias_position(op)] = integer_bias(op, data, weights, mean)
+            mean = self.calibration.statistics[source].steady_mean()
+            inputs[bias_position(op)] = self.calibration.rounder.bias(op, data, weights, mean)
         self.emit(inputs, result.no_finer_than(largest / LARGEST_MULTIPLIER))
 
     def sharing(self, op: Op) -> None:
@@ -150,28 +172,28 @@ class _Converter:
         if len(operands) == 1:
             return self.grid(operands[0])
         ends = operands if op.kind in COMPARISONS else op.outputs
-        wanted = hull(self.plan.ranges[tensor] for tensor in ends)
+        wanted = hull(self.ranges[tensor] for tensor in ends)
         grids = [self.grid(tensor) for tensor in operands if tensor.data is None]
         fitting = [grid for grid in grids if grid.extent.covers(wanted)]
-        return min(fitting, key=lambda g: g.scale, default=Grid.covering(wanted, self.plan.dtype))
+        return min(fitting, key=lambda g: g.scale, default=Grid.covering(wanted, self.dtype))
 
     def rescaling(self, op: Op) -> None:
         grids = {tensor: self.grid(tensor) for tensor in real_operands(op)}
         first = op.operands[0]
-        if op.kind in ARG_REDUCTIONS and self.plan.dtype != "int8":
-            grids[first] = Grid.covering(self.plan.ranges[first], "int8")
+        if op.kind in ARG_REDUCTIONS and self.dtype != "int8":
+            grids[first] = Grid.covering(self.ranges[first], "int8")
         elif op.kind == "RSQRT" and grids[first].dtype == "int8" and grids[first].zero_point > -128:
             # The int8 kernel stops with an error at a value below zero.
-            grids[first] = Grid.covering(Range(0.0, self.plan.ranges[first].high or 1.0), "int8")
+            grids[first] = Grid.covering(Range(0.0, self.ranges[first].high or 1.0), "int8")
         elif op.kind == "BATCH_MATMUL" and (right := op.operands[1]).data is not None:
-            grids[right] = self.symmetric_grid(right, self.plan.dtype)
+            grids[right] = self.symmetric_grid(right, self.dtype)
         self.emit(self.operands(op, grids), self.result_grid(op, grids))
 
     def result_grid(self, op: Op, grids: Mapping[Tensor, Grid]) -> Grid | None:
         if not is_real(op.output):
             return None
         if op.kind in FIXED_GRIDS:
-            return FIXED_GRIDS[op.kind][self.plan.dtype]
+            return FIXED_GRIDS[op.kind][self.dtype]
         scales = [grids[tensor].scale for tensor in real_operands(op)]
         match op.kind:
             case "MUL" | "BATCH_MATMUL":
@@ -199,17 +221,19 @@ class _Converter:
         self.ops.append(replace(self.origin, inputs=tuple(inputs), outputs=outputs))
 
     def natural_grid(self, tensor: Tensor) -> Grid:
-        return Grid.covering(self.plan.ranges[tensor], self.plan.dtype)
+        return Grid.covering(self.ranges[tensor], self.dtype)
 
     def symmetric_grid(self, tensor: Tensor, dtype: str) -> Grid:
-        return Grid.covering(self.plan.ranges[tensor], dtype, symmetric=True)
+        return Grid.covering(self.ranges[tensor], dtype, symmetric=True)
 
     def grid(self, tensor: Tensor) -> Grid:
         """The grid that a real tensor is already on, or else the best one to move it to."""
         stored = self.unconverted(tensor)
-        if stored.dtype == self.plan.dtype:
+        if stored.dtype == self.dtype:
             return Grid.of(stored)
-        if (stored.dtype, self.plan.dtype) == ("uint8", "int8"):
+        if (stored.dtype, self.dtype) == ("int8", "int16") and tensor.data is None:
+            return Grid("int16", Grid.of(stored).scale / 128)  # which has every one of its values
+        if (stored.dtype, self.dtype) == ("uint8", "int8"):
             unsigned = Grid.of(stored)
             return Grid("int8", unsigned.scale, unsigned.zero_point - 128)
         return self.natural_grid(tensor)

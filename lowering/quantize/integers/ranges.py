@@ -16,6 +16,7 @@ import numpy as np
 
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS
+from lowering.graph.operation import CLAMPS
 from lowering.quantize.grid import EVERYTHING, HUGE, Range, hull, is_real
 from lowering.quantize.integers.operators import SELECTING, SHARING, real_operands
 from lowering.quantize.observing.statistics import Statistics
@@ -46,18 +47,19 @@ def choose_ranges(
     statistics: Mapping[Tensor, Statistics],
     dtype: str,
     floating: Collection[Op],
-    clipped: Mapping[Tensor, Range],
+    preferred: Mapping[Tensor, Range],
 ) -> Ranges:
-    """`clipped` holds the ends that a calibration method moved in, and infinity for the rest."""
-    return _Chooser(statistics, dtype, clipped).choose(graph, floating)
+    """`preferred` has what a calibration method wants covered in place of all that was seen."""
+    return _Chooser(statistics, dtype, preferred).choose(graph, floating)
 
 
 class _Chooser:
     def __init__(
-        self, statistics: Mapping[Tensor, Statistics], dtype: str, clipped: Mapping[Tensor, Range]
+        self, statistics: Mapping[Tensor, Statistics], dtype: str, preferred: Mapping[Tensor, Range]
     ) -> None:
         self.statistics = statistics
-        self.clipped = clipped
+        self.preferred = preferred
+        self.dtype = dtype
         self.half_steps = 2.0 * 2 ** np.iinfo(dtype).bits
         self.headroom = HEADROOM[dtype]
         self.tight: set[Tensor] = set()
@@ -94,13 +96,19 @@ class _Chooser:
             return seen
         if seen.width == 0:
             return UNKNOWN
-        seen = seen.clipped_to(self.clipped.get(tensor, EVERYTHING))
-        headroom = 1.0 if tensor in self.tight else self.headroom
-        return Range(seen.low * headroom, seen.high * headroom)
+        wanted = self.preferred.get(tensor, seen)
+        kept = wanted.clipped_to(seen)
+        if tensor in self.tight and self.dtype == "int16":
+            return kept
+        return hull([wanted, Range(kept.low * self.headroom, kept.high * self.headroom)])
 
     def settle(self, tensor: Tensor, producer: Op | None) -> Range:
         own = self.own(tensor)
         needed = own.clipped_to(hull(self.needs[tensor] or [EVERYTHING])).with_zero()
+        if producer is not None:
+            needed = needed.clipped_to(
+                Range(*CLAMPS.get(producer.kind, CLAMPS[producer.activation]))
+            )
         if producer is not None and producer.kind == "RSQRT":
             # An operand below its own first step is zero, so no larger result can be computed.
             first_step = 2 * self.own(producer.operands[0]).high / self.half_steps
@@ -116,6 +124,8 @@ class _Chooser:
         for offer in self.offers[tensor]:
             if offer.covers(chosen) and (alone or offer.width <= SHARING_COST * chosen.width):
                 chosen = offer
+        if self.statistics[tensor].is_whole and tensor.data is None:
+            chosen = _exact_for_whole_numbers(chosen, self.dtype)
         self.covered[tensor] = chosen
         return chosen
 
@@ -136,7 +146,7 @@ class _Chooser:
                 other = self.own(op.operands[0])
                 return Range(other.low - result.high, other.high - result.low)
             case "MUL":
-                return _before_scaling(result, op.operands[1 - position])
+                return self.factor_that_counts(op, position, result)
             case "SOFTMAX":
                 return self.logits_that_count(op)
             case "EXP" if result.high > 0:
@@ -146,11 +156,21 @@ class _Chooser:
                 return Range(-reach, reach)
         return Range(FLAT_BELOW.get(op.kind, -math.inf), math.inf)
 
+    def factor_that_counts(self, op: Op, position: int, result: Range) -> Range:
+        """In `(1 - mask) * -1e9` the large factor saturates, and the mask stays exact."""
+        factor, other = op.operands[position], op.operands[1 - position]
+        mask, weight = sorted(op.operands, key=lambda each: self.statistics[each].seen.reach)
+        seen = self.statistics[mask]
+        is_mask = seen.is_whole and seen.seen.reach > 0 and mask.data is None and mask is not weight
+        if not is_mask or self.statistics[weight].seen.reach <= result.reach:
+            return _before_scaling(result, other)
+        return EVERYTHING if factor is mask else Range(-result.reach, result.reach)
+
     def logits_that_count(self, op: Op) -> Range:
         """Deep enough that a whole row of saturated logits adds up to under half a step."""
         (logits,) = real_operands(op)
         peak, beta = self.statistics[logits].lowest_peak, op.options.get("beta", 1.0)
-        if beta <= 0 or math.isinf(peak):
+        if beta <= 0 or peak is None or math.isinf(peak):
             return EVERYTHING
         return Range(peak - math.log(self.half_steps * logits.shape[-1]) / beta, math.inf)
 
@@ -160,6 +180,19 @@ def _before_scaling(result: Range, factor: Tensor) -> Range:
         return EVERYTHING
     low, high = sorted(end / factor.data.item() for end in (result.low, result.high))
     return Range(low, high)
+
+
+def _exact_for_whole_numbers(values: Range, dtype: str) -> Range:
+    """Widened so that one is a whole number of steps, if the type has that many."""
+    low, high, limits = math.floor(values.low), math.ceil(values.high), np.iinfo(dtype)
+    if dtype == "int16":
+        steps = limits.max // max(-low, high, 1)
+        if not steps or values.reach < 1:
+            return values
+        return Range(-limits.max / steps * (low < 0), limits.max / steps * (high > 0))
+    levels = limits.max - limits.min
+    steps = levels // max(high - low, 1)
+    return Range(low, low + levels / steps) if steps and values.width >= 1 else values
 
 
 def _just_past(ordinary: Range, needed: Range) -> Range:

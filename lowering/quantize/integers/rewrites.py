@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,8 +15,9 @@ from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS
 from lowering.identities.graphs import justified
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.integers.identities import ALWAYS, FOR_INT16, by_logarithm
+from lowering.quantize.integers.norms import evened, find_norm
 from lowering.quantize.integers.operators import real_operands
-from lowering.quantize.observing.samples import Feeds
+from lowering.quantize.observing.samples import Samples
 from lowering.quantize.observing.statistics import Statistics, observe
 
 LARGEST_MULTIPLIED_POWER = 8
@@ -24,31 +25,39 @@ LARGEST_MULTIPLIED_POWER = 8
 FLAT_SOFTMAX = 1 / 8
 # The int8 comparisons are exact for scales from 1/256 to 1, so for values of about this size.
 COMPARABLE = Range(1.0, 60.0)
+# Below this share of its range, RSQRT's operand has too few int8 steps, or entries in its table.
+WIDEST_SQUARES = 48
 
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """`seen` covers the operands and results of the ops in `BY_RANGE`."""
+    """`seen` covers the operands and results of the ops in `BY_RANGE`, and of norms.
 
-    dtype: str
+    `dtypes` are the types that activations may get. Comparisons get the first.
+    """
+
+    dtypes: Sequence[str]
     seen: Mapping[Tensor, Statistics]
     producers: Mapping[Tensor, Op]
 
 
 def rewrite_for_integers(
-    graph: Graph, dtype: str, samples: Iterable[Feeds], kept: Collection[Op]
+    graph: Graph, dtypes: Sequence[str], samples: Samples, kept: Collection[Op]
 ) -> Graph:
     watched = [
         tensor
         for op in graph.ops
         if op.kind in BY_RANGE and op not in kept and real_operands(op)
-        for tensor in (*op.operands, op.output)
+        for tensor in (op.outputs if op.kind == "SOFTMAX" else op.operands)
     ]
-    context = Context(dtype, observe(graph, watched, samples), graph.producers())
+    producers = graph.producers()
+    norms = (find_norm(op, producers) for op in graph.ops if op.kind in ("MUL", "DIV"))
+    watched += [tensor for norm in norms if norm for tensor in (norm.x, norm.squared_size)]
+    context = Context(dtypes, observe(graph, watched, samples), producers)
     rules: dict[str, Expansion] = {
         **{kind: partial(rule, context=context) for kind, rule in IN_CONTEXT.items()},
         **ALWAYS,
-        **(FOR_INT16 if dtype == "int16" else {}),
+        **(FOR_INT16 if "int16" in dtypes else {}),
     }
 
     def apply(builder: Builder, op: Op) -> Tensor | Sequence[Tensor] | None:
@@ -70,6 +79,8 @@ def calibrated_range(context: Context, tensor: Tensor) -> Range:
 
 def divide(out: Builder, op: Op, context: Context) -> Tensor | None:
     """a / d == a * rsqrt(d)², when d > 0."""
+    if (norm := steady_norm(out, op, context)) is not None:
+        return norm
     dividend, divisor = op.operands
     seen, root = calibrated_range(context, divisor), _root_of(divisor, context)
     if divisor.data is not None and (abs(divisor.data) >= 1 / HUGE).all():
@@ -86,6 +97,18 @@ def divide(out: Builder, op: Op, context: Context) -> Tensor | None:
     if is_one and op.activation == "NONE":
         return inverse
     return out.op("MUL", dividend, inverse, fused_activation_function=op.activation)
+
+
+def steady_norm(out: Builder, op: Op, context: Context) -> Tensor | None:
+    """A norm whose rows differ too much in size for one grid of squares."""
+    norm = find_norm(op, context.producers)
+    if norm is None:
+        return None
+    seen = calibrated_range(context, norm.squared_size)
+    if not WIDEST_SQUARES * seen.low < seen.high < HUGE:
+        return None
+    dtype = "int16" if "int16" in context.dtypes else "int8"
+    return evened(out, norm, seen.low, calibrated_range(context, norm.x).reach, dtype)
 
 
 def _root_of(tensor: Tensor, context: Context) -> Op | None:
@@ -126,7 +149,7 @@ def softplus(out: Builder, op: Op, context: Context) -> Tensor | None:
 
 def flat_softmax(out: Builder, op: Op, context: Context) -> Tensor | None:
     """Written out, so that its small results get a grid of their own."""
-    if context.dtype != "int8" or context.seen[op.output].seen.high >= FLAT_SOFTMAX:
+    if "int8" not in context.dtypes or context.seen[op.output].seen.high >= FLAT_SOFTMAX:
         return None
     logits, beta = op.operands[0], op.options["beta"]
     powers = out.op(
@@ -137,7 +160,7 @@ def flat_softmax(out: Builder, op: Op, context: Context) -> Tensor | None:
 
 def compare(out: Builder, op: Op, context: Context) -> Tensor | None:
     """a > b is b < a, which int16 has; and a < b is k * a < k * b, for a scale that int8 takes."""
-    if context.dtype == "int16":
+    if context.dtypes[0] == "int16":
         mirrored = {"GREATER": "LESS", "LESS_EQUAL": "GREATER_EQUAL"}.get(op.kind)
         return out.op(mirrored, *reversed(op.operands)) if mirrored else None
     reach = hull(context.seen[tensor].ordinary for tensor in op.operands).with_zero().reach
@@ -151,7 +174,7 @@ def near_extreme(out: Builder, op: Op, context: Context) -> Tensor | None:
     """ARG_MAX takes only int8, so it is given just the int16 steps nearest to the winner."""
     x, axis = op.operands
     window = context.seen[x].ordinary.with_zero().width / 256
-    if context.dtype != "int16" or not window:
+    if context.dtypes[0] != "int16" or not window:
         return None
     if op.kind == "ARG_MAX":
         behind = out.op("SUB", x, out.op("REDUCE_MAX", x, axis, keep_dims=True))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -20,7 +21,10 @@ MOST_UNREAD = 0.25
 
 
 class Samples:
-    """Iterates, as often as asked, over feeds in the types and shapes of `inputs`."""
+    """Iterates, as often as asked, over feeds in the types and shapes of `inputs`.
+
+    `numbers` are the positions, in the user's data, of the samples that it gives.
+    """
 
     def __init__(
         self,
@@ -50,15 +54,37 @@ class Samples:
         if len(set(counts.values())) > 1:
             found = ", ".join(f"{count} of `{name}`" for name, count in counts.items())
             raise BadInput(f"the inputs have different numbers of calibration samples: {found}")
+        self.numbers: Sequence[int] = range(max(counts.values(), default=1))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
 
     def __iter__(self) -> Iterator[Feeds]:
         if not self._inputs:
             yield {}
-        for number, row in enumerate(zip(*self._arrays.values(), strict=True)):
-            yield {
-                name: self._fit(name, np.asarray(sample), number)
-                for name, sample in zip(self._inputs, row, strict=True)
-            }
+        wanted = set(self.numbers)
+        rows = zip(*self._arrays.values(), strict=True)
+        for number, row in zip(range(max(wanted, default=-1) + 1), rows, strict=False):
+            if number in wanted:
+                yield {
+                    name: self._fit(name, np.asarray(sample), number)
+                    for name, sample in zip(self._inputs, row, strict=True)
+                }
+
+    def only(self, numbers: Sequence[int]) -> Samples:
+        chosen = copy.copy(self)
+        chosen.numbers = sorted(numbers)
+        return chosen
+
+    def without(self, others: Samples) -> Samples:
+        return self.only(list({*self.numbers} - {*others.numbers}))
+
+    def at_most(self, count: int) -> Samples:
+        """Evenly spaced, since data is often sorted by class or by time."""
+        count = min(count, len(self))
+        return self.only(
+            [self.numbers[(2 * n + 1) * len(self) // (2 * count)] for n in range(count)]
+        )
 
     def _fit(self, name: str, sample: np.ndarray, number: int) -> np.ndarray:
         tensor = self._inputs[name]
@@ -81,7 +107,7 @@ class Samples:
         return flat[: tensor.size].astype(tensor.dtype).reshape(tensor.shape)
 
 
-def random_samples(inputs: Mapping[str, Tensor], count: int, *, positive: bool) -> list[Feeds]:
+def random_samples(inputs: Mapping[str, Tensor], count: int, *, positive: bool) -> Samples:
     """Stand-ins for measuring accuracy, never for ranges. 32-bit integers may be indices: zero."""
     random = np.random.default_rng(0)
 
@@ -92,7 +118,8 @@ def random_samples(inputs: Mapping[str, Tensor], count: int, *, positive: bool) 
         limit = 256 if tensor.dtype in ("int8", "uint8") else 1
         return np.asarray(random.integers(0, limit, tensor.shape)).astype(tensor.dtype)
 
-    return [{name: draw(tensor) for name, tensor in inputs.items()} for _ in range(count)]
+    arrays = {key: np.stack([draw(each) for _ in range(count)]) for key, each in inputs.items()}
+    return Samples(arrays, inputs)
 
 
 def _check(name: str, array: SampleArray, tensor: Tensor) -> str | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,111 +15,124 @@ from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import prune
 from lowering.graph.ir import Graph, Tensor
 from lowering.quantize.grid import HUGE, Range, hull
-from lowering.quantize.observing.clipping import Histogram
-from lowering.quantize.observing.samples import Feeds
+from lowering.quantize.observing.samples import Feeds, Samples
 from lowering.runtimes.interpreter import InterpreterError, Session
+
+Values = dict[Tensor, np.ndarray]
 
 NOTHING = Range(np.inf, -np.inf)
 # A row of logits that is all below this is masked out, and its softmax is of no use to anyone.
 MASKED_ROW = -5000.0
+MOST_PEAKS = 256
 
 
 @dataclass(slots=True)
 class Statistics:
     """What a tensor held, NaNs aside. `ordinary` also leaves out masks and infinities.
 
-    `lowest_peak` is the least maximum of a row along the last axis. `total` is the sum of the
-    samples and `energy` the sum of their squares; both are kept only where `total` is set.
+    `peaks` has the largest of the samples' maxima of -x, and of x. `lowest_peak` is the least
+    maximum of a row along the last axis. `total` is the sum of the samples and `energy` the sum of
+    their squares. These three are kept only where `total` is set, or `lowest_peak` is not None.
     """
 
     seen: Range = NOTHING
     ordinary: Range = NOTHING
-    lowest_peak: float = np.inf
+    is_whole: bool = True
     count: int = 0
+    peaks: tuple[list[float], list[float]] = field(default_factory=lambda: ([], []), repr=False)
+    lowest_peak: float | None = None
     total: np.ndarray | None = field(default=None, repr=False)
     energy: float = 0.0
-
-    @staticmethod
-    def of(values: np.ndarray) -> Statistics:
-        statistics = Statistics()
-        statistics.add(values)
-        return statistics
 
     def add(self, values: np.ndarray) -> None:
         values = np.atleast_1d(values).astype(np.float32, copy=False)
         self.count += 1
         if not values.size:
             return
-        peaks = values.max(axis=-1)
-        seen = ordinary = Range(float(values.min()), float(peaks.max()))
+        seen = ordinary = Range(float(values.min()), float(values.max()))
         if not (seen.low > -HUGE and seen.high < HUGE):
             seen = _extremes(values[~np.isnan(values)])
             ordinary = _extremes(values[np.abs(values) < HUGE])
         self.seen, self.ordinary = hull([self.seen, seen]), hull([self.ordinary, ordinary])
-        self.lowest_peak = float(np.min(peaks, where=peaks > MASKED_ROW, initial=self.lowest_peak))
+        self.is_whole = self.is_whole and np.array_equal(values, np.rint(values))
+        for peaks, peak in zip(self.peaks, (-seen.low, seen.high), strict=True):
+            (heapq.heappush if len(peaks) < MOST_PEAKS else heapq.heappushpop)(peaks, peak)
+        if self.lowest_peak is not None:
+            rows = values.max(axis=-1)
+            self.lowest_peak = float(rows.min(where=rows > MASKED_ROW, initial=self.lowest_peak))
         if self.total is not None and seen == ordinary:
             self.total += values
-            self.energy += float(np.square(values, dtype=np.float64).sum())
+            self.energy += energy(values)
 
     def steady_mean(self) -> np.ndarray | None:
         """The mean sample, if it stands out from the noise of estimating it."""
         if self.total is None:
             return None
-        stands_out = np.square(self.total, dtype=np.float64).sum() > 2 * self.energy
-        return self.total / self.count if stands_out else None
+        return self.total / self.count if energy(self.total) > 2 * self.energy else None
 
 
 def _extremes(values: np.ndarray) -> Range:
     return Range(float(values.min(initial=np.inf)), float(values.max(initial=-np.inf)))
 
 
-def trace(
-    graph: Graph, tensors: Iterable[Tensor], samples: Iterable[Feeds]
-) -> Iterator[dict[Tensor, np.ndarray]]:
-    """For each sample, the values of `tensors`, none of which is a constant."""
+def energy(values: np.ndarray) -> float:
+    """The sum of squares. BLAS is many times quicker, where float32 can hold the result."""
+    with np.errstate(all="ignore"):
+        quick = float(np.vdot(values, values)) if values.dtype == np.float32 else 0.0
+    return quick if 1e-20 < quick < np.inf else float(np.square(values, dtype=np.float64).sum())
+
+
+@contextmanager
+def probed(graph: Graph, tensors: Iterable[Tensor]) -> Iterator[Callable[[Feeds], Values]]:
+    """A function from feeds to the values of those `tensors` that are not constants."""
     fed = {tensor: name for name, tensor in graph.inputs.items()}
-    wanted = list(dict.fromkeys(tensors))
+    wanted = [tensor for tensor in dict.fromkeys(tensors) if tensor.data is None]
     probes = {f"probe {number}": t for number, t in enumerate(wanted) if t not in fed}
 
-    def given(feeds: Feeds) -> dict[Tensor, np.ndarray]:
+    def given(feeds: Feeds) -> Values:
         return {tensor: feeds[fed[tensor]] for tensor in wanted if tensor in fed}
 
+    def computed(feeds: Feeds) -> Values:
+        results = session.run(feeds)
+        return given(feeds) | {tensor: results[key] for key, tensor in probes.items()}
+
     if not probes:
-        yield from map(given, samples)
+        yield given
         return
-    probed = prevent_overwrites(prune(replace(graph, outputs=probes)))
-    with Session(serialize(probed)) as session:
-        for feeds in samples:
-            results = session.run(feeds)
-            yield given(feeds) | {tensor: results[key] for key, tensor in probes.items()}
+    with Session(serialize(prevent_overwrites(prune(replace(graph, outputs=probes))))) as session:
+        yield computed
 
 
-def observe(
-    graph: Graph,
-    tensors: Iterable[Tensor],
-    samples: Iterable[Feeds],
-    averaged: Iterable[Tensor] = (),
-) -> dict[Tensor, Statistics]:
-    """Statistics of `tensors`, with a mean for those in `averaged`."""
-    found = {t: Statistics() if t.data is None else Statistics.of(t.data) for t in tensors}
-    for tensor in averaged:
-        found[tensor].total = np.zeros(tensor.shape or (1,), np.float32)
-    if varying := [tensor for tensor in found if tensor.data is None]:
-        try:
-            for values in trace(graph, varying, samples):
-                for tensor, value in values.items():
-                    found[tensor].add(value)
-        except InterpreterError as error:
-            number = found[varying[0]].count
-            raise BadInput(f"the model fails on calibration sample {number}: {error}") from None
+@contextmanager
+def on_sample(number: int) -> Iterator[None]:
+    """A float model that has loaded fails only on bad data, such as an index out of range."""
+    try:
+        yield
+    except InterpreterError as error:
+        raise BadInput(f"the model fails on calibration sample {number}: {error}") from None
+
+
+def trace(graph: Graph, tensors: Iterable[Tensor], samples: Samples) -> Iterator[Values]:
+    """For each sample, the values of those `tensors` that are not constants."""
+    with probed(graph, tensors) as run:
+        for number, feeds in zip(samples.numbers, samples, strict=True):
+            with on_sample(number):
+                values = run(feeds)
+            yield values
+
+
+def initial_statistics(tensors: Iterable[Tensor]) -> dict[Tensor, Statistics]:
+    """Complete for constants, and empty for the rest."""
+    found = {tensor: Statistics() for tensor in tensors}
+    for tensor, statistics in found.items():
+        if tensor.data is not None:
+            statistics.add(tensor.data)
     return found
 
 
-def histograms(
-    graph: Graph, bounds: Mapping[Tensor, Range], samples: Iterable[Feeds]
-) -> dict[Tensor, Histogram]:
-    found = {tensor: Histogram(each) for tensor, each in bounds.items()}
-    for values in trace(graph, found, samples):
+def observe(graph: Graph, tensors: Iterable[Tensor], samples: Samples) -> dict[Tensor, Statistics]:
+    found = initial_statistics(tensors)
+    for values in trace(graph, found, samples) if found else ():
         for tensor, value in values.items():
             found[tensor].add(value)
     return found

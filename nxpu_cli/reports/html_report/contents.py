@@ -37,14 +37,20 @@ def _nodes(signature: Signature) -> list[dict[str, Any]]:
     graph = signature.graph
     names = tensor_names(graph)
     measured = signature.accuracy.ops if signature.accuracy else ()
-    decibels = {each.result: each.decibels for each in measured}
+    noises = {
+        each.result: {"snr_db": each.decibels, "noise_share": each.share} for each in measured
+    }
     positions = {op: position for position, op in enumerate(graph.ops)}
     nodes: list[dict[str, Any]] = []
     makers: dict[Tensor, int] = {}
     for item in _in_order(graph):
         if isinstance(item, Op):
             reads, makes = item.operands, item.outputs
-            node = _op(item, names) | {"op": positions[item], "snr_db": decibels.get(item.output)}
+            node = (
+                _op(item, names)
+                | {"op": positions[item], "snr_db": None}
+                | noises.get(item.output, {})
+            )
         else:
             role, key, tensor = item
             reads, makes = ((), (tensor,)) if role == "input" else ((tensor,), ())

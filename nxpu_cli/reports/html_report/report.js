@@ -4,6 +4,7 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const sources = new Map(data.sources);
 const SHOWN_AT_FIRST = 6;
+const PLOTTED_DECIBELS = 60;
 const TOKENS =
   /(\/\/.*|@\w+|\b(?:alias|break|case|const|continue|continuing|default|else|enable|fn|for|if|let|loop|override|return|struct|switch|var|while)\b|\b\d[\w.]*)/;
 
@@ -24,6 +25,7 @@ const prose = (text) => text.split(/`([^`]*)`/).map((part, at) => (at % 2 ? code
 const quiet = (text) => text && element("p", "quiet", prose(text));
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const decibels = (value) => chip(`${value.toFixed(1)} dB`, value < 20 ? "warning" : "");
+const percent = (share) => chip(`${(100 * share).toFixed(1)}%`);
 
 function link(action, ...children) {
   return Object.assign(element("button", "link", ...children), { onclick: action });
@@ -124,7 +126,7 @@ function showDetails(node) {
   const noise = node.snr_db != null && pair("Signal to noise so far", decibels(node.snr_db));
   const subgraphs = Object.entries(node.subgraphs ?? {});
   byId("selected").replaceChildren(
-    element("section", "", heading, noise),
+    element("section", "", heading, noise, noise && pair("Adds to the outputs' noise", percent(node.noise_share))),
     section("Declined by", declines(node)),
     section("Operands", node.operands?.map(tensorLine)),
     section(node.role === "op" ? "Results" : "Tensor", node.results.map(tensorLine)),
@@ -209,6 +211,37 @@ function noisiestOps() {
     .map(([row, node]) => link(() => select(row), pair(code(node.results[0].name), decibels(node.snr_db))));
 }
 
+/** A column for each op, in running order. Its height is `share(node)`, from 0 to 1. */
+function plot(title, share, describe) {
+  const measured = [...view.model.nodes.entries()].filter(([, node]) => node.snr_db != null);
+  const columns = measured.map(([row, node]) => {
+    const bar = element("span", node.results[0].type.startsWith("i16") ? "wide" : "");
+    bar.style.height = `${100 * Math.min(Math.max(share(node), 0), 1)}%`;
+    const label = `${node.title}: ${describe(node)}`;
+    return Object.assign(link(() => select(row), bar), { title: label, ariaLabel: label, tabIndex: -1 });
+  });
+  return columns.length > 1 ? [quiet(title), element("div", "plot", columns)] : [];
+}
+
+function noisePlots() {
+  const most = view.model.nodes.reduce((largest, node) => Math.max(largest, node.noise_share ?? 0), 0) || 1;
+  return [
+    ...plot(`Signal to noise so far, from 0 to ${PLOTTED_DECIBELS} dB. Green is int16.`, (node) => node.snr_db / PLOTTED_DECIBELS, (node) => decibels(node.snr_db).textContent),
+    ...plot(`Share of the outputs' noise, up to ${percent(most).textContent}.`, (node) => node.noise_share / most, (node) => percent(node.noise_share).textContent),
+  ];
+}
+
+function outputFigures({ name, snr_db, worst_sample, worst_channel, parts }) {
+  if (snr_db === null) return pair(code(name), "never finite");
+  const details = [
+    [`worst sample, number ${worst_sample.number}`, worst_sample],
+    ...parts.map((part) => [part.where, part]),
+    ...(worst_channel ? [[`worst channel, ${worst_channel.where}`, worst_channel]] : []),
+  ];
+  const lines = details.map(([label, each]) => pair(element("span", "quiet", label), decibels(each.snr_db)));
+  return element("div", "", pair(code(name), decibels(snr_db)), lines);
+}
+
 function message(diagnostic) {
   const { level, message, file, line, help } = diagnostic;
   const note = element("div", `note ${level}`, element("p", "", prose(message)), quiet(help), quiet(file && `${file}:${line}`));
@@ -217,12 +250,12 @@ function message(diagnostic) {
 
 function showOverview({ assumptions, placement, accuracy }) {
   const messages = (level) => data.diagnostics.filter((each) => each.level === level).map(message);
-  const output = ({ name, snr_db }) => pair(code(name), snr_db === null ? "never finite" : decibels(snr_db));
   const basis = accuracy && counted(accuracy.samples, `${accuracy.data} sample`);
   byId("overview").replaceChildren(
     section("Assumed values", assumptions.map(({ flag, role, place }) => placeLink(place, pair(code(flag), chip(role))))),
     section("Transfers", placement?.transfers.map(transferLine)),
-    section(`${accuracy?.precision} outputs, on ${basis}`, accuracy?.outputs.map(output)),
+    section(`${accuracy?.precision} outputs, on ${basis}`, accuracy?.outputs.map(outputFigures)),
+    section("Error, op by op", noisePlots()),
     section("Noisiest ops", noisiestOps()),
     section("Warnings", messages("warning")),
     section("Notes", messages("info")),

@@ -26,8 +26,8 @@ def squared_error(values, bounds):
 
 def test_minmax_covers_exactly_what_was_seen():
     net = one("ABS")
-    x = net.samples(24)["x"]
-    grid = Grid.of(net.quantized().graph.inputs["x"])
+    x = net.samples(12)["x"]
+    grid = Grid.of(net.quantized(count=12, method="minmax").graph.inputs["x"])
     assert grid.scale == pytest.approx((x.max() - x.min()) / 255)
     assert grid.zero_point == round(-128 - x.min() / grid.scale)
 
@@ -72,7 +72,7 @@ def test_one_wild_sample_spoils_minmax_but_not_percentile():
     assert decibels["percentile"] > 35 > 20 > decibels["minmax"]
 
 
-@pytest.mark.parametrize("method", ["minmax", *METHODS])
+@pytest.mark.parametrize("method", ["auto", "minmax", *METHODS])
 @pytest.mark.parametrize("value", [0, 0.8])
 def test_constant_samples_get_a_warning_and_a_sound_scale(value, method):
     net = one("MUL", 2.0, draw=uniform(6, 20, low=0, high=0.4))

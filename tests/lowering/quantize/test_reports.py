@@ -30,41 +30,92 @@ def accuracy(net, per_op=False, **settings):
     return measure(result, serialize(result.graph), per_op=per_op)
 
 
-def test_the_reported_ratio_is_that_of_the_bytes():
+def test_the_figures_are_those_of_the_bytes_on_samples_that_chose_no_scale():
     net = NETWORKS["residual block"]
-    result, samples = net.quantized(count=5), net.samples(5)["x"]
-    model = serialize(result.graph)
-    actual = [host(model)(x=x)["y"] for x in samples]
-    expected = [evaluate(net.graph, {"x": x})["y"] for x in samples]
+    samples = net.samples(24)["x"]
+    result = net.quantized()
+    model, held_out = serialize(result.graph), result.division.held_out.numbers
+    each = [
+        signal_to_noise(evaluate(net.graph, {"x": samples[n]})["y"], host(model)(x=samples[n])["y"])
+        for n in held_out
+    ]
     report = measure(result, model)
-    assert report.outputs["y"] == pytest.approx(signal_to_noise(expected, actual), abs=0.02)
-    assert (report.data, report.samples, warnings_of(report)) == ("calibration", 5, [])
+    assert report.outputs["y"].typical == pytest.approx(sorted(each)[2], abs=0.02)
+    assert (report.data, report.samples, warnings_of(report)) == ("held-out", 6, [])
+    samples[held_out] *= 8
+    louder = net.quantized(calibration={"x": samples})
+    assert serialize(louder.graph) == model
+    assert (
+        measure(replace(louder, settings=replace(louder.settings, min_snr=0)), model)
+        .outputs["y"]
+        .typical
+        < min(each) - 10
+    )
+
+
+def test_few_samples_all_calibrate_and_the_figure_is_cross_validated():
+    net = one("FULLY_CONNECTED", weights(10, 64), draw=normal(1, 64))
+    result = net.quantized(count=6, method="minmax")
+    report, fresh = measure(result, serialize(result.graph)), net.samples(60, seed=1)["x"]
+    run = host(result.graph)
+    real = np.median([signal_to_noise(x @ weights(10, 64).T, run(x=x)["y"]) for x in fresh])
+    assert (report.data, report.samples) == ("cross-validated", 6)
+    assert report.outputs["y"].typical < real + 3
+
+
+def test_copies_of_one_sample_give_no_figure():
+    net = one("ABS")
+    report = accuracy(net, calibration={"x": net.samples(1)["x"].repeat(20, axis=0)})
+    (warning,) = warnings_of(report)
+    assert "no figure" in warning and "dB" not in warning
+
+
+def test_the_worst_sample_and_channel_are_named():
+    net = one("MUL", np.float32([1] * 7 + [0.2] + [1] * 12))
+    samples = net.samples(24)
+    samples["x"][10] *= 4
+    figures = accuracy(net, calibration=samples).outputs["y"]
+    assert figures.worst_sample == 10 and figures.worst < figures.typical - 10
+    figures = accuracy(net).outputs["y"]
+    assert figures.channel[0] == "index 7 of axis 1" and figures.channel[1] < figures.typical - 8
+
+
+def test_a_probability_that_is_mostly_near_zero_is_not_lost():
+    net = one("LOGISTIC", draw=normal(1, mean=-9, deviation=7))
+    assert accuracy(net, count=64).outputs["y"].typical > 25
 
 
 def test_bytes_that_are_not_the_quantized_graph_are_caught():
-    result = one("RELU").quantized()
+    result = one("RELU", draw=normal(6, 20)).quantized()
     (op,) = result.graph.ops
     wrong = replace(result.graph, ops=(replace(op, kind="ABS"),))
-    assert "large loss" in warnings_of(measure(result, serialize(wrong)))[0]
+    with pytest.raises(CompileError, match="lost its signal"):
+        measure(result, serialize(wrong))
 
 
-def test_a_gross_loss_is_a_warning_and_ops_come_worst_first():
-    report = accuracy(LOSSY, per_op=True)
-    assert "large loss in int8 output `y`" in warnings_of(report)[0]
-    assert [op.kind for op in report.ops] == ["SUB", "ABS", "ADD"]
-    assert json.loads(json.dumps(report.as_json()))["ops"][0]["source"] == "kernel.wgsl:7"
-
-
-def test_min_snr_fails_the_build_and_points_at_the_noisiest_op():
-    with pytest.raises(CompileError, match="below --min-snr 30") as raised:
-        accuracy(LOSSY, min_snr=30)
+def test_a_lost_signal_is_an_error_that_names_the_op_and_a_flag_that_mends_it():
+    with pytest.raises(CompileError, match="`y` has lost its signal") as raised:
+        accuracy(LOSSY)
     ((span, label),) = raised.value.diagnostic.labels
-    assert span == SPAN and "SUB" in label
-    assert accuracy(LOSSY, min_snr=30, precision="int16x8").outputs["y"] > 30
+    assert span == SPAN and "ADD" in label
+    assert "--target-snr 20" in raised.value.diagnostic.help
+    assert accuracy(LOSSY, target_snr=20).outputs["y"].typical > 20
+
+
+def test_min_snr_lowers_the_bar_and_ops_come_worst_first():
+    ops = json.loads(json.dumps(accuracy(LOSSY, per_op=True, min_snr=0).as_json()))["ops"]
+    assert [op["op"] for op in ops] == ["SUB", "ABS", "ADD"]
+    assert ops[0]["source"] == "kernel.wgsl:7" and ops[2]["noise_share"] > 0.9
+
+
+def test_min_snr_raises_the_bar():
+    with pytest.raises(CompileError, match="below --min-snr 60"):
+        accuracy(one("ABS"), min_snr=60)
+    assert accuracy(one("ABS"), min_snr=60, precision="int16x8").outputs["y"].typical > 60
 
 
 def test_a_mask_does_not_count_as_an_ops_noise():
-    assert accuracy(NETWORKS["attention"], per_op=True).ops[0].decibels > 25
+    assert accuracy(NETWORKS["attention"], per_op=True).worst_first()[0].decibels > 25
 
 
 def test_integer_outputs_are_reported_by_the_share_that_differs():
@@ -76,8 +127,8 @@ def test_weights_are_measured_on_random_data_inside_the_domain():
     net = network(lambda b, x: b.op("FULLY_CONNECTED", b.op("LOG", x), weights(9, 20)), x=ROWS)
     report = accuracy(net, per_op=True, precision="f16", calibration=None)
     assert report.data == "random"
-    assert 60 < report.outputs["y"] < 90
-    assert [op.kind for op in report.ops] == ["FULLY_CONNECTED", "LOG"]
+    assert 60 < report.outputs["y"].typical < 90
+    assert [op.kind for op in report.worst_first()] == ["FULLY_CONNECTED", "LOG"]
 
 
 def test_quant_params_lists_what_the_interpreter_sees():

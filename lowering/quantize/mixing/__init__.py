@@ -1,0 +1,1 @@
+"""Mixed precision: the cheapest type for each op that meets a target."""
