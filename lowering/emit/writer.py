@@ -20,7 +20,7 @@ from grammar.types import round_up
 from lowering.emit.schema import IDENTIFIER, pack_options, pack_values, stored_size
 from lowering.graph.arrays import fingerprint, same_bits
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
-from lowering.graph.lazy import release
+from lowering.graph.lazy import release, release_heap
 from lowering.graph.table import OPERATIONS, version, with_defaults
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -41,6 +41,7 @@ def serialize(graphs: Signatures, *, metadata: Metadata = None) -> bytes:
     """A model of one graph, or of several by signature key, which then share their constants."""
     file = io.BytesIO()  # joining would hold every piece at once
     file.writelines(chunks(graphs, metadata=metadata))
+    release_heap()  # an interpreter is about to load this
     return file.getvalue()
 
 

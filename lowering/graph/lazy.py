@@ -11,9 +11,11 @@ reads it again each time: call `np.asarray` once for a look, and keep only what 
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import math
 import mmap
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -163,6 +165,12 @@ def release(*arrays: object) -> None:
         if isinstance(owner, np.memmap) and owner.mode == "r" and hasattr(mmap, "MADV_DONTNEED"):
             mapping: Any = owner.base
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def release_heap() -> None:
+    """Gives back freed memory, of which glibc keeps hundreds of megabytes between live arrays."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _identity(operand: Any) -> object:
