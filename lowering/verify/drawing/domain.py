@@ -23,6 +23,7 @@ from lowering.verify.trial import Trial
 LONGEST_LOOP = 300
 """The largest value drawn for a buffer that bounds a loop."""
 SEARCH_STEPS = 1.5e6
+_FEW_BYTES = 256
 POSITIVE, UNIT, ABOVE_ONE = (0.1, 3.0), (0.05, 0.95), (1.05, 4.0)
 
 
@@ -60,12 +61,17 @@ def find_domain(
 ) -> tuple[Domain, Trial]:
     """A domain, and a trial on a plain draw from it."""
     roles = setting.kernel.flow.roles
+    # A few words that bound a loop are likely lengths, even if `n & ~3u` makes them look packed.
+    bounding = setting.sources({Role.LOOP_BOUND}, floats=False)
+    lengths = [s for s in bounding if roles[s] & PACKED and setting.drawn[s[0]] <= _FEW_BYTES]
 
     def attempt(domain: Domain) -> tuple[Domain, Trial]:
         data = setting.draw(domain, Style.PLAIN, reach, seed)
         # A loop that drawn data bounds may be long only because the domain is not found yet.
         is_open = not domain.ranges and setting.sources({Role.LOOP_BOUND}, floats=False)
         allowed = min(budget, STEP_BUDGET) if is_open else budget
+        if any(source not in domain.ranges for source in lengths):
+            allowed = min(allowed, SEARCH_STEPS)
         return domain, Trial.run(setting.kernel, data, workgroups, allowed, setting.drawn)
 
     steering = setting.sources(STEERING, floats=False)
