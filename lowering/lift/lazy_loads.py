@@ -1,4 +1,8 @@
-"""Looking up lazy values. It is done last and top-down, so a reader's guards are known."""
+"""Loads of memory, and of what a loop carries, stay `Lazy` while the kernel runs on symbols.
+
+A `Resolver` replaces each with the value that was stored. It works last and from the top down, so
+that the guards around a load are known, and rule out the stores that it cannot see.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ Result = TypeVar("Result")
 
 class Source(Protocol):
     def resolve(self, args: Sequence[Term], resolver: Resolver, facts: Facts) -> Term | None:
-        """The forced value, or None if it is to stay lazy for now."""
+        """The value, or None if it is to stay lazy for now."""
 
 
 @term_class

@@ -117,4 +117,4 @@ class _Solved(Version):
 
     def read(self, reader: Reader) -> Term:
         value = self._values[reader.is_result]
-        return reader.force(substitute(value, reader.scope | {self._cell: reader.address}))
+        return reader.resolved(substitute(value, reader.scope | {self._cell: reader.address}))

@@ -118,13 +118,13 @@ class Head(Version):
     def read(self, reader: Reader) -> Term | None:
         resolver, counter = reader.resolver, self.turn.counter
         if self.slot:
-            return reader.force(
+            return reader.resolved(
                 lazy(self.slot, (reader.address, *reader.scope.values()), self.memory.kind)
             )
         if resolver.is_frozen(self.turn):
             return None
         if self.is_untouched(reader):
-            return reader.force(reader.older(self.previous))
+            return reader.resolved(reader.older(self.previous))
         if not resolver.is_last_pass:  # until then a reader's guard may yet discard a stale value
             return None
         with resolver.inside(self) as is_cycle:
@@ -134,7 +134,7 @@ class Head(Version):
             cell = self.memory.cell
             just_before = substitute(self.end.at(cell), {counter: shifted(counter, -1)})
             value = select(at_least_zero(shifted(counter, -1)), just_before, self.previous.at(cell))
-            return reader.force(reader.place(value))
+            return reader.resolved(reader.place(value))
 
     def failure(self) -> NoClosedForm:
         reason = f"it reads values of `{self.memory.name}` that earlier turns left there"
@@ -196,7 +196,7 @@ class Closed(Version):
     def read(self, reader: Reader) -> Term:
         if self._cells is None:
             self._cells = self.as_stores() or self._cell_by_cell()
-        return reader.force(reader.older(self._cells))
+        return reader.resolved(reader.older(self._cells))
 
     def _cell_by_cell(self) -> Version:
         """Each cell as a recurrence of its own, if a turn mixes no two of them."""

@@ -90,7 +90,7 @@ class Reader:
     def older(self, version: Version) -> Term:
         return self.place(version.at(version.memory.cell, self.is_result))
 
-    def force(self, term: Term) -> Term:
+    def resolved(self, term: Term) -> Term:
         return self.resolver(term, self.facts)
 
 
@@ -118,7 +118,7 @@ class Contents(Version):
         self.value = value
 
     def read(self, reader: Reader) -> Term:
-        return reader.force(reader.place(self.value(self.memory.cell, reader.is_result)))
+        return reader.resolved(reader.place(self.value(self.memory.cell, reader.is_result)))
 
 
 def filled(memory: Memory, value: Term | None = None) -> Contents:
@@ -141,7 +141,7 @@ class Store(Version):
         return self._rolled
 
     def place(self, resolver: Resolver) -> tuple[Term, Term]:
-        """The guard and the address, forced."""
+        """The guard and the address, with their loads resolved."""
         guard = resolver(self.write.guard)
         address = resolver(self.write.address, resolver.no_facts.given(guard))
         return all_of(guard, self._promised(guard, address, resolver)), address
@@ -170,11 +170,11 @@ class Store(Version):
 
     def read(self, reader: Reader) -> Term:
         if self.rolled() is not self:
-            return reader.force(reader.older(self.rolled()))
+            return reader.resolved(reader.older(self.rolled()))
         if (found := reader.resolver.shortcut(self, reader)) is not None:
-            return reader.force(found)
+            return reader.resolved(found)
         named = reader.resolver.once((self, "named", reader.is_result), lambda: self._named(reader))
-        return self._forwarded(reader) if named is None else reader.force(reader.place(named))
+        return self._forwarded(reader) if named is None else reader.resolved(reader.place(named))
 
     def _forwarded(self, reader: Reader) -> Term:
         resolver, inverse = reader.resolver, self.inverse(reader.resolver)
@@ -184,19 +184,19 @@ class Store(Version):
             )
             if irregular is None:
                 scattered = resolver.once((self, reader.is_result), lambda: self._scattered(reader))
-                return reader.force(reader.place(scattered))
+                return reader.resolved(reader.place(scattered))
             inverse = irregular
         hit = resolver.condition(reader.place(inverse.hit), reader.facts)
         if hit is FALSE:
-            return reader.force(reader.older(self.previous))
+            return reader.resolved(reader.older(self.previous))
         writer = {axis: refitted(reader.place(digit)) for axis, digit in inverse.writer.items()}
         value = substitute(self._settled(resolver), reader.scope | writer)
         if op := self.write.op:
             old = replace(reader, is_result=False).older(self.previous)
             new = self.write.combined(old, reduction(op, inverse.loose, hit, value))
-            return reader.force(bits.as_kind(new, old.kind))
+            return reader.resolved(bits.as_kind(new, old.kind))
         hit, value = _last_of(inverse.loose, hit, value)
-        return reader.force(
+        return reader.resolved(
             located(select(hit, value, reader.older(self.previous)), self.write.span)
         )
 
@@ -215,7 +215,7 @@ class Store(Version):
         return resolver(self.write.value, resolver.no_facts.given(self.place(resolver)[0]))
 
     def _named(self, reader: Reader) -> Term | None:
-        """This version as an array, if it is one level of a network that is growing out of hand."""
+        """This version as an array, if inlining it, as for each stage of an FFT, would grow too large."""
         memory, write = self.memory, self.write
         if len({t.args[0] for t in walk(write.value, write.guard) if reads_memory(t, memory)}) < 2:
             return None

@@ -1,4 +1,4 @@
-"""The stores of a network as tables, and the lanes that feed each reader."""
+"""A reduction tree's levels as tables: who writes each cell, and which lanes feed a reader."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def level_of(store: Store, reader: Reader) -> Level:
     for test in conjuncts(without(write.guard, static)):
         if test.is_data and not test.free.isdisjoint(axes):
             dynamic.append(test)
-        elif not test.free.isdisjoint(axes) or reader.force(place(test)) is not TRUE:
+        elif not test.free.isdisjoint(axes) or reader.resolved(place(test)) is not TRUE:
             raise NoTree
     points = np.flatnonzero(table_of(static, axes))
     cells = table_of(write.address, axes).reshape(-1)[points]

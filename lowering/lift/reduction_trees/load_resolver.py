@@ -1,4 +1,4 @@
-"""The resolver that knows the networks of a workgroup."""
+"""Resolves loads from workgroup memory that a reduction tree, a scan or a sort has written."""
 
 from __future__ import annotations
 

@@ -139,7 +139,7 @@ class _Walk:
 
 
 def tree_value(store: Store, reader: Reader) -> Term | None:
-    """What `reader` reads as a reduction over lanes, if `store` is the last level of a network."""
+    """What `reader` reads as a reduction over lanes, if `store` is the last level of a tree."""
     try:
         readers, found = Readers(reader), _Walk(reader)
         found.read(store, readers.pairs)
@@ -149,7 +149,7 @@ def tree_value(store: Store, reader: Reader) -> Term | None:
 
 
 def register_tree_value(term: Term, resolver: Resolver, facts: Facts) -> Term | None:
-    """The same for a network whose last level is in registers, as that of a butterfly is."""
+    """The same for a tree whose last level is in registers, as that of a butterfly is."""
     if term.op not in _OPS and term.op != "lin":
         return None
     reads = [part for part in walk(term, into=lambda part: part.op == term.op) if shared_read(part)]

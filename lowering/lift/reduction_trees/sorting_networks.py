@@ -69,7 +69,7 @@ def _sorted(store: Store, reader: Reader) -> Term | None:
     if (
         "float" not in network.bases
         or network.index_sign
-        and not _rises(reader.force(leaf("int")), axis, reader)
+        and not _rises(reader.resolved(leaf("int")), axis, reader)
     ):
         raise NoTree
     # Of equal values TOPK_V2 gives the lowest index first, which says from which end to count.
@@ -80,7 +80,7 @@ def _sorted(store: Store, reader: Reader) -> Term | None:
     values = apply("neg", leaf("float")) if is_from_least else leaf("float")
     top, place = Top(axis, TRUE, values, int(places.max()) + 1), readers.fit(places)
     if store.memory.kind == "int":
-        return substitute(reader.force(leaf("int")), {axis: top.point(place)})
+        return substitute(reader.resolved(leaf("int")), {axis: top.point(place)})
     return apply("neg", top.value(place)) if is_from_least else top.value(place)
 
 

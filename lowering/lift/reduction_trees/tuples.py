@@ -201,7 +201,7 @@ def _merged(store: Store, reader: Reader) -> Term | None:
                 continue
             parts = [leaf(memory, integer(part)) for memory, part in order]
             parts.append(leaf(own, modulo(reader.address, tree.strides[own])))
-            values = [reader.force(part) for part in parts]
+            values = [reader.resolved(part) for part in parts]
             if merge.counts and not (
                 _is_natural(values[0]) and _is_zero_when_empty(values, reader)
             ):
