@@ -73,7 +73,7 @@ def _evaluate(node: ir.Expression, values: list[Any]) -> Any:
     """None leaves the operation to run time."""
     match node:
         case ir.Construct():
-            return _construct(node.type, values)
+            return constructed(node.type, values)
         case ir.Index():
             if not 0 <= values[1] < len(values[0]):
                 raise NoValue(f"index {values[1]} is outside 0..{len(values[0]) - 1}")
@@ -116,7 +116,8 @@ def _round(value: Any, type_: Type | None) -> Any:
     return lanewise(numbers.wrap, value, scalar_of(type_))
 
 
-def _construct(type_: Type | None, parts: list[Any]) -> Any:
+def constructed(type_: Type | None, parts: list[Any]) -> Any:
+    """The value of `type_(parts)`, as nested tuples of whatever its scalars are."""
     if not isinstance(type_, Vector | Matrix):
         return tuple(parts)
     scalars = tuple(flatten(tuple(parts)))

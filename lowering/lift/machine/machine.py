@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from grammar import ir
+from grammar.constants.fold import constructed
 from grammar.diagnostics import Span, Unsupported
-from grammar.types import Array, Matrix, Vector
+from grammar.types import Array, Vector
 from grammar.walk import walk
 from lowering.formula.core.logic import all_of, any_of, negate
 from lowering.formula.core.scalar import select
@@ -280,7 +281,9 @@ class Machine:
                     functools.partial(operators.convert, *scalars, self.state.facts), operand
                 )
             case ir.Construct():
-                return _constructed(node, [self.value(part) for part in node.parts])
+                parts = [self.value(part) for part in node.parts]
+                is_array = isinstance(node.type, Array)
+                return array_of(parts) if is_array else constructed(node.type, parts)
             case ir.Call():
                 return self._call(
                     node.function, [self.value(argument) for argument in node.arguments]
@@ -349,16 +352,3 @@ class Machine:
 
 def _cooperates(name: str) -> bool:
     return name.startswith(("atomic", "subgroup", "quad", "workgroup"))
-
-
-def _constructed(node: ir.Construct, parts: list[Value]) -> Value:
-    type_ = node.type
-    if isinstance(type_, Array):
-        return array_of(parts)
-    if not isinstance(type_, Vector | Matrix):
-        return tuple(parts)
-    scalars = tuple(leaves(tuple(parts)))
-    if isinstance(type_, Vector):
-        return scalars * type_.count if len(scalars) == 1 else scalars
-    rows = type_.element.count
-    return tuple(scalars[start : start + rows] for start in range(0, len(scalars), rows))
