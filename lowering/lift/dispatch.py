@@ -101,14 +101,27 @@ def _stretched(step: Step, position: int, count: int) -> Step:
 def _bound(step: Step, position: int, plan: Plan, budget: Budget | None) -> int | None:
     """Along one axis. A near horizon comes first, so that ids do not overflow."""
     storing = functools.partial(_workgroups_that_store, position)
-    width = step.entry.local_size[position]
+    width, numbers = step.entry.local_size[position], _numbers(step)
+
+    def within(invocations: int, plan: Plan) -> int | None:
+        return attempted(_stretched(step, position, invocations // width), storing, plan, budget)
+
     # A guard may let a second range of ids through, beyond a gap. Its own numbers say how far out.
-    named = max((number for number in _numbers(step) if number < _MOST_INVOCATIONS), default=0)
-    near = max(_NEAR_WORKGROUPS, min(2 * named, _MOST_INVOCATIONS) // width)
-    for horizon in (near, _MOST_INVOCATIONS // width):
-        if count := attempted(_stretched(step, position, horizon), storing, plan, budget):
-            return count
-    return _far_bound(step, position, budget)
+    named = max((number for number in numbers if number < _MOST_INVOCATIONS), default=0)
+    near = max(_NEAR_WORKGROUPS * width, min(2 * named, _MOST_INVOCATIONS))
+    count = within(near, plan) or within(_MOST_INVOCATIONS, plan)
+    if count or math.prod(numbers[-3:]) < _MOST_INVOCATIONS:  # too small for a guard further out
+        return count
+    with suppress(Unsupported):  # an index may overflow this far out
+        count = within(1 << 32, Plan())
+    if count and count * width > _MOST_INVOCATIONS:
+        raise Unsupported(
+            f"the kernel's bounds checks ask for {count * width:,} invocations along "
+            f"{'xyz'[position]}; the limit for an inferred dispatch is {_MOST_INVOCATIONS:,}",
+            step.entry.function.span,
+            help="check the sizes, or give --dispatch",
+        )
+    return count
 
 
 def _numbers(step: Step) -> list[int]:
@@ -119,24 +132,6 @@ def _numbers(step: Step) -> list[int]:
 
 def _along_each_axis(run: Run) -> list[int | None]:
     return [_workgroups_that_store(position, run) for position in range(3)]
-
-
-def _far_bound(step: Step, position: int, budget: Budget | None) -> int | None:
-    """The count if a guard ends the axis just at the horizon. One that does so later is refused."""
-    if math.prod(_numbers(step)[-3:]) < _MOST_INVOCATIONS:  # too small to make such a guard
-        return None
-    width, count = step.entry.local_size[position], None
-    with suppress(Unsupported):  # an index may overflow this far out
-        storing = functools.partial(_workgroups_that_store, position)
-        count = attempted(_stretched(step, position, (1 << 32) // width), storing, Plan(), budget)
-    if count and count * width > _MOST_INVOCATIONS:
-        raise Unsupported(
-            f"the kernel's bounds checks ask for {count * width:,} invocations along "
-            f"{'xyz'[position]}; the limit for an inferred dispatch is {_MOST_INVOCATIONS:,}",
-            step.entry.function.span,
-            help="check the sizes, or give --dispatch",
-        )
-    return count
 
 
 def _axes_looked_at(function: ir.Function) -> list[int]:
