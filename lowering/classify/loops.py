@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lowering.classify.context import Lowerer
-from lowering.classify.unrolling import Unroller, can_unroll
-from lowering.formula.contexts import arrays_in, definition
+from lowering.classify.unrolling import Unroller
+from lowering.formula.contexts import definition
 from lowering.formula.core.arrays import Array, Final, Recurrence, State
 from lowering.formula.core.nodes import Load
-from lowering.formula.core.terms import Term, walk
+from lowering.formula.core.terms import Term
+from lowering.formula.recurrences import can_unroll, reachable
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Tensor
 
@@ -37,18 +38,6 @@ class Dependencies:
         return frozenset().union(
             *inner, *([self(item.cell.array)] if isinstance(item, Load) else [])
         )
-
-
-def reachable(*wanted: State) -> list[State]:
-    """The states of one loop that are needed to compute the `wanted` ones."""
-    seen: set[Array] = set(wanted)
-    stack: list[Array] = list(wanted)
-    while stack:
-        for term in walk(*(term for term, _ in definition(stack.pop()))):
-            if isinstance(term, Load) and term.cell.array not in seen:
-                seen.add(term.cell.array)
-                stack.append(term.cell.array)
-    return [state for state in wanted[0].loop.states if state in seen]
 
 
 class Inside:
@@ -83,19 +72,12 @@ class Inside:
         )
 
 
-def _has_plain_body(loop: Recurrence, states: list[State]) -> bool:
-    """Does a turn compute no array on its way, as an inner loop or a scatter would?"""
-    loops_of = Dependencies()
-    arrays = arrays_in(state.following.value for state in states if state.following)
-    return all(array in states or loop not in loops_of(array) for array in arrays)
-
-
 def lower_loop(
     lowerer: Lowerer, wanted: list[State], within: Callable[[Inside], Lowerer]
 ) -> dict[State, Tensor]:
     loop, states = wanted[0].loop, reachable(*wanted)
     assert loop.condition is not None
-    if can_unroll(loop, states) and _has_plain_body(loop, states):
+    if can_unroll(loop, states):
         return Unroller(lowerer, loop, states).finals(wanted)
     initial = {state: lowerer.array(state.initial) for state in states if state.initial}
     captured: list[Tensor] = []

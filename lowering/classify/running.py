@@ -10,17 +10,23 @@ from collections.abc import Callable
 
 from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Labelled
-from lowering.formula.core.linear import linear, shifted
+from lowering.formula.core.linear import linear, minus, shifted
 from lowering.formula.core.logic import in_range, without
 from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import opened, substitute
 from lowering.formula.core.scalar import identity, select
-from lowering.formula.core.terms import Term, extent
+from lowering.formula.core.terms import Term, extent, integer
 from lowering.graph.ir import Tensor
 
 ValueOf = Callable[[Term], Labelled]
-_KINDS = {"max": "MAXIMUM", "min": "MINIMUM", "mul": "MUL"}
+_KINDS = {
+    "max": "MAXIMUM",
+    "min": "MINIMUM",
+    "mul": "MUL",
+    "or": "LOGICAL_OR",
+    "and": "LOGICAL_AND",
+}
 _MOST_PAIRS = 64 * 64  # up to here, one reduction over all pairs is the smaller graph
 
 
@@ -30,15 +36,16 @@ def running(lowerer: Lowerer, term: Binder, value_of: ValueOf) -> Labelled | Non
     for test in conjuncts(guard) if len(axes) == 1 and op in _KINDS else ():
         offset, coefficients = linear(test.args[0]) if test.op == "ge0" else (0, {})
         sign, rest = coefficients.pop(axes[0], 0), without(guard, test)
-        if abs(sign) != 1 or list(coefficients.values()) != [-sign]:
+        if abs(sign) != 1 or [abs(k) for k in coefficients.values()] != [1]:
             continue
         (edge,), (axis,) = coefficients, axes
         is_long = extent(axis) * extent(edge) > _MOST_PAIRS
         if edge.op == "var" and edge not in rest.free | body.free and is_long:
             each = select(rest, body, identity(op, body.kind))
-            return _scanned(
-                lowerer, value_of, op, each, axis, edge, -sign * offset, is_reversed=sign > 0
-            )
+            if coefficients[edge] == sign:  # k runs against i
+                each = substitute(each, {axis: minus(integer(extent(axis) - 1), axis)})
+                offset, sign = offset + sign * (extent(axis) - 1), -sign
+            return _scanned(lowerer, value_of, op, each, axis, edge, -sign * offset, sign > 0)
     return None
 
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lowering.classify.context import Lowerer, data_size
+from lowering.classify.context import Lowerer
 from lowering.classify.movement.selects import box_of
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Cell, Mapped, Recurrence, State
@@ -39,22 +39,7 @@ from lowering.formula.core.terms import ZERO, Term, by_age, extent, integer, var
 from lowering.formula.reductions.rerolling import as_function, skeleton
 from lowering.graph.ir import Tensor
 
-MOST_TURNS = 256
-_MOST_TERMS = 16_000  # of all turns together
 _MOST_HOISTED = 1 << 22  # elements
-
-
-def can_unroll(loop: Recurrence, states: Sequence[State]) -> bool:
-    """Is it arithmetic on floats, for a number of turns that is known and modest?"""
-    carried = [state for state in states if state is not loop.states[0]]
-    values = [state.following.value for state in carried if state.following]
-    return (
-        loop.turns is not None
-        and loop.turns <= MOST_TURNS
-        and all(state.kind == "float" for state in carried)
-        and any(term.op in ("add", "mul") for term in walk(*values))
-        and loop.turns * sum(map(data_size, values)) <= _MOST_TERMS
-    )
 
 
 @dataclass(eq=False)

@@ -215,7 +215,7 @@ class Store(Version):
         return resolver(self.write.value, resolver.no_facts.given(self.place(resolver)[0]))
 
     def _named(self, reader: Reader) -> Term | None:
-        """This version as an array, if inlining it, as for each stage of an FFT, would grow too large."""
+        """This version as an array, if inlining each level, as of an FFT, grows too large."""
         memory, write = self.memory, self.write
         if len({t.args[0] for t in walk(write.value, write.guard) if reads_memory(t, memory)}) < 2:
             return None

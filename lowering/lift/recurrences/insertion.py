@@ -19,17 +19,20 @@ import numpy as np
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import coordinates, lookup
 from lowering.formula.core.linear import volume
+from lowering.formula.core.logic import less
 from lowering.formula.core.nodes import Binder
-from lowering.formula.core.ranges import Facts
+from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.rewrite import opened, substitute, transform
 from lowering.formula.core.scalar import apply, identity, join, select
 from lowering.formula.core.terms import ZERO, Term, extent, integer, walk
+from lowering.formula.reductions import monoids
 from lowering.formula.reductions.sorting import Top, only_compares
 from lowering.lift.lazy_loads import Lazy, Turn
-from lowering.lift.recurrences.slots import Slot, slots_in
+from lowering.lift.recurrences.slots import Slot, reads_in, slots_in
 
 MOST_KEPT = 10  # the number of orders doubles with each
 _ORDERINGS = ("max", "min", "and", "or")
+_MOST_CELLS = 128
 Lists = dict[Slot, np.ndarray]  # [cell, case]
 
 
@@ -62,29 +65,16 @@ class _Turn:
 
     @staticmethod
     def of(group: list[Slot]) -> _Turn | None:
-        turn, kept = group[0].turn, sum(s.cells or 1 for s in group if s.initial.kind == "float")
-        seeds = {slot.initial for slot in group}
-        if not 1 < kept <= min(MOST_KEPT, extent(turn.counter)) or any(
-            s.op != "const" for s in seeds
-        ):
+        turn = group[0].turn
+        if any(slot.cells is None or slot.cells > _MOST_CELLS for slot in group):
             return None
-        if len({seed.kind for seed in seeds}) < len(seeds) or any(s.cells is None for s in group):
+        steps = {slot: _steps_of(slot) for slot in group}
+        kept = sum(len(cells) for slot, cells in steps.items() if slot.initial.kind == "float")
+        seeds = {_of_cell(s, s.initial, n) for s, cells in steps.items() for n in range(len(cells))}
+        if not 1 < kept <= min(MOST_KEPT, extent(turn.counter)) or not all(steps.values()):
             return None
-        resolver = turn.frozen()
-        inside = resolver.no_facts.given(turn.path, turn.guard)
-        steps = {
-            slot: [
-                resolver(
-                    substitute(slot.following, {slot.scope[0]: integer(n)} if slot.cells else {}),
-                    inside,
-                )
-                for n in range(slot.cells or 1)
-            ]
-            for slot in group
-        }
-        steps = {
-            slot: [_spelled_out(term, turn) for term in cells] for slot, cells in steps.items()
-        }
+        if any(seed.op != "const" for seed in seeds) or len({s.kind for s in seeds}) < len(seeds):
+            return None
         fresh: dict[str, Term] = {}
 
         def is_operand(term: Term) -> bool:
@@ -97,7 +87,15 @@ class _Turn:
             return None
         # Nothing else may tell one turn from the next, and no test may look at a payload.
         reached = list(walk(*terms, into=lambda t: t.op != "lazy" and t not in fresh.values()))
-        addresses = [term.args[0] for term in reached if term.op == "lazy" and _is_cell(term)]
+        cells = {
+            read: slot for read, slot in reads_in(monoids.state(*terms), turn).items() if slot.cells
+        }
+        addresses = [read.args[0] for read in cells]
+        if any(
+            len(steps[s]) != s.cells and bounds(read.args[0])[1] >= len(steps[s])
+            for read, s in cells.items()
+        ):
+            return None
         tests = [term.args[0] for term in reached if term.op in ("ge0", "eq0")]
         parts = list(walk(*addresses, *tests, into=lambda term: term.kind == "int"))
         if any(part.op == "var" or part.op == "lazy" for part in parts):
@@ -158,17 +156,18 @@ class _Turn:
             return value if sign > 0 else apply("neg", value)
 
         turn = next(iter(places)).turn
-        seed = next(slot.initial for slot in places if slot.initial.kind == "float")
-        top = Top(turn.counter, turn.guard, signed(self._sample), self._count)
+        seeds = {slot.initial.kind: _of_cell(slot, slot.initial, 0) for slot in places}
+        top, seed = Top(turn.counter, turn.guard, signed(self._sample), self._count), seeds["float"]
         for slot, found in places.items():
-            place = lookup(found, slot.scope[0] if slot.cells else ZERO)
+            cell = slot.scope[0] if slot.cells else ZERO
+            place = lookup(found, cell)
             if slot.initial.kind == "float":
-                slot.after = apply("max" if sign > 0 else "min", seed, signed(top.value(place)))
-            elif self._payload:
+                last = apply("max" if sign > 0 else "min", seed, signed(top.value(place)))
+            else:
+                assert self._payload
                 payload = substitute(self._payload, {turn.counter: top.point(place)})
-                slot.after = select(
-                    apply("lt", signed(seed), top.value(place)), payload, slot.initial
-                )
+                last = select(apply("lt", signed(seed), top.value(place)), payload, seeds["int"])
+            slot.after = select(less(cell, integer(len(found))), last, slot.initial)
 
 
 def _spelled_out(term: Term, turn: Turn) -> Term:
@@ -189,5 +188,15 @@ def _spelled_out(term: Term, turn: Turn) -> Term:
     return transform(term, rule)
 
 
-def _is_cell(read: Term) -> bool:
-    return isinstance(read, Lazy) and isinstance(read.source, Slot) and bool(read.source.cells)
+def _of_cell(slot: Slot, term: Term, cell: int) -> Term:
+    resolver, turn = slot.turn.frozen(), slot.turn
+    term = substitute(term, {slot.scope[0]: integer(cell)} if slot.cells else {})
+    return resolver(term, resolver.no_facts.given(turn.path, turn.guard))
+
+
+def _steps_of(slot: Slot) -> list[Term]:
+    """The next value of each cell, less the cells at an array's end that the loop leaves alone."""
+    steps = [_of_cell(slot, slot.following, cell) for cell in range(slot.cells or 1)]
+    while steps and steps[-1] is _of_cell(slot, slot.term, len(steps) - 1):
+        steps.pop()
+    return [_spelled_out(step, slot.turn) for step in steps]

@@ -10,10 +10,10 @@ from lowering.formula.core.index import WORD, wrap
 from lowering.formula.core.linear import coefficient_of, linear, minus, plus, scaled, shifted
 from lowering.formula.core.logic import all_of, any_of, less, negate, without
 from lowering.formula.core.nodes import Signed
-from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.ranges import Facts, bounds, conjuncts
 from lowering.formula.core.rewrite import Substitution, reduction, transform
 from lowering.formula.core.scalar import apply, identity, join, select, when_ordered
-from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, located, variable, walk
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, extent, located, variable, walk
 from lowering.formula.reductions import monoids
 from lowering.formula.reductions.contests import (
     Entrant,
@@ -26,10 +26,14 @@ from lowering.lift.recurrences.slots import (
     Slot,
     as_reduction,
     assignment,
+    before_and_after,
+    last_written,
     only_where,
     reads_in,
     slots_in,
 )
+
+_MOST_PAIRED_TURNS = 64
 
 
 class Tie(enum.Enum):
@@ -75,6 +79,14 @@ def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
             slot.settle(
                 functools.partial(_winner, slot, leader, entered, value, payload, tie, facts)
             )
+            if implied is None and extent(turn.counter) > _MOST_PAIRED_TURNS:
+                # A winner for each turn would compare all pairs. It is the latest to take the lead.
+                latest = functools.partial(last_written, turn, slot.initial, when, payload)
+                slot.before = (
+                    slot.before
+                    if slot in slots_in(when, turn)
+                    else before_and_after(turn, latest)[0]
+                )
             return True
     return False
 
@@ -91,17 +103,24 @@ def solve_winner_of_many(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
         entrants = Flattener(resolver).behind(top, slot.following, resolver.no_facts)
         held = [e for e in entrants if (e.value, e.payload) == (leader.key(leader.held), slot.term)]
         fresh = [entrant for entrant in entrants if entrant not in held]
-        places = {digit for entrant in held for digit in entrant.rank}
-        if any_of(*(entrant.guard for entrant in held)) is not TRUE or len(places) != 1:
+        direction = _lead(held, fresh)
+        if any_of(*(entrant.guard for entrant in held)) is not TRUE or not direction:
             continue
         if any(slots_in(t, turn) for e in fresh for t in (e.guard, e.value, e.payload)):
             continue
-        order = scaled(shifted(turn.counter, 1), 1 if places == {ZERO} else -1)
+        order = scaled(shifted(turn.counter, 1), direction)
         seed = Entrant((), TRUE, leader.key(leader.initial), (ZERO,), slot.initial)
         if with_one_rank([seed, *(e.within((), TRUE, order) for e in fresh)]):
             slot.settle(functools.partial(_winner_of_many, turn.counter, order, seed, fresh))
             return True
     return False
+
+
+def _lead(held: list[Entrant], fresh: list[Entrant]) -> int:
+    """1 if what is held wins every tie with what is fresh, -1 if it loses every one, else 0."""
+    ranks = [entrant.rank[0] for entrant in with_one_rank([*held, *fresh]) or ()]
+    gaps = [bounds(minus(new, old)) for old in ranks[: len(held)] for new in ranks[len(held) :]]
+    return all(low > 0 for low, _ in gaps) - all(high < 0 for _, high in gaps)
 
 
 def _winner_of_many(
