@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from tempfile import TemporaryFile
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from grammar.diagnostics import CompileError, Diagnostic
 from lowering.emit import serialize
 from lowering.graph.ir import Graph
+from lowering.graph.lazy import release_heap
 from lowering.quantize.figures import EXACT_DECIBELS, Figures, Tally, encoded
 from lowering.quantize.float_model import in_parts
 from lowering.quantize.grid import is_real
@@ -22,6 +25,8 @@ from lowering.quantize.stage import Quantized
 from lowering.runtimes.interpreter import Loaded, Model, Session, opened
 
 RANDOM_SAMPLES = 4
+# With more input elements than this, as in a decoder's caches, half as many are held.
+LARGE_SAMPLE = 1 << 23
 # Below this, the noise is over a tenth of the signal.
 GROSS_LOSS_DECIBELS = 20.0
 # Below this it is a third, and the signal counts as lost. So do integers of which half differ.
@@ -94,25 +99,30 @@ def measure(
     own, stand_ins = Tally(reference, quantized.parts), Tally(reference, quantized.parts)
 
     def compare(
-        tally: Tally, graph: Graph, run: Session, samples: Samples, key: str | None
+        tally: Tally, graph: Graph, written: Model, samples: Samples, key: str | None
     ) -> None:
-        for number, feeds in zip(samples.numbers, samples, strict=True):
-            with on_sample(number):
-                expected = exact.run(feeds)
-            tally.add(number, expected, run.run(encoded(feeds, graph), key), graph)
+        with Session(written, runtime=runtime) as run:
+            for number, feeds in zip(samples.numbers, samples, strict=True):
+                tally.add(number, pickle.load(spool), run.run(encoded(feeds, graph), key), graph)
 
-    with opened(in_parts(reference, settings) or serialize(reference)) as exact:
-        data: Data = "random"
-        if division is None:
-            samples = _random_in_domain(reference, exact)
-        else:
-            samples = division.held_out or division.fitting
-            data = "held-out" if division.held_out else "calibration"
-        with Session(model, runtime=runtime) as final:
-            compare(own, quantized.graph, final, samples, signature)
+    # The float model's results wait on disk, so that the two models are never in memory together.
+    with TemporaryFile() as spool:
+        with opened(in_parts(reference, settings) or serialize(reference)) as exact:
+            data: Data = "random"
+            if division is None:
+                samples = _random_in_domain(reference, exact)
+            else:
+                samples = division.held_out or division.fitting
+                data = "held-out" if division.held_out else "calibration"
+            for batch in samples, *(fold for _, fold in quantized.stand_ins):
+                for number, feeds in zip(batch.numbers, batch, strict=True):
+                    with on_sample(number):
+                        pickle.dump(exact.run(feeds), spool, protocol=5)
+        spool.seek(0)
+        release_heap()
+        compare(own, quantized.graph, model, samples, signature)
         for graph, fold in quantized.stand_ins:
-            with Session(serialize(graph), runtime=runtime) as session:
-                compare(stand_ins, graph, session, fold, None)
+            compare(stand_ins, graph, serialize(graph), fold, None)
     ops = op_accuracies(quantized, samples) if per_op else ()
     tally, outputs = own, own.figures()
     _require(outputs, quantized, samples, ops)
@@ -125,10 +135,12 @@ def measure(
 
 
 def _random_in_domain(graph: Graph, session: Loaded) -> Samples:
-    signed = random_samples(graph.inputs, RANDOM_SAMPLES, positive=False)
+    is_large = sum(tensor.size for tensor in graph.inputs.values()) > LARGE_SAMPLE
+    count = RANDOM_SAMPLES // 2 if is_large else RANDOM_SAMPLES
+    signed = random_samples(graph.inputs, count, positive=False)
     if not any(np.isnan(value).any() for value in session.run(next(iter(signed))).values()):
         return signed
-    return random_samples(graph.inputs, RANDOM_SAMPLES, positive=True)
+    return random_samples(graph.inputs, count, positive=True)
 
 
 def _require(
