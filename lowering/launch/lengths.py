@@ -1,10 +1,9 @@
-"""A manifest's `shapes`, in which an axis such as "length + 1" follows a dynamic value."""
+"""A manifest's `shapes` and `dynamic`, in which a size such as "length + 1" follows another."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 from grammar.diagnostics import BadInput
@@ -16,33 +15,50 @@ from lowering.launch.tables import Table
 from lowering.launch.values import spelled_number
 
 MAX_EXTENT = (1 << 31) - 1
-AXIS = re.compile(r"\s*(?P<name>.*?)\s*(\+\s*(?P<more>[0-9]{1,9})\s*)?", re.DOTALL)
+SUM = re.compile(r"(?P<name>.*?)(?:(?P<sign>\+|\s-)\s*(?P<more>[0-9]{1,9}))?", re.DOTALL)
 
 
-def read_shapes(
-    shapes: Table, limits: Mapping[str, int], growing: Table
-) -> tuple[dict[str, tuple[int, ...]], Length | None]:
-    """The shapes at the limit of the length, and that length if there is one."""
-    extents, axes, names = {}, dict[str, tuple[int, ...]](), set[str]()
+def read_sizes(
+    shapes: Table, dynamic: Table, growing: Table
+) -> tuple[dict[str, tuple[int, ...]], dict[str, int], Length | None]:
+    """The shapes at the limit of the length, the other values' limits, and that length if any."""
+    following = [name for name, item in dynamic.items.items() if _is_sum(item)]
+    limits = {n: dynamic.integer(n, 0, MAX_EXTENT) for n in dynamic.items if n not in following}
+    followed: dict[str, int] = {}
+
+    def at_limit(table: Table, key: str, text: str) -> int:
+        found = SUM.fullmatch(text.strip())
+        assert found
+        if (name := found["name"].strip()) not in limits:
+            message = f"expected a whole number or a value of `dynamic`, found '{text:.40}'"
+            raise table.error(key, message, suggest(name, limits, "values") if limits else "")
+        followed[name] = limits[name]
+        if len(followed) > 1:
+            raise table.error(key, "only one dynamic value can be followed")
+        return limits[name] + int(found["more"] or 0) * (1 if found["sign"] == "+" else -1)
+
+    extents, axes = {}, {}
     for buffer, given in shapes.items.items():
         items = list(given) if isinstance(given, list | tuple) else [given]
-        for axis, item in enumerate(items):
-            found = AXIS.fullmatch(item) if isinstance(item, str) and limits else None
-            if not found or isinstance(spelled_number(item), int | float):
-                continue
-            if (name := found["name"]) not in limits:
-                advice = suggest(name, limits, "dynamic values")
-                raise shapes.error(buffer, f"`{name}` is not in `dynamic`", advice)
-            if (names := names | {name}) != {name}:
-                raise shapes.error(buffer, "all axes that vary must follow one dynamic value")
-            items[axis] = limits[name] + int(found["more"] or 0)
-            axes[buffer] = (*axes.get(buffer, ()), axis)
+        if varying := tuple(axis for axis, item in enumerate(items) if _is_sum(item)):
+            axes[buffer] = varying
+        items = [at_limit(shapes, buffer, item) if _is_sum(item) else item for item in items]
         extents[buffer] = replace(shapes, items={buffer: items}).integers(buffer, 1, MAX_EXTENT)
+    others = {name: max(at_limit(dynamic, name, dynamic.items[name]), 0) for name in following}
     for cache in growing.items:
         if cache not in axes:
             raise growing.error(cache, "its shape has no axis that follows a dynamic value")
+    if not followed:
+        return extents, limits, None
+    name, limit = followed.popitem()
     caches = {cache: growing.string(cache) for cache in growing.items}
-    return extents, next((Length(name, limits[name], axes, caches) for name in names), None)
+    offsets = {other: most - limit for other, most in others.items()}
+    del limits[name]
+    return extents, limits | others, Length(name, limit, axes, caches, offsets)
+
+
+def _is_sum(item: object) -> bool:
+    return isinstance(item, str) and spelled_number(item) is None
 
 
 def check_length(pipeline: Pipeline, top: Table, launch: Launch) -> None:

@@ -19,7 +19,7 @@ from lowering.launch.given import (
     load_kernel,
     workgroup_counts,
 )
-from lowering.launch.lengths import MAX_EXTENT, check_length, read_shapes
+from lowering.launch.lengths import check_length, read_sizes
 from lowering.launch.names import quoted, suggest
 from lowering.launch.parameters import (
     check_names,
@@ -77,8 +77,7 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
     reader = _StepReader(folder, replace(launch, include=include))
     commands = tuple(reader.command(step) for step in _steps(top))
     shapes, dynamic = top.table("shapes").flattened(), top.table("dynamic").flattened()
-    limits = {n: dynamic.integer(n, 0, MAX_EXTENT) for n in dynamic.items}
-    extents, length = read_shapes(shapes, limits, top.table("growing").flattened())
+    extents, limits, length = read_sizes(shapes, dynamic, top.table("growing").flattened())
     weights = {}
     if "weights" in top.items:
         path = _path(folder, top.string("weights"))
@@ -92,7 +91,7 @@ def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
         outputs=top.strings("outputs") if "outputs" in top.items else None,
         inout=top.strings("inout"),
         shapes=extents,
-        dynamic={name: most for name, most in limits.items() if not length or name != length.name},
+        dynamic=limits,
         weights=weights,
         subgroup_size=launch.subgroup_size or subgroup_size,
         assume_finite=launch.assume_finite,

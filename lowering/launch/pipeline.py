@@ -98,12 +98,14 @@ class Length:
     """A model input, from 0 to `limit`, that says how far some `axes` of other inputs are filled.
 
     The commands are those for the limit. A cache is `growing` from an input into a longer output.
+    Other dynamic values may be the length plus their `offsets`, and are then no inputs.
     """
 
     name: str
     limit: int
     axes: Mapping[str, tuple[int, ...]]
     growing: Mapping[str, str]
+    offsets: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,13 @@ def renamed(pipeline: Pipeline, names: Mapping[str, str]) -> Pipeline:
 
     if length := pipeline.length:
         growing = {new(cache): new(grown) for cache, grown in length.growing.items()}
-        length = replace(length, name=new(length.name), axes=keyed(length.axes), growing=growing)
+        length = replace(
+            length,
+            name=new(length.name),
+            axes=keyed(length.axes),
+            growing=growing,
+            offsets=keyed(length.offsets),
+        )
     return replace(
         pipeline,
         commands=tuple(map(command, pipeline.commands)),

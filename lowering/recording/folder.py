@@ -101,7 +101,8 @@ def manifest_lines(program: Program, layout: Layout, has_samples: bool) -> Itera
         "outputs": [output.name for output in program.outputs],
         "inout": [source.name for source in program.kept],
         "growing": dict(program.growing),
-        "dynamic": {knob.name: knob.maximum for knob in program.fields if knob.maximum is not None},
+        "dynamic": {knob.name: knob.maximum for knob in program.fields if knob.maximum is not None}
+        | program.following,
         "shapes": {name: list(shape) for name, shape in program.shapes.items()},
         "textures": layout.textures,
         "samplers": layout.samplers,

@@ -50,8 +50,8 @@ def findings(program: Program) -> Iterator[str]:
 
 
 def doubts(program: Program, samples: list[Sample], choices: Choices) -> Iterator[tuple[str, str]]:
-    for knob in program.knobs:
-        is_guessed = knob.maximum is not None and knob.room is None
+    for knob in program.fields:
+        is_guessed = knob.maximum is not None and knob.room is None and knob is not program.length
         if is_guessed and not knob.aliases & choices.dynamic.keys():
             yield (
                 f"`{knob.name}` changes from run to run, and is taken to be at most "

@@ -66,6 +66,15 @@ def bounded(graph: Graph, length: Length, assume_finite: bool = False) -> Bounde
     padded = Padded(length.name, length.limit)
     inputs, given = {}, {}
     for name, tensor in graph.inputs.items():
+        if name in length.offsets:
+            value = padded.builder.op("ADD", padded.length, np.int32([length.offsets[name]]))
+            value = (
+                padded.builder.op("MAXIMUM", value, np.int32([0]))
+                if length.offsets[name] < 0
+                else value
+            )
+            padded.values[tensor] = padded.builder.reshape(value, tensor.shape)
+            continue
         inputs[name] = tensor
         if axes := length.axes.get(name):
             each = (needs.ending_at(length.limit, tensor.shape, axis) for axis in axes)

@@ -80,22 +80,22 @@ def batch_matmul(op: Op, graph: Padded) -> Results:
     ]
     rows, columns = (needs.least(side, [rank - 1]) for side in sides)
     need = np.maximum(rows, columns.swapaxes(-1, -2))
-    inner = [needs.along(side, [rank - 1]) for side in sides if varies(side, [rank - 1])]
+    inner = [side.min(-2, keepdims=True) for side in sides if varies(side, [rank - 1])]
     if not inner:
         return [(graph.copy(op)[0], need)]
-    if any(each.size != each.shape[-1] for each in inner):
-        raise Unbounded
-    shared, changed = reduce(np.maximum, inner).reshape(1, -1), {}
+    shared, changed = needs.compact(reduce(np.maximum, inner)), {}
+    masks = [
+        np.maximum(shared, needs.along(side, [rank - 1])) if varies(side, [rank - 1]) else shared
+        for side in sides
+    ]
     is_zero = [
-        tensor in graph.zeroed
-        and not turn
-        and np.array_equal(needs.along(side, [rank - 1]).ravel(), shared[0])
+        tensor in graph.zeroed and not turn and (needs.along(side, [rank - 1]) >= shared).all()
         for tensor, turn, side in zip(op.operands, turned, sides, strict=True)
     ]
-    for at, tensor in enumerate(op.operands):
+    for at, (tensor, mask) in enumerate(zip(op.operands, masks, strict=True)):
         is_harmless = tensor.data is not None or (tensor in graph.finite and is_zero[1 - at])
         if not (is_zero[at] or is_harmless):
-            changed[at] = graph.filled(tensor, shared.T if turned[at] else shared, 0)
+            changed[at] = graph.filled(tensor, mask.swapaxes(-1, -2) if turned[at] else mask, 0)
     return [(graph.copy(op, changed)[0], need)]
 
 

@@ -206,14 +206,14 @@ def _explains(series: Series, ports: Sequence[Port]) -> bool:
 
 
 def _row_counts(runs: Runs, port: Port) -> tuple[Series, bool]:
-    """And whether those are surely rows of a first axis, not the scalars of a flat reading."""
+    """And whether those are surely rows, not the scalars of a flat reading."""
     ends = (port.sizes.index(extreme(port.sizes)) for extreme in (min, max))
     short, long = (runs.pitches(port.step, port.uses, run) for run in ends)
-    pitch = max((p for p in short & long if not any(s % p for s in port.sizes)), default=port.width)
+    blocks = max(port.sizes) // min(long - short, default=max(port.sizes)) or 1
+    fitting = (p for p in short & long if not any(size % (p * blocks) for size in port.sizes))
+    pitch = max(fitting, default=port.width)
     is_index = not scalar_types(port.uses[0].variable.type)[0].is_float
-    return tuple(size // pitch for size in port.sizes), short == long and (
-        pitch > port.width or is_index
-    )
+    return tuple(size // (pitch * blocks) for size in port.sizes), pitch > port.width or is_index
 
 
 def _result_sizes(runs: Runs) -> Series:

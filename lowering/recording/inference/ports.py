@@ -9,11 +9,11 @@ from itertools import pairwise
 
 from grammar.diagnostics import BadInput
 from grammar.types import size_of as bytes_per
-from lowering.launch.lengths import read_shapes
+from lowering.launch.lengths import read_sizes
 from lowering.launch.tables import Table
 from lowering.recording.inference.lengths import Length, Rows
 from lowering.recording.inference.outputs import Output
-from lowering.recording.inference.program import Bound, Program, Shape, Step
+from lowering.recording.inference.program import Bound, Program, Shape, Step, plus
 from lowering.recording.inference.sources import Role, Source, Value, Values
 from lowering.recording.inference.uniforms import Knob
 from lowering.recording.traces.events import ROUNDING
@@ -44,7 +44,7 @@ def varying_shapes(
             # The last vec4 that is bound may reach past the rows that were meant.
             bound = -(-ends.get(source, 0) // (bytes_per(source.scalar) * rows.inner))
             extent = rows.extent if rows.outer > 1 or rows.square else bound
-            axis = f"{knob.name} + {extent - length.limit}" if extent > length.limit else knob.name
+            axis = plus(knob.name, extent - length.limit)
             shape = rows.outer, axis, axis if rows.square else rows.inner
             yield source.name, tuple(each for each in shape if each != 1)
 
@@ -53,7 +53,8 @@ def with_shapes(program: Program, shapes: Mapping[str, Shape]) -> Program:
     """The user's shapes. One may leave out the zeros with which an upload was rounded up."""
     length, sizes = program.length, dict[Value, int]()
     limits = {length.name: length.maximum or 0} if length else {}
-    extents, named = read_shapes(Table(shapes, "", label="--shape"), limits, Table({}, ""))
+    given = Table(shapes, "", label="--shape")
+    extents, _, named = read_sizes(given, Table(limits, ""), Table({}, ""))
     for source in (source for source in program.sources if source.name in shapes):
         if (source.name in program.shapes) != bool(named and source.name in named.axes):
             usual = ",".join(map(str, program.shapes.get(source.name, ())))

@@ -16,6 +16,10 @@ Shape = tuple[int | str, ...]
 """An axis that follows the length is a string, such as "length + 1"."""
 
 
+def plus(name: str, offset: int) -> str:
+    return f"{name} {'+' if offset > 0 else '-'} {abs(offset)}" if offset else name
+
+
 @dataclass(frozen=True, slots=True)
 class Bound:
     """A buffer binding. `name` suits what a step stores there."""
@@ -58,9 +62,21 @@ class Program:
     host_work: tuple[HostWork, ...]
 
     @property
+    def following(self) -> dict[str, str]:
+        """The dynamic values that were the length plus a constant in every run, as such sums."""
+        sums = {}
+        for knob in self.knobs:
+            if self.length and knob.maximum is not None and len(knob.seen) == len(self.length.seen):
+                offsets = {int(a - b) for a, b in zip(knob.seen, self.length.seen, strict=True)}
+                sums |= {knob.name: plus(self.length.name, *offsets)} if len(offsets) == 1 else {}
+        return sums
+
+    @property
     def fields(self) -> tuple[Knob, ...]:
         """The inputs that are not buffers."""
-        return (*self.knobs, self.length) if self.length else self.knobs
+        following = self.following
+        free = (knob for knob in self.knobs if knob.name not in following)
+        return (*free, *filter(None, [self.length]))
 
     @property
     def kept(self) -> list[Source]:

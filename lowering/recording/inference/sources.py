@@ -244,12 +244,20 @@ class Sources:
                 yield Piece(first.origin, first.offset, first.size)
         elif kind is Kind.HOST and self.is_mixed(cells):
             yield from (self.uploaded([cell], site) for cell in cells)
+        elif kind is Kind.HOST and self.is_padded_source(cells):
+            yield self.uploaded(cells[:1], site)
+            yield Piece(Zeros(), 0, sum(cell[0].size for cell in cells[1:]))
         elif kind is Kind.HOST:
             yield self.uploaded(cells, site)
         else:
             following = [piece for cell in cells for piece in self.left_before(cell)]
             source = self.source(kind, versions_of(cells), site, joined(following))
             yield Piece(source, 0, source.size)
+
+    def is_padded_source(self, cells: list[Cell]) -> bool:
+        """Whether an upload that another step has as a tensor lies here with only zeros after it."""
+        is_padded = len(cells) > 1 and all(map(is_zero, cells[1:]))
+        return is_padded and versions_of(cells[:1]) in self.found
 
     def is_mixed(self, cells: list[Cell]) -> bool:
         """Whether weights and inputs lie side by side, each uploaded in its own fixed place."""
