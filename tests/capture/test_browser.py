@@ -13,7 +13,7 @@ import pytest
 from lowering.runtimes.interpreter import run
 from nxpu_cli.capture.browser import FLAGS, page_route
 from nxpu_cli.capture.recorders import recorder_script
-from tests.support.command import nxpu
+from tests.support.command import Model, nxpu
 
 playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
 
@@ -25,6 +25,7 @@ PAGES = {
     "worker.js": """const start = () =>
         self.nxpuTake ? importScripts("network.js") : setTimeout(start, 10); start()""",
     "idle.html": "<script>missing()</script>",
+    "corners.html": '<script src="recorder.js"></script><script src="corners.js"></script>',
     "own.html": """<script src="recorder.js"></script>
         <script>const parts = [], recording = nxpuRecord((bytes) => parts.push(...bytes))</script>
         <script src="network.js"></script>""",
@@ -35,7 +36,7 @@ PAGES = {
 def site(chromium, tmp_path_factory):
     """The address of the pages, and the paths that were asked for."""
     folder, requests = tmp_path_factory.mktemp("site"), []
-    shutil.copy(Path(__file__).parent / "site/network.js", folder)
+    shutil.copytree(Path(__file__).parent / "site", folder, dirs_exist_ok=True)
     (folder / "recorder.js").write_text(recorder_script())
     for name, body in PAGES.items():
         (folder / name).write_text(HEAD * name.endswith(".html") + body)
@@ -75,6 +76,27 @@ def test_a_recorded_page_compiles_to_what_the_page_computes(chromium, site, tmp_
     nxpu("capture", "-o", tmp_path / "b", tmp_path / "own.nxtrace")
     for name in ("pipeline.toml", "weights/w.bin", "samples/0002/out/y.bin"):
         assert (tmp_path / "b" / name).read_bytes() == (tmp_path / "a" / name).read_bytes()
+
+
+def test_each_call_is_in_the_model_or_is_an_error(chromium, site, tmp_path):
+    errors = {
+        "early": "`image` comes from a canvas, or a texture from before the recording",
+        "refused": "a call of writeBuffer that WebGPU refused",
+        "iterator": "a list given as an iterator",
+        "unknown": "a call of GPUQueue.fill",
+    }
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=list(FLAGS))
+        page = browser.new_page(proxy=page_route())
+        page.goto(f"{site[0]}/corners.html")
+        for name in ("texture", *errors):
+            (tmp_path / f"{name}.nxtrace").write_bytes(bytes(page.evaluate(f"corners.{name}()")))
+    for name, message in errors.items():
+        trace = tmp_path / f"{name}.nxtrace"
+        assert message in nxpu("capture", "-o", tmp_path / name, trace, status=1).stderr
+    nxpu("capture", "-o", tmp_path / "m.tflite", tmp_path / "texture.nxtrace")
+    image = np.float32([5, 6, 7, 8])
+    np.testing.assert_array_equal(Model(tmp_path / "m.tflite")(image=image)["y"], 3 * image)
 
 
 def test_a_worker_is_recorded(site, tmp_path):
