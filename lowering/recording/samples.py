@@ -169,9 +169,19 @@ def check_recording(model: Model, samples: Samples, *, uses_f16: bool = False) -
             worst = max(worst, float(errors.max(initial=0)))
     if not values:
         raise stale(samples.folder, "they have no finite value for any of its outputs")
-    if samples.needs and len(set(lengths.values())) < 2:
-        raise stale(samples.folder, f"their outputs are all for one `{samples.needs.length}`")
+    if samples.needs:
+        require_telling(samples.needs, set(lengths.values()))
     return Agreement(len(lengths), values, worst)
+
+
+def require_telling(needs: PortNeeds, lengths: set[int]) -> None:
+    """A program may drop a last, partial block of rows, or keep it. Only a run can tell."""
+    unseen = [size for size in needs.blocks if len({length % size for length in lengths}) < 2]
+    if unseen or len(lengths) < 2:
+        raise BadInput(
+            f"the recorded runs do not show what the program does at every `{needs.length}`",
+            help=f"record one more run, such as one of {max(lengths) - 1}",
+        )
 
 
 def compared(samples: Samples, run: Run) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:

@@ -139,9 +139,39 @@ def test_a_cache_that_grows_is_state(through_host, capture, tmp_path):
         assert_close(*results.values(), rows[:, : length + 1].max(1))
 
 
+def test_a_dynamic_value_that_follows_the_length_is_no_input(capture, tmp_path):
+    lookup = guarded("b[i] = a[i] + table[n.x * 3u + i];", "a", "table", "b!")
+    table, x = floats(12, WIDTH), floats(9, WIDTH)
+
+    def app(host):
+        rows_of = host.upload("table", table)
+        for rows in (5, 9, 2):
+            given = host.upload("x", floats(rows, WIDTH))
+            last = host.call(LARGEST, rows, WIDTH, given)
+            host.read(host.call(lookup, rows + 1, WIDTH, last, rows_of), 0, 4 * WIDTH)
+
+    capture(app)
+    assert '"length + 1"' in (tmp_path / "out/pipeline.toml").read_text()
+    assert_close(model_in(tmp_path)(x=x, length=7)["b"], x[:7].max(0) + table[8])
+
+
 def test_a_constant_that_follows_the_length_is_not_frozen_silently(capture, tmp_path):
     capture(encoder, (5, 9, 2), SCALE.replace("3u];", "3u] / f32(n.x);"))
     with pytest.raises(CompileError, match="differs from the recorded program: in run 0001"):
+        model_in(tmp_path)
+
+
+def test_rows_that_are_taken_in_pairs_need_a_run_of_odd_length(capture, tmp_path):
+    pairs = guarded("b[i] = a[i / 3u * 6u + i % 3u] + a[i / 3u * 6u + i % 3u + 3u];", "a", "b!")
+
+    def app(host):
+        for rows in (4, 10, 6):
+            x = host.upload("x", floats(rows, WIDTH))
+            x = host.call(MIX, rows, rows * WIDTH, host.call(SCORES, rows, rows**2, x), x)
+            host.read(host.call(pairs, rows, rows // 2 * WIDTH, x), 0, rows // 2 * 12)
+
+    capture(app)
+    with pytest.raises(BadInput, match="do not show what the program does at every `length`"):
         model_in(tmp_path)
 
 

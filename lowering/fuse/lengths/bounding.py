@@ -13,7 +13,7 @@ are at the limit. That is right for a table of positions or a causal mask, and w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -48,11 +48,15 @@ ADVICE = "`nxpu capture --constant length` makes a routine of each size that was
 
 @dataclass(frozen=True, slots=True)
 class PortNeeds:
-    """The need of each port that follows the input called `length`."""
+    """The need of each port that follows the input called `length`.
+
+    Some tensors gain a row only for so many of the length. Those numbers are the `blocks`.
+    """
 
     length: str
     inputs: Mapping[str, Need]
     outputs: Mapping[str, Need]
+    blocks: Collection[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +70,9 @@ def bounded(graph: Graph, length: Length, assume_finite: bool = False) -> Bounde
     padded = Padded(length.name, length.limit)
     inputs, given = {}, {}
     for name, tensor in graph.inputs.items():
-        if name in length.offsets:
-            value = padded.builder.op("ADD", padded.length, np.int32([length.offsets[name]]))
-            value = (
-                padded.builder.op("MAXIMUM", value, np.int32([0]))
-                if length.offsets[name] < 0
-                else value
-            )
+        if (offset := length.offsets.get(name)) is not None:
+            value = padded.builder.op("ADD", padded.length, [offset])
+            value = padded.builder.op("MAXIMUM", value, [0]) if offset < 0 else value
             padded.values[tensor] = padded.builder.reshape(value, tensor.shape)
             continue
         inputs[name] = tensor
@@ -103,7 +103,11 @@ def bounded(graph: Graph, length: Length, assume_finite: bool = False) -> Bounde
         if varies(need):
             results[name] = needs.compact(need)
     inputs[length.name] = padded.length
-    return Bounded(padded.builder.finish(inputs, outputs), PortNeeds(length.name, given, results))
+    blocks = {int(np.gcd.reduce(np.diff(np.unique(need)))) for need in padded.needs.values()}
+    return Bounded(
+        padded.builder.finish(inputs, outputs),
+        PortNeeds(length.name, given, results, blocks - {0, 1}),
+    )
 
 
 def _with_room(

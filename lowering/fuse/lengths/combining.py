@@ -124,7 +124,7 @@ def fully_connected(op: Op, graph: Padded) -> Results:
 
 
 def image(op: Op, graph: Padded) -> Results:
-    """A window may slide along the length, one step at a time or in whole rows of it."""
+    """A window may slide along the length, one step at a time, in whole rows, or block by block."""
     x, changed = op.operands[0], {}
     need, is_pool = graph.need(x), op.kind in POOLS
     if op.kind == "TRANSPOSE_CONV" or any(varies(graph.need(t)) for t in op.operands[1:]):
@@ -137,6 +137,12 @@ def image(op: Op, graph: Padded) -> Results:
             continue
         row = needs.row_of(need, axis, graph.limit)
         pads = any(slide.margins(x.shape[axis], op.options["padding"]))
+        if op.kind == "MAX_POOL_2D" and slide.size == slide.stride and not pads:
+            changed[0] = graph.masked(x, [1, 2], -np.inf)
+            whole = need.take(np.arange(op.output.shape[axis] * slide.size), axis)
+            blocks = whole.reshape(*need.shape[:axis], -1, slide.size, *need.shape[axis + 1 :])
+            need = blocks.min(axis + 1)
+            continue
         if not row or row % slide.stride or (pads and op.kind == "AVERAGE_POOL_2D"):
             raise Unbounded
         if pads:

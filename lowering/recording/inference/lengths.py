@@ -12,16 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from grammar.diagnostics import Unsupported
-from grammar.types import scalar_types, size_of
+from grammar.types import is_runtime_sized, round_up, runtime_array, scalar_types, size_of
 from lowering.recording.inference.footprints import Footprint
 from lowering.recording.inference.runs import Routine, data_uses
 from lowering.recording.traces.events import ROUNDING
-from lowering.recording.traces.memory import Origin, Upload, Written, bytes_of, from_host
+from lowering.recording.traces.memory import Origin, Written, bytes_of, from_host
 from lowering.recording.traces.replay import Launch, Timeline, Use
 
 Series = tuple[int, ...]
 """A number in each run."""
-MOST_LANES = 4
+LANES = 4
 MOST_READERS_ASKED = 8
 
 
@@ -100,10 +100,19 @@ class Runs:
         return uses[0].is_loaded and len(set(origins)) > 1 and not (is_own or is_in_place)
 
     def size_at(self, launch: Launch, use: Use) -> int:
-        footprint = None if isinstance(use.before[0].origin, Upload) else self.footprint(launch)
-        return (
-            footprint.reads.get(use.variable.name, (0, 0))[1] if footprint else use.before[0].size
-        )
+        """What was put there, less any padding at its end that the step does not read."""
+        head = use.before[0]
+        size, footprint = head.size, self.footprint(launch)
+        if isinstance(head.origin, Written):
+            writer = self.footprint(self.timeline.launches[head.origin.launch])
+            ends = writer.writes.get(head.origin.variable) if writer else None
+            size = min(size, ends[1] - head.offset) if ends else size
+        if not footprint or use.variable.name not in footprint.reads:
+            return size
+        type_ = use.variable.type
+        stride = runtime_array(type_)[1] if is_runtime_sized(type_) else 1
+        reach = round_up(footprint.reads[use.variable.name][1], stride)
+        return reach if 0 < size - reach < ROUNDING else size
 
     def uniform_series(self) -> set[Series]:
         """Each word of a uniform that changes, whatever it means."""
@@ -158,6 +167,8 @@ def length_of(runs: Runs, ports: Sequence[Port]) -> Length:
     if all(each.square for each in rows.values()):
         raise _no_length()
     shift = min(each.extent for each in rows.values()) - series[longest]
+    if shift > 0 and any(_is_multiple(port.sizes, series, port.width) for port in ports):
+        shift = 0  # the spare rows only round an upload up
     return Length(tuple(number + shift for number in series), longest, rows)
 
 
@@ -181,15 +192,16 @@ def _counting_series(runs: Runs, ports: Sequence[Port]) -> Series:
     results = _result_sizes(runs)
     candidates = {s for s in candidates if _slope(results, s, 2) is not None} or candidates
 
-    def span(series: Series) -> tuple[int, Series]:
-        return max(series) - min(series), series
+    def span(series: Series) -> tuple[int, bool, Series]:
+        counts = any(_is_multiple(port.sizes, series, port.width) for port in ports)
+        return max(series) - min(series), not counts, series
 
     least = min(candidates, key=span)
     counted = [
         (span(series), series, is_sure) for series, is_sure in rows.values() if series in candidates
     ]
-    (rise, _), series, is_sure = min(counted, default=(span(least), least, True))
-    return series if is_sure or rise <= MOST_LANES * span(least)[0] else least
+    (rise, *_), series, is_sure = min(counted, default=(span(least), least, True))
+    return series if is_sure or rise == LANES * span(least)[0] else least
 
 
 def _explains(series: Series, ports: Sequence[Port]) -> bool:

@@ -64,7 +64,7 @@ class Program:
     @property
     def following(self) -> dict[str, str]:
         """The dynamic values that were the length plus a constant in every run, as such sums."""
-        sums = {}
+        sums: dict[str, str] = {}
         for knob in self.knobs:
             if self.length and knob.maximum is not None and len(knob.seen) == len(self.length.seen):
                 offsets = {int(a - b) for a, b in zip(knob.seen, self.length.seen, strict=True)}

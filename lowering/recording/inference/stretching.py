@@ -7,8 +7,10 @@ the kernels, sizes and uniforms of the longest, but its own inputs, state and re
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 from lowering.recording.inference.footprints import Footprint
 from lowering.recording.inference.lengths import Length, Runs, length_of
@@ -95,13 +97,21 @@ class Stretcher:
 
     def renamed(self, origin: Origin) -> Origin:
         """A result of some run, under the name that the longest's kernel has for it."""
-        for start in self.starts:
-            if isinstance(origin, Written) and 0 <= (step := origin.launch - start) < self.count:
-                launches = (self.runs.timeline.launches[n + step] for n in (start, self.start))
-                for theirs, ours in zip(*map(data_uses, launches), strict=True):
-                    if theirs.variable.name == origin.variable:
-                        return replace(origin, variable=ours.variable.name)
-        return origin
+        if not isinstance(origin, Written) or (run := self.run_of(origin)) is None:
+            return origin
+        launches, step = self.runs.timeline.launches, origin.launch - self.starts[run]
+        pairs = zip(
+            *(data_uses(launches[n]) for n in (origin.launch, self.start + step)), strict=True
+        )
+        names = {theirs.variable.name: ours.variable.name for theirs, ours in pairs}
+        return replace(origin, variable=names[origin.variable])
+
+    def run_of(self, origin: Origin) -> int | None:
+        """The run that wrote it, if one of these did."""
+        if not isinstance(origin, Written):
+            return None
+        run = bisect_right(self.starts, origin.launch) - 1
+        return run if run >= 0 and origin.launch < self.starts[run] + self.count else None
 
     def timeline(self) -> Timeline:
         timeline = self.runs.timeline
@@ -143,20 +153,16 @@ class Stretcher:
         return bool(long) and long == short
 
     def binding(self, uses: Sequence[Use]) -> Iterator[Use]:
-        longest = uses[self.length.longest]
-        stays = len({use.range for use in uses}) == 1
+        """One that is the same range in every run, and holds what an earlier run left, stays so."""
+        longest, heads = uses[self.length.longest], [use.before[0].origin for use in uses]
+        stays = len({use.range for use in uses}) == 1 and any(
+            isinstance(head, Written) and self.run_of(head) != run for run, head in enumerate(heads)
+        )
         for run, use in enumerate(uses):
-            before = self.moved(longest.before, run)
-            heads = (each.before[0].origin for each in uses)
-            if stays and any(
-                isinstance(h, Written) and not self.is_inside(h, r) for r, h in enumerate(heads)
-            ):
-                before = joined(replace(p, origin=self.renamed(p.origin)) for p in use.before)
+            own = (replace(piece, origin=self.renamed(piece.origin)) for piece in use.before)
+            before = joined(own) if stays else self.moved(longest.before, run)
             place = Range(use.range.buffer, longest.range.offset, longest.range.size)
             yield replace(longest, range=place, before=before)
-
-    def is_inside(self, origin: Written, run: int) -> bool:
-        return 0 <= origin.launch - self.starts[run] < self.count
 
     def moved(self, pieces: Pieces, run: int, keeps_all: bool = False) -> Pieces:
         """What a run has where the longest has `pieces`. The leftovers of other runs are zeros."""
@@ -164,7 +170,7 @@ class Stretcher:
         def counterpart(origin: Origin) -> Origin:
             if origin in self.given:
                 return self.given[origin][run]
-            if isinstance(origin, Written) and self.is_inside(origin, self.length.longest):
+            if isinstance(origin, Written) and self.run_of(origin) == self.length.longest:
                 return replace(origin, launch=origin.launch - self.start + self.starts[run])
             return origin if keeps_all or origin in self.shared else Zeros()
 
@@ -179,25 +185,15 @@ class Stretcher:
 
     def readbacks(self) -> Iterator[Readback]:
         """Each keeps the bytes that the host got, which are fewer than its pieces then cover."""
-
-        def results(run: int) -> list[Readback]:
-            heads = (
-                (each, each.pieces[0].origin)
-                for each in self.runs.timeline.readbacks
-                if each.pieces
-            )
-            return [
-                each
-                for each, head in heads
-                if isinstance(head, Written) and self.is_inside(head, run)
-            ]
-
-        patterns = results(self.length.longest)
-        for run in range(len(self.starts)):
-            own = {self.renamed(each.pieces[0].origin): each for each in results(run)}
-            for pattern in patterns:
-                pieces = self.moved(pattern.pieces, run)
-                if found := own.get(pieces[0].origin):
-                    yield replace(
-                        found, pieces=pieces, source=pattern.source, copies=pattern.copies
-                    )
+        filled = [each for each in self.runs.timeline.readbacks if each.pieces]
+        found: dict[Origin, list[Readback]] = {}
+        for each in filled:
+            found.setdefault(self.renamed(each.pieces[0].origin), []).append(each)
+        patterns = [
+            each for origin, each in found.items() if self.run_of(origin) == self.length.longest
+        ]
+        for run, parts in product(range(len(self.starts)), patterns):
+            origin = self.moved(parts[0].pieces, run)[0].origin
+            for part, own in zip(parts, found.get(origin, ()), strict=False):
+                pieces = self.moved(part.pieces, run)
+                yield replace(own, pieces=pieces, source=part.source, copies=part.copies)

@@ -56,6 +56,9 @@ NETWORKS = {
     "framed": lambda b, x, n: b.op("CONCATENATION", TABLE[:1], x, TABLE[1:3], axis=0),
     "side by side": lambda b, x, n: b.op("SUM", b.op("CONCATENATION", x, TABLE[:n], axis=1), [0]),
     "lookup": lambda b, x, n: b.op("GATHER", TABLE, b.op("ARG_MAX", x, 1)),
+    "blocks": lambda b, x, n: b.op(
+        "MAX_POOL_2D", b.reshape(x, (1, 1, n * WIDTH, 1)), stride_w=3, filter_width=3
+    ),
     "same convolution": convolution("SAME"),
     "padded convolution": convolution("VALID"),
 }
