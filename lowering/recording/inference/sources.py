@@ -255,7 +255,7 @@ class Sources:
             yield Piece(source, 0, source.size)
 
     def is_padded_source(self, cells: list[Cell]) -> bool:
-        """Whether an upload that another step has as a tensor lies here with only zeros after it."""
+        """Whether an upload that is already a tensor lies here, with only zeros after it."""
         is_padded = len(cells) > 1 and all(map(is_zero, cells[1:]))
         return is_padded and versions_of(cells[:1]) in self.found
 
