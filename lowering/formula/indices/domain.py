@@ -179,6 +179,9 @@ def _fuse(domain: Domain, forms: list[Term], keep_order: bool, fuse_all: bool) -
     strides = {axis: [row.get(axis, 0) for row in rows] for axis in domain.axes}
     ties = [part.free for part in conjuncts(domain.guard) if not part.is_data]
     ties += [atom.free for row in rows for atom in row if atom.op != "var"]
+    # (8j + p - k) // 2 is kept as 4j + (p - k) // 2, which hides that it has j in it.
+    divided = [atom.free for row in rows for atom in row if atom.op == "div"]
+    ties += [tie.union(domain.axes) for tie in divided if not tie.issubset(domain.axes)]
     pairs = (
         itertools.pairwise(domain.axes) if keep_order else itertools.permutations(domain.axes, 2)
     )
@@ -194,9 +197,10 @@ def _fuse(domain: Domain, forms: list[Term], keep_order: bool, fuse_all: bool) -
             both = variable(extent(outer) * size)
             change = _Change({outer: floor_divide(both, size), inner: modulo(both, size)}, (both,))
             # `id / 128` forgets the lane if there are 64, and gets it back here.
-            after = map(Substitution(change.values), forms)
+            wholes = (domain.guard, *domain.forms)
+            after = map(Substitution(change.values), wholes)
             if all(agree) or len(_divisions(after, (both,))) <= len(
-                _divisions(forms, (outer, inner))
+                _divisions(wholes, (outer, inner))
             ):
                 return change
     return None

@@ -26,7 +26,7 @@ from lowering.formula.indices.domain import index_forms, split_guard
 from lowering.formula.indices.tabulate import MOST_POINTS, components, table_of
 from lowering.formula.reductions.pieces import Piece
 from lowering.formula.reductions.rerolling import skeleton
-from lowering.formula.reductions.sliding import as_window
+from lowering.formula.reductions.sliding import as_window, is_transposed
 
 _MOST_TERMS, _MOST_CASES, _MOST_PIECES = 4000, 64, 256
 _WINDOWS = ("add", "max", "min")
@@ -56,7 +56,7 @@ class _Rejoiner:
         if _is_choice(term):
             test, *branches = term.args
             cases = tuple(zip((test, negate(test)), branches, strict=True))
-            if all(branch.height for branch in branches) and (found := self._merged(cases, known)):
+            if all(branch.is_data for branch in branches) and (found := self._merged(cases, known)):
                 return found
             parts = (self.single(branch, all_of(known, guard)) for guard, branch in cases)
             return located(select(self._as_ranges(test), *parts), term.span)
@@ -102,8 +102,10 @@ class _Rejoiner:
     def _pooled(self, op: str, cases: _Cases, known: Term) -> Term | None:
         """The cases as one tree of `op`. Of several cases, every piece must join its like."""
         groups: dict[int, list[Piece]] = {}
+        sums = (part for part in walk(*(term for _, term in cases)) if is_reduction(part, op))
+        taps = {skeleton(part.args[1]) for part in sums}
         for guard, term in cases:
-            for count, piece in enumerate(_pieces(op, guard, term)):
+            for count, piece in enumerate(_pieces(op, guard, term, taps)):
                 if count > _MOST_PIECES or term.kind != "float":
                     return None
                 groups.setdefault(skeleton(piece.body), []).append(piece)
@@ -135,7 +137,7 @@ class _Rejoiner:
         has_taps = any(piece.axes for piece in group)
         if shared is not TRUE and is_total or not (has_taps or is_total):
             return None
-        if any(piece.body.height or _is_transposed(piece) for piece in group):
+        if any(piece.body.height for piece in group) or _is_plainly_transposed(group):
             return None
         pieces = [Piece(piece.axes, without(piece.guard, shared), piece.body) for piece in group]
         for lanes in self._lanes(pieces):
@@ -168,10 +170,9 @@ class _Rejoiner:
         return any(own[a] != own[b] * volume((b,)) for a, b in pairs if a in own and b in own)
 
 
-def _is_transposed(piece: Piece) -> bool:
-    """Whether it divides a sum of a tap and an output, as a transposed convolution does."""
-    divisions = (term for term in walk(piece.body) if term.op == "div")
-    return any(term.free & {*piece.axes} and term.free - {*piece.axes} for term in divisions)
+def _is_plainly_transposed(group: Sequence[Piece]) -> bool:
+    has_table = any(term.op == "table" for term in walk(group[0].guard, group[0].body))
+    return len(group) == 1 and is_transposed(group[0]) and not has_table
 
 
 def _is_choice(term: Term) -> bool:
@@ -193,17 +194,23 @@ def _window_op(term: Term) -> str | None:
     return op if is_window and any(is_reduction(leaf, op) for leaf in leaves) else None
 
 
-def _pieces(op: str, guard: Term, term: Term) -> Iterator[Piece]:
+def _pieces(op: str, guard: Term, term: Term, taps: set[int]) -> Iterator[Piece]:
+    """An addition stays whole, as `x - base` must, unless it holds a sum or one of the `taps`."""
     if guard is FALSE or term is identity(op, "float"):
         return
     if _is_choice(term):
         for case in _branches(guard, term):
-            yield from _pieces(op, *case)
-    elif term.op == op and term.height:
+            yield from _pieces(op, *case, taps)
+    elif term.op == op and (op != "add" or term.height or _has_tap(term, taps)):
         for arg in term.args:
-            yield from _pieces(op, guard, arg)
+            yield from _pieces(op, guard, arg, taps)
     elif is_reduction(term, op):
         axes, (own, body) = opened(term)
         yield Piece(tuple(axes), all_of(guard, own), body)
     else:
         yield Piece((), guard, term)
+
+
+def _has_tap(addition: Term, taps: set[int]) -> bool:
+    leaves = walk(addition, into=lambda part: part.op == "add" or _is_choice(part))
+    return any(leaf.is_data and skeleton(leaf) in taps for leaf in leaves)
