@@ -123,6 +123,7 @@ class Extents:
             return
         if access.is_loaded:
             self.share_upload(access)
+            self.share_result(access)
         if not access.is_loaded and name in footprint.filled:
             access.unseen = access.written
         elif access.is_loaded and not access.is_stored and (end := self.meant_in(access)):
@@ -139,6 +140,14 @@ class Extents:
         sizes = {head.size if isinstance(head.origin, Upload) else 0 for head in heads}
         if len(sizes) == 1 and (size := sizes.pop()) >= access.size + ROUNDING:
             access.size = access.rounded(size)
+
+    def share_result(self, access: Access) -> None:
+        """So is one that reads most of a result, as a window with a stride does."""
+        head = access.site.uses[0].before[0]
+        if not access.is_stored and not head.offset and (writer := self.writer(head)):
+            end = min(self.meant_by(writer), head.size)
+            if access.size + ROUNDING <= end <= 2 * access.size:
+                access.size = access.rounded(end)
 
     def require_seen(self, access: Access) -> None:
         for site in access.seen():
