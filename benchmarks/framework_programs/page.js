@@ -81,6 +81,9 @@ async function tensorFlowJs() {
   await script("node_modules/@tensorflow/tfjs-backend-webgpu/dist/tf-backend-webgpu.min.js");
   if (!(await tf.setBackend("webgpu"))) throw new Error("no WebGPU");
   const [, length, width] = network.shape;
+  // A number is uploaded on every run, which makes it an input. A tensor that is kept is a weight.
+  const numbers = new Map();
+  const number = (x) => numbers.get(x) ?? numbers.set(x, tf.keep(tf.scalar(x))).get(x);
   const layers = {
     conv([x], [filter, bias], { stride, pad, dilation, groups }) {
       const convolve = groups > 1 ? tf.fused.depthwiseConv2d : tf.fused.conv2d;
@@ -92,16 +95,16 @@ async function tensorFlowJs() {
     batch_norm: ([x], [gain, bias, mean, variance]) => tf.batchNorm(x, mean, variance, bias, gain, 1e-5),
     layer_norm([x], [gain, bias]) {
       const { mean, variance } = tf.moments(x, -1, true);
-      return x.sub(mean).mul(variance.add(1e-5).rsqrt()).mul(gain).add(bias);
+      return x.sub(mean).mul(variance.add(number(1e-5)).rsqrt()).mul(gain).add(bias);
     },
     attention(inputs, _, { heads }) {
       const [q, k, v] = inputs.map((x) => x.reshape([length, heads, -1]).transpose([1, 0, 2]));
-      const shares = q.matMul(k, false, true).mul((width / heads) ** -0.5).softmax();
+      const shares = q.matMul(k, false, true).mul(number((width / heads) ** -0.5)).softmax();
       return shares.matMul(v).transpose([1, 0, 2]).reshape(network.shape);
     },
     gelu([x]) {
-      const inner = x.add(x.pow(3).mul(0.044715)).mul(Math.sqrt(2 / Math.PI));
-      return x.mul(inner.tanh().add(1).mul(0.5));
+      const inner = x.add(x.pow(number(3)).mul(number(0.044715))).mul(number(Math.sqrt(2 / Math.PI)));
+      return x.mul(inner.tanh().add(number(1)).mul(number(0.5)));
     },
     concat: (parts) => tf.concat(parts, 3),
     upsample: ([x]) => tf.image.resizeNearestNeighbor(x, [2 * x.shape[1], 2 * x.shape[2]]),

@@ -17,7 +17,7 @@ from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.core.arrays import Computed, Input, State
 from lowering.formula.core.linear import volume
 from lowering.formula.core.nodes import Load, loads_of
-from lowering.formula.core.terms import Term, variable, walk
+from lowering.formula.core.terms import TRUE, Term, variable, walk
 from lowering.formula.indices.domain import Split, split_only
 from lowering.formula.simplify import Simplifier
 from lowering.graph.builder import Builder
@@ -59,6 +59,7 @@ class Lowerer(ABC):
         self.layout = Layout(builder, shared.ranks)
         self._values: dict[tuple[Term, bool], Labelled] = {}
         self.is_masked = False
+        self.promised = TRUE  # of the positions at which the output in hand is written
         self.masked = copy.copy(self)
         self.masked.is_masked, self.masked.masked = True, self.masked
 

@@ -19,6 +19,7 @@ from lowering.formula.budget import Budget
 from lowering.formula.contexts import arrays_behind, definition, loads_in
 from lowering.formula.core.arrays import Cell, Final, Output
 from lowering.formula.core.ranges import Facts, bounds
+from lowering.formula.core.rewrite import transform
 from lowering.formula.core.terms import REAL_ZERO, extent, walk
 from lowering.formula.formulas import Formulas
 from lowering.formula.simplify import Simplifier
@@ -86,6 +87,8 @@ def classify(
         return Fragment(graph, misses, promises, reaches, with_constants)
 
     def with_constants(others: Mapping[str, np.ndarray]) -> Fragment | None:
+        if any(others[name][:4].tobytes() != word for name, word in sources.numbers.items()):
+            return None
         replayed = builder.replay(graph, others)
         return fragment(replayed) if replayed else None
 
@@ -102,12 +105,15 @@ def _stepped(formulas: Formulas) -> set[str]:
 
 def _whole_buffer(lowerer: Selector, shared: Shared, output: Output, shape: Shape | None) -> Tensor:
     builder, buffer = lowerer.builder, output.buffer
-    level = before_truncation(output.value) if output.width == 8 else None
+    lowerer.promised = lowerer.masked.promised = output.promised
+    value = transform(output.value, shared.sources.number)
+    value = value if value is output.value else shared.simplify(value)
+    level = before_truncation(value) if output.width == 8 else None
     is_signed = output.width != 8 or not level and bounds(output.value)[0] < 0
     cell = Cell(buffer, output.width, output.kind, is_signed)
     dtype = dtype_of(cell.kind, cell.width, cell.signed)
     tensor = lowerer.layout.cast(
-        Labelled(lowerer.laid_out(output.axes, level or output.value), ()), dtype
+        Labelled(lowerer.laid_out(output.axes, level or value), ()), dtype
     ).tensor
     if Labelled(tensor, output.axes).dimensions() is None or tensor.rank < len(output.axes) <= 4:
         tensor = builder.reshape(tensor, tuple(map(extent, output.axes)) or (1,))

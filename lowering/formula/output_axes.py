@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from lowering.formula.core.linear import volume
-from lowering.formula.core.rewrite import Substitution, substitute
-from lowering.formula.core.terms import TRUE, Term, extent, integer, variable, walk
+from lowering.formula.core.logic import all_of, negate
+from lowering.formula.core.nodes import Binder
+from lowering.formula.core.rewrite import Substitution, substitute, transform
+from lowering.formula.core.scalar import select
+from lowering.formula.core.terms import (
+    FALSE,
+    REAL_ZERO,
+    TRUE,
+    Term,
+    extent,
+    integer,
+    variable,
+    walk,
+)
 from lowering.formula.indices.domain import normalize
 from lowering.formula.indices.lanes import without_lanes
 from lowering.formula.reductions.edge_lanes import with_lanes_rejoined
@@ -66,9 +80,32 @@ def with_cases_joined(
     axes: tuple[Term, ...], value: Term, simplify: Simplifier
 ) -> tuple[tuple[Term, ...], Term]:
     """A finished value, whose unlike lanes may be one window, or the bands of one linear map."""
-    if (rejoined := with_lanes_rejoined(axes, value)) is not value:
+    if (rejoined := _with_parts_chosen(with_lanes_rejoined(axes, value))) is not value:
         axes, value = framed(axes, rejoined, simplify)
     return with_bands_mixed(axes, value, simplify) or (axes, value)
+
+
+def _with_parts_chosen(value: Term) -> Term:
+    """A sum of parts that are each zero outside a range of their own is a choice between them."""
+
+    @functools.cache
+    def parts(term: Term) -> list[tuple[Term, Term]]:
+        if term.op == "select" and REAL_ZERO in term.args[1:] and not term.args[0].is_data:
+            test, then, otherwise = term.args
+            return [(test, then) if otherwise is REAL_ZERO else (negate(test), otherwise)]
+        if term.op != "add" or not all(sides := [*map(parts, term.args)]):
+            return []
+        overlaps = (all_of(a[0], b[0]) for a, b in itertools.product(*sides))
+        return sides[0] + sides[1] if all(overlap is FALSE for overlap in overlaps) else []
+
+    def chosen(term: Term) -> Term | None:
+        if not term.is_data or isinstance(term, Binder):
+            return term
+        if len(found := parts(term)) < 2:
+            return None
+        return functools.reduce(lambda rest, x: select(x[0], x[1], rest), found[::-1], REAL_ZERO)
+
+    return transform(value, chosen) if sum(1 for _ in walk(value)) <= _MOST_TERMS else value
 
 
 def _with_cases_merged(axes: Sequence[Term], value: Term, simplify: Simplifier) -> Term:

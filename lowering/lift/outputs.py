@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -11,7 +12,7 @@ from grammar.types import size_of
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Computed, Input, Output
 from lowering.formula.core.linear import combine, shifted, volume
-from lowering.formula.core.logic import less
+from lowering.formula.core.logic import all_of, less, without
 from lowering.formula.core.nodes import Field, Load
 from lowering.formula.core.ranges import Range
 from lowering.formula.core.rewrite import rebuild
@@ -110,7 +111,10 @@ def output_of(
         cell = variable(count)  # a computed copy of the buffer ends with the last cell touched
         axes, value = framed((cell,), version.at(shifted(cell, start), is_result=True), resolver)
     kind: Literal["int", "float"] = "float" if buffer.scalar.is_float else "int"
-    return Output(buffer, start, axes, value, 8 * size_of(buffer.scalar), kind, span), warnings
+    stores = itertools.islice(_stores(version), _STORES_TO_COMPARE)
+    promised = all_of(*(without(s.place(resolver)[0], resolver(s.write.guard)) for s in stores))
+    width = 8 * size_of(buffer.scalar)
+    return Output(buffer, start, axes, value, width, kind, span, promised), warnings
 
 
 def unpacked(output: Output, simplify: Simplifier) -> Output:

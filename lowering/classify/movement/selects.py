@@ -31,6 +31,7 @@ from lowering.formula.core.terms import (
 from lowering.formula.indices.counting import interval
 from lowering.formula.indices.domain import split_guard
 from lowering.formula.indices.tabulate import table_of
+from lowering.formula.output_axes import framed
 from lowering.graph.ir import Tensor
 
 _MOST_PARTS = 32
@@ -140,7 +141,7 @@ def _cuts(term: Term, axis: Term) -> list[int]:
 
 def _concatenated(lowerer: Lowerer, term: Term, axis: Term, cuts: list[int]) -> Labelled:
     pieces = [restricted(lowerer, term, {axis: span}) for span in itertools.pairwise(cuts)]
-    values = [lowerer.reframed(piece) for _, piece in pieces]
+    values = [_in_its_own_axes(lowerer, piece) for _, piece in pieces]
     largest = max(
         range(len(values)), key=lambda n: (not values[n].is_constant, len(values[n].axes))
     )
@@ -154,6 +155,19 @@ def _concatenated(lowerer: Lowerer, term: Term, axis: Term, cuts: list[int]) -> 
     return Labelled(
         lowerer.builder.op("CONCATENATION", *tensors, axis=groups.index((axis,))), tuple(order)
     )
+
+
+def _in_its_own_axes(lowerer: Lowerer, part: Term) -> Labelled:
+    """The axes of a concatenation suit all its parts at once, and so may cut through each."""
+    old, ranks = lowerer.layout.in_order(part.free), lowerer.layout.ranks
+    is_plain = not part.height and not any(term.op == "div" for term in walk(part))
+    if is_plain or not old or not ranks.keys() >= part.free:
+        return lowerer.reframed(part)
+    new, term = framed(old, part, lowerer.simplify)
+    if new == old:
+        return lowerer.reframed(part)
+    ranks.update((axis, ranks[old[0]] + n / (len(new) + 1)) for n, axis in enumerate(new))
+    return Labelled(lowerer.layout.spread(lowerer.reframed(term), new), old)
 
 
 def _moving_range(condition: Term, axis: Term) -> tuple[Term, int, Term] | None:
@@ -181,12 +195,15 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
         start, count, rest = found
         last_start = extent(axis) - count
         short = lowerer.stand_in(axis, count)
-        fits = in_range(start, last_start + 1)
-        if fits is not TRUE and count > 1:
+        promised = lowerer.simplify.no_facts.given(lowerer.promised)
+        fits, rest = in_range(start, last_start + 1, promised), lowerer.simplify(rest, promised)
+        if count > 1 and in_range(start, last_start + 1, promised.given(rest)) is not TRUE:
             continue
+        if lowerer.promised is not TRUE:
+            lowerer.promise("a position that comes from a buffer keeps the stores inside theirs")
         # A row outside lands on the nearest one, which must be written back as it was.
         clamped = extreme("min", extreme("max", start, ZERO), integer(last_start))
-        keeps = all_of(rest, fits if count == 1 else TRUE)
+        clamped, keeps = start if fits is TRUE else clamped, all_of(rest, fits)
         rows = [
             substitute(x, {axis: plus(at, short)}) for x, at in ((fresh, start), (old, clamped))
         ]

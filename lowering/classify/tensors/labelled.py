@@ -67,7 +67,9 @@ class Layout:
 
     def constant(self, values: np.ndarray, axes: Sequence[Term]) -> Labelled:
         """`values`, without the axes along which they do not vary."""
-        varying = [n for n in range(values.ndim) if (values != values.take([0], axis=n)).any()]
+        is_nan = np.all(values != values)
+        differ = ((values != values.take([0], axis=n)) & ~is_nan for n in range(values.ndim))
+        varying = [n for n, changes in enumerate(differ) if changes.any()]
         kept = values[tuple(slice(None) if n in varying else 0 for n in range(values.ndim))]
         return Labelled(
             self.builder.constant(np.array(kept, order="C")), tuple(axes[n] for n in varying)

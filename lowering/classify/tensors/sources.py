@@ -14,6 +14,7 @@ from lowering.formula.core.arrays import Cell, Input
 from lowering.formula.core.linear import common_divisor, linear
 from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import Facts
+from lowering.formula.core.terms import ZERO, Term, constant
 from lowering.formula.formulas import Formulas
 from lowering.formula.indices.dimensions import dimensions
 from lowering.graph.builder import Builder
@@ -107,9 +108,25 @@ class Sources:
             self._loads.setdefault(load.cell.array, []).append((load, facts))
         self._cells: dict[tuple[Input, str, int, bool], Tensor] = {}
         self.inputs: dict[Input, Tensor] = {}
+        self.numbers: dict[str, bytes] = {}  # the weights whose values went into formulas
 
     def is_constant(self, array: object) -> bool:
         return isinstance(array, Input) and array.name in self._constants
+
+    def number(self, load: Term) -> Term | None:
+        """The value of a weight of one element, which a formula can use as it would a literal."""
+        if not isinstance(load, Load):
+            return None if load.is_data else load
+        array, cell = load.cell.array, load.cell
+        is_single = isinstance(array, Input) and self._formulas.touched.get(array) == (0, 4)
+        if not is_single or not self.is_constant(array) or (cell.width, *load.args) != (32, ZERO):
+            return None
+        assert isinstance(array, Input)
+        raw = self.weight(array).data
+        assert raw is not None
+        self.numbers[array.name] = word = np.asarray(raw[:4]).tobytes()
+        dtype = "f4" if cell.kind == "float" else "i4" if cell.signed else "u4"
+        return constant(np.frombuffer(word, dtype)[0], load.kind)
 
     def constant_bits(self, array: object) -> int:
         weight = self._constants.get(array.name) if isinstance(array, Input) else None

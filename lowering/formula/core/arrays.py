@@ -8,7 +8,7 @@ from typing import Literal
 
 from grammar.diagnostics import Span
 from grammar.types import Scalar
-from lowering.formula.core.terms import Kind, Term, extent
+from lowering.formula.core.terms import TRUE, Kind, Term, extent
 
 
 @dataclass(eq=False)
@@ -124,6 +124,7 @@ class Output:
     width: int
     kind: Literal["int", "float"]
     span: Span
+    promised: Term = TRUE  # of positions from buffers, which keep its stores inside it
 
     @property
     def byte_range(self) -> tuple[int, int]:

@@ -56,6 +56,11 @@ def apply(op: str, *args: Term) -> Term:
         return term
     if term.kind == "bool" and not term.is_data and (test := as_index_test(op, first, last)):
         return test
+    for padded, number in (args, args[::-1]) if term.kind == "bool" else ():
+        if number.op == "const" and _is_padded(padded):  # a test of padding is known
+            test, *branches = padded.args
+            outcomes = (apply(op, *(x if arg is padded else arg for arg in args)) for x in branches)
+            return choose(test, *outcomes)
     match op:
         case "mul" if REAL_ZERO in args:  # or else the kernel has NaN, which binds no model
             return REAL_ZERO
@@ -82,6 +87,11 @@ def apply(op: str, *args: Term) -> Term:
         case "to_float" if first.op == "select" and all(x.op == "const" for x in first.args[1:]):
             return select(first.args[0], *(apply(op, x) for x in first.args[1:]))
     return term
+
+
+def _is_padded(term: Term) -> bool:
+    is_choice = term.op == "select" and not term.args[0].is_data
+    return is_choice and term.args[1].op == "load" and term.args[2].op == "const"
 
 
 def _power(base: Term, exponent: Term) -> Term | None:
