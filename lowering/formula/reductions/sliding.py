@@ -157,7 +157,7 @@ class _Fit:
         cared = table_of(matters, tested)
         checks = (as_ranges(present, tested, x.args[0], cared) for x in loads_of(whole.body))
         check = next(filter(None, checks), None)
-        return check and replace(whole, guard=all_of(box.guard, check))
+        return replace(whole, guard=all_of(box.guard, check)) if check else None
 
     def spread(self, factor: int) -> Piece | None:
         """The rows are `factor` times the indices, of which just one moves."""
