@@ -53,12 +53,7 @@ def view(lowerer: Lowerer, flat: Tensor, index: Term, name: str) -> Labelled:
     value = _mirror_padded(lowerer, value, odd)
     is_static = not index.is_data and not value.is_constant
     slices = (_as_slices(at, extent(axis)) for axis, at in odd.items() if axis in value.axes)
-    runs = (len(found[1]) if found else math.inf for found in slices)
-    if (
-        is_static
-        and sum(runs) > _MOST_SEGMENTS
-        and (rotated := _rotated(lowerer, flat, index, name))
-    ):
+    if is_static and not all(slices) and (rotated := _rotated(lowerer, flat, index, name)):
         return rotated
     for axis, position in odd.items():
         if axis in value.axes:

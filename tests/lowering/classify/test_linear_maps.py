@@ -192,7 +192,7 @@ def test_shifted_windows_are_views(shift):
         f"let k = (window % 3 * 4 + cell % 4 + {shift % 12}) % 12; y[i] = x[(r * 12 + k) * 3 + c];",
     )
     x = normal(8, 12, 3)
-    assert model.is_native and len(model.ops) <= 12
+    assert model.is_native and len(model.arithmetic) <= 6
     model.check(np.roll(x, -shift, (0, 1)).reshape(2, 4, 3, 4, 3).swapaxes(1, 2), x=x)
 
 
@@ -203,7 +203,7 @@ def test_shifted_windows_are_put_back_by_views():
         "y[i] = x[((r / 4 * 3 + k / 4) * 16 + r % 4 * 4 + k % 4) * 3 + i % 3];",
     )
     x = normal(2, 3, 4, 4, 3)
-    assert model.is_native and len(model.ops) <= 12
+    assert model.is_native and len(model.arithmetic) <= 6
     model.check(np.roll(x.swapaxes(1, 2).reshape(8, 12, 3), 2, (0, 1)), x=x)
 
 
@@ -214,7 +214,7 @@ def test_shifted_windows_are_stored_by_views():
         "let k = (window % 3 * 4 + cell % 4 + 2) % 12; y[(r * 12 + k) * 3 + i % 3] = x[i];",
     )
     x = normal(2, 3, 4, 4, 3)
-    assert model.is_native and len(model.ops) <= 12
+    assert model.is_native and len(model.arithmetic) <= 6
     model.check(np.roll(x.swapaxes(1, 2).reshape(8, 12, 3), 2, (0, 1)), x=x)
 
 
