@@ -53,9 +53,23 @@ def picked_by(op: Op) -> list[range] | None:
     return [range(extent)[part] for extent, part in zip(x.shape, index, strict=True)]
 
 
-@rule("STRIDED_SLICE")
+def _gathered_run(graph: Editor, op: Op) -> Tensor | None:
+    x, indices = op.operands
+    if indices.data is None or op.options["batch_dims"] or not indices.size:
+        return None
+    axis, picks = op.options["axis"] % x.rank, op.integers(1)
+    is_inside = picks[0] >= 0 and picks[-1] < x.shape[axis]
+    if not (is_inside and np.all(np.diff(picks) == 1) and takes("SLICE", x)) or graph.is_static(x):
+        return None
+    run = _slice(graph, x, _with([0] * x.rank, axis, picks[0]), _with(x.shape, axis, len(picks)))
+    return graph.reshape(run, op.output.shape)
+
+
+@rule("STRIDED_SLICE", "GATHER")
 def slice_without_strides(graph: Editor, op: Op) -> Tensor | None:
-    """A STRIDED_SLICE whose steps are all 1 is a SLICE."""
+    """A STRIDED_SLICE, or a GATHER at constant indices, whose steps are all 1 is a SLICE."""
+    if op.kind == "GATHER":
+        return _gathered_run(graph, op)
     picked = picked_by(op)
     if not picked or not all(len(run) == 1 or (run and run.step == 1) for run in picked):
         return None

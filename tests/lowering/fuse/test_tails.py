@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import nxpu
+from lowering.fuse import optimize
+from lowering.graph.builder import Builder
+from lowering.graph.evaluate import evaluate
 from tests.support.command import Model, assert_close, floats
 
 BROADCAST = """
@@ -49,3 +52,13 @@ def test_lanes_with_another_pattern_keep_it():
     total = a.ravel() + b[np.arange(36) ** 2 % 18]
     model = added(2, 18, "n * n % COLUMNS")
     assert_close(model(a=a, b=b[: model.inputs["b"]["shape"].prod()])["y"], np.tanh(total) * total)
+
+
+@pytest.mark.parametrize(("rows", "kinds"), [([1, 2], {"SLICE"}), ([2, 1], {"PAD", "GATHER"})])
+def test_constant_indices_in_a_run_leave_the_rest_of_a_buffer_behind(rows, kinds):
+    builder, values = Builder(), floats(4, 3)
+    x = builder.input(values.shape, name="x")
+    picked = builder.op("GATHER", builder.op("PAD", x, [[0, 12], [0, 0]]), rows)
+    graph = optimize(builder.finish({"x": x}, {"y": picked}), fixed_shapes=["x"])
+    assert {op.kind for op in graph.ops} == kinds
+    assert_close(evaluate(graph, {"x": values})["y"], values[rows])
