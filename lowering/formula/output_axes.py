@@ -80,7 +80,9 @@ def with_cases_joined(
     axes: tuple[Term, ...], value: Term, simplify: Simplifier
 ) -> tuple[tuple[Term, ...], Term]:
     """A finished value, whose unlike lanes may be one window, or the bands of one linear map."""
-    if (rejoined := _with_parts_chosen(with_lanes_rejoined(axes, value))) is not value:
+    for _ in range(_MOST_ROUNDS):  # rows that are whole again may let the columns join
+        if (rejoined := _with_parts_chosen(with_lanes_rejoined(axes, value))) is value:
+            break
         axes, value = framed(axes, rejoined, simplify)
     return with_bands_mixed(axes, value, simplify) or (axes, value)
 

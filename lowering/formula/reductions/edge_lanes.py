@@ -15,18 +15,19 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from lowering.formula.core.linear import linear, row_major, volume
-from lowering.formula.core.logic import all_of, negate, without
+from lowering.formula.core.logic import all_of, any_of, equal, negate, without
 from lowering.formula.core.nodes import Binder, is_reduction
-from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import opened, rebuild, reduction
 from lowering.formula.core.scalar import identity, join, select
-from lowering.formula.core.terms import FALSE, TRUE, Term, by_age, located, walk
+from lowering.formula.core.terms import FALSE, TRUE, Term, by_age, integer, located, variable, walk
 from lowering.formula.indices.bounds_checks import as_ranges
 from lowering.formula.indices.domain import index_forms, split_guard
-from lowering.formula.indices.tabulate import MOST_POINTS, components, table_of
+from lowering.formula.indices.tabulate import MOST_POINTS, components, decided, table_of
 from lowering.formula.reductions.pieces import Piece
 from lowering.formula.reductions.rerolling import skeleton
 from lowering.formula.reductions.sliding import as_window, is_transposed
+from lowering.formula.reductions.summed_lanes import lanes_in_order
 
 _MOST_TERMS, _MOST_CASES, _MOST_PIECES = 4000, 64, 256
 _WINDOWS = ("add", "max", "min")
@@ -73,6 +74,8 @@ class _Rejoiner:
                 holds, axes = all_of(*tests), by_age(variables)
                 found = as_ranges(table_of(holds, axes), axes, row_major(self._axes))
                 condition = all_of(without(condition, holds), found or holds)
+                is_odd = any(test.op == "or" or self._is_skewed(test) for test in tests)
+                self.has_joined |= is_odd and found not in (None, holds)
         return condition
 
     def _merge(self, cases: _Cases, known: Term) -> Term | None:
@@ -85,6 +88,12 @@ class _Rejoiner:
             return whole or functools.reduce(
                 lambda rest, c: select(c[0], c[1], rest), cases[1:], first
             )
+        fills = {term for term in terms if term.op == "const"}
+        if len(fills) == 1:  # each lane has its own part of one border
+            inner = tuple(case for case in cases if case[1] not in fills)
+            inside = self._as_ranges(any_of(*(guard for guard, _ in inner)))
+            found = self._merged(inner, all_of(known, inside))
+            return found and select(inside, found, fills.pop())
         if op := next(filter(None, map(_window_op, terms)), None):
             return self._pooled(op, cases, known)
         if any(map(_is_choice, terms)):
@@ -108,7 +117,8 @@ class _Rejoiner:
             for count, piece in enumerate(_pieces(op, guard, term, taps)):
                 if count > _MOST_PIECES or term.kind != "float":
                     return None
-                groups.setdefault(skeleton(piece.body), []).append(piece)
+                is_nested = piece.axes and piece.body.height
+                groups.setdefault(1 if is_nested else skeleton(piece.body), []).append(piece)
         parts, is_changed = [], False
         for group in groups.values():
             if (found := self._window(op, group, known, len(cases) > 1)) is not None:
@@ -135,9 +145,13 @@ class _Rejoiner:
         tests = [{t for t in conjuncts(piece.guard) if t.free <= outputs} for piece in group]
         shared = all_of(*set.intersection(*tests))
         has_taps = any(piece.axes for piece in group)
+        if is_total and decided(shared, Facts().given(known)) is TRUE:
+            shared = TRUE
         if shared is not TRUE and is_total or not (has_taps or is_total):
             return None
-        if any(piece.body.height for piece in group) or _is_plainly_transposed(group):
+        if any(piece.body.height for piece in group):
+            return None if is_total else self._of_windows(op, group, known)
+        if _is_plainly_transposed(group):
             return None
         pieces = [Piece(piece.axes, without(piece.guard, shared), piece.body) for piece in group]
         for lanes in self._lanes(pieces):
@@ -145,6 +159,24 @@ class _Rejoiner:
                 self.has_joined |= has_taps
                 return select(shared, located(found, group[0].body.span), identity(op, "float"))
         return None
+
+    def _of_windows(self, op: str, group: list[Piece], known: Term) -> Term | None:
+        """A reduction over the results of a window, whose lanes are then axes of that reduction."""
+        if len(group) == 1:
+            axes, guard, body = group[0].axes, group[0].guard, group[0].body
+            inner = _Rejoiner([*self._axes, *axes])
+            whole: Term | None = inner.single(body, all_of(known, guard))
+        elif found := lanes_in_order(op, group):
+            axes, guard = (found[0], variable(len(found[1]))), TRUE
+            inner = _Rejoiner([*self._axes, *axes])
+            cases = ((equal(axes[1], integer(n)), lane) for n, lane in enumerate(found[1]))
+            whole = inner._merged(tuple(cases), known)
+        else:
+            return None
+        if whole is None or not inner.has_joined:
+            return None
+        self.has_joined = True
+        return reduction(op, axes, guard, whole)
 
     def _lanes(self, pieces: list[Piece]) -> Iterator[list[Term]]:
         """The axes along which the pieces are irregular, and then all that their guards test."""

@@ -32,7 +32,7 @@ from lowering.formula.reductions.rerolling import MOST_ROWS, Pattern, Rolled, pa
 from lowering.formula.reductions.spreading import as_spread
 
 _MOST_TAPS_PER_TERM = 3  # a pixel of a 2 by 2 image has four of a window's nine
-_FEWEST_CHANNELS = 8  # a shorter axis that no test mentions may be the taps of an inner lane
+_FEWEST_CHANNELS = 8  # a shorter axis may be a row of taps, unless there are two more
 _STRIDES = (2, 3, 4)
 
 
@@ -94,7 +94,8 @@ def _without_channels(pieces: Sequence[Piece]) -> tuple[list[Term], Sequence[Pie
 
     own = [plain_axes(piece) for piece in pieces]
     keys = set.intersection(*map(set, own))
-    if not keys or (key := max(keys, key=lambda key: key[1:]))[0] < _FEWEST_CHANNELS:
+    key = max(keys, key=lambda key: key[1:], default=None)
+    if not key or key[0] < _FEWEST_CHANNELS and any(len(piece.axes) < 3 for piece in pieces):
         return [], pieces
     channel = variable(key[0])
     moved = []

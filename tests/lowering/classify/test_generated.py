@@ -1,5 +1,7 @@
 """Kernels as the generators of WebGPU frameworks write them."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -142,3 +144,31 @@ def test_lanes_over_an_image_with_gaps_are_one_transposed_convolution(size, stri
     model, stuffed = each(5, body, "x w y!", weights={"w": w}), np.kron(x, np.eye(stride)[0])
     assert model.is_native and model.ops.count("TRANSPOSE_CONV") == 1 and len(model.arithmetic) < 3
     model.check(sum(map(np.convolve, stuffed, w))[1 : 1 + 10 * stride], x=x)
+
+
+def test_lanes_whose_results_are_summed_are_one_convolution():
+    _, lanes = unrolled(7, 7, 5, 1, weighted)
+    lanes = lanes.replace("let row = i / 1; let p = i32(i % 1) * 7;", "let p = 0;")
+    lanes = re.sub(r"y\[i \* 7 \+ \d\] =", "sum +=", lanes)
+    loop = f"for (var r = 0u; r < 5; r++) {{ let row = 5 * i + r; {lanes} }}"
+    body = f"var sum = 0.0; {loop} y[i] = sum;"
+    model, x, w, b = each(3, body, "x w b y!", more=FROM_ZERO), floats(15, 7), floats(5), floats(15)
+    assert [op for op in model.arithmetic if op != "PAD"] == ["CONV_2D", "ADD", "SUM"]
+    y = np.maximum(windows(x, 5, 1, 0) @ w + b[:, None], 0)
+    model.check(y.reshape(3, -1).sum(1), x=x, w=w, b=b)
+
+
+def test_lanes_with_their_own_part_of_a_border_are_one_pad():
+    _, lanes = unrolled(12, 4, 3, 1, weighted)
+    lanes = lanes.replace("max(a0 + b[row], 0)", "select(max(a0 + b[row], 0), -9.0, p == 0)")
+    lanes = lanes.replace("max(a3 + b[row], 0)", "select(max(a3 + b[row], 0), -9.0, p == 8)")
+    model, x, w, b = (
+        each(15, lanes, "x w b y!", more=FROM_ZERO),
+        floats(5, 12),
+        floats(3),
+        floats(5),
+    )
+    assert model.arithmetic == ["CONV_2D", "ADD", "PADV2"]
+    y = np.maximum(windows(x, 3, 1, 0) @ w + b[:, None], 0)
+    y[:, [0, -1]] = -9
+    model.check(y, x=x, w=w, b=b)
