@@ -151,12 +151,14 @@ def _pooled(entrants: Sequence[Entrant]) -> list[Entrant]:
             )
     for (base, *_), members in alike.items():
         rolled = roll([_by_rank([pattern for _, pattern in members])], distinct=True)
-        if rolled.is_regular:
+        runs = [entrant for entrant, _ in members if entrant.axes]
+        if rolled.is_affine:
             rank = (plus(base, rolled.weight),)
             axes = tuple(axis for axis in rolled.axes if axis.op == "var")
             result.append(Entrant(axes, rolled.guard, rolled.terms[0], rank, rolled.terms[1]))
-        else:
-            result += [entrant for entrant, _ in members]
+        else:  # such as a run, and a seed that is its first value with another payload
+            result += _pooled(runs) if 0 < len(runs) < len(members) else runs
+            result += [entrant for entrant, _ in members if not entrant.axes]
     return result
 
 

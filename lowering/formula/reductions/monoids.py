@@ -33,6 +33,10 @@ def part(monoid: str, position: int, combined: Term, kind: Kind | None = None) -
     return node(Part, (combined,), kind, monoid, position)
 
 
+def is_part(term: Term, monoid: str) -> bool:
+    return isinstance(term, Part) and term.monoid == monoid
+
+
 def _kind_at(position: int, combined: Term) -> Kind:
     states = (t for t in walk(combined, into=lambda t: t.kind == "tuple") if t.op == "tuple")
     return next((each.args[position].kind for each in states), "float")
@@ -130,7 +134,7 @@ def contest_in(choice: Term) -> Term | None:
 
     indices = outcome(choice, other, one), outcome(choice, one, other)
     tie = outcome(choice, one, other, is_tie=True)
-    if tie.op != "min" or {*tie.args} != {*indices} or any(i.op != "part" for i in indices):
+    if tie.op != "min" or {*tie.args} != {*indices} or not all(is_part(i, "best") for i in indices):
         return None
     return join("best", state(one, indices[0]), state(other, indices[1]))
 
@@ -144,7 +148,7 @@ def _unwrapped(term: Term) -> Term:
     """The index of a winner is a natural number."""
 
     def rule(inner: Term) -> Term | None:
-        if inner.op == "wrap" and inner.args[0].op == "part":
+        if inner.op == "wrap" and is_part(inner.args[0], "best"):
             return inner.args[0]
         return inner if inner.op == "part" or inner.kind == "float" else None
 

@@ -213,7 +213,11 @@ class Splitter:
             ):
                 case = monoids.state(value, self._simplify(second, facts.given(test)))
                 yield from self.split(replace(piece, guard=all_of(piece.guard, test), body=case))
-        elif second.op == "part" and self._restates(piece.body, second.args[0], facts):
+        elif (
+            self.op != "pick"
+            and monoids.is_part(second, self.op)
+            and self._restates(piece.body, second.args[0], facts)
+        ):
             yield from self.split(replace(piece, body=second.args[0]))
         elif self.op == "best" and (states := _seed_and_rival(first, second)):
             for each in states:

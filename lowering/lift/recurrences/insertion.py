@@ -19,12 +19,12 @@ import numpy as np
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import coordinates, lookup
 from lowering.formula.core.linear import volume
-from lowering.formula.core.logic import less
+from lowering.formula.core.logic import all_of, less, negate
 from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.rewrite import opened, substitute, transform
 from lowering.formula.core.scalar import apply, identity, join, select
-from lowering.formula.core.terms import ZERO, Term, extent, integer, walk
+from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, extent, integer, walk
 from lowering.formula.reductions import monoids
 from lowering.formula.reductions.sorting import Top, only_compares
 from lowering.lift.lazy_loads import Lazy, Turn
@@ -57,9 +57,15 @@ def _needed_by(slot: Slot) -> list[Slot]:
 
 
 class _Turn:
-    """`steps` has the next value of each cell. They take in one `sample`, and one `payload`."""
+    """`steps` has the next value of each cell. They take in one `sample`, and one `payload`.
 
-    def __init__(self, steps: dict[Slot, list[Term]], sample: Term, payload: Term | None) -> None:
+    That is in the turns that have `entered`. The others change nothing.
+    """
+
+    def __init__(
+        self, steps: dict[Slot, list[Term]], entered: Term, sample: Term, payload: Term | None
+    ) -> None:
+        self._entered = entered
         self._steps, self._sample, self._payload = steps, sample, payload
         self._count = sum(len(cells) for s, cells in steps.items() if s.initial.kind == "float")
 
@@ -75,6 +81,9 @@ class _Turn:
             return None
         if any(seed.op != "const" for seed in seeds) or len({s.kind for s in seeds}) < len(seeds):
             return None
+        entered = _entry_tests(steps)
+        passed = dict.fromkeys(entered, TRUE) | {negate(test): FALSE for test in entered}
+        steps = {s: [transform(step, passed.get) for step in cells] for s, cells in steps.items()}
         fresh: dict[str, Term] = {}
 
         def is_operand(term: Term) -> bool:
@@ -102,7 +111,7 @@ class _Turn:
             return None
         if any(t.op in ("min", "max") and t.kind == "int" for t in reached if t not in parts):
             return None
-        return _Turn(steps, fresh["float"], fresh.get("int"))
+        return _Turn(steps, all_of(*entered), fresh["float"], fresh.get("int"))
 
     def _run(self, lists: Lists, sample: np.ndarray, token: int) -> Lists:
         def read(term: Term, args: Sequence[Any]) -> np.ndarray:
@@ -157,7 +166,10 @@ class _Turn:
 
         turn = next(iter(places)).turn
         seeds = {slot.initial.kind: _of_cell(slot, slot.initial, 0) for slot in places}
-        top, seed = Top(turn.counter, turn.guard, signed(self._sample), self._count), seeds["float"]
+        top, seed = (
+            Top(turn.counter, all_of(turn.guard, self._entered), signed(self._sample), self._count),
+            seeds["float"],
+        )
         for slot, found in places.items():
             cell = slot.scope[0] if slot.cells else ZERO
             place = lookup(found, cell)
@@ -186,6 +198,19 @@ def _spelled_out(term: Term, turn: Turn) -> Term:
         return functools.reduce(functools.partial(join, part.name), terms)
 
     return transform(term, rule)
+
+
+def _entry_tests(steps: dict[Slot, list[Term]]) -> list[Term]:
+    """Tests that need no cell of the list, and without which no cell changes, such as a mask."""
+    turn, cells = next(iter(steps)).turn, [(s, n) for s in steps for n in range(len(steps[s]))]
+    reached = walk(*(steps[s][n] for s, n in cells), into=lambda term: bool(slots_in(term, turn)))
+
+    def is_needed(test: Term) -> bool:
+        failed = {test: FALSE, negate(test): TRUE}.get
+        return all(transform(steps[s][n], failed) is _of_cell(s, s.term, n) for s, n in cells)
+
+    tests = (term for term in reached if term.kind == "bool" and not slots_in(term, turn))
+    return list(filter(is_needed, tests))
 
 
 def _of_cell(slot: Slot, term: Term, cell: int) -> Term:
