@@ -18,7 +18,7 @@ from lowering.formula.core.rewrite import opened, reduction, transform
 from lowering.formula.core.scalar import apply, identity, join, select, subtract, when_ordered
 from lowering.formula.core.terms import REAL_ZERO, Kind, Operation, Term, integer, node, walk
 
-MONOIDS = ("best", "pick", "moments")
+MONOIDS = ("best", "moments")  # the states of a `pick` are pooled later, by `argmax.py`
 
 
 def state(*parts: Term) -> Term:

@@ -11,9 +11,10 @@ from lowering.formula.core.linear import coefficient_of, minus, plus
 from lowering.formula.core.logic import all_of, any_of, less, negate, without
 from lowering.formula.core.nodes import Signed
 from lowering.formula.core.ranges import Facts, conjuncts
-from lowering.formula.core.rewrite import reduction, substitute, transform
+from lowering.formula.core.rewrite import rebuild, reduction, substitute, transform
 from lowering.formula.core.scalar import identity, join, select, update_of
 from lowering.formula.core.terms import (
+    BINDERS,
     FALSE,
     TRUE,
     Operation,
@@ -98,6 +99,27 @@ def mentions(term: Term, part: Term) -> bool:
     return any(found is part for found in walk(term, into=lambda found: found.is_data))
 
 
+def with_plain_extremes(term: Term) -> Term:
+    """`if (is_valid && v > best) { best = v; }` as max(best, select(is_valid, v, -infinity))."""
+
+    @functools.cache
+    def visit(part: Term) -> Term:
+        if not part.is_lazy or part.op == "lazy" or part.op in BINDERS:
+            return part
+        args = tuple(map(visit, part.args))
+        part = part if args == part.args else rebuild(part, args)
+        if part.op == "select" and part.kind == "float" and part.args[2].is_lazy:
+            condition, value, held = part.args
+            for test in conjuncts(condition):
+                inner = select(test, value, held)
+                if inner.op in ("max", "min") and inner.args == (held, value):
+                    nothing = identity(inner.op, "float")
+                    return join(inner.op, held, select(without(condition, test), value, nothing))
+        return part
+
+    return visit(term)
+
+
 def change_of(following: Term, old: Term, op: str) -> Term | None:
     """`change` such that following == op(old, change), where `change` does not mention `old`."""
     change: Term | None
@@ -108,13 +130,6 @@ def change_of(following: Term, old: Term, op: str) -> Term | None:
     elif following.op == "select" and not mentions(following.args[0], old):
         then, otherwise = (change_of(branch, old, op) for branch in following.args[1:])
         change = then and otherwise and select(following.args[0], then, otherwise)
-    elif following.op == "select" and op in ("max", "min") and following.args[2] is old:
-        # `if (is_valid && v > best)` is the test for the greater, inside the other.
-        tests = conjuncts(following.args[0])
-        contest = all_of(*(test for test in tests if mentions(test, old)))
-        inner = update_of(select(contest, *following.args[1:]), old, op)
-        entered = without(following.args[0], contest)
-        change = inner and select(entered, inner, identity(op, old.kind))
     else:
         change = update_of(following, old, op)
     if change is None and op == "add" and following.op == "add" and mentions(following, old):

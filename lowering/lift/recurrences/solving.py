@@ -28,6 +28,7 @@ from lowering.lift.recurrences.slots import (
     last_written,
     reduced,
     slots_in,
+    with_plain_extremes,
 )
 from lowering.lift.recurrences.winners import solve_winner, solve_winner_of_many
 
@@ -47,6 +48,8 @@ def solve(slots: list[Slot], facts: Facts) -> None:
         solve_rescaled_slot,
         functools.partial(_solve_plainly, uses_prefixes=True),
     )
+    for slot in slots:
+        slot.following = with_plain_extremes(slot.following)
     reseeded = reseed(slots)
     twins = {each.slot: each.twin for each in reseeded}
     slots = [twins.get(slot, slot) for slot in slots]
