@@ -208,7 +208,8 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
             substitute(x, {axis: plus(at, short)}) for x, at in ((fresh, start), (old, clamped))
         ]
         update = lowerer.simplify(select(keeps, *rows))
-        base, value = lowerer.value(old), lowerer.reframed(update)
+        base = lowerer.value(_outside_of(old, without(condition, rest)))
+        value = lowerer.reframed(update)
         order = _order_for(lowerer, base, {a: a for a in (axis, *value.axes) if a is not short})
         groups = _groups(order, (axis,))
         index = lowerer.builder.reshape(lowerer.masked.value(clamped).tensor, (1,))
@@ -221,6 +222,13 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
         )
         return Labelled(lowerer.builder.op("DYNAMIC_UPDATE_SLICE", *operands, index), tuple(order))
     return None
+
+
+def _outside_of(term: Term, run: Term) -> Term:
+    """`term` without what it has only in `run`, such as the other lanes of an appended vector."""
+    while term.op == "select" and without(run, term.args[0]) is TRUE:
+        term = term.args[2]
+    return term
 
 
 def _patches(lowerer: Lowerer, guard: Term, value: Term, fill: Term) -> Labelled | None:
