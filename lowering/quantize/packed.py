@@ -13,12 +13,14 @@ from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
 from lowering.graph.lazy import deferred
 from lowering.graph.operation import NO_ACTIVATION
-from lowering.quantize.grid import WEIGHT_LIMIT, is_real, symmetric
+from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, is_real, symmetric
 
 # XNNPACK takes blocks of a multiple of this.
 BLOCK_MULTIPLE = 32
 # How far, relative to the largest, a block's scale may move when it is stored as float16.
 SCALE_TOLERANCE = 2.0**-10
+# With fewer runs in a row, an offset for each takes no more room than the row's scale would.
+FEWEST_ROUNDED_RUNS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,11 +156,24 @@ def fast_product(out: Builder, op: Op, weights: Tensor, offsets: np.ndarray) -> 
     (product,) = out.copy(op, inputs, asymmetric_quantize_inputs=True, **NO_ACTIVATION)
     groups, width = offsets.shape[1], weights.shape[1]
     runs = out.op("RESHAPE", source, [source.size // width, groups, width // groups])
-    table = _table(out, offsets, weights.name)
-    table = out.op("DEQUANTIZE", table) if table.dtype == "float16" else table
-    correction = out.op("FULLY_CONNECTED", out.op("SUM", runs, [2]), table)
+    correction = _times_offsets(out, out.op("SUM", runs, [2]), offsets, weights.name)
     correction = out.reshape(correction, product.shape)
     return out.op("ADD", product, correction, fused_activation_function=op.activation)
+
+
+def _times_offsets(out: Builder, sums: Tensor, offsets: np.ndarray, name: str) -> Tensor:
+    """As floats, many offsets would be a fifth of all that a product reads, so they are int8.
+
+    That moves a weight by at most 1/254 of its row's largest offset: less than the rounding of
+    the input does to the product.
+    """
+    if offsets.shape[1] >= FEWEST_ROUNDED_RUNS:
+        floats = Tensor(offsets.shape, "float32", offsets, name=name and f"{name}_offsets")
+        table = int8_weights(floats, 0)
+        return out.op("FULLY_CONNECTED", sums, table, asymmetric_quantize_inputs=True)
+    table = _table(out, offsets, name)
+    table = out.op("DEQUANTIZE", table) if table.dtype == "float16" else table
+    return out.op("FULLY_CONNECTED", sums, table)
 
 
 def fast_lookup(out: Builder, op: Op) -> Tensor | None:
