@@ -1,10 +1,11 @@
-"""The table of contents of a GGUF file, versions 2 and 3."""
+"""The metadata and the table of contents of a GGUF file, versions 2 and 3."""
 
 from __future__ import annotations
 
 import math
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 from grammar.types import round_up
 
@@ -83,13 +84,32 @@ class _Cursor:
             else:
                 self.skip(self.number("I"), self.number("Q"))
 
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind == _ARRAY:
+            kind, count = self.number("I"), self.number("Q")
+            return [self.value(kind) for _ in range(count)]
+        if kind not in _METADATA_FORMATS:
+            raise ValueError(f"its metadata has the unknown type {kind}")
+        return self.number(_METADATA_FORMATS[kind])
+
+    def counts(self) -> tuple[int, int]:
+        """Of tensors and of metadata, from the start of the file."""
+        if self.take(4) != b"GGUF" or self.number("I") not in (2, 3):
+            raise ValueError("it does not begin as version 2 or 3 does")
+        return self.number("Q"), self.number("Q")
+
+
+def metadata(data: memoryview) -> dict[str, Any]:
+    cursor = _Cursor(data)
+    return {cursor.string(): cursor.value(cursor.number("I")) for _ in range(cursor.counts()[1])}
+
 
 def tensors(data: memoryview) -> Iterator[tuple[str, tuple[int, ...], int, int, int]]:
     """Each tensor's name, shape in row-major order, first byte, bytes, and ggml type number."""
     cursor = _Cursor(data)
-    if cursor.take(4) != b"GGUF" or cursor.number("I") not in (2, 3):
-        raise ValueError("it does not begin as version 2 or 3 does")
-    tensor_count, metadata_count = cursor.number("Q"), cursor.number("Q")
+    tensor_count, metadata_count = cursor.counts()
     alignment = _DEFAULT_ALIGNMENT
     for _ in range(metadata_count):
         key, kind = cursor.string(), cursor.number("I")
