@@ -28,7 +28,7 @@ from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, extent, integer
 from lowering.formula.reductions import monoids
 from lowering.formula.reductions.sorting import Top, only_compares
 from lowering.lift.lazy_loads import Lazy, Turn
-from lowering.lift.recurrences.slots import Slot, reads_in, slots_in
+from lowering.lift.recurrences.slots import Slot, needed_by, reads_in, slots_in
 
 MOST_KEPT = 10  # the number of orders doubles with each
 _ORDERINGS = ("max", "min", "and", "or")
@@ -39,7 +39,7 @@ Lists = dict[Slot, np.ndarray]  # [cell, case]
 def solve_insertion(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     if slot.following.op not in ("select", "min", "max"):
         return False
-    groups = sorted((g for g in map(_needed_by, slots) if slot in g), key=len, reverse=True)
+    groups = sorted((g for g in map(needed_by, slots) if slot in g), key=len, reverse=True)
     for group in groups:
         turn = _Turn.of(group)
         for sign in (1, -1) if turn else ():
@@ -47,13 +47,6 @@ def solve_insertion(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
                 turn.settle(sign, places)
                 return True
     return False
-
-
-def _needed_by(slot: Slot) -> list[Slot]:
-    group = [slot]
-    for member in group:
-        group += [s for s in dict.fromkeys(slots_in(member.following, slot.turn)) if s not in group]
-    return group
 
 
 class _Turn:

@@ -33,7 +33,7 @@ from lowering.formula.floats.proofs import is_proved
 from lowering.formula.indices.counting import interval
 from lowering.formula.reductions import monoids
 from lowering.lift.lazy_loads import Turn
-from lowering.lift.recurrences.slots import Slot, slots_in
+from lowering.lift.recurrences.slots import Slot, needed_by, slots_in
 
 _SAMPLES = np.array([0.3, -1.7, 2.9, 0.55, -0.8])
 
@@ -56,7 +56,7 @@ def _samples(term: Term, turn: Turn) -> list[Term]:
 
 def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     """Welford's running mean, and its sum of squared deviations or its variance."""
-    turn, group = slot.turn, _needed_by(slot)
+    turn, group = slot.turn, needed_by(slot)
     if slot.initial is not REAL_ZERO or any(s.initial not in (ZERO, REAL_ZERO) for s in group):
         return False
     samples = list(dict.fromkeys(x for member in group for x in _samples(member.following, turn)))
@@ -73,13 +73,6 @@ def solve_moments(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
 
     slot.settle(functools.partial(closed))
     return True
-
-
-def _needed_by(slot: Slot) -> list[Slot]:
-    group = [slot]
-    for member in group:
-        group += [s for s in dict.fromkeys(slots_in(member.following, slot.turn)) if s not in group]
-    return group
 
 
 def _guessed_roles(sample: Term, group: list[Slot]) -> dict[Slot, Role] | None:

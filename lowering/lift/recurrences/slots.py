@@ -95,6 +95,14 @@ def slots_in(term: Term, turn: Turn) -> list[Slot]:
     return list(reads_in(term, turn).values())
 
 
+def needed_by(slot: Slot) -> list[Slot]:
+    """`slot`, and each slot that its next value depends on."""
+    group = [slot]
+    for member in group:
+        group += [s for s in dict.fromkeys(slots_in(member.following, slot.turn)) if s not in group]
+    return group
+
+
 def mentions(term: Term, part: Term) -> bool:
     return any(found is part for found in walk(term, into=lambda found: found.is_data))
 
