@@ -107,7 +107,7 @@ def _widened(op: Op, codes: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
         np.asarray(each.reshape(-1, 1)[rows] if each.size > 1 else each, np.float32)
         for each in (grid.scales, grid.zero_points)
     )
-    real = codes[rows].astype(np.float32)
+    real = codes[rows].astype(np.float32).reshape(-1, codes.size // len(codes))
     if zero_points.any():
         real -= zero_points
     real *= scales

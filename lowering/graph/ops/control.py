@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from lowering.graph.ir import Graph, Op, Tensor
-from lowering.graph.operation import ANY, Call, Operation, Result, require
+from lowering.graph.operation import ANY, FLOAT, Call, Operation, Result, require
 from lowering.graph.traits import Trait
 
 
@@ -28,15 +28,25 @@ def _infer_while(call: Call) -> list[Result]:
     return state
 
 
+def _infer_composite(call: Call) -> list[Result]:
+    """A device may know the op by its name. Any other runtime runs the decomposition."""
+    inner = call.options["decomposition"]
+    require(isinstance(inner, Graph), "it needs a `decomposition`")
+    operands = _types(call[position] for position in range(len(call.inputs)))
+    require(_types(inner.inputs.values()) == operands, "the decomposition takes other operands")
+    return _types(inner.outputs.values())
+
+
+def _run(graph: Graph, values: Iterable[np.ndarray]) -> list[np.ndarray]:
+    from lowering.graph.evaluate import evaluate  # it reads the table that these rows are in
+
+    return list(evaluate(graph, dict(zip(graph.inputs, values, strict=True))).values())
+
+
 def _while(op: Op, *state: np.ndarray) -> list[np.ndarray]:
-    from lowering.graph.evaluate import evaluate  # it reads the table that this row is in
-
-    def run(graph: Graph, values: list[np.ndarray]) -> list[np.ndarray]:
-        return list(evaluate(graph, dict(zip(graph.inputs, values, strict=True))).values())
-
     values = list(state)
-    while run(op.options["cond"], values)[0].item():
-        values = run(op.options["body"], values)
+    while _run(op.options["cond"], values)[0].item():
+        values = _run(op.options["body"], values)
     return values
 
 
@@ -51,5 +61,15 @@ OPERATIONS = [
         {"cond": None, "body": None},
         moves=True,
         traits=Trait.SUMS | Trait.JUMPS | Trait.FLOAT_ONLY,
-    )
+    ),
+    Operation(
+        "STABLEHLO_COMPOSITE",
+        range(1, sys.maxsize),
+        _infer_composite,
+        lambda op, *operands: _run(op.options["decomposition"], operands),
+        FLOAT,
+        "StableHLOCompositeOptions",
+        {"name": "", "decomposition": None, "composite_attributes": b""},
+        traits=Trait.SUMS | Trait.APPROXIMATE,
+    ),
 ]

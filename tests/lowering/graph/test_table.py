@@ -129,6 +129,12 @@ def swap_three_times(s):
     return s.call(*state, cond=done, body=step)
 
 
+def named_difference(s):
+    inner = Sketch()
+    decomposition = inner.done(inner.SUB(inner.x(2, 3), inner.x(3)))
+    return s.call(s.data(2, 3), s.data(3), name="difference", decomposition=decomposition)
+
+
 def widen(s):
     return s.call(s.data(3, 8 // np.dtype(s.dtype).itemsize), dtype="int64")
 
@@ -239,6 +245,7 @@ CASES = {
     "SCATTER_ND": [lambda s: s.call([[2], [0], [2]], s.data(3, 4), [5, 4])],
     "DYNAMIC_UPDATE_SLICE": [lambda s: s.call(s.data(*CUBE), s.data(1, 2, 3), [1, 9, 0])],
     "WHILE": [swap_three_times],
+    "STABLEHLO_COMPOSITE": [named_difference],
 }
 
 
