@@ -1,11 +1,27 @@
-"""Anything that can run or compile a model is a module with a function `attempt`.
+"""Anything that can run or compile a model is one function, `attempt(config, model, runs)`.
 
-`attempt(config, model, feeds)` raises CompileError if the model is refused.
+It raises Absent if its software is not installed, and Refused if that does not take the model.
 """
 
 from __future__ import annotations
 
-from lowering.runtimes import interpreter, vela
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-# By the `tool` that a device profile names.
-BACKENDS = {"interpreter": interpreter.attempt, "vela": vela.attempt}
+if TYPE_CHECKING:
+    from lowering.runtimes.outcome import Outcome, Runs
+
+# The module of each `tool` that a device profile may name. It is imported only when it is used.
+BACKENDS = {
+    "interpreter": "engines.cpu",
+    "gpu": "engines.gpu",
+    "micro": "engines.micro",
+    "openvino": "engines.openvino",
+    "vela": "vela",
+    "aot": "aot",
+}
+COMPILERS = ("vela", "aot")
+
+
+def attempt(tool: str, config: str, model: bytes, runs: Runs) -> Outcome:
+    return import_module(f"{__package__}.{BACKENDS[tool]}").attempt(config, model, runs)

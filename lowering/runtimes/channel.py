@@ -4,20 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
 
 Arrays = Mapping[str, np.ndarray]
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """A runtime gives `outputs` by signature, and a compiler the `compiled` model."""
-
-    outputs: Mapping[str, Arrays] = field(default_factory=dict)
-    compiled: bytes | None = None
 
 
 def send(stream: IO[bytes], message: Mapping[str, Any], arrays: Arrays) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 
 from grammar.diagnostics import CompileError
 from lowering.runtimes import worker
-from lowering.runtimes.channel import Arrays, Outcome, receive, send
+from lowering.runtimes.channel import Arrays, receive, send
 
 Model = bytes | Path
 TIMEOUT_SECONDS = 300.0
@@ -28,6 +28,8 @@ TIMEOUT_SECONDS = 300.0
 
 class InterpreterError(CompileError):
     """The interpreter refused a model or its inputs, died, or did not answer."""
+
+    cause = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +105,11 @@ def _spawn(model: bytes | str, settings: Mapping[str, Any]) -> Any:
 
 
 class Session:
-    """A loaded model, for any number of runs. Loading goes on while the caller does other work."""
+    """A loaded model, for any number of runs. Loading goes on while the caller does other work.
+
+    `engine` names a module that runs the model in place of the interpreter, with its `config`.
+    What the child prints is added to the file `log`.
+    """
 
     def __init__(
         self,
@@ -114,9 +120,13 @@ class Session:
         threads: int = 1,
         timeout: float = TIMEOUT_SECONDS,
         fork: bool = sys.platform == "linux",  # macOS's system libraries do not survive one
+        engine: str = "",
+        config: str = "",
+        log: str = os.devnull,
     ) -> None:
         source = str(model) if isinstance(model, Path) else bytes(model)
         settings = {"runtime": runtime, "xnnpack": xnnpack, "threads": threads}
+        settings |= {"engine": engine, "config": config, "log": log}
         self._child = (_Fork if fork else _spawn)(source, settings)
         self._timeout = timeout
 
@@ -193,13 +203,10 @@ class Session:
             timer.cancel()
         if "error" in reply:
             cause = " ".join(reply["error"].split())
-            raise InterpreterError(f"the interpreter could not {verb} the model: {cause}")
+            error = InterpreterError(f"the interpreter could not {verb} the model: {cause}")
+            error.cause = cause
+            raise error
         return reply, outputs
-
-
-def attempt(config: str, model: bytes, feeds: Mapping[str, Arrays]) -> Outcome:
-    with Session(model) as session:
-        return Outcome({key: session.run(arrays, key) for key, arrays in feeds.items()})
 
 
 def _ports(described: Mapping[str, Any]) -> dict[str, Port]:

@@ -9,13 +9,13 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
-from lowering.runtimes.channel import Arrays, Outcome
+from lowering.runtimes.outcome import Outcome, Refused, Runs, installed
 
 TIMEOUT_SECONDS = 1800
 CONFIGURATION = re.compile(r"ethos-u\d+-\d+")
@@ -71,8 +71,17 @@ class VelaResult:
         }
 
 
-def attempt(config: str, model: bytes, feeds: Mapping[str, Arrays]) -> Outcome:
-    return Outcome(compiled=run_vela(model, config, QUICK_ALLOCATOR).model)
+def attempt(config: str, model: bytes, runs: Runs) -> Outcome:
+    tool = installed("ethos-u-vela", "vela")
+    try:
+        result = run_vela(model, config, QUICK_ALLOCATOR)
+    except CompileError as error:
+        raise Refused(str(error)) from None
+    return Outcome(tool, compiled=result.model, figures={"estimated_cycles": result.cycles})
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("ethosu") is not None
 
 
 def require_vela(config: str) -> None:
@@ -82,7 +91,7 @@ def require_vela(config: str) -> None:
             f"`{config}` is not one of Vela's accelerator configurations",
             help="they are like ethos-u55-128, ethos-u65-256 and ethos-u85-256",
         )
-    if importlib.util.find_spec("ethosu") is None:
+    if not is_installed():
         raise BadInput("Arm's Vela compiler is not installed", help="pip install ethos-u-vela")
 
 

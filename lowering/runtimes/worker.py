@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import sys
@@ -62,9 +63,7 @@ def _open(model: bytes | str, runtime: str, xnnpack: bool, threads: int) -> Any:
         raise ImportError(f"{error}; install it with `pip install {PACKAGES[runtime]}`") from error
     resolver = resolvers.AUTO if xnnpack else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     source = {"model_path" if isinstance(model, str) else "model_content": model}
-    interpreter = create(**source, num_threads=threads, experimental_op_resolver_type=resolver)
-    interpreter.allocate_tensors()
-    return interpreter
+    return create(**source, num_threads=threads, experimental_op_resolver_type=resolver)
 
 
 def _runners(interpreter: Any) -> dict[str, Any]:
@@ -99,7 +98,7 @@ def _invoke(runner: Any, feeds: Arrays, repeat: int) -> tuple[list[float], Array
 
 
 def _call(runner: Any, feeds: Arrays) -> Arrays:
-    if "self" not in feeds or isinstance(runner, _MainSubgraph):
+    if "self" not in feeds or not hasattr(runner, "_inputs"):
         return runner(**feeds)
     # The runner takes its inputs as keywords, among which `self` is taken.
     spare = "_" * (1 + max(map(len, feeds)))
@@ -111,17 +110,25 @@ def _call(runner: Any, feeds: Arrays) -> Arrays:
 def serve(
     requests: IO[bytes], replies: IO[bytes], model: bytes | str, settings: Mapping[str, Any]
 ) -> None:
-    """Load `model`, describe it, and answer requests until the session ends."""
-    silence = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(silence, 1)
-    os.dup2(silence, 2)
+    """Load `model`, describe it, and answer requests until the session ends.
+
+    With an `engine`, the interpreter only describes the model, and that module's `load` runs it.
+    """
+    log = os.open(settings["log"], os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
     try:
-        interpreter = _open(model, **settings)
+        interpreter = _open(model, settings["runtime"], settings["xnnpack"], settings["threads"])
+        if not settings["engine"]:
+            interpreter.allocate_tensors()
         runners = _runners(interpreter)
         described = {
             key: [_ports(runner.get_input_details()), _ports(runner.get_output_details())]
             for key, runner in runners.items()
         }
+        if settings["engine"]:
+            engine = importlib.import_module(settings["engine"])
+            runners = engine.load(model, interpreter, runners, settings["config"])
     except Exception as error:
         send(replies, {"error": str(error)}, {})
         return

@@ -1,0 +1,1 @@
+"""Backends that run a model. `attempt` starts a child process, in which `load` is called."""
