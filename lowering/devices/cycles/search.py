@@ -1,0 +1,93 @@
+"""Tries each other form on the whole graph in turn, and keeps it if Vela counts fewer cycles.
+
+Vela's schedule decides too much for a formula to predict, so it is asked each time. A form that
+matches no op costs no run. One that puts an op on the CPU, where Vela counts no cycles, is dropped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from grammar.diagnostics import CompileError, Diagnostic
+from lowering.devices.cycles import forms
+from lowering.devices.placement import Placement, place
+from lowering.devices.rewrites.tidying import Rewrite, rebuilt, tidy
+from lowering.emit import serialize
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Graph, Op, Tensor
+from lowering.runtimes.vela import is_installed, run_vela
+
+# The forms of one group are rivals, and each is tried on the graph that the group was given.
+GROUPS: Sequence[Mapping[str, Sequence[Rewrite]]] = [
+    {"1x1 convolutions": [forms.convolve_pixels]},
+    {
+        "space to depth": [partial(forms.fold_pixels, together=1, rows=True)],
+        "strides folded into channels": [partial(forms.fold_pixels, together=1)],
+        "pixels in pairs": [partial(forms.fold_pixels, together=2)],
+        "pixels in fours": [partial(forms.fold_pixels, together=4)],
+    },
+    {"pads folded into filters": [forms.fold_margins]},
+    {
+        "wider rows": [forms.widen_rows],
+        "channels picked by a convolution": [
+            forms.pick_by_convolving,
+            forms.fold_normalization,
+            forms.widen_rows,
+        ],
+    },
+    {
+        "sums as convolutions": [forms.sum_by_convolving],
+        "reductions along the width": [forms.reduce_along_width],
+    },
+]
+
+
+def fewer_cycles(placement: Placement, config: str = "") -> tuple[Placement, list[Diagnostic]]:
+    """For Vela's `config`, or else that of the first device. Without Vela, nothing changes."""
+    device = next(iter(placement.targets.available()), None)
+    if device is None or device.tool != "vela" or not is_installed():
+        return placement, []
+    config, best, used = config or device.config, placement, list[str]()
+    first = least = None
+    for group in GROUPS:
+        given, chosen = best, None
+        for name, form in group.items():
+            if (graph := _with_form(given.graph, form)) is None:
+                continue
+            trial = place(graph, placement.targets)
+            if trial.faulty or trial.failed or _off_npu(trial) > _off_npu(placement):
+                continue
+            first = first or _cost(placement.graph, config)
+            if (cost := _cost(graph, config)) < (least or first):
+                best, least, chosen = trial, cost, name
+        used += filter(None, [chosen])
+    if not (first and least):
+        return placement, []
+    message = f"Vela estimates {least[1]:,.0f} cycles on {config} with {', '.join(used)}"
+    return best, [Diagnostic("info", f"{message}, and {first[1]:,.0f} without")]
+
+
+def _with_form(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph | None:
+    """None unless the first of `rewrites` applies somewhere."""
+    made: list[Tensor | None] = []
+
+    def noted(out: Builder, op: Op) -> Tensor | None:
+        made.append(rewrites[0](out, op))
+        return made[-1]
+
+    changed = rebuilt(graph, [noted, *rewrites[1:]])
+    return tidy(changed) if any(made) else None
+
+
+def _off_npu(placement: Placement) -> int:
+    return sum(not assignment.on_npu for assignment in placement.assignments)
+
+
+def _cost(graph: Graph, config: str) -> tuple[float, float]:
+    """The ops on the CPU, and then the cycles."""
+    try:
+        result = run_vela(serialize(graph), config)
+    except CompileError:
+        return float("inf"), float("inf")
+    return result.cpu_operators, result.cycles
