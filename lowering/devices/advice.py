@@ -41,10 +41,12 @@ def summary(placement: Placement) -> str:
 
 
 def refusal(placement: Placement) -> Unsupported:
-    """The error for a placement with failed ops. It lists every device's reason for each."""
-    failed = placement.failed
+    """The error for a placement with failed or faulty ops, and every device's reason for each."""
+    failed = placement.failed or placement.faulty
     ops = counted(len(failed), "op")
-    if placement.targets.require_npu:
+    if not placement.failed:
+        lines = [f"{ops} would spoil the whole model on a device that is given it"]
+    elif placement.targets.require_npu:
         lines = [f"`--require-npu`: {ops} cannot run on an NPU"]
     else:
         lines = [f"no device takes {ops}"]
@@ -52,7 +54,9 @@ def refusal(placement: Placement) -> Unsupported:
         span = group[0].context.op.span
         lines.append(f"  {f'{span}: ' if span else ''}{_verdict(group)}")
     span = next(filter(None, (a.context.op.span for a in failed)), None)
-    return Unsupported("\n".join(lines), span, help=_fixes(failed))
+    way_out = "" if placement.failed else "`--split` gives each device only its own ops"
+    fixes = "; or ".join(filter(None, (_fixes(failed), way_out)))
+    return Unsupported("\n".join(lines), span, help=fixes)
 
 
 def _declines(placement: Placement) -> Iterator[Diagnostic]:

@@ -11,18 +11,20 @@ from typing import get_args
 
 import numpy as np
 
+from lowering.devices import fault_facts as faults
 from lowering.devices.op_context import OpContext, Origin
 from lowering.graph.arrays import is_per_channel, quantization_key
 from lowering.graph.ir import Shape, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, CONVOLUTIONS, REDUCTIONS
 from lowering.graph.operation import QUANTIZED
+from lowering.graph.releases import release_of
 from lowering.graph.table import version
 
 Value = bool | int | float | str
 
 OPTION_PREFIX = "option:"
 TYPES = (
-    *("float16", "float32", "float64", "bool", "int4", "int8", "int16", "int32", "int64"),
+    *("float16", "float32", "float64", "bool", "int2", "int4", "int8", "int16", "int32", "int64"),
     *("uint8", "uint16", "uint32", "uint64", "complex64", "string", "resource"),
 )
 _ORIGINS: tuple[Origin, ...] = get_args(Origin)
@@ -174,7 +176,8 @@ def _mixed_ranks(context: OpContext) -> bool:
 
 def _broadcast_choices(context: OpContext) -> bool:
     choices = filter(None, (context.operand(1), context.operand(2)))
-    return any(t.size > 1 and t.shape != context.result.shape for t in choices if context.result)
+    shaped = (tensor for tensor in choices if tensor.shape not in ((), (1,)))
+    return any(tensor.shape != context.result.shape for tensor in shaped if context.result)
 
 
 def _resize_factors(context: OpContext) -> set[float]:
@@ -252,6 +255,7 @@ FACTS: dict[str, Fact] = {
     "block_scales": Fact(bool, _block_scales),
     "same_quantization": Fact(bool, _one_quantization),
     "version": Fact(int, lambda s: version(s.op)),
+    "release": Fact(int, lambda s: 100 * release_of(s.op)[0] + release_of(s.op)[1]),
     # What is known before the model runs
     "input": Fact(_ORIGINS, lambda s: s.origin(s.main_index)),
     "weights": Fact(_ORIGINS, lambda s: s.origin(1) if s.weights else None),
@@ -283,6 +287,7 @@ FACTS: dict[str, Fact] = {
     "broadcasts_choices": Fact(bool, _broadcast_choices),
     # Axes
     "along_batch": Fact(bool, lambda s: _along(s, 4)),
+    "along_first": Fact(bool, lambda s: None if (axes := _working_axes(s)) is None else 0 in axes),
     "along_depth": Fact(bool, lambda s: _along(s, 1)),
     "axes": Fact(int, lambda s: None if (axes := _working_axes(s)) is None else len(axes)),
     "skipped_axes": Fact(int, _skipped_axes),
@@ -303,4 +308,15 @@ FACTS: dict[str, Fact] = {
     "exact_upscale": Fact(bool, _exact_upscale),
     "resize_factor": Fact(int, _resize_factor),
     "resizes_by_doubling": Fact(bool, lambda s: _resize_factors(s) <= {2**n for n in range(11)}),
+    # Patterns that some runtime gets wrong
+    "equal_ranks": Fact(bool, faults.equal_ranks),
+    "constant_varies_first": Fact(bool, faults.constant_varies_first),
+    "constant_widens": Fact(bool, faults.constant_widens),
+    "integer_scalar": Fact(int, faults.integer_scalar),
+    "reshaped_scalar": Fact(bool, faults.reshaped_scalar),
+    "squares_a_mean": Fact(bool, faults.squares_a_mean),
+    "pads_a_window": Fact(bool, faults.pads_a_window),
+    "zero_bias": Fact(bool, faults.zero_bias),
+    "rows": Fact(("kept", "merged", "regrouped"), faults.rows),
+    "updated_rows": Fact(int, faults.updated_rows),
 }

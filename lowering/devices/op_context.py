@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,11 +44,14 @@ class OpContext:
     """`origins` says, for each operand that is present, when its value becomes known.
 
     `data_dependent` is true if the shape of an operand or result depends on the model's data.
+    `producers` has the op that computes each operand, and `readers` those that read a result.
     """
 
     op: Op
     origins: tuple[Origin | None, ...]
     data_dependent: bool
+    producers: tuple[Op | None, ...] = ()
+    readers: tuple[Op, ...] = ()
 
     def operand(self, index: int) -> Tensor | None:
         return self.op.inputs[index] if index < len(self.op.inputs) else None
@@ -95,7 +98,13 @@ class OpContext:
 class Survey:
     """Follows a graph's ops in order, and learns where each tensor comes from."""
 
-    def __init__(self) -> None:
+    def __init__(self, ops: Iterable[Op] = ()) -> None:
+        """`ops` are those that will be visited, which tells who reads each result."""
+        self._readers: dict[Tensor, list[Op]] = {}
+        for op in ops:
+            for tensor in op.operands:
+                self._readers.setdefault(tensor, []).append(op)
+        self._producers: dict[Tensor | None, Op] = {}
         self._origins: dict[Tensor, Origin] = {}
         self._unsized: set[Tensor] = set()
 
@@ -104,13 +113,18 @@ class Survey:
         origins = tuple(None if t is None else self._origin(t) for t in op.inputs)
         shaping = [origins[i] for i in _SHAPING_OPERANDS.get(op.kind, ()) if i < len(origins)]
         data_dependent = "runtime" in shaping or not self._unsized.isdisjoint(op.inputs)
+        for tensor in op.outputs:  # an earlier form of the op may have been visited
+            self._origins.pop(tensor, None)
         if data_dependent:
             self._unsized.update(op.outputs)
         elif op.kind == "DEQUANTIZE" and origins == ("constant",):
             self._origins.update(dict.fromkeys(op.outputs, "dequantized"))
         elif op.kind == "SHAPE" or ("shape" in origins and "runtime" not in origins):
             self._origins.update(dict.fromkeys(op.outputs, "shape"))
-        return OpContext(op, origins, data_dependent)
+        self._producers.update(dict.fromkeys(op.outputs, op))
+        producers = tuple(map(self._producers.get, op.inputs))
+        readers = tuple(reader for t in op.outputs for reader in self._readers.get(t, ()))
+        return OpContext(op, origins, data_dependent, producers, readers)
 
     def _origin(self, tensor: Tensor) -> Origin:
         return "constant" if tensor.data is not None else self._origins.get(tensor, "runtime")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from lowering.devices.costs import route
 from lowering.devices.op_context import OpContext, Survey
@@ -12,9 +13,13 @@ from lowering.devices.partition import Partition, partition
 from lowering.devices.profile import Decline, Profile
 from lowering.devices.targets import Targets
 from lowering.graph.arrays import byte_size
-from lowering.graph.ir import Graph, Tensor
+from lowering.graph.ir import Graph, Op, Tensor
 
 UNAVAILABLE = Decline("unavailable", "it is unavailable", fix="leave out `--unavailable`")
+
+Measured = Mapping[tuple[str, Op], Decline | None]
+"""What a device, by name, really did with an op, where its profile says otherwise."""
+_UNMEASURED: Measured = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +54,29 @@ class Transfer:
 
 
 @dataclass(frozen=True, slots=True)
+class Verdict:
+    """What a device's own `tool` did with the model. If it is only `predicted`, `reason` says why.
+
+    A model that was `run` gave the right values. `mispredicted` ops went against the profile.
+    """
+
+    status: Literal["run", "loaded", "compiled", "predicted"]
+    tool: str = ""
+    reason: str = ""
+    mispredicted: int = 0
+    figures: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """What f16 does to a tensor. The ratio of signal to noise leaves out the `wrong` share."""
+
+    wrong: float
+    decibels: float
+    overflows: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Placement:
     """One assignment for each op of `graph`. If one has no device, there are no partitions."""
 
@@ -57,6 +85,18 @@ class Placement:
     assignments: tuple[Assignment, ...]
     partitions: tuple[Partition, ...] = ()
     transfers: tuple[Transfer, ...] = ()
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    half_losses: Mapping[str, Loss] = field(default_factory=dict)
+
+    @property
+    def faulty(self) -> list[Assignment]:
+        """The ops that would spoil the whole model for a device that is given it."""
+        exposed = [] if self.targets.split else [p.name for p in self.targets.available()]
+        return [
+            assignment
+            for assignment in self.assignments
+            if any(d.fatal and name in exposed for name, d in assignment.declined.items())
+        ]
 
     @property
     def failed(self) -> list[Assignment]:
@@ -65,10 +105,10 @@ class Placement:
         return [a for a in self.assignments if a.device is None or (required and not a.on_npu)]
 
 
-def assign(context: OpContext, targets: Targets) -> Assignment:
+def assign(context: OpContext, targets: Targets, measured: Measured = _UNMEASURED) -> Assignment:
     declined: dict[str, Decline] = {}
     for profile in targets.profiles:
-        decline = profile.decline(context)
+        decline = measured.get((profile.name, context.op), profile.decline(context))
         if decline is None and profile.name in targets.unavailable:
             decline = UNAVAILABLE
         if decline is None:
@@ -77,9 +117,9 @@ def assign(context: OpContext, targets: Targets) -> Assignment:
     return Assignment(context, None, declined)
 
 
-def place(graph: Graph, targets: Targets) -> Placement:
-    survey = Survey()
-    assignments = tuple(assign(survey.visit(op), targets) for op in graph.ops)
+def place(graph: Graph, targets: Targets, measured: Measured = _UNMEASURED) -> Placement:
+    survey = Survey(graph.ops)
+    assignments = tuple(assign(survey.visit(op), targets, measured) for op in graph.ops)
     if any(profile.folds_shapes for profile in targets.profiles):
         assignments = _fold_shapes(graph, assignments)
     devices = [assignment.device.name for assignment in assignments if assignment.device]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lowering.devices.samples import with_plain_ports
 from lowering.graph.ir import Graph, Op, Quantization, Shape, Tensor
 from lowering.graph.kinds import COMPARISONS
 from lowering.graph.operation import QUANTIZED
@@ -38,10 +39,15 @@ _OTHER_OPS = {
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Probe:
-    """`label` is the op, its type, and what is special about it."""
+    """`label` is the op, its type, and what is special about it. `before` leads up to it."""
 
     label: str
     op: Op
+    before: tuple[Op, ...] = ()
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return (*self.before, self.op)
 
 
 def probes() -> list[Probe]:
@@ -53,25 +59,17 @@ def probes() -> list[Probe]:
 
 
 def probe_graph(batch: Sequence[Probe]) -> Graph:
-    """The probes side by side. They share no tensor, so each is judged alone.
-
-    Booleans are cast from and to floats, since Vela for the U55 fails on them at a model's ends.
-    """
-    ops = [probe.op for probe in batch]
-    inputs = [tensor for op in ops for tensor in op.operands if tensor.data is None]
-    outputs = [tensor for op in ops for tensor in op.outputs]
-    for position, tensor in enumerate(inputs):
-        if tensor.dtype == "bool":
-            inputs[position] = Tensor(tensor.shape, "float32")
-            ops.insert(0, Op("CAST", (inputs[position],), (tensor,)))
-    for position, tensor in enumerate(outputs):
-        if tensor.dtype == "bool":
-            outputs[position] = Tensor(tensor.shape, "float32")
-            ops.append(Op("CAST", (tensor,), (outputs[position],)))
-    return Graph(
-        {f"in{position}": tensor for position, tensor in enumerate(inputs)},
-        {f"out{position}": tensor for position, tensor in enumerate(outputs)},
-        tuple(ops),
+    """The probes side by side. They share no computed tensor, so each is judged alone."""
+    ops = [op for probe in batch for op in probe.ops]
+    made = {tensor for op in ops for tensor in op.outputs}
+    inputs = dict.fromkeys(t for op in ops for t in op.operands if t.data is None and t not in made)
+    outputs = [tensor for probe in batch for tensor in probe.op.outputs]
+    return with_plain_ports(
+        Graph(
+            {f"in{position}": tensor for position, tensor in enumerate(inputs)},
+            {f"out{position}": tensor for position, tensor in enumerate(outputs)},
+            tuple(ops),
+        )
     )
 
 
@@ -100,10 +98,10 @@ class _Maker:
         if self.dtype not in QUANTIZED:
             return self.constant((size,))
         dtype = "int64" if self.dtype == "int16" else "int32"
-        return Tensor((size,), dtype, np.ones(size, dtype), _scaled(1 / 256, 0))
+        return Tensor((size,), dtype, np.full(size, 200, dtype), _scaled(1 / 256, 0))
 
-    def operand(self, value: Tensor | Shape | list) -> Tensor:
-        if isinstance(value, list):
+    def operand(self, value: Tensor | Shape | list | int) -> Tensor:
+        if isinstance(value, list | int):
             return Tensor(np.shape(value), "int32", np.array(value, np.int32))
         return self.data(value) if isinstance(value, tuple) else value
 
@@ -149,13 +147,13 @@ class _Maker:
         yield op("REVERSE_V2", [x, [2]], x)
         yield op("SLICE", [x, [0, 0, 2, 0], list(half)], half)
         yield op("STRIDED_SLICE", [x, [0, 0, 0, 0], list(x), [1, 1, 2, 1]], half)
-        yield op("SPLIT", [[2], x], half, half, num_splits=2)
+        yield op("SPLIT", [2, x], half, half, num_splits=2)
         yield op("SPLIT_V", [x, [4, 4], [2]], half, half, num_splits=2)
         yield op("CONCATENATION", [half, half], x, axis=2)
         yield op("PACK", [(6, 4), (6, 4)], (2, 6, 4), values_count=2, axis=0)
         yield op("UNPACK", [(2, 6, 4)], (6, 4), (6, 4), num=2, axis=0)
         yield op("PAD", [x, margins], padded)
-        yield op("PADV2", [x, margins, self.constant((1,))], padded)
+        yield op("PADV2", [x, margins, self.constant(())], padded)
         yield op("MIRROR_PAD", [x, margins], padded, mode="REFLECT")
         yield op("TILE", [half, [1, 1, 2, 1]], x)
         yield op("BROADCAST_TO", [(1, 1, 8, 4), list(x)], x)
@@ -176,7 +174,7 @@ class _Maker:
         yield from (self.reduce(kind, _IMAGE, [3]) for kind in ("REDUCE_ANY", "REDUCE_ALL"))
         yield from (self.arg_reduce(kind, _IMAGE, 3) for kind in ("ARG_MAX", "ARG_MIN"))
         yield self.op("TOPK_V2", [(6, 8), [3]], (6, 3), Tensor((6, 3), "int32"))
-        yield self.op("CUMSUM", [_IMAGE, [3]], _IMAGE)
+        yield self.op("CUMSUM", [_IMAGE, 3], _IMAGE)
 
     def windows(self) -> Iterator[Op]:
         yield from (self.pool(kind, 2, 2) for kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ QUANTIZE_FIX = "compile with `--precision int8 --calibration SAMPLES`"
 class Decline:
     """Why a device does not take an op: the rule, where the rule is from, and any way out.
 
-    An op with a `fatal` decline makes the device's compiler refuse the whole model.
+    An op with a `fatal` decline makes the device refuse the whole model, or compute it wrongly.
     """
 
     rule: str
@@ -111,7 +111,9 @@ class Profile:
     """A device at one of its `levels`. `checked_with` is the tool that confirmed it, if any.
 
     A device that `folds_shapes` reads a RESHAPE's shape off its result, and ignores the operand.
-    `files` are the user's files that it was read from: its own, and those that it extends.
+    One that is at one of its `half_levels` holds float32 tensors as f16. `host` names the
+    profile of the CPU beside it. `files` are the user's files that it was read from: its own,
+    and those that it extends.
     """
 
     name: str
@@ -125,6 +127,8 @@ class Profile:
     limits: tuple[Limit, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict)
     folds_shapes: bool = False
+    half_levels: range = range(0)
+    host: str = "cpu"
     max_partitions: int | None = None
     max_partitions_fix: str = ""
     tool: str = ""
@@ -136,6 +140,28 @@ class Profile:
     def family(self) -> str:
         """The name without a level."""
         return self.name.partition("@")[0]
+
+    @property
+    def is_half(self) -> bool:
+        return self.level in self.half_levels
+
+    @property
+    def config(self) -> str:
+        """What its tool is told."""
+        return self.tool_config.replace("{level}", self.levels[self.level] if self.levels else "")
+
+    def fault(self, context: OpContext) -> Decline | None:
+        """The reason why the op must not even be in a model that this device is given."""
+        return self._fault_at(context, self.level)
+
+    def _fault_at(self, context: OpContext, level: int) -> Decline | None:
+        fatal = (limit for limit in self.limits if limit.decline.fatal)
+        return _first_objection(fatal, context, level)
+
+    def supports(self, kind: str, dtype: str) -> bool:
+        """Whether it takes some op of this kind on this type."""
+        entries = (entry for entry in self.support if entry.scope.covers(kind, self.level))
+        return any(entry.types is None or dtype in entry.types for entry in entries)
 
     def has_type(self, dtype: Value | None) -> bool:
         return any(entry.types is None or dtype in entry.types for entry in self.support)
@@ -160,11 +186,10 @@ class Profile:
         return decline
 
     def _decline_at(self, context: OpContext, level: int) -> Decline | None:
-        limits = [limit for limit in self.limits if limit.scope.covers(context.op.kind, level)]
         return (
-            _first_objection([limit for limit in limits if limit.decline.fatal], context)
+            self._fault_at(context, level)
             or self._lack_of_support(context, level)
-            or _first_objection(limits, context)
+            or _first_objection(self.limits, context, level)
         )
 
     def _lack_of_support(self, context: OpContext, level: int) -> Decline | None:
@@ -180,11 +205,14 @@ class Profile:
         return Decline("type", reason, entries[0].source, _type_fix(str(dtype), types))
 
 
-def _first_objection(limits: list[Limit], context: OpContext) -> Decline | None:
-    return next(filter(None, (limit.objection(context) for limit in limits)), None)
+def _first_objection(limits: Iterable[Limit], context: OpContext, level: int) -> Decline | None:
+    covering = (limit for limit in limits if limit.scope.covers(context.op.kind, level))
+    return next(filter(None, (limit.objection(context) for limit in covering)), None)
 
 
 def _type_fix(dtype: str, types: list[str]) -> str:
+    if dtype == "float16" and "float32" in types:
+        return "compile with `--io float`"
     if dtype.startswith("float") and "int8" in types:
         return QUANTIZE_FIX
     if dtype == "int16" and "int8" in types:

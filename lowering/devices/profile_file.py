@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import fields, replace
+from functools import cache
 from pathlib import Path
 
 from ai_edge_litert.schema_py_generated import BuiltinOperator
@@ -27,7 +28,7 @@ from lowering.emit.schema import names_of
 from lowering.launch.files.reading import read_bytes
 from lowering.launch.names import suggest
 from lowering.launch.tables import Table
-from lowering.runtimes.backends import BACKENDS
+from lowering.runtimes.backends import BACKENDS, COMPILERS
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
@@ -37,6 +38,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _KEYS = (
     *("format", "name", "extends", "kind", "description", "memory", "levels", "default_level"),
     *("folds_shapes", "costs", "partitions", "check", "sources", "support", "limit"),
+    *("half", "host"),
 )
 _SCOPE_KEYS = ("ops", "except", "since", "until", "source")
 _OPS = tuple(names_of(BuiltinOperator).values())
@@ -58,6 +60,12 @@ def load_profile(reference: str) -> Profile:
         advice = suggest(level, profile.levels, "levels")
         raise BadInput(f"the device `{profile.name}` has no level `{level}`", help=advice)
     return replace(profile, name=f"{profile.name}@{level}", level=profile.levels.index(level))
+
+
+@cache
+def load_portable() -> Profile:
+    """The limits that hold when no device is named."""
+    return _load("_portable.toml", _FOLDER, 0)
 
 
 def _load(reference: str, folder: Path, depth: int) -> Profile:
@@ -109,11 +117,22 @@ def _extended(base: Profile, table: Table) -> Profile:
         description=records.text(table, "description", base.description),
         memory=records.text(table, "memory", base.memory),
         folds_shapes=records.flag(table, "folds_shapes", base.folds_shapes),
+        half_levels=_half_levels(table, base),
+        host=records.choice(table, "host", builtin_names()) if "host" in table.items else base.host,
         level=_level(table, "default_level", base.levels, base.level),
         costs=replace(base.costs, **{key: records.positive(costs, key) for key in costs.items}),
         sources={**base.sources, **{key: sources.string(key) for key in sources.items}},
     )
     return _with_check(_with_partitions(_with_rules(profile, table), table), table)
+
+
+def _half_levels(table: Table, base: Profile) -> range:
+    """`half` is true, false, or the last level at which it holds."""
+    if "half" not in table.items:
+        return base.half_levels
+    if isinstance(table.items["half"], str):
+        return range(_level(table, "half", base.levels, 0) + 1)
+    return range(len(base.levels) + 1 if records.flag(table, "half", False) else 0)
 
 
 def _with_rules(profile: Profile, table: Table) -> Profile:
@@ -146,7 +165,7 @@ def _with_check(profile: Profile, table: Table) -> Profile:
     check = table.table("check")
     check.allow(("tool", "config", "checked_with"))
     tool = records.choice(check, "tool", BACKENDS)
-    config = check.string("config") if tool == "vela" else ""
+    config = check.string("config") if tool in COMPILERS else ""
     checked_with = records.text(check, "checked_with")
     return replace(profile, tool=tool, tool_config=config, checked_with=checked_with)
 

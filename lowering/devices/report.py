@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lowering.devices.placement import Assignment, Placement, Transfer
+from lowering.devices.placement import Assignment, Placement, Transfer, Verdict
 from lowering.devices.profile import Profile
 from lowering.emit import tensor_names
 from lowering.graph.ir import Tensor
@@ -21,6 +21,10 @@ def placement_report(placement: Placement) -> dict[str, Any]:
         "ops": [_op_record(assignment) for assignment in placement.assignments],
         "partitions": [{"device": p.device, "ops": list(p.ops)} for p in placement.partitions],
         "transfers": [transfer_record(transfer, names) for transfer in placement.transfers],
+        "f16": [
+            {"name": key, "snr_db": loss.decibels, "wrong": loss.wrong}
+            for key, loss in placement.half_losses.items()
+        ],
         "stats": {**stats, "failed": failed},
         "total": {**total, "failed": failed},
     }
@@ -34,9 +38,20 @@ def device_records(placement: Placement) -> list[dict[str, Any]]:
             "available": profile.name not in placement.targets.unavailable,
             "checked": bool(profile.checked_with),
             "checked_with": profile.checked_with or None,
+            **_verdict_record(placement.verdicts.get(profile.name, Verdict("predicted"))),
         }
         for profile in placement.targets.profiles
     ]
+
+
+def _verdict_record(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "status": verdict.status,
+        "tool": verdict.tool or None,
+        "reason": verdict.reason or None,
+        "mispredicted": verdict.mispredicted,
+        **verdict.figures,
+    }
 
 
 def transfer_record(transfer: Transfer, names: Mapping[Tensor, str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grammar.diagnostics import BadInput
 from lowering.devices.profile import Profile
@@ -12,19 +12,26 @@ from lowering.devices.profile_file import load_profile
 
 @dataclass(frozen=True, slots=True)
 class Targets:
-    """`profiles` are in order of priority. `host` is the CPU that stages transfers."""
+    """`profiles` are in order of priority. `host` is the CPU that stages transfers.
+
+    With `split`, each device is given a model of its own ops, and otherwise the whole model.
+    """
 
     profiles: tuple[Profile, ...]
     host: Profile
     unavailable: frozenset[str] = frozenset()
     require_npu: bool = False
+    split: bool = False
 
     def available(self) -> list[Profile]:
         return [profile for profile in self.profiles if profile.name not in self.unavailable]
 
 
 def resolve_targets(
-    devices: Iterable[str], unavailable: Iterable[str] = (), require_npu: bool = False
+    devices: Iterable[str],
+    unavailable: Iterable[str] = (),
+    require_npu: bool = False,
+    split: bool = False,
 ) -> Targets:
     """Each string is a comma list of profiles. A CPU is added last, unless an NPU is required."""
     profiles = [load_profile(reference) for reference in _references(devices)]
@@ -39,12 +46,12 @@ def resolve_targets(
         )
     host = next((profile for profile in profiles if profile.kind == "cpu"), None)
     if host is None:
-        host = load_profile("cpu")
+        host = replace(load_profile(profiles[0].host if profiles else "cpu"), name="cpu")
         if host.name in names:
             raise BadInput(f"a profile named `{host.name}` must be of kind `cpu`")
         if not require_npu:
             profiles.append(host)
-    return Targets(tuple(profiles), host, _switched_off(profiles, unavailable), require_npu)
+    return Targets(tuple(profiles), host, _switched_off(profiles, unavailable), require_npu, split)
 
 
 def _references(lists: Iterable[str]) -> list[str]:

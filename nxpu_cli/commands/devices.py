@@ -94,6 +94,7 @@ def _details(profile: Profile) -> str:
 def _check(profiles: list[Profile], named: bool) -> None:
     from lowering.devices.drift import check_profile
     from lowering.devices.profile_file import load_profile
+    from lowering.runtimes.outcome import Absent
 
     host, drifted = load_profile("cpu"), []
     for profile in profiles:
@@ -101,11 +102,17 @@ def _check(profiles: list[Profile], named: bool) -> None:
             if named:
                 raise BadInput(
                     f"nothing here can check the profile `{profile.name}`",
-                    help="only the interpreter and Vela run without the device",
+                    help="no software for it runs without the device",
                 )
             click.echo(f"{profile.name}: never checked; no compiler or runtime for it runs here")
             continue
-        checked = check_profile(profile, host)
+        try:
+            checked = check_profile(profile, host)
+        except Absent as absent:
+            if named:
+                raise
+            click.echo(f"{profile.name}: not checked now; {absent}")
+            continue
         click.echo(
             f"{profile.name}: {checked.taken} probes claimed, {checked.declined} denied; "
             f"{profile.tool} disagrees on {len(checked.drift)}"

@@ -12,7 +12,7 @@ from lowering.devices.report import placement_report
 from lowering.emit import serialize
 from lowering.graph.ir import Graph, Op, Tensor
 from tests.support.command import nxpu
-from tests.support.devices import chain, grid, profile_file, targets, zigzag
+from tests.support.devices import GPU, chain, grid, profile_file, targets, zigzag
 from tests.support.graphs import Sketch
 
 
@@ -29,13 +29,15 @@ def saved(folder, graph, **options):
 def test_devices_lists_every_profile_and_whether_it_was_checked():
     rows = {line.split()[0]: line for line in nxpu("devices").stdout.splitlines()[1:]}
     unchecked = [name for name, line in rows.items() if "never checked" in line]
-    assert (len(rows), unchecked) == (8, ["edgetpu", "gpu", "mediatek", "nnapi"])
+    assert (len(rows), unchecked) == (11, ["edgetpu", "mediatek", "nnapi"])
 
 
 def test_devices_shows_the_rules_of_one_level_with_their_sources():
     early, late = (nxpu("devices", name).stdout for name in ("nnapi@27", "nnapi@fl6"))
     assert "[dilation]" in early and "[dilation]" not in late
-    assert "MIRROR_PAD" not in late and "nnapi_delegate.cc" in late
+    taken = "".join(part for part in late.split("\n\n") if part.startswith("takes"))
+    assert "BATCH_MATMUL" in taken and "MIRROR_PAD" not in taken
+    assert "nnapi_delegate.cc" in late
 
 
 def test_check_fails_on_drift_and_on_a_profile_with_no_tool(tmp_path, monkeypatch):
@@ -45,13 +47,13 @@ def test_check_fails_on_drift_and_on_a_profile_with_no_tool(tmp_path, monkeypatc
     boastful = profile_file(tmp_path, "toy", ["SIN"], "cpu", rest="[check]\ntool = 'interpreter'")
     result = nxpu("devices", "--check", boastful, status=1)
     assert "SIN int32: the profile says it takes it; it fails the model" in result.stdout
-    assert "nothing here can check" in nxpu("devices", "--check", "gpu", status=1).stderr
+    assert "nothing here can check" in nxpu("devices", "--check", "nnapi", status=1).stderr
 
 
 def test_measure_writes_a_host_whose_rate_sets_the_cost_of_transfers():
     nxpu("devices", "--measure")
     rate = load_profile("host.toml").costs.bytes_per_us
-    (transfer,) = place(chain("TANH", "CEIL"), targets("gpu,host.toml")).transfers
+    (transfer,) = place(chain("TANH", "CEIL"), targets(f"{GPU},host.toml")).transfers
     assert transfer.estimated_us == pytest.approx(200 + 60 / 1000 + 60 / rate)
     nxpu("devices", "--measure", "--check", status=2)
 
@@ -87,7 +89,7 @@ def test_inspect_shows_metadata_quantization_and_placement(tmp_path):
 
 
 def test_inspect_gives_the_placement_of_the_compile(tmp_path):
-    graph, devices = zigzag()[0], "mediatek,gpu"
+    graph, devices = zigzag()[0], f"mediatek,{GPU}"
     result = nxpu("inspect", saved(tmp_path, graph), "--device", devices, "--format", "json")
     (signature,) = json.loads(result.stdout)["signatures"]
     assert signature["placement"] == placement_report(place(graph, targets(devices)))

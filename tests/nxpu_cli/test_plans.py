@@ -10,11 +10,11 @@ from lowering.emit import serialize
 from lowering.graph.ir import Graph
 from lowering.runtimes import interpreter
 from nxpu_cli.running.plans import PlanSession
-from tests.support.devices import grid, targets, zigzag
+from tests.support.devices import GPU, grid, targets, zigzag
 from tests.support.graphs import Sketch
 
 
-def write_plan(folder, graph, devices="mediatek,gpu"):
+def write_plan(folder, graph, devices=f"mediatek,{GPU}"):
     for name, contents in plan_files(place(graph, targets(devices))).items():
         (folder / name).write_bytes(contents)
     return folder / "plan.json"
@@ -130,7 +130,7 @@ def test_a_malformed_plan_is_an_error(tmp_path, change, said):
 def test_a_partition_from_a_build_of_another_size_is_an_error(tmp_path):
     def files(size):
         s = Sketch()
-        return plan_files(place(s.done(s.CEIL(s.TANH(s.x(size)))), targets("gpu")))
+        return plan_files(place(s.done(s.CEIL(s.TANH(s.x(size)))), targets(GPU)))
 
     stale = {"output.1.cpu.tflite": files(4)["output.1.cpu.tflite"]}
     for name, data in (files(3) | stale).items():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowering.graph.arrays import integer_range
+from lowering.devices.samples import draw
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Graph, Op, Tensor
 
@@ -25,19 +25,14 @@ def subgraph(op: Op, parts: Sequence[Op]) -> Graph:
 
 
 def agrees(op: Op, parts: Sequence[Op], error: float = 0.0) -> bool:
-    whole, random = subgraph(op, [op]), np.random.default_rng(0)
-    feeds = {key: _sample(tensor, random) for key, tensor in whole.inputs.items()}
-    expected, actual = evaluate(whole, feeds), evaluate(subgraph(op, parts), feeds)
-    return all(_close(actual[key], expected[key], t, error) for key, t in whole.outputs.items())
-
-
-def _sample(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
-    if tensor.dtype == "bool":
-        return random.random(tensor.shape) < 0.5
-    if tensor.dtype.startswith("float"):
-        return random.normal(0, 4, tensor.shape)  # wide enough to meet every clamp
-    low, high = integer_range(tensor.dtype) if tensor.quantization else (1, 100)
-    return random.integers(low, high, tensor.shape, endpoint=True)
+    whole = subgraph(op, [op])
+    for drawn in draw(whole, {}, most=1):
+        # Wide enough to meet every clamp.
+        feeds = {key: 4 * x if x.dtype.kind == "f" else x for key, x in drawn.items()}
+        expected, actual = evaluate(whole, feeds), evaluate(subgraph(op, parts), feeds)
+        if not all(_close(actual[k], expected[k], t, error) for k, t in whole.outputs.items()):
+            return False
+    return True
 
 
 def _close(actual: np.ndarray, expected: np.ndarray, tensor: Tensor, error: float) -> bool:

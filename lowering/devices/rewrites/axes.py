@@ -81,9 +81,9 @@ def _lone_axes(op: Op) -> list[int] | None:
         return [-1]
     if op.kind == "CONCATENATION":
         return [op.options["axis"]]
-    if op.kind in (*ARG_REDUCTIONS, "CUMSUM"):
+    if op.kind in (*ARG_REDUCTIONS, "CUMSUM", "REVERSE_V2"):
         return op.integers(1)
-    if op.kind in ("PAD", "PADV2", "TILE", "SLICE"):
+    if op.kind in ("PAD", "PADV2", "MIRROR_PAD", "TILE", "SLICE"):
         return [axis for axis in range(len(before)) if before[axis] != after[axis]]
     if op.kind == "STRIDED_SLICE" and not any(op.options.values()):
         steps = op.integers(3)
@@ -115,6 +115,8 @@ def _regrouped(out: Builder, op: Op, groups: Groups, rank: int) -> Tensor:
     x = view(op.operands[0])
     if op.kind in REDUCTIONS:
         return out.copy(op, [x, positions(op.integers(1))], keep_dims=True)[0]
+    if op.kind == "REVERSE_V2":
+        return out.copy(op, [x, positions(op.integers(1))])[0]
     if op.kind in (*ARG_REDUCTIONS, "CUMSUM"):
         return out.copy(op, [x, *positions(op.integers(1))])[0]
     return out.copy(op, [x, *_per_axis_operands(op, groups, x.shape)])[0]
@@ -160,3 +162,17 @@ def _transpose_to_rank(out: Builder, op: Op, rank: int) -> Tensor | None:
         return None
     permutation = sorted(range(rank), key=lambda group: place[groups[group][0]])
     return out.op("TRANSPOSE", out.reshape(x, _merged(x.shape, groups)), permutation)
+
+
+def transpose_in_steps(out: Builder, op: Op) -> Tensor | None:
+    """Any order is reached by moving one axis forward at a time, which takes four axes at most."""
+    x, order = op.operands[0], op.integers(1)
+    if x.rank <= 4 or x.data is not None:
+        return None
+    shape, now = x.shape, list(range(x.rank))
+    for position, axis in enumerate(each % len(shape) for each in order):
+        if (found := now.index(axis)) > position:
+            groups = [now[:position], now[position:found], [axis], now[found + 1 :]]
+            x = out.op("TRANSPOSE", out.reshape(x, _merged(shape, groups)), [0, 2, 1, 3])
+            now.insert(position, now.pop(found))
+    return x

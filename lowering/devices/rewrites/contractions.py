@@ -117,3 +117,23 @@ def pad_explicitly(out: Builder, op: Op) -> Tensor | None:
     margins = image_margins(op, image.shape, weights.shape)
     padded = out.op("PAD", image, margins) if np.any(margins) else image
     return out.copy(op, [padded, weights, bias], padding="VALID")[0]
+
+
+def add_bias_afterwards(out: Builder, op: Op) -> Tensor | None:
+    """A layer with a bias is the layer without one, and an ADD."""
+    if len(op.operands) < 3:
+        return None
+    x, weights, bias = op.operands
+    zeros = [] if op.kind == "FULLY_CONNECTED" else [np.zeros(bias.shape, np.float32)]
+    (plain,) = out.copy(op, [x, weights, *zeros], **{ACTIVATION: "NONE"})
+    return out.op("ADD", plain, bias, fused_activation_function=op.activation)
+
+
+def slice_instead_of_striding(out: Builder, op: Op) -> Tensor | None:
+    """A 1x1 convolution with a stride reads only the pixels that a strided slice keeps."""
+    image, weights, bias = op.operands
+    steps = [1, op.options["stride_h"], op.options["stride_w"], 1]
+    if weights.shape[1:3] != (1, 1) or max(steps) == 1:
+        return None
+    kept = out.op("STRIDED_SLICE", image, [0] * 4, image.shape, steps)
+    return out.copy(op, [kept, weights, bias], stride_h=1, stride_w=1)[0]

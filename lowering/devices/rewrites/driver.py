@@ -1,105 +1,156 @@
-"""Replaces an op by parts where that brings it onto a device of higher priority."""
+"""Replaces an op by parts where that brings it onto a device of higher priority.
+
+A rule's parts may be rewritten in turn, each by a rule of another name. The search deepens step by
+step, so that no rule is used where the others would do without it:
+
+    FULLY_CONNECTED(x, int4 blocks) → FULLY_CONNECTED(x, DEQUANTIZE(rows)) → ... MUL(codes, scales)
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
 from grammar.diagnostics import Diagnostic
 from lowering.devices.op_attributes import fact
-from lowering.devices.op_context import Survey
+from lowering.devices.op_context import OpContext, Survey
 from lowering.devices.profile import Profile
 from lowering.devices.rewrites.agreement import agrees, subgraph
 from lowering.devices.rewrites.rules import RULES, Rule
+from lowering.devices.rewrites.tidying import tidy
 from lowering.devices.targets import Targets
-from lowering.graph.aliasing import prevent_overwrites
-from lowering.graph.builder import prune
 from lowering.graph.check import check
 from lowering.graph.edit import expand
-from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.ir import Graph, Op
 from lowering.graph.operation import InvalidGraph
 
 # How many rules may be applied, one to the parts of another.
-_DEPTH = 3
+_DEPTH = 4
+
+Accepts = Callable[[OpContext], bool]
 
 
 @dataclass(frozen=True, slots=True)
-class _Form:
+class Form:
     """Ops that compute the results of one op, and the rules that led to them."""
 
     ops: tuple[Op, ...]
     rules: tuple[Rule, ...] = ()
+
+    @property
+    def error(self) -> float:
+        return sum(rule.error for rule in self.rules)
+
+    @property
+    def names(self) -> str:
+        return ", ".join(dict.fromkeys(rule.name for rule in self.rules))
+
+    def note(self, op: Op, device: str) -> Diagnostic:
+        kinds = "+".join(dict.fromkeys(part.kind for part in self.ops))
+        accuracy = f"approximate, within {self.error:g}" if self.error else "exact"
+        message = f"{op.kind} rewritten as {kinds} for {device} ({self.names}; {accuracy})"
+        return Diagnostic("info", message, op.span)
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """Looks for forms of an op whose parts are all accepted. `survey` has seen the ops before."""
+
+    survey: Survey
+    accepts: Accepts
+
+    def form(self, op: Op, rules: Sequence[Rule], depth: int = _DEPTH) -> Form | None:
+        """The op itself if it is accepted, and otherwise the shallowest form that is."""
+        if self.accepts(self.survey.visit(op)):
+            return Form((op,))
+        deepening = (self.other_forms(op, rules, most) for most in range(1, depth + 1))
+        return next(chain.from_iterable(deepening), None)
+
+    def other_forms(self, op: Op, rules: Sequence[Rule], depth: int = _DEPTH) -> Iterator[Form]:
+        for rule in rules:
+            if (parts := _parts(op, rule)) is None:
+                continue
+            others = [other for other in rules if other.name != rule.name]
+            forms = []
+            for part in parts:
+                # Such a RESHAPE cancels against its neighbour's, or is left at the model's edge.
+                if part.kind == "RESHAPE" and _touches(part, op) and len(parts) > 1:
+                    self.survey.visit(part)
+                    forms.append(Form((part,)))
+                elif form := self.form(part, others, depth - 1):
+                    forms.append(form)
+                else:
+                    break
+            else:
+                used = (rule, *(inner for form in forms for inner in form.rules))
+                yield Form(tuple(part for form in forms for part in form.ops), used)
 
 
 def rewrite(
     graph: Graph, targets: Targets, rules: Sequence[Rule] = RULES
 ) -> tuple[Graph, list[Diagnostic]]:
     """The rewritten graph, and a note on each rewrite. Rules write sizes, so none may be open."""
-    survey, profiles = Survey(), targets.available()
-    ops: list[Op] = []
+    survey = Survey(graph.ops)
+    forms: dict[Op, Form] = {}
     notes: list[Diagnostic] = []
+    checked: dict[Hashable, bool] = {}
     for op in graph.ops:
-        parts, note = _replacement(op, profiles, rules, survey)
-        ops += parts
-        if note:
-            notes.append(note)
-    if notes:
-        graph = prevent_overwrites(_join_reshapes(replace(graph, ops=tuple(ops))))
-    return graph, [
+        form, device = _best_form(op, targets, rules, survey)
+        if form.rules:
+            key = likeness(op), form.names
+            if key not in checked:
+                checked[key] = agrees(op, form.ops, form.error)
+            if checked[key]:
+                forms[op] = form
+                notes.append(form.note(op, device))
+            else:
+                message = f"{op.kind} is left whole: its rewrite ({form.names}) gave other values"
+                notes.append(Diagnostic("warning", message, op.span, help="report this bug"))
+        # The search has shown the survey parts that were not chosen.
+        for part in forms[op].ops if op in forms else [op]:
+            survey.visit(part)
+    return with_forms(graph, forms), counted(notes)
+
+
+def likeness(op: Op) -> Hashable:
+    """Equal for ops that differ only in the values of their constants, such as two layers'."""
+    tensors = tuple((t.shape, t.dtype, t.data is None) for t in (*op.operands, *op.outputs))
+    return op.kind, tensors, frozenset(op.options.items())
+
+
+def with_forms(graph: Graph, forms: Mapping[Op, Form]) -> Graph:
+    ops = tuple(part for op in graph.ops for part in (forms[op].ops if op in forms else [op]))
+    return tidy(replace(graph, ops=ops)) if forms else graph
+
+
+def counted(notes: Sequence[Diagnostic]) -> list[Diagnostic]:
+    return [
         replace(note, message=f"{note.message} ({count} times)") if count > 1 else note
         for note, count in Counter(notes).items()
     ]
 
 
-def _replacement(
-    op: Op, profiles: Sequence[Profile], rules: Sequence[Rule], survey: Survey
-) -> tuple[Sequence[Op], Diagnostic | None]:
-    for profile in profiles:
-        form = _form_for(op, profile, rules, survey, _DEPTH)
-        if form is None:
-            continue
-        if not form.rules:
-            break
-        names = ", ".join(dict.fromkeys(rule.name for rule in form.rules))
-        error = sum(rule.error for rule in form.rules)
-        if not agrees(op, form.ops, error):
-            message = f"{op.kind} is left whole: its rewrite ({names}) gave other values"
-            return [op], Diagnostic("warning", message, op.span, help="report this bug")
-        kinds = "+".join(dict.fromkeys(part.kind for part in form.ops))
-        accuracy = f"approximate, within {error:g}" if error else "exact"
-        message = f"{op.kind} rewritten as {kinds} for {profile.name} ({names}; {accuracy})"
-        return form.ops, Diagnostic("info", message, op.span)
-    return [op], None
+def _best_form(op: Op, targets: Targets, rules: Sequence[Rule], survey: Survey) -> tuple[Form, str]:
+    """A form for the first device that takes one, and the device for whose sake it is written."""
+    context, profiles = survey.visit(op), targets.available()
+    for position, profile in enumerate(profiles):
+        # An earlier device is given the whole model, with the ops that it is not meant to run.
+        exposed = [] if targets.split else profiles[:position]
+        search = Search(survey, partial(takes, profile, exposed))
+        has_type = profile.has_type(fact("type", context)) or op.kind in _CHANGING_TYPES
+        if form := search.form(op, rules, _DEPTH if has_type else 0):
+            return form, next((each for each in exposed if each.fault(context)), profile).name
+    return Form((op,)), ""
 
 
-def _form_for(
-    op: Op, profile: Profile, rules: Sequence[Rule], survey: Survey, depth: int
-) -> _Form | None:
-    """The op in a form that the device takes."""
-    context = survey.visit(op)
-    if profile.decline(context) is None:
-        return _Form((op,))
-    if depth == 0 or not profile.has_type(fact("type", context)):
-        return None
-    for rule in rules:
-        if (parts := _parts(op, rule)) is None:
-            continue
-        others = [other for other in rules if other.name != rule.name]
-        forms = []
-        for part in parts:
-            # Such a RESHAPE cancels against its neighbour's, or is left at the model's edge.
-            excused = part.kind == "RESHAPE" and _touches(part, op) and len(parts) > 1
-            form = (
-                _Form((part,)) if excused else _form_for(part, profile, others, survey, depth - 1)
-            )
-            if form is None:
-                break
-            forms.append(form)
-        else:
-            used = (rule, *(inner for form in forms for inner in form.rules))
-            return _Form(tuple(part for form in forms for part in form.ops), used)
-    return None
+_CHANGING_TYPES = ("DEQUANTIZE", "EMBEDDING_LOOKUP", "RIGHT_SHIFT")
+
+
+def takes(profile: Profile, exposed: Sequence[Profile], context: OpContext) -> bool:
+    return profile.decline(context) is None and not any(each.fault(context) for each in exposed)
 
 
 def _touches(reshape: Op, op: Op) -> bool:
@@ -117,19 +168,3 @@ def _parts(op: Op, rule: Rule) -> tuple[Op, ...] | None:
     except InvalidGraph:
         pass
     return None
-
-
-def _join_reshapes(graph: Graph) -> Graph:
-    """A RESHAPE of a RESHAPE reads the first one's operand, and goes if that has its shape."""
-    outputs = set(graph.outputs.values())
-    sources: dict[Tensor, Tensor] = {}
-    aliases: dict[Tensor, Tensor] = {}
-    ops = []
-    for op in graph.ops:
-        inputs = list(op.inputs_through(aliases))
-        if op.kind == "RESHAPE" and inputs[0] is not None:
-            inputs[0] = source = sources[op.output] = sources.get(inputs[0], inputs[0])
-            if source.shape == op.output.shape and op.output not in outputs:
-                aliases[op.output] = source
-        ops.append(replace(op, inputs=tuple(inputs)))
-    return prune(replace(graph, ops=tuple(ops)))

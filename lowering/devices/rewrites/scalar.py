@@ -77,3 +77,44 @@ def select_without_broadcast(out: Builder, op: Op) -> Tensor:
     shape = op.output.shape
     operands = [t if t.shape == shape else out.op("BROADCAST_TO", t, shape) for t in op.operands]
     return out.op("SELECT", *operands, quantization=op.output.quantization)
+
+
+def broadcast_choices(out: Builder, op: Op) -> Tensor | None:
+    """Each choice of a select is a scalar, or has the result's shape."""
+    mask, *choices = op.operands
+    shape = op.output.shape
+
+    def fitted(choice: Tensor) -> Tensor:
+        if choice.data is not None and choice.size == 1:
+            return out.reshape(choice, ())
+        return choice if choice.shape == shape else out.op("BROADCAST_TO", choice, shape)
+
+    whole = list(map(fitted, choices))
+    return out.copy(op, [mask, *whole])[0] if whole != choices else None
+
+
+def hard_swish_by_clamp(out: Builder, op: Op) -> Tensor:
+    """hard_swish(x) == x * (relu6(x + 3) / 6)."""
+    x = op.operands[0]
+    return out.op(
+        "MUL", x, out.op("MUL", out.op("ADD", x, [3.0], fused_activation_function="RELU6"), [1 / 6])
+    )
+
+
+def between_conversions(out: Builder, op: Op) -> Tensor | None:
+    """A function of quantized numbers is that function of their real values, rounded again."""
+    x, grid = op.operands[0], op.output.quantization
+    if len(op.operands) > 1 or x.quantization is None or grid is None:
+        return None
+    real = out.op(op.kind, out.op("DEQUANTIZE", x), **op.options)
+    return out.op("QUANTIZE", real, dtype=op.output.dtype, quantization=grid)
+
+
+def shift_as_signed(out: Builder, op: Op) -> Tensor | None:
+    """An unsigned shift by n is the signed one, modulo 2 ** (32 - n)."""
+    x, count = op.operands
+    if x.dtype != "uint32" or count.data is None or count.size > 1 or count.data.item() < 2:
+        return None
+    bits = int(count.data.item())
+    shifted = out.op("RIGHT_SHIFT", out.op("BITCAST", x, dtype="int32"), bits)
+    return out.op("BITCAST", out.op("FLOOR_MOD", shifted, 1 << 32 - bits), dtype="uint32")

@@ -3,10 +3,12 @@ from dataclasses import replace
 import pytest
 
 from lowering.devices.drift import DECLINED, FAILED, TAKEN, Drift, check_profile
+from lowering.devices.fault_probes import fault_probes
 from lowering.devices.op_context import Survey
 from lowering.devices.probes import probes
 from lowering.devices.profile_file import load_profile
 from lowering.graph.table import OPERATIONS
+from tests.support.devices import installed
 
 HOST = load_profile("cpu")
 PROBES = {probe.label: probe for probe in probes()}
@@ -36,8 +38,20 @@ def test_vela_exposes_a_profile_of_the_wrong_device():
     )
 
 
+@pytest.mark.parametrize("device", ["gpu", "micro"])
+def test_a_runtime_exposes_an_op_that_it_computes_wrongly(device):
+    profile = installed(device)
+    wrong = {"gpu": "of a vector", "micro": "int8(12, 64), a scale a row"}[device]
+    asked = [next(probe for probe in fault_probes() if probe.label.endswith(wrong))]
+    assert check_profile(profile, HOST, asked).drift == ()
+    (found,) = check_profile(replace(profile, limits=()), HOST, asked).drift
+    assert (found.claimed, found.found) == (TAKEN, FAILED)
+
+
 def test_every_op_that_nxpu_writes_has_a_probe():
-    assert OPERATIONS.keys() - {probe.op.kind for probe in PROBES.values()} == {"WHILE"}
+    assert OPERATIONS.keys() - {probe.op.kind for probe in (*probes(), *fault_probes())} == {
+        "WHILE"
+    }
 
 
 def test_the_cpu_takes_every_type_that_nxpu_may_write():

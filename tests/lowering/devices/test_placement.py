@@ -9,7 +9,7 @@ from lowering.devices.fit import fit
 from lowering.devices.placement import place
 from lowering.devices.report import placement_report
 from lowering.graph.ir import Graph, Op, Tensor
-from tests.support.devices import chain, grid, profile_file, targets, zigzag
+from tests.support.devices import GPU, chain, grid, profile_file, targets, zigzag
 from tests.support.graphs import Sketch
 
 
@@ -22,7 +22,7 @@ def warnings(fitted):
 
 
 def test_each_op_goes_to_the_first_device_that_takes_it_and_every_reason_is_kept():
-    found = report(chain("TANH", "SIN", "CEIL"), "mediatek,gpu")
+    found = report(chain("TANH", "SIN", "CEIL"), f"mediatek,{GPU}")
     assert [(op["device"], op["declined"], op["source"]) for op in found["ops"]] == [
         ("mediatek", {}, "k.wgsl:1"),
         ("gpu", {"mediatek": "it has no SIN"}, "k.wgsl:2"),
@@ -33,7 +33,7 @@ def test_each_op_goes_to_the_first_device_that_takes_it_and_every_reason_is_kept
 
 
 def test_fallback_is_only_for_a_capable_device_that_is_unavailable():
-    found = report(chain("TANH", "SIN", "CEIL"), "mediatek,gpu", off=["mediatek"])
+    found = report(chain("TANH", "SIN", "CEIL"), f"mediatek,{GPU}", off=["mediatek"])
     assert [(op["device"], op["fallback"]) for op in found["ops"]] == [
         *(("gpu", True), ("gpu", False), ("cpu", False))
     ]
@@ -47,7 +47,7 @@ def test_fallback_is_only_for_a_capable_device_that_is_unavailable():
 
 
 def test_an_op_that_nobody_takes_is_an_error_with_every_reason():
-    graph, devices = chain("TANH", "CEIL"), targets("mediatek,gpu", off=["cpu"])
+    graph, devices = chain("TANH", "CEIL"), targets(f"mediatek,{GPU}", off=["cpu"])
     with pytest.raises(Unsupported) as caught:
         fit(graph, devices)
     assert caught.value.diagnostic.message == (
@@ -141,7 +141,7 @@ def test_a_tensor_crosses_once_to_each_device_and_inputs_and_constants_never():
     x = s.x(4, 6)
     shared = s.TANH(s.ADD(x, s.normal(6)))
     graph = s.done(s.SIN(shared), s.COS(shared), s.CEIL(shared), s.POW(x, s.normal(6)))
-    found = report(graph, "mediatek,gpu")["transfers"]
+    found = report(graph, f"mediatek,{GPU}")["transfers"]
     assert [(t["tensor"], t["from"], t["to"], t["bytes"], t["path"]) for t in found] == [
         ("tanh_1", "mediatek", "gpu", 96, "staged"),
         ("tanh_1", "mediatek", "cpu", 96, "direct"),
@@ -178,14 +178,14 @@ def test_an_island_is_reported_only_if_it_costs_more_than_it_saves():
 
 def test_more_partitions_than_a_delegate_keeps_are_a_warning():
     def count(*kinds):
-        fitted = fit(chain(*kinds), targets("gpu"))
+        fitted = fit(chain(*kinds), targets(GPU))
         return sum("keeps only 1" in note.message for note in warnings(fitted))
 
     assert (count("TANH", "CEIL"), count("TANH", "CEIL", "TANH")) == (0, 1)
 
 
 def test_an_unchecked_profile_says_so():
-    fitted = fit(chain("TANH"), targets("ethos-u55,gpu"))
+    fitted = fit(chain("TANH"), targets(f"ethos-u55,{GPU}"))
     notes = [note.message for note in fitted.diagnostics if "never checked" in note.message]
     assert notes == ["the profile `gpu` was never checked against its device"]
     devices = placement_report(fitted.placement)["devices"]
@@ -199,7 +199,7 @@ def test_misses_count_the_ops_that_are_off_every_npu():
     def misses(devices):
         return [(m.key, m.device, m.fallback, m.count) for m in fit(graph, targets(devices)).misses]
 
-    assert misses("mediatek,gpu") == [
+    assert misses(f"mediatek,{GPU}") == [
         ("SIN(float32):op", "mediatek", "gpu", 1),
         ("CEIL(float32):op", "mediatek", "cpu", 2),
     ]
@@ -208,11 +208,11 @@ def test_misses_count_the_ops_that_are_off_every_npu():
 
 
 def test_the_report_does_not_depend_on_object_identity():
-    assert report(zigzag()[0], "mediatek,gpu") == report(zigzag()[0], "mediatek,gpu")
+    assert report(zigzag()[0], f"mediatek,{GPU}") == report(zigzag()[0], f"mediatek,{GPU}")
 
 
 def test_the_work_grows_in_proportion_to_the_graph():
-    devices = targets("mediatek,gpu")
+    devices = targets(f"mediatek,{GPU}")
 
     def calls(size):
         graph, events = chain(*("TANH", "SIN", "CEIL", "TANH") * (size // 4)), []
