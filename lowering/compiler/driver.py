@@ -24,6 +24,7 @@ from lowering.compiler.program import Lowered, Program
 from lowering.compiler.steps.classifier import Classifier
 from lowering.compiler.steps.lifter import Lifter
 from lowering.compiler.steps.positions import with_positions
+from lowering.devices.rewrites.portable import portable
 from lowering.emit import serialize
 from lowering.emit.audit import audit
 from lowering.formula.budget import Budget
@@ -64,32 +65,36 @@ def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Lis
     signatures = [
         _compacted(_signature(program, options, listener), options) for program in programs
     ]
+    has_length = any(pipeline.length for pipeline in pipelines)
+    if not has_length:
+        signatures = [_portable(signature, options) for signature in signatures]
     # A float model that is only to be quantized may never have to be written.
     floats = cache(partial(_emit, signatures))
     if options.verify == "run" or not options.precision.changes_model:
         signatures = _verified(signatures, floats, options, listener)
-    if any(pipeline.length for pipeline in pipelines):
-        signatures = [recordings.with_length(signature, options) for signature in signatures]
+    if has_length:
+        signatures = [_portable(recordings.with_length(s, options), options) for s in signatures]
         floats = cache(partial(_emit, signatures))
     signatures = [_compared_with_recording(each, floats, options, listener) for each in signatures]
     if not options.precision.changes_model:
-        fitted = [_fitted(signature, options, listener) for signature in signatures]
-        data = _emit(fitted) if options.targets else floats()
-        if data != floats():
-            fitted = _verified(fitted, lambda: data, options, listener)
-        return Model(data, tuple(fitted))
+        if options.targets is None:
+            return Model(floats(), tuple(signatures))
+        from lowering.compiler.fitting import for_devices
+
+        fitted = for_devices(signatures, _emit, options, listener)
+        signatures = fitted.signatures
+        if fitted.data != floats() and not fitted.is_narrowed:
+            signatures = _verified(signatures, lambda: fitted.data, options, listener)
+        return Model(fitted.data, tuple(signatures))
 
     conversions = [_quantized(signature, floats, options, listener) for signature in signatures]
     floats.cache_clear()
     signatures = [
-        _fitted(
-            replace(signature, graph=conversion.graph, precision_plan=conversion.plan),
-            options,
-            listener,
-        )
+        replace(signature, graph=conversion.graph, precision_plan=conversion.plan)
         for signature, conversion in zip(signatures, conversions, strict=True)
     ]
-    final = Model(_emit(signatures), tuple(signatures))
+    final = _fitted(signatures, options, listener)
+    signatures = list(final.signatures)
     if options.verify == "run" or options.precision.min_snr is not None:
         return _measured(final, conversions, options, listener)
     _verified(signatures, lambda: final.data, options, listener)
@@ -254,15 +259,23 @@ def _compacted(signature: Signature, options: Options) -> Signature:
     return replace(signature, graph=compact(signature.graph, has_int2=options.runtime == "litert"))
 
 
-def _fitted(signature: Signature, options: Options, listener: Listener) -> Signature:
-    if options.targets is None:
+def _portable(signature: Signature, options: Options) -> Signature:
+    """A RESHAPE holds at one size only, and an integer model is for an NPU with its own likes."""
+    is_aimed = options.targets or options.precision.is_all_integer
+    if is_aimed or signature.resizable:
         return signature
-    from lowering.devices.fit import fit
+    is_final = not options.precision.changes_model
+    return replace(signature, graph=portable(signature.graph, is_final=is_final))
 
-    fitted = fit(signature.graph, options.targets)
-    tell(listener, fitted.diagnostics)
-    misses = (*signature.misses, *fitted.misses)
-    return replace(signature, graph=fitted.graph, placement=fitted.placement, misses=misses)
+
+def _fitted(signatures: Sequence[Signature], options: Options, listener: Listener) -> Model:
+    """The model of quantized graphs."""
+    if options.targets is None and options.vela is None:
+        return Model(_emit(signatures), tuple(signatures))
+    from lowering.compiler.fitting import for_devices, for_vela
+
+    fitted = (for_devices if options.targets else for_vela)(signatures, _emit, options, listener)
+    return Model(fitted.data, tuple(fitted.signatures))
 
 
 def _measured(

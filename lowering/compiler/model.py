@@ -12,6 +12,7 @@ from grammar.diagnostics import BadInput
 from lowering.compiler.other_sizes import Resizable
 from lowering.compiler.program import Lowered, Program
 from lowering.graph.ir import Graph
+from lowering.graph.releases import oldest_runtime
 from lowering.launch.assume.guess import Assumption
 from lowering.launch.files.reading import parse_json
 from lowering.launch.pipeline import DEFAULT_SIGNATURE
@@ -93,13 +94,19 @@ def metadata(signatures: Sequence[Signature]) -> dict[str, bytes]:
         "values_sha256": _hash(json.dumps(values)),
         **({"bounds": bounds} if bounds else {}),
     }
-    return _entry(record)
+    return _entry(record) | _oldest_runtime([signature.graph for signature in signatures])
 
 
 def partition_metadata(graph: Graph, bounds: Bounds) -> dict[str, bytes]:
     """A part of a split model records only the bounds of its own inputs."""
     own = {name: most for name, most in bounds.items() if name in graph.inputs}
-    return _entry({"bounds": {DEFAULT_SIGNATURE: own}}) if own else {}
+    return (_entry({"bounds": {DEFAULT_SIGNATURE: own}}) if own else {}) | _oldest_runtime([graph])
+
+
+def _oldest_runtime(graphs: Sequence[Graph]) -> dict[str, bytes]:
+    """As LiteRT's converter writes it: text, in a field of fixed length."""
+    text = ".".join(map(str, oldest_runtime(graphs)))
+    return {"min_runtime_version": text.encode().ljust(16, b"\0")}
 
 
 def _entry(facts: Mapping[str, object]) -> dict[str, bytes]:

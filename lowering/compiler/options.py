@@ -28,6 +28,7 @@ class Options:
     require_native: bool = False
     precision: Settings = field(default_factory=Settings)
     targets: Targets | None = None
+    vela: str | None = None
     vela_targets: Targets | None = None
     verify: Verify = "run"
     runtime: Runtime = "litert"

@@ -48,12 +48,13 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
         require_native=flags.get("require_native", False),
         precision=_precision(flags),
         targets=_targets(flags),
+        vela=vela,
         verify=flags.get("verify", "run"),
         runtime=flags.get("runtime", "litert"),
         reference=flags.get("reference", "builtin"),
         per_op_error=per_op_error,
     )
-    if options.precision.target_snr is not None:
+    if options.precision.target_snr is not None or options.precision.is_all_integer:
         options = replace(options, vela_targets=_vela_targets(vela))
     launch = _launch(flags)
     if options.precision.is_all_integer:  # an integer tensor cannot hold a NaN
@@ -63,17 +64,18 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
 
 def _targets(flags: Flags) -> Targets | None:
     """None if nothing asks for a placement."""
-    devices, unavailable = _listed(flags.get("devices")), _listed(flags.get("unavailable"))
-    require_npu = flags.get("require_npu", False)
-    if not (devices or unavailable or require_npu or flags.get("split")):
+    devices = _listed(flags.get("devices"))
+    unavailable = _listed(flags.get("unavailable"))
+    require_npu, split = flags.get("require_npu", False), flags.get("split", False)
+    if not (devices or unavailable or require_npu or split):
         return None
     from lowering.devices.targets import resolve_targets
 
-    return resolve_targets(map(os.fspath, devices), unavailable, require_npu)
+    return resolve_targets(map(os.fspath, devices), unavailable, require_npu, split)
 
 
 def _vela_targets(config: str | None) -> Targets | None:
-    """The profile of Vela's accelerator, for mixed precision to keep to."""
+    """The profile of Vela's accelerator, for mixed precision and the choice of forms to keep to."""
     if config is None:
         return None
     from lowering.devices.targets import resolve_targets
