@@ -89,8 +89,10 @@ class Grid:
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         limits = np.iinfo(self.dtype)
-        steps = np.rint(np.nan_to_num(values.astype(np.float64) / self.scale)) + self.zero_point
-        return np.asarray(np.clip(steps, limits.min, limits.max)).astype(self.dtype)
+        with np.errstate(over="ignore"):
+            steps = np.rint(np.divide(values, self.scale, dtype=np.float32)) + self.zero_point
+        stored = np.clip(steps, limits.min, limits.max)
+        return np.asarray(np.where(np.isnan(stored), self.zero_point, stored)).astype(self.dtype)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         return (stored.astype(np.float32) - self.zero_point) * np.float32(self.scale)

@@ -17,7 +17,7 @@ from lowering.quantize.choice import Choice, Converted
 from lowering.quantize.grid import Range
 from lowering.quantize.int4_blocks import BlockRounder
 from lowering.quantize.integers.calibrated import calibrate
-from lowering.quantize.integers.linear import Rounder
+from lowering.quantize.integers.linear import Sketcher
 from lowering.quantize.mixing.options import integer_options
 from lowering.quantize.observing.parts import Part
 from lowering.quantize.observing.samples import Samples
@@ -29,7 +29,8 @@ from lowering.quantize.weights import shrink_weights, to_half
 class Recipe:
     """`source` is the float graph whose ops the choices name, and `default` the precision's own.
 
-    `sketch` gives the types that `build` gives, but rounds quickly. `ranges` are the activations'.
+    `sketch` gives the types that `build` gives, but quickly, and not their values.
+    `ranges` are the activations'.
     """
 
     source: Graph
@@ -62,7 +63,7 @@ def integer_recipe(
     return Recipe(
         found.graph,
         found.convert,
-        replace(found, rounder=Rounder({})).convert,
+        replace(found, rounder=Sketcher()).convert,
         widest if found.port_type == "int16" else Choice(),
         narrowest,
         widest,
@@ -80,7 +81,7 @@ def weights_recipe(
         return Recipe(graph, lambda _: same, lambda _: same)
 
     def build(rounder: BlockRounder | None, choice: Choice) -> Converted:
-        blocks = {op: rounder.weights(op) for op in choice.int4 if rounder}
+        blocks = {op: rounder.blocks(op).product for op in choice.int4 if rounder}
         return Converted(*shrink_weights(graph, kept, blocks))
 
     if not settings.may_use_int4:

@@ -52,7 +52,12 @@ def _feedback(moments: np.ndarray, rows: int) -> np.ndarray:
     """[k, j] is how much of the error of column j the column k < j takes up."""
     diagonal = moments.diagonal().copy()
     floor = DAMPING * (np.median(diagonal[diagonal > 0]) if diagonal.any() else 1.0)
-    np.fill_diagonal(moments, diagonal * (1.001 + DOUBT * len(moments) / rows) + floor)
+    # The share of the squared correlations that chance alone would give (Ledoit and Wolf, 2004).
+    inverse, count = 1 / (diagonal + floor), len(moments)
+    found = inverse @ np.square(moments) @ inverse - np.square(diagonal * inverse).sum()
+    chance = min(count * (count - 1) / rows / max(found, 1e-9), 0.99)
+    doubt = max(DOUBT * count / rows, chance / (1 - chance))
+    np.fill_diagonal(moments, diagonal * (1.001 + doubt) + floor)
     try:
         factor = np.linalg.cholesky(moments)
     except np.linalg.LinAlgError:  # float32 has lost the damping
@@ -85,7 +90,7 @@ def int4_scales(weights: np.ndarray, runs: int, moments: Moments | None) -> np.n
     """[N, runs]: for each run of a row, the scale that errs least on the inputs that are loud."""
     loudness = np.ones(weights.shape[1], np.float32)
     if moments is not None and moments.rows:
-        loudness = np.concatenate([block.diagonal() for block in moments.blocks()])
+        loudness = moments.variances()
         loudness = loudness + np.median(loudness)
     found = []
     for start in range(0, len(weights), ROWS_AT_ONCE):

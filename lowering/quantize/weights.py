@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +21,8 @@ from lowering.quantize.packed import (
     find_packed,
     unpacked_constants,
 )
+
+Product = Callable[[Builder, Op], Tensor]
 
 # A smaller constant saves less than its DEQUANTIZE costs.
 SMALLEST_HALVED = 64
@@ -69,17 +71,17 @@ def float_weights(weights: Tensor, producers: Mapping[Tensor, Op]) -> Tensor | N
 
 
 def shrink_weights(
-    graph: Graph, kept: Collection[Op], blocks: Mapping[Op, Tensor]
+    graph: Graph, kept: Collection[Op], products: Mapping[Op, Product]
 ) -> tuple[Graph, list[Diagnostic]]:
-    """Weights become int8, but for the ops that have int4 ones in `blocks`."""
-    shrinker = _Shrinker(graph, blocks)
+    """Weights become int8, but for the ops that `products` builds in another way."""
+    shrinker = _Shrinker(graph, products)
     return expand_ops(graph, shrinker.shrink, kept), list(dict.fromkeys(shrinker.notes))
 
 
 class _Shrinker:
-    def __init__(self, graph: Graph, blocks: Mapping[Op, Tensor]) -> None:
+    def __init__(self, graph: Graph, products: Mapping[Op, Product]) -> None:
         self.graph = graph
-        self.blocks = {op.output: weights for op, weights in blocks.items()}
+        self.products = {op.output: product for op, product in products.items()}
         self.producers = graph.producers()
         self.notes: list[Diagnostic] = []
 
@@ -88,7 +90,7 @@ class _Shrinker:
             return None
         match op.kind:
             case "FULLY_CONNECTED":
-                return self.fully_connected(out, op)
+                return self.products.get(op.output, self.fully_connected)(out, op)
             case "CONV_2D" if op.operands[0].shape[-1] == op.operands[1].shape[-1]:
                 weights = self.rounded(op.operands[1], 0)
                 return weights and out.copy(op, _with_weights(op, weights))[0]
@@ -116,7 +118,7 @@ class _Shrinker:
                     op, "packed weights of size 128 become 127, the most that int8 kernels take"
                 )
             return fast_product(out, op, fast, packed.offsets)
-        rounded = self.blocks.get(op.output) or self.rounded(weights, 0)
+        rounded = self.rounded(weights, 0)
         if rounded is None and (unpacked := self.unpacked(weights)):
             self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
             rounded = self.rounded(replace(unpacked, name=packed.name if packed else ""), 0)

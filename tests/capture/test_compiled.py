@@ -85,3 +85,9 @@ def test_two_routines_become_two_signatures(record, tmp_path):
     assert "in 3 runs" in prefill["recording"] and "in 2 runs" in decode["recording"]
     with Session(tmp_path / "output.tflite") as model:
         assert sorted(model.signatures) == sorted(names)
+
+
+def test_recorded_inputs_measure_a_weight_only_model(capture, tmp_path):
+    capture(apps.fresh_buffers)
+    compile_recording(tmp_path, "--precision", "f16", "--report", tmp_path / "report.json")
+    assert '"data": "held-out"' in (tmp_path / "report.json").read_text()

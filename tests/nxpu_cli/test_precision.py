@@ -132,3 +132,24 @@ def test_a_kernels_own_nibbles_reach_the_blockwise_product(work):
     expected = (codes - 8.0) * scales.repeat(32, axis=1) @ X
     for xnnpack in (True, False):
         assert signal_to_noise(expected, host(work.read(), xnnpack)(x=X)["y"]) > 35
+
+
+def test_a_target_writes_a_plan_that_gives_the_same_model(work, compile_layers):
+    assert "mixed precision" in compile_layers(f"{INT8} --target-snr 42")
+    first = work.read()
+    assert signal_to_noise(np.tanh(W @ X), host(first)(x=X)["y"]) > 39
+    (ops,) = json.loads(work.read("precision_plan.json"))["signatures"].values()
+    assert (ops[0]["op"], ops[0]["activations"]) == ("step 1: FULLY_CONNECTED 1", "int16")
+    compile_layers(f"{INT8} --precision-plan precision_plan.json")
+    assert work.read() == first
+
+
+@pytest.mark.parametrize(
+    ("device", "target", "absent"), [("ethos-u55", 10, "int4"), ("edgetpu", 60, "int16")]
+)
+def test_a_target_keeps_to_the_types_of_the_device(work, compile_layers, device, target, absent):
+    compile_layers(f"{INT8} --target-snr {target}")
+    assert absent in work.read("precision_plan.json").decode()
+    said = compile_layers(f"{INT8} --target-snr {target} --device {device} --require-npu")
+    assert absent not in work.read("precision_plan.json").decode()
+    assert ("misses --target-snr" in said) == (target == 60)

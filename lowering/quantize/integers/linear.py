@@ -72,6 +72,20 @@ class Rounder:
         return Tensor(bias.shape, dtype, codes, symmetric(scales), bias.name)
 
 
+class Sketcher(Rounder):
+    """Gives weights of the right type and shape but no values, to ask what a device takes."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def weights(self, op: Op, dtype: str, data: Grid, result: Grid) -> Tensor:
+        shape, axis = op.operands[1].shape, channel_axis(op)
+        return Tensor(shape, dtype, np.zeros(shape, np.int8), symmetric(np.ones(shape[axis]), axis))
+
+    def bias(self, op: Op, data: Grid, weights: Tensor, mean: np.ndarray | None) -> Tensor:
+        return super().bias(op, data, weights, None)
+
+
 def _rows(op: Op) -> np.ndarray:
     """The constant weights, with a row for each output channel."""
     weights = np.moveaxis(np.asarray(op.operands[1].data), channel_axis(op), 0)

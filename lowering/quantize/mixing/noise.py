@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ def predict_noise(
     int4_steps: Mapping[Op, np.ndarray],
 ) -> Noise:
     """`ranges` is empty if activations stay float. `int4_steps` has one for each row of weights."""
-    producers, prober = graph.producers(), Prober(graph, parts)
+    producers, prober = graph.producers(), Prober(graph, parts, with_constants=True)
     found: dict[tuple[Tensor, Op | None], list[float]] = defaultdict(list)
     of_weights: dict[Op, list[float]] = defaultdict(list)
     for values in trace(graph, graph.tensors(), affordable(graph, samples, WORK)):
@@ -60,7 +59,8 @@ def predict_noise(
             tensor, maker = each.tensor, producers.get(each.tensor)
             if ranges:
                 if tensor not in errors:
-                    errors[tensor] = _int8_error(values[tensor], tensor, maker, ranges)
+                    held = values[tensor] if tensor.data is None else np.asarray(tensor.data)
+                    errors[tensor] = _int8_error(held, tensor, maker, ranges)
                 effects = each.values * (errors[tensor] if each.reader else errors.pop(tensor))
                 # Errors may be independent, or all lean one way, as where small values become zero.
                 found[tensor, each.reader].append(max(energy(effects), float(effects.sum()) ** 2))
@@ -82,7 +82,9 @@ def predict_noise(
 
 
 def _typical(noises: Sequence[float]) -> float:
-    return float(np.nan_to_num(statistics.median(noises), posinf=1e9))
+    """The mean, without what a loud sample would add."""
+    finite = np.nan_to_num(noises, posinf=1e9)
+    return float(np.minimum(finite, 8 * np.median(finite)).mean())
 
 
 def _rounds(op: Op) -> bool:

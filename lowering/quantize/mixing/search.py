@@ -31,7 +31,7 @@ MARGIN_DECIBELS = 0.5
 # A model that passes by no more than this is not worth another trial.
 CLOSE_DECIBELS = 1.0
 MOST_TRIALS = 5
-TRIAL_SAMPLES = 12
+TRIAL_SAMPLES = 13
 RUNGS_PER_DOUBLING, MOST_RUNGS = 2, 64
 WIDE, NARROW = -1, -2
 
@@ -117,10 +117,7 @@ def _allowed(known: Sequence[tuple[float, float]], goal: float) -> float:
     if len(known) == 2:
         predicted, measured = zip(*reversed(known), strict=True)
         return float(np.interp(wanted, measured, predicted))
-    for guess, truth in known:
-        # Some noise, such as that of the weights, stays whatever is chosen, so a miss is overdone.
-        return guess * (wanted / truth) ** (1.5 if truth > wanted else 1)
-    return wanted
+    return known[0][0] * wanted / known[0][1] if known else wanted
 
 
 class Scorer:

@@ -6,6 +6,7 @@ rows of X are the layer's inputs: vectors for FULLY_CONNECTED, and patches for C
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -33,6 +34,7 @@ class Moments:
         count = math.ceil(width / longest)
         self.pieces = [slice(n * width // count, (n + 1) * width // count) for n in range(count)]
         self.rows = 0
+        self._sums = np.zeros(width, np.float32)
         self._blocks = [np.zeros((p.stop - p.start,) * 2, np.float32) for p in self.pieces]
         self._waiting: list[np.ndarray] = []
 
@@ -40,6 +42,7 @@ class Moments:
         """Every sample counts the same, however loud it is."""
         if 0 < (level := energy(rows)) < HUGE:
             self._waiting.append(rows * np.float32((level / rows.size) ** -0.5))
+            self._sums += self._waiting[-1].sum(axis=0)
             self.rows += len(rows)
         if sum(map(len, self._waiting)) >= BATCH:
             self.blocks()
@@ -50,6 +53,22 @@ class Moments:
             for block, piece in zip(self._blocks, self.pieces, strict=True):
                 block += rows[:, piece].T @ rows[:, piece]
         return self._blocks
+
+    def powers(self) -> np.ndarray:
+        """The mean square of each column."""
+        return np.concatenate([block.diagonal() for block in self.blocks()]) / self.rows
+
+    def variances(self) -> np.ndarray:
+        """With few rows the mean is in doubt, so a part of its square counts."""
+        return self.powers() - np.square(self._sums / (self.rows + 1))
+
+    def divided_by(self, factors: np.ndarray) -> Moments:
+        """Those of an input whose columns are divided by `factors`."""
+        pairs = list(zip(self.blocks(), self.pieces, strict=True))
+        other = copy.copy(self)
+        other._blocks = [block / np.outer(factors[at], factors[at]) for block, at in pairs]
+        other._sums = self._sums / factors
+        return other
 
 
 class MomentCollector:

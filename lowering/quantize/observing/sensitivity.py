@@ -19,7 +19,7 @@ import numpy as np
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import PRODUCTS, WEIGHTED, channel_axis
 from lowering.quantize.grid import HUGE, is_real
-from lowering.quantize.observing.gradients import before_activation, pull_back
+from lowering.quantize.observing.gradients import SLOPES, before_activation, pull_back
 from lowering.quantize.observing.parts import Part
 from lowering.quantize.observing.samples import Samples
 from lowering.quantize.observing.statistics import Values, energy
@@ -63,10 +63,15 @@ def affordable(graph: Graph, samples: Samples, budget: float) -> Samples:
 
 
 class Prober:
-    """Each of an output's `parts` counts as an output of its own."""
+    """Each of an output's `parts` counts as an output of its own.
 
-    def __init__(self, graph: Graph, parts: Mapping[str, Sequence[Part]]) -> None:
-        self._graph = graph
+    `with_constants` also gives the gradients of the constant operands of element-wise ops.
+    """
+
+    def __init__(
+        self, graph: Graph, parts: Mapping[str, Sequence[Part]], *, with_constants: bool = False
+    ) -> None:
+        self._graph, self._with_constants = graph, with_constants
         self._parts = {graph.outputs[key]: found for key, found in parts.items()}
         self._constants = {
             tensor: np.asarray(tensor.data) for tensor in graph.tensors() if tensor.data is not None
@@ -96,7 +101,8 @@ class Prober:
     def _operand_gradients(
         self, op: Op, own: Values, known: Values
     ) -> list[tuple[Tensor, np.ndarray]]:
-        sources = [(at, t) for at, t in enumerate(op.inputs) if t is not None and _varies(t)]
+        is_wanted = is_real if self._with_constants and op.kind in SLOPES else _varies
+        sources = [(at, t) for at, t in enumerate(op.inputs) if t is not None and is_wanted(t)]
         if not sources:
             return []
         results = [known[tensor] for tensor in op.outputs]

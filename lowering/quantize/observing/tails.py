@@ -27,8 +27,9 @@ SHORTEST_TAIL = 512
 # At this noise-to-signal ratio a sample is spoilt, and more noise hardly makes it worse.
 SPOILT = 0.03
 RUINED = 10.0
-# Loud samples that are more common than this are part of the job, and may get only this noise.
-MOST_OUTLIERS, TOLERABLE = 1 / 8, 5e-4
+# Loud samples that are more common than this are part of the job. Saturation may give them a
+# little noise, and a few times what it gives the median sample.
+MOST_OUTLIERS, TOLERABLE, UNFAIRNESS = 1 / 8, 5e-4, 8
 # A gradient of zero may be that of a flat stretch that a large error would leave.
 LEAST_WEIGHT = 0.1
 # Saturation hits the values that stand out, and in an output those are the ones that users read.
@@ -123,10 +124,13 @@ def _expected_losses(
     spread, top = _spread(peaks) * peaks.size**-0.2, peaks[-1]
     positive = peaks[peaks > 0]
     usual = positive[-min(1 + int(count * MOST_OUTLIERS), positive.size)]
-    widest, narrowest = top + _DEVIATIONS[-1] * spread, usual / 8
+    widest, narrowest = top + _DEVIATIONS[-1] * spread, usual / 4
     places = np.geomspace(widest, narrowest, 16 + int(10 * math.log2(widest / narrowest)))
     places = np.unique([*places, top])[::-1]
-    places = places[np.interp(places / usual, SHARES, curve) <= TOLERABLE]
+    of_loud, of_median = (
+        np.interp(places / p, SHARES, curve) for p in (usual, np.median(positive))
+    )
+    places = places[of_loud <= TOLERABLE + UNFAIRNESS * of_median]
     to_come = np.maximum(peaks[:, None] + spread * _DEVIATIONS, top * 1e-9)
     losses = np.interp(places[:, None, None] / to_come, SHARES, curve)
     return places, (losses @ _CHANCES).sum(axis=1) / count

@@ -12,7 +12,7 @@ from lowering.quantize.observing.moments import Moments
 from lowering.quantize.observing.parts import parts_of
 from lowering.quantize.rounding import round_weights
 from tests.support.graphs import kinds
-from tests.support.networks import NETWORKS, masked_softmax, one
+from tests.support.networks import NETWORKS, layer_norm, masked_softmax, one
 from tests.support.quantized import host, network, normal, signal_to_noise, warnings_of, weights
 
 DENSE = one("FULLY_CONNECTED", weights(10, 64), draw=normal(1, 64))
@@ -74,13 +74,14 @@ def rms_norm(b, x):
 @pytest.mark.parametrize(
     ("precision", "spread", "floor"), [("int16x8", 50, 35), ("int16x8", 500, 22), ("int8", 8, 20)]
 )
-def test_a_norm_survives_rows_of_very_different_sizes(precision, spread, floor):
+@pytest.mark.parametrize("norm", [rms_norm, layer_norm])
+def test_a_norm_survives_rows_of_very_different_sizes(norm, precision, spread, floor):
     def draw(random):
         x = normal(8, 64)(random)
         x[0] *= spread
         return x
 
-    net = network(rms_norm, x=draw)
+    net = network(norm, x=draw)
     assert net.worst_decibels(net.quantized(precision).graph) > floor
 
 
