@@ -11,22 +11,22 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.selects import box_of
+from lowering.classify.placed_rows import PlacedRows, read
 from lowering.formula.core import bits
-from lowering.formula.core.arrays import Cell, Mapped, Recurrence, State
+from lowering.formula.core.arrays import Mapped, Recurrence, Scattered, State
 from lowering.formula.core.index import coordinates, lookup
 from lowering.formula.core.linear import (
     exact_quotient,
     linear,
     plus,
     row_major,
-    scaled,
     shifted,
     volume,
 )
@@ -35,7 +35,17 @@ from lowering.formula.core.nodes import Binder, Load, is_reduction, loads_of
 from lowering.formula.core.ranges import bounds
 from lowering.formula.core.rewrite import bind, opened, substitute, transform
 from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import ZERO, Term, by_age, extent, integer, variable, walk
+from lowering.formula.core.terms import (
+    REAL_ZERO,
+    ZERO,
+    Term,
+    by_age,
+    extent,
+    integer,
+    variable,
+    walk,
+)
+from lowering.formula.recurrences import placed_store
 from lowering.formula.reductions.rerolling import as_function, skeleton
 from lowering.graph.ir import Tensor
 
@@ -61,22 +71,25 @@ class _Contents:
     def height(self) -> int:
         return extent(self.short[self.axis])
 
+    def write(self, turn: int, row: Mapped) -> None:
+        self.rows[self.starts[turn]] = row
+
     def initial(self, point: dict[Term, Term]) -> Term:
         assert self.state.initial
         place = row_major(self.axes, [point[axis] for axis in self.axes])
         first = self.state.initial
-        return first.value if first.value.op == "const" else _read(first, place)
+        return first.value if first.value.op == "const" else read(first, place)
 
     def at(self, index: Term) -> Term:
         if self.height == extent(self.axis) and self.rows:
-            return _read(self.rows[0], index)
+            return read(self.rows[0], index)
         point = coordinates(index, self.axes)
         value, (low, high) = self.initial(point), bounds(point[self.axis])
         for start, row in self.rows.items():
             if start <= high and low < start + self.height:
                 within = point | {self.axis: shifted(point[self.axis], -start)}
                 place = row_major([*self.short.values()], [within[axis] for axis in self.axes])
-                value = select(in_range(within[self.axis], self.height), _read(row, place), value)
+                value = select(in_range(within[self.axis], self.height), read(row, place), value)
         return value
 
 
@@ -87,7 +100,7 @@ class Unroller:
         self._places: dict[Term, float] = {self._turn: -1}
         self._hoisted = functools.cache(self._for_all_turns)
         self._contents = {s: self._contents_of(s) for s in states if s is not loop.states[0]}
-        self._carried, self._stacks = list(self._contents.values()), list[_Contents]()
+        self._carried, self._stacks = list(self._contents.values()), list[_Contents | PlacedRows]()
         stacked = self._stacked_gates()
         for contents in (*self._carried, *self._stacks):
             update = contents.update
@@ -98,18 +111,16 @@ class Unroller:
         for turn in range(extent(self._turn)):
             for group in (self._stacks, self._carried):
                 for contents, row in [(each, self._row(each, turn)) for each in group]:
-                    contents.rows[contents.starts[turn]] = row
+                    contents.write(turn, row)
                     self._lowerer.array(row)
         return {state: self._joined(self._contents[state]) for state in wanted}
 
-    def _contents_of(self, state: State) -> _Contents:
+    def _contents_of(self, state: State) -> _Contents | PlacedRows:
         assert state.following
-        counter, simplify = self._loop.states[0], self._lowerer.simplify
-        axes = state.following.axes or (ZERO,)
-        value = transform(
-            state.following.value, lambda t: self._turn if _is_of(t, counter) else None
-        )
-        value = simplify(value)
+        if store := placed_store(state):
+            return self._placed(state, store)
+        simplify = self._lowerer.simplify
+        axes, value = state.following.axes or (ZERO,), self._in_turn(state.following.value)
         axis, starts, height = _rows(state, axes, value, self._turn)
         sizes = {each: height if each is axis else extent(each) for each in axes}
         position = itertools.count()
@@ -117,6 +128,19 @@ class Unroller:
         first = lookup(np.array(starts), self._turn)
         update = simplify(substitute(value, short | {axis: plus(first, short[axis])}))
         return _Contents(state, axes, axis, starts, short, update)
+
+    def _placed(self, state: State, store: Scattered) -> PlacedRows:
+        own = (axis for axis in store.axes if axis.op == "var")
+        shared = {axis: self._axis(n, extent(axis)) for n, axis in enumerate(own)}
+        terms = (substitute(term, shared) for term in (store.guard, store.address, store.value))
+        guard, address, value = map(self._in_turn, terms)
+        return PlacedRows(state, self._turn, tuple(shared.values()), guard, address, value)
+
+    def _in_turn(self, term: Term) -> Term:
+        counter = self._loop.states[0]
+        return self._lowerer.simplify(
+            transform(term, lambda part: self._turn if _is_of(part, counter) else None)
+        )
 
     def _stacked_gates(self) -> dict[Term, Term]:
         """Like products with a state, as an LSTM's four, become parts of one. Gives each's part."""
@@ -139,13 +163,16 @@ class Unroller:
             self._contents[state] = _Contents(state, axes, axes[0], starts, short, found[1])
             self._stacks.append(self._contents[state])
             for n, gate in enumerate(gates):
-                parts[gate] = _read(state, row_major(axes, (*rows, integer(n), units)))
+                parts[gate] = read(state, row_major(axes, (*rows, integer(n), units)))
         return parts
 
     def _is_gate(self, term: Term) -> bool:
-        """Is it a sum over a state, with whatever is added to that?"""
-        parts = walk(term, into=lambda part: part.op == "add")
+        """Is it a sum over a state, with whatever is added to that? Some turns may skip it."""
+        parts = walk(term, into=lambda part: part.op == "add" or self._is_skipped(part))
         return any(is_reduction(part, "add") and self._needs_state(part) for part in parts)
+
+    def _is_skipped(self, term: Term) -> bool:
+        return term.op == "select" and term.args[0].free == {self._turn} and REAL_ZERO in term.args
 
     def _axis(self, position: int, size: int) -> Term:
         """States share their axes, so that a value which two of them hold is computed once."""
@@ -171,11 +198,9 @@ class Unroller:
             bound, args = opened(term)
             return bind(term.op, term.name, bound, [transform(x, self._hoisted) for x in args])
         axes = tuple(self._in_order(term.free))
-        return _read(
-            Mapped("", self._loop.span, "float", volume(axes), axes, term), row_major(axes)
-        )
+        return read(Mapped("", self._loop.span, "float", volume(axes), axes, term), row_major(axes))
 
-    def _row(self, contents: _Contents, turn: int) -> Mapped:
+    def _row(self, contents: _Contents | PlacedRows, turn: int) -> Mapped:
         def current(term: Term) -> Term | None:
             if not isinstance(term, Load) or term.cell.array not in self._contents:
                 return None if term.is_data else term
@@ -184,14 +209,17 @@ class Unroller:
             return bits.as_kind(self._contents[term.cell.array].at(index), term.kind)
 
         value = transform(substitute(contents.update, {self._turn: integer(turn)}), current)
-        return self._array(contents, contents.short, value)
+        axes = contents.axes if isinstance(contents, PlacedRows) else contents.short.values()
+        return self._array(contents.state, axes, value)
 
-    def _array(self, contents: _Contents, short: dict[Term, Term], value: Term) -> Mapped:
-        axes = tuple(axis for axis in short.values() if axis.op == "var")
+    def _array(self, state: State, over: Iterable[Term], value: Term) -> Mapped:
+        axes = tuple(axis for axis in over if axis.op == "var")
         value = self._lowerer.simplify(value)
-        return Mapped(contents.state.name, self._loop.span, "float", volume(axes), axes, value)
+        return Mapped(state.name, self._loop.span, "float", volume(axes), axes, value)
 
-    def _joined(self, contents: _Contents) -> Tensor:
+    def _joined(self, contents: _Contents | PlacedRows) -> Tensor:
+        if isinstance(contents, PlacedRows):
+            return contents.joined(self._lowerer)
         builder, axis = self._lowerer.builder, contents.axis
         ends = (start + contents.height for start in contents.rows)
         outer, parts = volume(contents.axes[: contents.axes.index(axis)]), []
@@ -199,7 +227,7 @@ class Unroller:
             if (row := contents.rows.get(start)) is None:
                 short = contents.short | {axis: variable(end - start)}
                 old = contents.initial(short | {axis: shifted(short[axis], start)})
-                row = self._array(contents, short, old)
+                row = self._array(contents.state, short.values(), old)
             parts.append(builder.reshape(self._lowerer.array(row), (outer, row.length // outer)))
         whole = builder.op("CONCATENATION", *parts, axis=1) if parts[1:] else parts[0]
         return builder.reshape(whole, (whole.size,))
@@ -209,7 +237,7 @@ def _rows(
     state: State, axes: Sequence[Term], value: Term, turn: Term
 ) -> tuple[Term, list[int], int]:
     """(axis, each turn's start on it, height) of the rows outside which `value` keeps `state`."""
-    old = _read(state, row_major(axes))
+    old = read(state, row_major(axes))
     if value.op == "select" and old in value.args[1:]:
         written = value.args[0] if value.args[2] is old else negate(value.args[0])
         boxes = [box_of(substitute(written, {turn: integer(n)}))[0] for n in range(extent(turn))]
@@ -220,10 +248,6 @@ def _rows(
             if len(heights) == 1 and len(set(spans)) > 1 and are_apart:
                 return axis, [start for start, _ in spans], heights.pop()
     return axes[0], [0] * extent(turn), extent(axes[0])
-
-
-def _read(array: Mapped | State, index: Term) -> Term:
-    return bits.load(Cell(array, 32, "float"), scaled(index, 32))
 
 
 def _is_of(term: Term, *states: State) -> bool:

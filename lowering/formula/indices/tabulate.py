@@ -201,7 +201,8 @@ def fitted(values: np.ndarray, axes: Sequence[Term]) -> Term:
             rest = first.squeeze(position)
         else:
             tangled.append(axis)
-    return combine(0, [*parts, (lookup(np.ravel(rest), row_major(tangled)), 1)])
+    unit = int(np.gcd.reduce(np.ravel(rest))) or 1  # a table of rows is then a digit of its own
+    return combine(0, [*parts, (lookup(np.ravel(rest) // unit, row_major(tangled)), unit)])
 
 
 def box_of(rows: np.ndarray) -> list[int]:

@@ -111,6 +111,32 @@ def test_an_lstm_is_one_product_for_each_step(steps):
     model.check(outputs[1:], x=x)
 
 
+@pytest.mark.parametrize("place", ["at * 2 + side", "side * 40 + at", "at * 3 + side"])
+def test_a_cell_that_runs_both_ways_through_its_output(place):
+    body = """for (var n = 0u; n < 40; n++) {
+        var s = x[select(39 - n, n, group.x == 0) * 8 + t];
+        if (n > 0) {
+            for (var k = 0u; k < 8; k++) { s += u[i * 8 + k] * y[row(n - 1, group.x) * 8 + k]; }
+        }
+        y[row(n, group.x) * 8 + t] = tanh(s);
+        storageBarrier();
+    }"""
+    more = f"""fn row(n: u32, side: u32) -> u32 {{
+        let at = select(39 - n, n, side == 0); return {place}; }}"""
+    x, u = floats(40, 8), floats(2, 8, 8) / 4
+    options = {"weights": {"u": u}, "shapes": {"y": [120, 8]}}
+    model = Compiled(body, "x u y!", more=more, dispatch=[2], **options)
+    expected = np.zeros((120, 8))
+    for side, times in enumerate((range(40), range(39, -1, -1))):
+        state = np.zeros(8)
+        for at in times:
+            state = expected[eval(place, {"at": at, "side": side})] = np.tanh(
+                x[at] + u[side] @ state
+            )
+    assert model.is_native or "3" in place and "WHILE" not in model.ops
+    model.check(expected, x=x)
+
+
 def test_a_cell_that_reads_its_own_output_backwards():
     body = """for (var t = 38; t >= 0; t--) {
         let at = i * 40 + u32(t); y[at] = tanh(y[at + 1] + x[at]); }"""
