@@ -23,6 +23,7 @@ from lowering.fuse.rules import (
     products,
     reductions,
     roots,
+    rotations,
     shapes,
     slices,
     stencils,
@@ -56,6 +57,7 @@ FOLD = (
     *roots.RULES,
     *factors.RULES,
     *stencils.RULES,
+    *rotations.RULES,
 )
 # These hide an op inside another, where the rules above would not see it.
 FUSE = (

@@ -75,6 +75,7 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "stride_instead_of_slicing": TO_ROUNDING,
     "convolve_between_images": TO_ROUNDING,
     "stack_gates": TO_ROUNDING,
+    "rotate_whole": EXACT,
     "merge_reductions": Provided("is_mild", "feeds_a_jump"),
     "reduce_without_padding": TO_ROUNDING,
     "negate_after_reducing": EXACT,

@@ -9,11 +9,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from grammar.diagnostics import BadInput, Diagnostic
+from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize import plan_file
 from lowering.quantize.choice import Choice
 from lowering.quantize.grid import is_real
 from lowering.quantize.integers.splitting import split_outputs
+from lowering.quantize.joining import join_products
 from lowering.quantize.mixing.noise import predict_noise
 from lowering.quantize.mixing.options import DeviceRanks, on_devices
 from lowering.quantize.mixing.search import Scorer, cheapest, ladder
@@ -111,7 +113,7 @@ def quantize(
             other = ready(division.fitting.without(fold))
             stand_ins.append((other.convert(_planned(other, plan or {})).graph, fold))
     return Quantized(
-        converted.graph,
+        converted.graph if is_calibrated else prevent_overwrites(join_products(converted.graph)),
         tuple(notes),
         settings,
         reference,
