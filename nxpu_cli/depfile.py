@@ -27,6 +27,9 @@ def files_read(planned: Planned, options: Options, flags: Flags) -> Iterator[Pat
         yield from (calibration, *sorted(calibration.glob("*.npy")))
     if pictures := options.precision.pictures:
         yield from (*(file.parent for file in pictures.files), *pictures.files)
+    if isinstance(chat := flags.get("chat"), Path):
+        patterns = "*.json", "*.jinja", "*.model"
+        yield from (chat, *sorted(file for pattern in patterns for file in chat.glob(pattern)))
     if plan := options.precision.plan:
         yield Path(plan.file)
 

@@ -8,11 +8,13 @@ from examples.common.runners import TfliteRunner
 from examples.gpt2.checkpoint import model_file
 
 
-def option_parser(description: str, model: str, output: str) -> argparse.ArgumentParser:
+def option_parser(
+    description: str, model: str, output: str, check: str = "WebGPU and NumPy"
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default=model, help="a name on the hub, or a folder")
     parser.add_argument("-o", "--output", type=Path, default=Path(output))
-    parser.add_argument("--check", action="store_true", help="compare with WebGPU and NumPy")
+    parser.add_argument("--check", action="store_true", help=f"compare with {check}")
     return parser
 
 

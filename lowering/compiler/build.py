@@ -108,7 +108,12 @@ def build(planned: Planned, request: Request, listener: Listener) -> list[Built]
     options, built = request.options, []
     for stem, pipelines in planned.items():
         model = driver.compile_model(pipelines, options, listener)
-        companions = _quant_params(model, stem) | _precision_plan(model, stem)
+        companions = _quant_params(model, stem) if not options.language else {}
+        companions |= _precision_plan(model, stem)
+        if options.language and options.language.vocabulary:
+            from lowering.compiler.language import bundled
+
+            companions[f"{stem}.litertlm"] = bundled(model, options.language.vocabulary)
         if request.split:
             companions |= _plans(model, stem)
         vela = _vela(model, request.vela, listener) if request.vela else None

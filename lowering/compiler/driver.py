@@ -3,6 +3,7 @@
     for each dispatch:   Step ─lift→ Formulas ─classify→ Graph                          `_follow`
     for each pipeline:   Graphs ─link→ ─fuse→ Graph                                     `_fused`
     for the model:       ─emit→ ─verify→ ─quantize→ ─fit→ ─emit→ ─verify→ bytes   `compile_model`
+    for a language model: step ─prefill→ ─emit→ ─verify→ ─fit→ bytes            `language_model`
 
 A stage that only some compiles need is imported where it is used, which keeps start-up quick.
 """
@@ -14,7 +15,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from grammar.diagnostics import Diagnostic
+from grammar.diagnostics import BadInput, Diagnostic
 from lowering.compiler import recordings, remarks
 from lowering.compiler.listener import Collector, Listener, Once, tell
 from lowering.compiler.model import Model, Signature, metadata
@@ -59,7 +60,20 @@ class StepCache:
 
 
 def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Listener) -> Model:
-    """One model, with a signature for each pipeline."""
+    """One model, with a signature for each pipeline, or with those of a language model."""
+    if options.language is None:
+        return _model(pipelines, options, listener)
+    from lowering.compiler.language import language_model
+
+    if len(pipelines) > 1:
+        raise BadInput("--prefill and --chat take one pipeline: the step for one token")
+    return language_model(
+        _model(pipelines, options, listener).signatures[0], _emit, options, listener
+    )
+
+
+def _model(pipelines: Sequence[Pipeline], options: Options, listener: Listener) -> Model:
+    """The step of a language model is not fitted to the devices: what is made from it is."""
     shared = StepCache()
     programs = (lower(pipeline, options, listener, shared) for pipeline in pipelines)
     signatures = [
@@ -77,7 +91,7 @@ def compile_model(pipelines: Sequence[Pipeline], options: Options, listener: Lis
         floats = cache(partial(_emit, signatures))
     signatures = [_compared_with_recording(each, floats, options, listener) for each in signatures]
     if not options.precision.changes_model:
-        if options.targets is None:
+        if options.targets is None or options.language:
             return Model(floats(), tuple(signatures))
         from lowering.compiler.fitting import for_devices
 
@@ -186,9 +200,11 @@ def _signature(program: Program, options: Options, listener: Listener) -> Signat
     listener.show(Diagnostic("info", f"{_subject(program.pipeline)}: classified as {name}"))
     tell(listener, (remarks.generic_warning(*found) for found in generic))
     tell(listener, remarks.runtime_filters(program, telling.graph))
+    if options.precision.precision == "keep":
+        tell(listener, remarks.faster_form(graph))
     signature = Signature(program, graph, name, tuple(miss for _, miss in generic))
     # Quantization ranges and device limits hold at one size only.
-    if options.precision.fixes_sizes or options.targets:
+    if options.precision.fixes_sizes or options.targets or options.language:
         return signature
     resizable = others.resizable(graph)
     return (
@@ -261,7 +277,7 @@ def _compacted(signature: Signature, options: Options) -> Signature:
 
 def _portable(signature: Signature, options: Options) -> Signature:
     """A RESHAPE holds at one size only, and an integer model is for an NPU with its own likes."""
-    is_aimed = options.targets or options.precision.is_all_integer
+    is_aimed = options.targets or options.language or options.precision.is_all_integer
     if is_aimed or signature.resizable:
         return signature
     is_final = not options.precision.changes_model
@@ -270,7 +286,7 @@ def _portable(signature: Signature, options: Options) -> Signature:
 
 def _fitted(signatures: Sequence[Signature], options: Options, listener: Listener) -> Model:
     """The model of quantized graphs."""
-    if options.targets is None and options.vela is None:
+    if options.language or (options.targets is None and options.vela is None):
         return Model(_emit(signatures), tuple(signatures))
     from lowering.compiler.fitting import for_devices, for_vela
 

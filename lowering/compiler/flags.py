@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from grammar.diagnostics import BadInput
 from lowering.compiler.options import Reference, Runtime, Verify
+from lowering.language.settings import Role
 from lowering.quantize.settings import Method, PictureLayout, Precision, SampleArray
 
 FilePath = str | PathLike[str]
@@ -79,6 +80,9 @@ class Flags(TypedDict, total=False):
     unavailable: Sequence[str]
     require_npu: bool
     require_native: bool
+    prefill: int | Sequence[int] | Literal["any"] | None
+    chat: FilePath | None
+    roles: Mapping[str, Role] | None
     split: bool
     vela: str | None
     verify: Verify
@@ -99,6 +103,22 @@ def check_flags(flags: Flags) -> None:
     if flags.get("subgroup_size") not in (None, *SUBGROUP_SIZES):
         raise WrongUsage(f"--subgroup-size must be a power of two, up to {SUBGROUP_SIZES[-1]}")
     _check_precision(flags)
+    _check_language(flags)
+
+
+def _check_language(flags: Flags) -> None:
+    for name, role in (flags.get("roles") or {}).items():
+        if role not in get_args(Role):
+            raise WrongUsage(f"--role {name}={role}: the roles are {', '.join(get_args(Role))}")
+    if isinstance(prefill := flags.get("prefill"), str) and prefill != "any":
+        raise WrongUsage(f"prefill is {prefill!r}, but must be 'any' or lengths")
+    if prefill is None and flags.get("chat") is None:
+        if flags.get("roles"):
+            raise WrongUsage("--role has no effect without --prefill or --chat")
+    elif flags.get("precision") in ("int8", "int16x8") or flags.get("vela"):
+        raise WrongUsage(
+            "--prefill and --chat need float activations: give --precision int8-weights"
+        )
 
 
 def _check_precision(flags: Flags) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from lowering.language.settings import Language
 from lowering.quantize.settings import Settings
 
 if TYPE_CHECKING:
@@ -34,3 +35,4 @@ class Options:
     runtime: Runtime = "litert"
     reference: Reference = "builtin"
     per_op_error: bool = False
+    language: Language | None = None

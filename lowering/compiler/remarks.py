@@ -15,6 +15,8 @@ from lowering.misses import Miss
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 
 MOST_SPARE_BYTES = 256
+# Widening fewer weights than this takes under ten milliseconds a run.
+FEWEST_SLOW_WEIGHTS = 1 << 23
 
 
 def generic_lowerings(program: Program) -> list[tuple[Dispatch, Miss]]:
@@ -69,6 +71,27 @@ def runtime_filters(program: Program, graph: Graph) -> Iterator[Diagnostic]:
                 )
                 advice = f"bake the filter in with --weights <DIR>/{name}.bin"
                 yield placed(Diagnostic("warning", message, variable.span, help=advice), dispatch)
+
+
+def faster_form(graph: Graph) -> Iterator[Diagnostic]:
+    """The exact form widens packed weights, where the fast one multiplies by them as they are."""
+    packed = {
+        op.output for op in graph.ops if op.kind == "DEQUANTIZE" and _is_codes(op.operands[0])
+    }
+    count = 0
+    for op in graph.ops:
+        if op.kind == "FULLY_CONNECTED" and op.operands[1] in packed:
+            count += op.operands[1].size
+        elif {t for t in op.operands if t.data is None} <= packed and packed & {*op.operands}:
+            packed.update(op.outputs)
+    if count >= FEWEST_SLOW_WEIGHTS:
+        message = f"this model is exact, and widens {count:,} packed weights to floats when it runs"
+        advice = "--precision int8-weights is several times as fast: it rounds activations instead"
+        yield Diagnostic("info", message, help=advice)
+
+
+def _is_codes(tensor: Tensor) -> bool:
+    return tensor.data is not None and tensor.quantization is not None
 
 
 def new_warnings(program: Program, warnings: Sequence[Diagnostic]) -> list[Diagnostic]:

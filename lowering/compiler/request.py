@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from grammar.diagnostics import BadInput
 from lowering.compiler.flags import Flags, Weights, WrongUsage, check_flags, whole
 from lowering.compiler.options import Options
+from lowering.language.settings import Language
 from lowering.launch.files.arrays import Stored, in_memory, open_arrays
 from lowering.launch.given import EVERY_ENTRY, Launch
 from lowering.launch.tables import Table
@@ -53,6 +54,7 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
         runtime=flags.get("runtime", "litert"),
         reference=flags.get("reference", "builtin"),
         per_op_error=per_op_error,
+        language=_language(flags),
     )
     if options.precision.target_snr is not None or options.precision.is_all_integer:
         options = replace(options, vela_targets=_vela_targets(vela))
@@ -60,6 +62,20 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
     if options.precision.is_all_integer:  # an integer tensor cannot hold a NaN
         launch = replace(launch, assume_finite=True)
     return Request(launch, options, flags.get("split", False), vela)
+
+
+def _language(flags: Flags) -> Language | None:
+    prefill, chat, vocabulary = flags.get("prefill"), flags.get("chat"), None
+    if prefill is None and chat is None:
+        return None
+    if chat is not None:
+        from lowering.language.bundle import require_builder
+        from lowering.language.vocabulary import open_vocabulary
+
+        require_builder()
+        vocabulary = open_vocabulary(Path(chat))
+    lengths = () if prefill == "any" else tuple(whole("--prefill", n) for n in _listed(prefill))
+    return Language(lengths, flags.get("roles") or {}, vocabulary)
 
 
 def _targets(flags: Flags) -> Targets | None:

@@ -72,6 +72,8 @@ class Batch:
         if op.kind == "BATCH_MATMUL":
             rank = op.output.rank
             return self.out.copy(op, [self._broadcast(t, _padded(t, rank)) for t in op.operands])
+        if op.kind == "FULLY_CONNECTED" and op.operands[1] in self.varying:
+            return [self._by_own_weights(op)]
         if op.kind == "CONCATENATION":
             axis = op.options["axis"] % op.output.rank
             return self.out.copy(op, list(map(self.rows, op.operands)), axis=axis + 1)
@@ -89,6 +91,14 @@ class Batch:
         widen = self.rows if OPERATIONS[op.kind].traits & Trait.ONE_SHAPE else self._broadcast
         shapes = [tuple(_padded(t, rank)[axis] for axis in axes) or (1,) for t in op.operands]
         return self.out.copy(op, list(map(widen, op.operands, shapes)))
+
+    def _by_own_weights(self, op: Op) -> Tensor:
+        """As in a mixture of experts, where each token picks its matrix."""
+        x, weights, *bias = op.operands
+        rows = self.rows(x, (x.size // weights.shape[1], weights.shape[1]))
+        product = self.out.op("BATCH_MATMUL", rows, self.rows(weights), adj_y=True)
+        addend = self._broadcast(bias[0], (1, bias[0].size)) if bias else np.float32(0)
+        return self.out.op("ADD", product, addend, fused_activation_function=op.activation)
 
     def _lookup(self, op: Op) -> Results:
         if op.kind == "EMBEDDING_LOOKUP":

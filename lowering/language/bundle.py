@@ -12,9 +12,6 @@ from typing import Any
 from grammar.diagnostics import BadInput
 from lowering.language.vocabulary import Vocabulary
 
-SUFFIX = ".litertlm"
-HEADER_BYTES = 1 << 14
-"""The builder puts the time and a random number in the header. All that follows repeats."""
 # LiteRT-LM gives a message's content as a list of parts, where a hub's template expects its text.
 AS_TEXT = (
     "{% set as_text = namespace(messages=[]) %}{% for each in messages %}"

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Role = Literal["tokens", "position", "length", "mask", "logits"]
 DEFAULT_LENGTHS = 16, 128
+BUNDLE_HEADER_BYTES = 1 << 14
+"""LiteRT-LM's builder puts the time and a random number in these. All that follows repeats."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,10 +17,6 @@ from lowering.launch.files import gguf
 from lowering.launch.files.reading import parse_json, read_bytes, unreadable
 
 MOST_BYTES = 1 << 28
-HUB_FILES = (
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
-    *("generation_config.json", "config.json"),
-)
 
 
 @dataclass(frozen=True, slots=True)

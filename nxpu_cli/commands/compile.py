@@ -13,6 +13,7 @@ from grammar.diagnostics import BadInput, CompileError, Diagnostic
 from lowering.compiler.flags import Flags
 from lowering.compiler.options import Options, Verify
 from lowering.files import write_all
+from lowering.language.settings import BUNDLE_HEADER_BYTES
 from lowering.launch.files.reading import read_bytes
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import (
@@ -22,6 +23,7 @@ from nxpu_cli.options.common import (
     reference_option,
     runtime_option,
 )
+from nxpu_cli.options.language import language_options
 from nxpu_cli.options.launch import launch_options
 from nxpu_cli.options.target import device_options, precision_options
 
@@ -60,6 +62,7 @@ def _report_paths(_: object, __: object, paths: tuple[Path, ...]) -> tuple[Path,
     help="One model for each entry point.",
 )
 @precision_options
+@language_options
 @click.option(
     "--vela",
     metavar="CONFIG",
@@ -192,7 +195,8 @@ def _deny_warnings(console: Console) -> None:
 
 def _check_up_to_date(files: Mapping[Path, bytes]) -> None:
     for path, data in files.items():
-        if not path.is_file() or read_bytes(path) != data:
+        start = BUNDLE_HEADER_BYTES if path.suffix == ".litertlm" else 0
+        if not path.is_file() or read_bytes(path)[start:] != data[start:]:
             raise CompileError(
                 f"{path} is {'out of date' if path.is_file() else 'missing'}",
                 help="run the same command without --check",

@@ -1,0 +1,150 @@
+"""A tiny decoder in WGSL, in many of the forms that people write, and the same in NumPy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import nxpu
+
+WIDTH, DEPTH, WORDS, CONTEXT, LAYERS = 16, 4, 261, 48, 2
+HEADS = WIDTH // DEPTH
+LAYOUTS = {
+    "by position": "(t * GROUPS + g) * DEPTH + d",
+    "by head": "(g * CONTEXT + t) * DEPTH + d",
+    "by depth": "(g * DEPTH + d) * CONTEXT + t",
+    "one buffer": "((LAYER * CONTEXT + t) * GROUPS + g) * DEPTH + d",
+    "ring": "(t % 8 * GROUPS + g) * DEPTH + d",
+}
+
+
+@dataclass(frozen=True)
+class Form:
+    """`end` is what the loop over the cache stops before. A `window` of 0 is the whole cache."""
+
+    layout: str = "by position"
+    groups: int = 2
+    cell: str = "f32"
+    window: int = 0
+    cap: float = 0
+    end: str = "now.position + 1"
+    learns_positions: bool = False
+    picks: bool = False
+
+    @property
+    def weights(self):
+        random = np.random.default_rng(0)
+        shapes = {"table": (WORDS, WIDTH), "head": (WORDS, WIDTH), "places": (CONTEXT, WIDTH)}
+        shapes |= {f"w{n}": (WIDTH + 2 * self.groups * DEPTH, WIDTH) for n in range(LAYERS)}
+        drawn = {key: random.normal(0, 0.4, shape).astype("f4") for key, shape in shapes.items()}
+        return {key: x for key, x in drawn.items() if key != "places" or self.learns_positions}
+
+    @property
+    def source(self):
+        first = f"max(now.position + 1, {self.window}) - {self.window}" if self.window else "0u"
+        score = f"{self.cap} * tanh(s / {self.cap})" if self.cap else "s"
+        place = "places[now.position * WIDTH + i]" if self.learns_positions else "0"
+        return f"""
+        enable f16;
+        const WIDTH = {WIDTH}u; const DEPTH = {DEPTH}u; const CONTEXT = {CONTEXT}u;
+        const GROUPS = {self.groups}u; const ROW = GROUPS * DEPTH;
+        override LAYER: u32 = 0;
+        struct Now {{ position: u32, length: u32 }}
+        @group(0) @binding(0) var<uniform> now: Now;
+        @group(0) @binding(1) var<storage> token: array<u32>;
+        @group(0) @binding(2) var<storage> table: array<f32>;
+        @group(0) @binding(3) var<storage> places: array<f32>;
+        @group(0) @binding(4) var<storage, read_write> x: array<f32>;
+        @group(0) @binding(5) var<storage, read_write> y: array<f32>;
+        @group(0) @binding(6) var<storage, read_write> keys: array<{self.cell}>;
+        @group(0) @binding(7) var<storage, read_write> values: array<{self.cell}>;
+        @group(0) @binding(8) var<storage, read_write> next: array<u32>;
+        fn at(g: u32, t: u32, d: u32) -> u32 {{ return {LAYOUTS[self.layout]}; }}
+        fn rotated(i: u32) -> f32 {{
+            let angle = f32(now.position) * pow(100.0, -f32(i % 2) / 2);
+            if (i % DEPTH < 2) {{ return y[i] * cos(angle) - y[i + 2] * sin(angle); }}
+            return y[i] * cos(angle) + y[i - 2] * sin(angle);
+        }}
+        fn score(h: u32, t: u32) -> f32 {{
+            var s = 0.0;
+            for (var d = 0u; d < DEPTH; d++) {{
+                s += y[h * DEPTH + d] * f32(keys[at(h / ({HEADS} / GROUPS), t, d)]);
+            }}
+            s *= 0.5;
+            return {score};
+        }}
+        @compute @workgroup_size(WIDTH) fn embed(@builtin(local_invocation_index) i: u32) {{
+            x[i] = table[token[0] * WIDTH + i] + {place};
+        }}
+        @compute @workgroup_size(1) fn project(@builtin(workgroup_id) id: vec3u) {{
+            var sum = 0.0;
+            for (var k = 0u; k < WIDTH; k++) {{ sum += table[id.x * WIDTH + k] * x[k]; }}
+            y[id.x] = sum;
+        }}
+        @compute @workgroup_size(ROW) fn append(@builtin(local_invocation_index) i: u32) {{
+            let cell = at(i / DEPTH, now.position, i % DEPTH);
+            keys[cell] = {self.cell}(rotated(WIDTH + i));
+            values[cell] = {self.cell}(y[WIDTH + ROW + i]);
+        }}
+        @compute @workgroup_size(WIDTH) fn attend(@builtin(local_invocation_index) i: u32) {{
+            let h = i / DEPTH;
+            var peak = -3e38;
+            for (var t = {first}; t < {self.end}; t++) {{ peak = max(peak, score(h, t)); }}
+            var total = 0.0;
+            var sum = 0.0;
+            for (var t = {first}; t < {self.end}; t++) {{
+                let share = exp(score(h, t) - peak);
+                total += share;
+                sum += share * f32(values[at(h / ({HEADS} / GROUPS), t, i % DEPTH)]);
+            }}
+            x[i] += sum / total;
+        }}
+        @compute @workgroup_size(1) fn pick() {{
+            var best = 0u;
+            for (var i = 1u; i < {WORDS}; i++) {{ if (y[i] > y[best]) {{ best = i; }} }}
+            next[0] = best;
+        }}
+        """
+
+    def compile(self, **flags):
+        kernel = nxpu.Source(self.source)
+        step, caches = nxpu.Pipeline(outputs=["next" if self.picks else "scores"]), {}
+        dynamic = {"position": CONTEXT - 1} | ({"length": CONTEXT} if "length" in self.end else {})
+        now = {"position": "position", "length": "length" if "length" in dynamic else 0}
+        step.dispatch(kernel, 1, entry="embed", params=now if self.learns_positions else {})
+        for n in range(LAYERS):
+            rows = WIDTH + 2 * self.groups * DEPTH
+            step.dispatch(kernel, rows, entry="project", bind={"table": f"w{n}"})
+            suffix = "" if self.layout == "one buffer" else n
+            bind = {name: f"{name}{suffix}" for name in ("keys", "values")}
+            caches |= dict.fromkeys(bind.values())
+            layer = {"LAYER": n} if self.layout == "one buffer" else {}
+            for entry in "append", "attend":
+                step.dispatch(kernel, 1, entry=entry, params=now, bind=bind, overrides=layer)
+        step.dispatch(kernel, WORDS, entry="project", bind={"table": "head", "y": "scores"})
+        if self.picks:
+            step.dispatch(kernel, 1, entry="pick", bind={"y": "scores"})
+        cells = CONTEXT * self.groups * DEPTH * LAYERS * 2 // len(caches)
+        shapes = dict.fromkeys(caches, [cells])
+        flags |= {"inout": list(caches), "dynamic": dynamic, "shapes": shapes}
+        return nxpu.compile(step, weights=self.weights, **flags)
+
+    def logits(self, tokens):
+        """For each token, from the whole text at once and with no cache."""
+        weights, count = self.weights, len(tokens)
+        x = weights["table"][tokens].astype(float)
+        x += weights["places"][:count] if self.learns_positions else 0
+        back = np.subtract.outer(np.arange(count), np.arange(count))
+        turns = np.exp(1j * np.arange(count)[:, None, None] * 100.0 ** (-np.arange(2) / 2))
+        for n in range(LAYERS):
+            heads = (x @ weights[f"w{n}"].T).reshape(count, -1, DEPTH)
+            q, k, v = np.split(heads, [HEADS, HEADS + self.groups], axis=1)
+            k = (k[..., :2] + 1j * k[..., 2:]) * turns
+            k = np.concatenate([k.real, k.imag], axis=-1)
+            stored = {"f32": "f4", "f16": "f2"}[self.cell]
+            k, v = (each.astype(stored).repeat(HEADS // self.groups, axis=1) for each in (k, v))
+            scores = np.einsum("ihd,thd->hit", q, k) / 2
+            scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
+            shares = np.exp(scores) * ((back >= 0) & (back < (self.window or count)))
+            mixed = np.einsum("hit,thd->ihd", shares / shares.sum(-1, keepdims=True), v)
+            x = x + mixed.reshape(count, WIDTH)
+        return x @ weights["head"].T
