@@ -142,6 +142,8 @@ def _packed(s: _Sketch) -> Cases:
                 yield f"and {dtype}{shape}, {note}", s.op("ADD", s.x(*shape), widened)
         table = s.codes((12, 64), dtype, (12,))
         yield f"{dtype}, a scale a row", s.op("EMBEDDING_LOOKUP", s.x(3, dtype="int32"), table)
+    table = s.codes((12, 64), "int4", (12, 2), block=32)
+    yield "int4 blocks", s.op("EMBEDDING_LOOKUP", s.x(3, dtype="int32"), table)
     weights = {
         "int8 weights": s.codes((12, 64), "int8", (12,)),
         "int4 weights": s.codes((12, 64), "int4", (12,)),

@@ -78,12 +78,28 @@ def store_as_floats(out: Builder, op: Op) -> Tensor | None:
 
 
 def look_up_by_gathering(out: Builder, op: Op) -> Tensor | None:
-    """A packed row is its gathered codes, as floats, times its gathered scale."""
+    """A packed row is its gathered codes, as floats, times its gathered scales."""
     rows, table = op.operands
     grid = table.quantization
-    if table.data is None or grid is None or grid.block:
+    if table.data is None or grid is None:
         return None
-    codes = out.op("GATHER", out.constant(table.data, unit_grid(), "int8"), rows)
-    scales = out.constant(np.reshape(grid.scales, (-1, 1)).astype(np.float32))
-    picked = out.op("GATHER", scales, rows) if scales.size > 1 else scales
-    return out.op("MUL", out.op("DEQUANTIZE", codes), picked)
+    codes = out.op(
+        "DEQUANTIZE", out.op("GATHER", out.constant(table.data, unit_grid(), "int8"), rows)
+    )
+    scales = np.asarray(grid.scales, np.float32)
+    if scales.size == 1:
+        return out.op("MUL", codes, scales.reshape(1))
+    picked = out.op("GATHER", scales.reshape(table.shape[0], -1), rows)
+    blocks = out.reshape(codes, (picked.size, codes.size // picked.size))
+    return out.op("MUL", blocks, out.reshape(picked, (picked.size, 1)))
+
+
+def look_up_blocks(out: Builder, op: Op) -> Tensor | None:
+    """A row with a scale for each block is several rows of a table of blocks."""
+    rows, table = op.operands
+    if (blocks := _by_row(out, table)) is table:
+        return None
+    count = blocks.shape[0] // table.shape[0]
+    first = out.op("MUL", out.reshape(rows, (rows.size, 1)), [count])
+    places = out.op("ADD", first, np.arange(count, dtype=np.int32)[None])
+    return out.op("EMBEDDING_LOOKUP", out.reshape(places, (places.size,)), blocks)
