@@ -119,6 +119,14 @@ def build(planned: Planned, request: Request, listener: Listener) -> list[Built]
         vela = _vela(model, request.vela, listener) if request.vela else None
         if vela:
             companions[f"{stem}_vela.tflite"] = vela.model
+        if request.aot:
+            companions |= _ahead_of_time(model, stem, request.aot, listener)
+        if request.c_source:
+            from lowering.devices.c_source import c_files
+
+            sources, notes = c_files(stem, vela.model if vela else model.data)
+            companions |= sources
+            tell(listener, notes)
         built.append(Built(stem, model, companions, vela))
     _check_layouts([each.model for each in built], options)
     require_distinct(name for each in built for name in each.files)
@@ -196,6 +204,13 @@ def plan_files(
         for name, graph in graphs.items()
     }
     return {**files, _companion(stem, "plan.json"): f"{json.dumps(contents, indent=2)}\n".encode()}
+
+
+def _ahead_of_time(model: Model, stem: str, config: str, listener: Listener) -> dict[str, bytes]:
+    from lowering.runtimes.aot import compile_ahead
+
+    listener.progress(f"compiling for {config}", 0, 1)
+    return {f"{stem}_{config.replace('@', '_')}.tflite": compile_ahead(config, model.data)}
 
 
 def _vela(model: Model, config: str, listener: Listener) -> VelaResult:

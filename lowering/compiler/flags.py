@@ -85,6 +85,8 @@ class Flags(TypedDict, total=False):
     roles: Mapping[str, Role] | None
     split: bool
     vela: str | None
+    aot: str | None
+    c_source: bool
     verify: Verify
     runtime: Runtime
     reference: Reference

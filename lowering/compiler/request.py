@@ -28,12 +28,14 @@ MOST_AXES = 8
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """`split` and `vela`, an accelerator's name, ask for further files beside each model."""
+    """The last four ask for further files beside each model. `vela` and `aot` name chips."""
 
     launch: Launch
     options: Options
     split: bool = False
     vela: str | None = None
+    aot: str | None = None
+    c_source: bool = False
 
 
 def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
@@ -42,6 +44,10 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
         from lowering.runtimes.vela import require_vela
 
         require_vela(vela)
+    if (aot := flags.get("aot")) is not None:
+        from lowering.runtimes.aot import require_sdk
+
+        require_sdk(aot)
     options = Options(
         symbolic_dim=whole("--symbolic-dim", flags.get("symbolic_dim", 1), least=0),
         fuse_entries=flags.get("fuse", True),
@@ -61,7 +67,9 @@ def request_from(flags: Flags, *, per_op_error: bool = False) -> Request:
     launch = _launch(flags)
     if options.precision.is_all_integer:  # an integer tensor cannot hold a NaN
         launch = replace(launch, assume_finite=True)
-    return Request(launch, options, flags.get("split", False), vela)
+    return Request(
+        launch, options, flags.get("split", False), vela, aot, flags.get("c_source", False)
+    )
 
 
 def _language(flags: Flags) -> Language | None:
@@ -80,7 +88,7 @@ def _language(flags: Flags) -> Language | None:
 
 def _targets(flags: Flags) -> Targets | None:
     """None if nothing asks for a placement."""
-    devices = _listed(flags.get("devices"))
+    devices = _listed(flags.get("devices")) or _implied_devices(flags)
     unavailable = _listed(flags.get("unavailable"))
     require_npu, split = flags.get("require_npu", False), flags.get("split", False)
     if not (devices or unavailable or require_npu or split):
@@ -88,6 +96,19 @@ def _targets(flags: Flags) -> Targets | None:
     from lowering.devices.targets import resolve_targets
 
     return resolve_targets(map(os.fspath, devices), unavailable, require_npu, split)
+
+
+def _implied_devices(flags: Flags) -> tuple[str, ...]:
+    """A file for a device is made from a model that was fitted to it."""
+    if aot := flags.get("aot"):
+        from lowering.devices.profile_file import builtin_names, load_profile
+
+        vendor, _, soc = aot.partition("@")
+        if vendor in builtin_names():
+            return (aot if soc in load_profile(vendor).levels else vendor,)
+    if flags.get("c_source"):
+        return ((flags.get("vela") or "").rpartition("-")[0] or "micro",)
+    return ()
 
 
 def _vela_targets(config: str | None) -> Targets | None:

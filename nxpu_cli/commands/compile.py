@@ -68,6 +68,16 @@ def _report_paths(_: object, __: object, paths: tuple[Path, ...]) -> tuple[Path,
     metavar="CONFIG",
     help="Also compile with Arm's Vela for this accelerator, such as ethos-u55-128.",
 )
+@click.option(
+    "--aot",
+    metavar="VENDOR@SOC",
+    help="Also compile ahead of time with a vendor's plugin for LiteRT, such as qualcomm@SM8750.",
+)
+@click.option(
+    "--c-source",
+    is_flag=True,
+    help="Also write the model as a C array, with the ops and the arena that TFLite Micro needs.",
+)
 @device_options
 @click.option(
     "--split", is_flag=True, help="Also write one model for each partition, and plan.json."
