@@ -10,7 +10,7 @@ import numpy as np
 
 from lowering.formula.core.evaluate import Evaluator, grid
 from lowering.formula.core.index import floor_divide, lookup, modulo
-from lowering.formula.core.linear import affine, combine, linear, row_major, shifted, volume
+from lowering.formula.core.linear import affine, combine, linear, row_major, scaled, shifted, volume
 from lowering.formula.core.logic import all_of
 from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import Facts, Range, conjuncts
@@ -201,8 +201,13 @@ def fitted(values: np.ndarray, axes: Sequence[Term]) -> Term:
             rest = first.squeeze(position)
         else:
             tangled.append(axis)
-    unit = int(np.gcd.reduce(np.ravel(rest))) or 1  # a table of rows is then a digit of its own
-    return combine(0, [*parts, (lookup(np.ravel(rest) // unit, row_major(tangled)), unit)])
+    return combine(0, [*parts, (_tabled(np.ravel(rest), row_major(tangled)), 1)])
+
+
+def _tabled(values: np.ndarray, index: Term) -> Term:
+    """values[index], with their common factor outside: a table of rows is then a digit."""
+    unit = int(np.gcd.reduce(values)) or 1
+    return scaled(lookup(values // unit, index), unit)
 
 
 def box_of(rows: np.ndarray) -> list[int]:
@@ -248,7 +253,7 @@ def as_digits(values: np.ndarray, axis: Term) -> Term:
         guess = combine(int(values[0]), zip(digits, steps, strict=True))
         if (table_of(guess, (axis,)) == values).all():
             return guess
-    return lookup(values, axis)
+    return _tabled(values, axis)
 
 
 def refitted(index: Term) -> Term:
