@@ -49,7 +49,7 @@ def paragraphs(book: Path) -> list[str]:
 
 def sentences(book: Path) -> tuple[Arrays, Arrays]:
     tokenizer = checkpoint.load_tokenizer(network.MODEL)
-    chosen = np.random.default_rng(0).permutation(paragraphs(book))[:112]
+    chosen = np.random.default_rng(0).permutation(paragraphs(book))[:96]
     rows = [text.network_input(tokenizer, str(paragraph)) for paragraph in chosen]
     return _divided({key: np.stack([row[key] for row in rows]) for key in rows[0]}, 64)
 
@@ -58,7 +58,7 @@ def passages(book: Path) -> tuple[Arrays, Arrays]:
     ids = checkpoint.load_tokenizer(checkpoint.MODEL).encode(" ".join(paragraphs(book))).ids
     whole = np.int32(ids[: len(ids) - len(ids) % checkpoint.CONTEXT])
     rows = np.random.default_rng(0).permutation(whole.reshape(-1, checkpoint.CONTEXT))
-    return _divided({"tokens": rows[:88]}, 64)
+    return _divided({"tokens": rows[:80]}, 64)
 
 
 def _divided(arrays: Arrays, count: int) -> tuple[Arrays, Arrays]:

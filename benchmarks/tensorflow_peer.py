@@ -18,11 +18,13 @@ from safetensors.numpy import load_file
 
 HEADS = 12
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+OPS = tf.lite.OpsSet
+# In 16 bits the converter has no SQUARE, DIV or L2_NORMALIZATION, so those may stay in float.
 INTEGER_MODES = {
-    "int8": (tf.lite.OpsSet.TFLITE_BUILTINS_INT8, tf.int8),
+    "int8": ([OPS.TFLITE_BUILTINS_INT8], tf.int8),
     "int16x8": (
-        tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8,
-        tf.int16,
+        [OPS.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8, OPS.TFLITE_BUILTINS],
+        tf.float32,
     ),
 }
 
@@ -119,7 +121,7 @@ def convert(folder: Path, precision: str | None) -> bytes:
         operations, port = INTEGER_MODES[precision]
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = lambda: map(list, zip(*columns, strict=True))
-        converter.target_spec.supported_ops = [operations]
+        converter.target_spec.supported_ops = operations
         converter.inference_input_type = converter.inference_output_type = port
     return converter.convert()
 
