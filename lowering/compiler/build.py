@@ -109,7 +109,8 @@ def build(planned: Planned, request: Request, listener: Listener) -> list[Built]
     for stem, pipelines in planned.items():
         model = driver.compile_model(pipelines, options, listener)
         companions = _quant_params(model, stem) if not options.language else {}
-        companions |= _precision_plan(model, stem)
+        if options.precision.target_snr is not None:
+            companions |= _precision_plan(model, stem)
         if options.language and options.language.vocabulary:
             from lowering.compiler.language import bundled
 

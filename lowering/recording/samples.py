@@ -7,9 +7,13 @@ those that the model has `channels_last`.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 
@@ -130,9 +134,21 @@ def replayed(model: Model, samples: Samples, poison: bool = False) -> Iterator[R
 
 
 def calibration_samples(model: Model, samples: Samples) -> Arrays:
-    """Every input of every run, the state included. The first axis counts runs."""
-    runs = [run.feeds for run in replayed(model, samples)]
-    return {name: np.stack([feeds[name] for feeds in runs]) for name in runs[0]}
+    """Every input of every run, the state included. The first axis counts runs.
+
+    They are views of temporary files, since a cache may be large and the runs many.
+    """
+    with ExitStack() as stack:
+        files: dict[str, IO[bytes]] = defaultdict(lambda: stack.enter_context(TemporaryFile()))
+        count, last = 0, Arrays()
+        for run in replayed(model, samples):
+            count, last = count + 1, run.feeds
+            for name, values in last.items():
+                values.tofile(files[name])
+        return {
+            name: np.memmap(files[name], values.dtype, "r", shape=(count, *values.shape))
+            for name, values in last.items()
+        }
 
 
 def relative_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

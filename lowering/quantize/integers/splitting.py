@@ -68,6 +68,8 @@ def split_outputs(graph: Graph, parts: Mapping[str, Sequence[Part]], kept: Colle
             notes.append(
                 Diagnostic("info", f"the output `{name}` has {Part(view, (run,))} of `{key}`")
             )
+    if not notes:
+        notes.append(Diagnostic("info", "--split-outputs found no output with parts to split"))
     added = out.finish({}, outputs).ops
     return Split(prune(replace(graph, outputs=outputs, ops=(*graph.ops, *added))), tuple(notes))
 

@@ -133,7 +133,9 @@ def _decoded(path: Path, frame: _Frame) -> np.ndarray:
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise BadInput("reading pictures needs Pillow", help="pip install pillow") from None
+        raise BadInput(
+            "reading pictures needs Pillow", help="install it with `pip install pillow`"
+        ) from None
     size = frame.width, frame.height
     try:
         with Image.open(path) as stored:

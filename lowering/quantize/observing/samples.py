@@ -10,6 +10,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
 from lowering.graph.ir import Shape, Tensor
+from lowering.graph.lazy import release
 from lowering.graph.shapes import without_units
 from lowering.quantize.grid import is_real
 from lowering.quantize.settings import SampleArray
@@ -70,6 +71,7 @@ class Samples:
                     name: self._fit(name, np.asarray(sample), number)
                     for name, sample in zip(self._inputs, row, strict=True)
                 }
+                release(*row)
 
     def only(self, numbers: Sequence[int]) -> Samples:
         chosen = copy.copy(self)
