@@ -170,9 +170,17 @@ def _merged_moments(
     return monoids.part("moments", position, merged)
 
 
-def _counted_states(leaves: Sequence[Term], _: set[float]) -> list[State]:
+def counting_up_to(merge: Merge, most: float) -> Merge:
+    """`merge`, to be proved only for so many samples. A product of two counts may not wrap."""
+    limit = int(min(most, _MOST_SAMPLES))
+    return replace(merge, cases=functools.partial(_counted_states, most=limit))
+
+
+def _counted_states(
+    leaves: Sequence[Term], _: set[float], most: int = _MOST_SAMPLES
+) -> list[State]:
     """Of no sample, of one, and of more. An empty state may have any mean, but has no spread."""
-    counts = (ZERO, ONE, shifted(variable(_MOST_SAMPLES), 2))
+    counts = (ZERO, ONE, shifted(variable(max(most, 2)), 2))
     mean, squares = unknown("float"), unknown("float")
     return [
         (

@@ -34,7 +34,7 @@ from lowering.lift.reduction_trees.levels import (
     past_head,
     shared_read,
 )
-from lowering.lift.reduction_trees.merges import Merge, hypotheses
+from lowering.lift.reduction_trees.merges import Merge, counting_up_to, hypotheses
 
 _TRIALS = 48
 _PLAIN_OPS = (
@@ -134,7 +134,9 @@ def _reads_itself(version: Version) -> bool:
 
 
 def _is_plain(term: Term, level: Level) -> bool:
-    """Can it be run with no data but the tree's own?"""
+    """Can it be run with no data but the tree's own? No merge weighs its lanes, as an FFT does."""
+    if term.kind == "float" and term.free and not term.is_data:
+        return False
     return term.op in _PLAIN_OPS if term.is_data else term.op != "var" or term in level.axes
 
 
@@ -148,6 +150,12 @@ def _is_natural(count: Term) -> bool:
     if count.op in ("add", "mul", "select") or is_reduction(count, "add"):
         return all(_is_natural(arg) for arg in count.args if arg.kind != "bool")
     return count.kind == "int" and bounds(count)[0] >= 0
+
+
+def _most(count: Term) -> float:
+    if count.is_data or volume(count.free) > MOST_POINTS:
+        return bounds(count)[1] if count.kind == "int" else math.inf
+    return int(table_of(count, by_age(count.free)).max())
 
 
 def tuple_tree_value(store: Store, reader: Reader) -> Term | None:
@@ -206,6 +214,8 @@ def _merged(store: Store, reader: Reader) -> Term | None:
                 _is_natural(values[0]) and _is_zero_when_empty(values, reader)
             ):
                 continue
+            if merge.counts:
+                merge = counting_up_to(merge, _most(values[0]) * lane_count)
             proof = Induction(tree, merge, {part: n for n, part in enumerate(order)}, values)
             cases = dict(zip(readers.addresses.tolist(), sources, strict=True))
             if all(proof.holds(open_version(store), *case) for case in cases.items()):
