@@ -20,7 +20,7 @@ from lowering.classify.context import Lowerer
 from lowering.classify.movement.selects import box_of
 from lowering.classify.placed_rows import PlacedRows, read
 from lowering.formula.core import bits
-from lowering.formula.core.arrays import Mapped, Recurrence, Scattered, State
+from lowering.formula.core.arrays import Array, Mapped, Recurrence, Scattered, State
 from lowering.formula.core.index import coordinates, lookup
 from lowering.formula.core.linear import (
     exact_quotient,
@@ -74,6 +74,10 @@ class _Contents:
     def write(self, turn: int, row: Mapped) -> None:
         self.rows[self.starts[turn]] = row
 
+    def may_write(self, index: Term) -> bool:
+        low, high = bounds(coordinates(index, self.axes)[self.axis])
+        return any(start <= high and low < start + self.height for start in self.starts)
+
     def initial(self, point: dict[Term, Term]) -> Term:
         assert self.state.initial
         place = row_major(self.axes, [point[axis] for axis in self.axes])
@@ -99,8 +103,12 @@ class Unroller:
         self._lowerer, self._loop, self._turn = lowerer, loop, variable(loop.turns)
         self._places: dict[Term, float] = {self._turn: -1}
         self._hoisted = functools.cache(self._for_all_turns)
-        self._contents = {s: self._contents_of(s) for s in states if s is not loop.states[0]}
+        self._contents: dict[Array, _Contents | PlacedRows] = {
+            state: self._contents_of(state) for state in states if state is not loop.states[0]
+        }
         self._carried, self._stacks = list(self._contents.values()), list[_Contents | PlacedRows]()
+        for contents in self._carried:
+            contents.update = self._with_idle_reads(contents.update)
         stacked = self._stacked_gates()
         for contents in (*self._carried, *self._stacks):
             update = contents.update
@@ -141,6 +149,24 @@ class Unroller:
         return self._lowerer.simplify(
             transform(term, lambda part: self._turn if _is_of(part, counter) else None)
         )
+
+    def _with_idle_reads(self, term: Term) -> Term:
+        """Cells that no turn writes, as inputs in the buffer of the result, are no state."""
+
+        def initial(part: Term) -> Term | None:
+            contents = self._contents.get(part.cell.array) if isinstance(part, Load) else None
+            if not isinstance(contents, _Contents) or part.args[0].is_data:
+                return None if part.is_data else part
+            index, first = exact_quotient(part.args[0], 32), contents.state.initial
+            if index is None or first is None or contents.may_write(index):
+                return part
+            own = coordinates(index, first.axes) if first.axes else {}
+            is_copy = first.value.op in ("load", "const")
+            return bits.as_kind(
+                substitute(first.value, own) if is_copy else read(first, index), part.kind
+            )
+
+        return transform(term, initial)
 
     def _stacked_gates(self) -> dict[Term, Term]:
         """Like products with a state, as an LSTM's four, become parts of one. Gives each's part."""
@@ -245,7 +271,7 @@ def _rows(
             spans = [box.get(axis, (0, extent(axis))) for box in boxes]
             heights = {end - start for start, end in spans}
             are_apart = all(a[1] <= b[0] for a, b in itertools.pairwise(sorted(set(spans))))
-            if len(heights) == 1 and len(set(spans)) > 1 and are_apart:
+            if len(heights) == 1 and are_apart and heights != {extent(axis)}:
                 return axis, [start for start, _ in spans], heights.pop()
     return axes[0], [0] * extent(turn), extent(axes[0])
 
