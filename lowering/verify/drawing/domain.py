@@ -108,6 +108,12 @@ def _narrower(setting: Setting, domain: Domain) -> Iterator[Domain]:
     def restricted(sources: list[Source], limits: tuple[float, float]) -> Domain:
         return Domain({**domain.ranges, **dict.fromkeys(sources, limits)})
 
+    # A word of several fields, such as a start and a length, may need a 1 in just one of them.
+    words = [
+        s for s in domain.ranges if not s[1].is_float and setting.kernel.flow.roles[s] & PACKED
+    ]
+    for byte in range(4) if words else ():
+        yield restricted(words, (1 << 8 * byte, 1 << 8 * byte))
     floats = setting.sources({Role.RESTRICTED, Role.INDEX}, floats=True)
     if 1 < len(floats) <= 4:
         yield from (restricted([source], POSITIVE) for source in floats)
