@@ -23,6 +23,8 @@ from lowering.launch.pipeline import MAX_BUFFER_BYTES, Dispatch, Pipeline
 from lowering.launch.step import Draft, Parameter
 from lowering.launch.weights import buffer_bytes
 
+_MOST_SIZE_TABLE_BYTES = 512
+
 
 class Drafts:
     def __init__(self, pipeline: Pipeline) -> None:
@@ -96,8 +98,21 @@ class Drafts:
                 {name: size for name, size in sizes.items() if size is not None},
                 self.pipeline.subgroup_size,
                 self.pipeline.assume_finite,
+                dict(self._size_tables(dispatch)),
             )
         return self._drafts[dispatch]
+
+    def _size_tables(self, dispatch: Dispatch) -> Iterator[tuple[str, bytes]]:
+        for variable in dispatch.entry.resources:
+            binding = dispatch.binding(variable.name)
+            is_constant = (
+                binding.buffer in self.pipeline.weights and binding.buffer not in self.changing
+            )
+            has_integers = not all(scalar.is_float for scalar in scalar_types(variable.type))
+            if is_constant and has_integers and variable.space == "storage":
+                contents = self.weight(binding.buffer)[binding.offset :][: binding.size]
+                if contents.size <= _MOST_SIZE_TABLE_BYTES:
+                    yield variable.name, contents.tobytes()
 
     def _size(self, dispatch: Dispatch, variable: Variable) -> int | None:
         binding = dispatch.binding(variable.name)

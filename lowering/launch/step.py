@@ -43,13 +43,14 @@ class Draft:
     sizes: Mapping[str, int]
     subgroup_size: int | None
     assume_finite: bool = False
+    size_tables: Mapping[str, bytes] = field(default_factory=dict)
 
     @cached_property
     def _key(self) -> Hashable:
         fields = tuple((p.name, p.path, p.offsets, p.maximum) for p in self.parameters)
         # Values are spelled out because 0.0 == -0.0.
         values = repr([[p.values for p in self.parameters], list(self.overrides.values())])
-        launch = self.workgroups, self.subgroup_size, self.assume_finite
+        launch = self.workgroups, self.subgroup_size, self.assume_finite, *self.size_tables.items()
         return self.entry, fields, tuple(self.overrides), values, launch, *self.sizes.items()
 
     def __eq__(self, other: object) -> bool:
@@ -67,6 +68,7 @@ class Step:
     variable's name. `sizes` has the bytes of each buffer whose size was given or assumed.
     `subgroup_size` is None where the user named none, so the result must not depend on it.
     `assume_finite` is the user's promise that every input is finite and of ordinary size.
+    `size_tables` has the contents of each small constant buffer of integers, as of shapes.
     """
 
     entry: EntryPoint
@@ -75,6 +77,7 @@ class Step:
     sizes: Mapping[str, int] = field(default_factory=dict)
     subgroup_size: int | None = None
     assume_finite: bool = False
+    size_tables: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def open_fields(self) -> list[str]:

@@ -87,6 +87,8 @@ class Run:
         self.recurrences.require_independent_turns(roots)
         inputs, promises = tuple(self.places.inputs), tuple(self.state.promises.values())
         read, appended = touched(roots), tuple(self._appended())
+        for buffer, (first, end) in read.items():
+            read[buffer] = first, max(end, self.places.sizes_end.get(buffer, 0))
         return Formulas(inputs, tuple(outputs), read, tuple(warnings), promises, appended)
 
     def _appended(self) -> Iterator[str]:

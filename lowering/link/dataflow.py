@@ -116,7 +116,7 @@ class Dataflow:
         """Start a dispatch. Its graph depends on the answer, and `run` then takes that graph."""
         node = self.nodes[position] = Node(dispatch, step, formulas)
         # First, since another binding may write to a part of the same buffer.
-        for name in node.buffers_read:
+        for name in (*node.buffers_read, *step.size_tables):
             self._note_input(dispatch.binding(name))
         for name in formulas.appended:
             self._note_append(node, name)

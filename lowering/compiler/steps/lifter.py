@@ -111,7 +111,7 @@ class Lifter:
         workgroups = draft.workgroups or (1, 1, 1)
         subgroup_size = entry.fixed_subgroup_size or draft.subgroup_size
         step = Step(entry, workgroups, parameters, draft.sizes, subgroup_size, draft.assume_finite)
-        return step, overrides
+        return replace(step, size_tables=draft.size_tables), overrides
 
     def _dispatch(
         self, step: Step, sizes: Mapping[str, int], overrides: Mapping[Override, Number]

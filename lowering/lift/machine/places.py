@@ -15,12 +15,12 @@ from lowering.formula.core.arrays import Cell, Input, Unwritten
 from lowering.formula.core.index import in_ring
 from lowering.formula.core.linear import combine, exact_quotient, minus, scaled, shifted
 from lowering.formula.core.logic import all_of, equal, without
-from lowering.formula.core.ranges import conjuncts
+from lowering.formula.core.ranges import bounds, conjuncts
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import TRUE, ZERO, Integer, Term, integer, located, variable
 from lowering.launch.step import Parameter, Step
 from lowering.lift.machine.state import State
-from lowering.lift.machine.uniforms import open_input, uniform_value
+from lowering.lift.machine.uniforms import open_input, table_value, uniform_value
 from lowering.lift.machine.values import (
     Elements,
     Pointer,
@@ -112,12 +112,13 @@ class Places:
     """`measure` gives the number of cells of a storage buffer that the kernel writes."""
 
     def __init__(self, step: Step, state: State, measure: Callable[[Memory, Input], int]) -> None:
-        self._state, self._measure = state, measure
+        self._state, self._measure, self._size_tables = state, measure, step.size_tables
         self._parameters: dict[Variable, list[tuple[Parameter, Input | None]]] = {}
         self._memories: dict[Variable, dict[tuple[int, ...], Memory]] = {}
         self.buffers: dict[Variable, Input] = {}
         self.inputs: list[Input] = []
         self.results: dict[Memory, Input] = {}
+        self.sizes_end: dict[Input, int] = {}  # the last byte that was read as a constant, plus 1
         self.bounded_reads: list[tuple[Term, Term, int]] | None = None
         for parameter in step.parameters:
             self._parameters.setdefault(parameter.variable, []).append(
@@ -212,6 +213,13 @@ class Places:
         if fields := self._parameters.get(place.variable):
             return located(uniform_value(fields, place.offset, scalar), span)
         if buffer := self.buffers.get(place.variable):
+            # What all invocations read alike is a size or a stride. The rest may be weights.
+            table = self._size_tables.get(buffer.name)
+            is_common = table and place.offset.free.isdisjoint(self._state.grid.everyone)
+            if table and is_common and (known := table_value(table, place.offset, scalar)):
+                end = bounds(place.offset)[1] + size_of(scalar)
+                self.sizes_end[buffer] = max(self.sizes_end.get(buffer, 0), end)
+                return known
             if buffer.size is not None and self.bounded_reads is not None:
                 self.bounded_reads.append((self._state.path, place.offset, buffer.size))
             is_unwritten = all(isinstance(v, Contents) and not v.scope for v in versions.values())

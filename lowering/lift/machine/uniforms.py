@@ -11,9 +11,9 @@ from grammar import types
 from grammar.types import Scalar, size_of
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Cell, Input
-from lowering.formula.core.index import in_ring
+from lowering.formula.core.index import in_ring, lookup
 from lowering.formula.core.linear import exact_quotient, linear, shifted
-from lowering.formula.core.ranges import bounds
+from lowering.formula.core.ranges import bounds, within
 from lowering.formula.core.terms import ZERO, Term, constant, integer
 from lowering.launch.step import Parameter
 from lowering.lift.machine.values import as_term, element, kind_of
@@ -59,3 +59,12 @@ def _parameter_value(parameter: Parameter, array: Input | None, number: int) -> 
     if scalar.is_float:
         return constant((np.float16 if width == 16 else np.float32)(value), "float")
     return in_ring(integer(int(value)))
+
+
+def table_value(table: bytes, offset: Term, scalar: Scalar) -> Term | None:
+    """An integer of a constant buffer, if `offset` needs no data and stays inside it."""
+    words = np.frombuffer(table, "<u4" if scalar == types.U32 else "<i4", len(table) // 4)
+    index = None if scalar.is_float or offset.is_data else exact_quotient(offset, 4)
+    if index is None or not within(bounds(index), (0, len(words) - 1)):
+        return None
+    return in_ring(lookup(words, index))

@@ -1,0 +1,102 @@
+"""Ways in which inference engines keep their sizes, state and codes."""
+
+import numpy as np
+import pytest
+
+from tests.support.command import floats
+from tests.support.compiled import Compiled, each, integers
+
+STRIDED = """var rest = i; var at = 0u;
+    for (var n = dims[0]; n > 0; n--) { at += rest % dims[n] * dims[dims[0] + n]; rest /= dims[n]; }
+    y[i] = x[at];"""
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (2, 1, 0)])
+def test_strides_from_a_constant_buffer_give_a_transpose(order):
+    x = floats(3, 5, 7)
+    moved = x.transpose(order)
+    dims = np.array([3, *moved.shape, *np.array(moved.strides) // 4], np.uint32)
+    model = each(x.size, STRIDED, "x dims:u32 y!", weights={"dims": dims}, verify="run")
+    assert model.is_native and not model.arithmetic
+    model.check(moved, x=x)
+
+
+def test_sizes_from_a_constant_buffer_bound_loops_and_the_dispatch():
+    body = """if (i32(i) >= dims[0]) { return; }
+        var s = 0.0;
+        for (var k = 0; k < dims[1]; k++) { s += x[i32(i) * dims[1] + k]; }
+        y[i] = s * f32(dims[2]);"""
+    dims, x = np.array([11, 50, -3], np.int32), floats(11, 50)
+    model = Compiled(body, "x dims:i32 y!", weights={"dims": dims}, verify="run")
+    assert model.arithmetic == ["SUM", "MUL"]
+    model.check(x.sum(1) * -3, x=x)
+
+
+def test_a_table_may_end_in_a_number_that_all_invocations_read():
+    table, x = np.array([4, 0, 3, 1, 2, 7], np.uint32), floats(5)
+    model = each(5, "y[i] = x[i] * f32(n[i] + n[5]);", "x n:u32 y!", weights={"n": table})
+    model.check(x * (table[:5] + 7), x=x)
+
+
+@pytest.mark.parametrize(("levels", "is_apart"), [(16, True), (32, False)])
+def test_codes_that_share_no_bit_are_packed_by_a_sum(levels, is_apart):
+    body = f"""var word = 0u;
+        for (var k = 0u; k < 8; k++) {{ word |= min(x[i * 8 + k], {levels - 1}u) << (4 * k); }}
+        y[i] = word;"""
+    model, x = each(5, body, "x:u32 y:u32!"), integers(0, 40, 5, 8)
+    assert ("RIGHT_SHIFT" not in model.ops) == is_apart
+    shifted = np.minimum(x, levels - 1).astype(np.uint32) << 4 * np.arange(8, dtype=np.uint32)
+    model.check(np.bitwise_or.reduce(shifted, 1).view(np.int32), x=x)
+
+
+def test_a_scan_over_one_arena_with_a_roomy_state():
+    body = """var state: array<f32, 64>;
+        for (var n = 0u; n < 36; n++) {
+            var s = 0.0;
+            for (var k = 0u; k < 4; k++) {
+                state[k] = state[k] * exp(-abs(y[n * 4 + k])) + y[144 + n * 8 + i];
+                s += state[k];
+            }
+            y[432 + n * 8 + i] = s;
+        }"""
+    model, y = each(8, body, "y!", shapes={"y": [720]}, inout=["y"]), floats(720)
+    assert model.is_native and model.ops.count("EXP") == 1
+    expected, state = y.copy(), np.zeros((8, 4))
+    for n in range(36):
+        state = state * np.exp(-abs(y[n * 4 :][:4])) + y[144 + n * 8 :][:8, None]
+        expected[432 + n * 8 :][:8] = state.sum(1)
+    model.check(expected, y=y)
+
+
+def test_a_word_of_fields_is_verified():
+    body = "y[i] = x[((part[0] & 255) + (part[0] >> 16) - 1) * 8 + i] + z[(part[0] & 255) * 8 + i];"
+    shapes = {"x": [16], "z": [8], "part": [1]}
+    model = each(8, body, "x z part:u32 y!", shapes=shapes, verify="run")
+    x, z = floats(16), floats(8)
+    model.check(x[:8] + z, x=x, z=z, part=np.array([1 << 16], np.int32))
+
+
+def test_welford_with_counts_multiplied_as_integers():
+    body = """var mean = 0.0; var squares = 0.0; var n = 0u;
+        for (var k = t; k < 45; k += 16) {
+            let v = x[group.x * 45 + k]; let gap = v - mean;
+            n++; mean += gap / f32(n); squares += gap * (v - mean);
+        }
+        counts[t] = n; means[t] = mean; sums[t] = squares;
+        for (var gap = 8u; gap > 0; gap >>= 1) {
+            workgroupBarrier();
+            if (t < gap) {
+                let a = counts[t]; let b = counts[t + gap]; let d = means[t + gap] - means[t];
+                if (a + b > 0) {
+                    sums[t] += sums[t + gap] + d * d * f32(a * b) / f32(a + b);
+                    means[t] += d * f32(b) / f32(a + b);
+                }
+                counts[t] = a + b;
+            }
+        }
+        if (t == 0) { y[group.x] = sums[0] / 45; }"""
+    more = """var<workgroup> counts: array<u32, 16>;
+        var<workgroup> means: array<f32, 16>; var<workgroup> sums: array<f32, 16>;"""
+    model, x = Compiled(body, size=16, more=more, dispatch=[3]), floats(3, 45) + 20
+    assert len(model.arithmetic) <= 5
+    model.check(x.astype(float).var(1), x=x)
