@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from lowering.formula.core.index import coordinates
 from lowering.formula.core.linear import volume
 from lowering.formula.core.logic import all_of, negate
 from lowering.formula.core.nodes import Binder
@@ -47,6 +48,21 @@ def framed(
         if _oddities(other[1]) < _oddities(value):
             return other
     return axes, value
+
+
+def without_spare_cells(
+    axes: tuple[Term, ...], value: Term, simplify: Simplifier, count: int
+) -> tuple[tuple[Term, ...], Term]:
+    """Only the first `count` values, which end inside a row, if their indices are no less plain."""
+    if sum(1 for _ in walk(value)) > _MOST_TERMS:
+        return axes, value
+    cell = variable(count)
+    exact = framed((cell,), substitute(value, coordinates(cell, axes)), simplify)
+    return exact if _divisions(exact[1]) <= _divisions(value) else (axes, value)
+
+
+def _divisions(value: Term) -> int:
+    return sum(term.op == "div" for term in walk(value))
 
 
 def _oddities(value: Term) -> int:

@@ -18,7 +18,7 @@ from lowering.formula.core.ranges import Range
 from lowering.formula.core.rewrite import rebuild
 from lowering.formula.core.terms import ZERO, Term, integer, variable, walk
 from lowering.formula.indices.tabulate import extremes
-from lowering.formula.output_axes import framed
+from lowering.formula.output_axes import framed, without_spare_cells
 from lowering.formula.reductions.linear_maps import as_linear_map
 from lowering.formula.reductions.rerolling import as_function
 from lowering.formula.simplify import Simplifier
@@ -110,6 +110,8 @@ def output_of(
     if size is None and count < volume(axes) and _reads_computed(value):
         cell = variable(count)  # a computed copy of the buffer ends with the last cell touched
         axes, value = framed((cell,), version.at(shifted(cell, start), is_result=True), resolver)
+    elif count < volume(axes):
+        axes, value = without_spare_cells(axes, value, resolver, count)
     kind: Literal["int", "float"] = "float" if buffer.scalar.is_float else "int"
     stores = itertools.islice(_stores(version), _STORES_TO_COMPARE)
     promised = all_of(*(without(s.place(resolver)[0], resolver(s.write.guard)) for s in stores))

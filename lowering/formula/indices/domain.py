@@ -265,6 +265,7 @@ def split_only(term: Term, new_axis: Callable[[Term, int], Term]) -> tuple[list[
         options = (
             split for axis in by_age(term.free) for split in _splits(axis, addresses, new_axis)
         )
+        options = (s for s in options if s.is_exact or not _is_for_one_part(term, s.axis))
         found = min(options, key=lambda split: not split.is_exact, default=None)
         if found is None:  # spare points are worth having only if they make the addresses affine
             padded = (part for s in splits if not s.is_exact for part in (s.outer, s.inner))
@@ -273,6 +274,17 @@ def split_only(term: Term, new_axis: Callable[[Term, int], Term]) -> tuple[list[
         term = found(term)
         if all(split.is_exact for split in splits):
             exact = splits.copy(), term
+
+
+def _is_for_one_part(term: Term, axis: Term) -> bool:
+    """Is `axis` divided only in parts of a concatenation along it? Each is then split alone."""
+
+    def is_whole(part: Term) -> bool:
+        is_cut = part.op == "select" and part.args[0].op == "ge0" and part.args[0].free == {axis}
+        return not is_cut or part.args[0].is_data or bool(_divisions(part.args[:1], (axis,)))
+
+    outside = walk(term, into=lambda part: is_whole(part) and part.op != "reduce")
+    return not _divisions((x for x in outside if x.op in ("load", "reduce")), (axis,))
 
 
 def _splits(

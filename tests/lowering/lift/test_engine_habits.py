@@ -100,3 +100,25 @@ def test_welford_with_counts_multiplied_as_integers():
     model, x = Compiled(body, size=16, more=more, dispatch=[3]), floats(3, 45) + 20
     assert len(model.arithmetic) <= 5
     model.check(x.astype(float).var(1), x=x)
+
+
+def test_a_concatenation_that_ends_inside_a_workgroup_has_no_padding():
+    model = each(59, "if (i < 32) { y[i] = x[i]; } else { y[i] = z[i - 32]; }", "x z y!")
+    assert model.arithmetic == ["CONCATENATION"]
+    x, z = floats(32), floats(27)
+    model.check(np.concatenate([x, z]), x=x, z=z)
+
+
+def test_a_class_token_before_patches_is_one_row():
+    body = """let token = i / 8; var s = first[t];
+        if (token > 0) {
+            let corner = (token - 1) / 3 * 14 + (token - 1) % 3 * 2; s = 0;
+            for (var k = 0u; k < 4; k++) { s += x[corner + k / 2 * 7 + k % 2] * w[t * 4 + k]; }
+        }
+        y[i] = s + z[i];"""
+    x, z, w, first = floats(7, 7), floats(10, 8), floats(8, 4), floats(8)
+    options = {"weights": {"w": w, "first": first}, "shapes": {"x": [7, 7]}}
+    model = each(80, body, "x z w first y!", **options)
+    assert model.is_native and "PAD" not in model.ops
+    patches = x[:6, :6].reshape(3, 2, 3, 2).transpose(0, 2, 1, 3).reshape(9, 4)
+    model.check(np.vstack([first, patches @ w.T]) + z, x=x, z=z)
