@@ -9,6 +9,7 @@ would store it, so a tied embedding shares its bytes. Only the chosen rows are t
 from __future__ import annotations
 
 import bisect
+import functools
 
 import numpy as np
 
@@ -18,10 +19,11 @@ from lowering.classify.packed.matrices import Stored, is_packed, stored, with_ma
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.index import extreme
 from lowering.formula.core.linear import combine, linear, scaled, shifted, volume
+from lowering.formula.core.logic import less
 from lowering.formula.core.nodes import Lin, Load, Signed, loads_of
 from lowering.formula.core.ranges import INT32, bounds, within
 from lowering.formula.core.rewrite import transform
-from lowering.formula.core.terms import ZERO, Term, integer, node, variable, walk
+from lowering.formula.core.terms import FALSE, ZERO, Term, integer, node, variable, walk
 from lowering.graph.arrays import unit_grid
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
@@ -38,12 +40,14 @@ def looked_up(lowerer: Lowerer, term: Term) -> Labelled | None:
     row = _row(lowerer, term)
     if row is None or (numbers := _rows(lowerer, term, row)) is None:
         return None
+    if (defaults := _defaults(lowerer, term, row, numbers)) is None:
+        return None
     rows = len(numbers)
     axis, columns = variable(rows), lowerer.layout.in_order(term.free - row.free)
     table, row = _with(lowerer, term, row, shifted(axis, numbers[0])), shifted(row, -numbers[0])
     if axis not in table.free or not is_packed(lowerer, table):
         return None
-    if lowerer.is_masked:
+    if lowerer.is_masked or defaults:
         word = row if within(bounds(row), INT32) else node(Signed, (row,), "wrap", True)
         row = extreme("min", extreme("max", word, ZERO), integer(rows - 1))
     chosen = lowerer.value(row)
@@ -51,7 +55,46 @@ def looked_up(lowerer: Lowerer, term: Term) -> Labelled | None:
     if values and not within(bounds(row), (0, rows - 1)):
         name = max(loads_of(table), key=lowerer.constant_bits).cell.array.name
         lowerer.promise(f"indices into `{name}` that come from data are in range")
-    return Labelled(values, (*chosen.axes, *columns)) if values else None
+    if not values:
+        return None
+    found = Labelled(values, (*chosen.axes, *columns))
+    for case in defaults:
+        found = lowerer.layout.apply("SELECT_V2", *map(lowerer.masked.value, case), found)
+    return found
+
+
+def _defaults(
+    lowerer: Lowerer, term: Term, row: Term, numbers: range
+) -> list[tuple[Term, Term]] | None:
+    """(test, value) for the ids on either side of `numbers` that a guard keeps from the table.
+
+    Nothing is promised of those. None means that the guard lets only some of a side through.
+    """
+    found, facts = [], lowerer.simplify.no_facts
+    for side in (less(row, integer(numbers[0])), less(integer(numbers[-1]), row)):
+        if side is FALSE or _surely_reads(term, row):
+            continue
+        value = lowerer.simplify(term, facts.given(side))
+        if row not in walk(value):
+            found.append((side, value))
+        elif not _surely_reads(value, row):
+            return None
+    return found
+
+
+def _surely_reads(term: Term, row: Term) -> bool:
+    """Does some element of `term` load at an address that has `row` in it, whatever `row` is?"""
+
+    @functools.cache
+    def reads(part: Term) -> bool:
+        if isinstance(part, Load):
+            return part is not row and row in walk(part)
+        if part.op == "select":
+            test, *branches = part.args
+            return reads(test) or (all if row in walk(test) else any)(map(reads, branches))
+        return part.is_data and part.op not in ("and", "or") and any(map(reads, part.args))
+
+    return reads(term)
 
 
 def _rows_of(builder: Builder, matrix: Matrix, indices: Tensor) -> Tensor | None:

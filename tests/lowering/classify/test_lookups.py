@@ -35,6 +35,26 @@ def test_rows_chosen_by_data(row, ids, rows):
 
 
 @pytest.mark.parametrize(
+    ("scalar", "guard", "ids", "rows"),
+    [
+        ("u32", "id < 1024", [1024, 1023, -1], [None, 1023, None]),
+        ("u32", "id < 500", [5000, 499, 600], [None, 499, None]),
+        ("u32", "id != 0xffffffff", [-1, 1023, 0], [None, 1023, 0]),
+        ("i32", "id >= 0", [-1, 1023, -100], [None, 1023, None]),
+        ("i32", "id >= 0 && id < 1024", [-1, 7, 2000], [None, 7, None]),
+    ],
+)
+def test_an_id_that_a_guard_turns_away_may_be_anything(scalar, guard, ids, rows):
+    body = f"""let id = ids[i / {WIDTH}]; y[i] = 3;
+        if ({guard}) {{ y[i] = element(u32(id) * {WIDTH} + i % {WIDTH}); }}"""
+    shapes = {"w": WORDS.shape, "scales": SCALES.shape}
+    model = each(3 * WIDTH, body, f"ids:{scalar} w:u32 scales y!", shapes=shapes, **OPTIONS)
+    assert "EMBEDDING_LOOKUP" in model.ops
+    expected = [np.full(WIDTH, 3) if row is None else TABLE[row] for row in rows]
+    model.check(expected, ids=np.array(ids, np.int32))
+
+
+@pytest.mark.parametrize(
     ("row", "ids", "rows"),
     [
         ("u32(ids[n] + 500)", [523, -500, 0], [1023, 0, 500]),
