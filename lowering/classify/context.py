@@ -71,6 +71,9 @@ class Lowerer(ABC):
     def _lower(self, term: Term) -> Labelled: ...
 
     @abstractmethod
+    def _has_resize(self, term: Term, is_view: bool) -> bool: ...
+
+    @abstractmethod
     def cells(self, load: Load) -> Labelled:
         """An aligned load, in the type in which it is stored."""
 
@@ -149,9 +152,11 @@ class Lowerer(ABC):
 
     def reframed(self, term: Term) -> Labelled:
         """`value`, for a term whose divisions may go away if some of its axes are split."""
-        splits, term = split_only(term, self.stand_in)
-        lowerer = self if all(split.is_exact for split in splits) else self.masked
-        value = lowerer.value(self.simplify(term) if splits else term)
+        splits, split = split_only(term, self.stand_in)
+        if splits and self._has_resize(term, all(each.is_exact for each in splits)):
+            return self.value(term)
+        lowerer = self if all(each.is_exact for each in splits) else self.masked
+        value = lowerer.value(self.simplify(split) if splits else term)
         return functools.reduce(self.rejoined, reversed(splits), value)
 
     def rejoined(self, value: Labelled, split: Split) -> Labelled:

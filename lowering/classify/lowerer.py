@@ -32,7 +32,7 @@ from lowering.formula.core.arrays import (
 from lowering.formula.core.linear import combine, exact_quotient, shifted
 from lowering.formula.core.nodes import Binder, Field, Load, Lookup
 from lowering.formula.core.rewrite import transform
-from lowering.formula.core.terms import ZERO, Term, constant, node
+from lowering.formula.core.terms import ZERO, Term, constant, node, walk
 from lowering.formula.indices.tabulate import table_of
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
@@ -74,6 +74,15 @@ class Selector(Lowerer):
         self._shared.spare_terms += _COPIES_PER_TERM * data_size(whole)
         term = term if whole is term else self.simplify(whole)
         return self._with_contexts(term, self.simplify.no_facts)
+
+    def _has_resize(self, term: Term, is_view: bool) -> bool:
+        """A resize needs its axes whole. A lone load that `is_view` once split is no resize."""
+        for part in walk(term, into=lambda part: not isinstance(part, Binder | Load)):
+            is_filter = part.op == "add" or not is_view
+            if part.kind == "float" and is_filter and (image := resampled(self, part)):
+                self._values[part, self.is_masked] = image
+                return True
+        return False
 
     def _lower(self, term: Term) -> Labelled:
         layout, op = self.layout, term.op

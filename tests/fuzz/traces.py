@@ -25,7 +25,7 @@ def trial(records, seed):
     except CompileError:
         return "refused by the reader"
     try:
-        program = infer(trace, Choices())
+        program = infer(trace, Choices(), lambda *_: None)
     except CompileError:
         return "refused by inference"
     samples = samples_of(program)

@@ -276,7 +276,7 @@ def test_the_report(work):
 
 def test_the_generic_lowering_is_a_warning_a_miss_or_an_error(work):
     recurrence = """if (i > 0u) { return; } var s = 0.0;
-    for (var k = 0u; k < 99u; k++) { s = sin(s + x[k]); } y[0] = s;"""
+    for (var k = 0u; k < 999u; k++) { s = sin(s + x[k]); } y[0] = s;"""
     source = kernel(recurrence, "")
     assert "generic lowering" in work.compile(source, "--report r.json").stderr
     (miss,) = json.loads(work.read("r.json"))["misses"]

@@ -115,6 +115,8 @@ class Operators:
         match name, *arguments:
             case "min" | "max", left, right:
                 return lanewise(pair(name), left, right)
+            case "abs", value if not next(leaves(value)).scalar.is_float:
+                return lanewise(lambda x: self.binary("max", x, self.unary("-", x)), value)
             case "clamp", value, low, high:
                 return lanewise(pair("min"), lanewise(pair("max"), value, low), high)
             case "select", otherwise, then, condition:
