@@ -32,7 +32,7 @@ from lowering.formula.core.arrays import (
 from lowering.formula.core.linear import combine, exact_quotient, shifted
 from lowering.formula.core.nodes import Binder, Field, Load, Lookup
 from lowering.formula.core.rewrite import transform
-from lowering.formula.core.terms import ZERO, Term, constant, node, walk
+from lowering.formula.core.terms import ZERO, Term, constant, node, real, walk
 from lowering.formula.indices.tabulate import table_of
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
@@ -108,6 +108,8 @@ class Selector(Lowerer):
                 values = self.builder.constant(term.table.values.astype(_DTYPES[term.kind]))
                 return view(self.masked, values, term.args[0], "a constant array")
         match op:
+            case "context":  # left over, where a sum's body was lowered in parts
+                return self.value(real(1))
             case "select":
                 return lower_select(self, term)
             case "and" | "or":

@@ -40,7 +40,7 @@ MOST_HARD_STEPS = 1e7
 TRIAL_STEPS = 1.5e4
 """What the smallest trial costs, for setting up the kernel and calling the model."""
 BYTES_PER_STEP = 16
-DIAGNOSED_WORKGROUPS = 12
+DIAGNOSED_WORKGROUPS, DIAGNOSED_STEPS = 12, STEP_BUDGET / 10
 NARROW_WIDTHS = (4, 1, *[2, 3] * 5)
 """How many values indices take in each last resort. Two lists seldom differ at the first try."""
 
@@ -88,7 +88,9 @@ def diagnose(
         if variable in kernel.flow.read and variable.name not in fixed.buffers
     }
     try:
-        _, trial = _first_trial(Setting(kernel, fixed, drawn), 0, DIAGNOSED_WORKGROUPS, STEP_BUDGET)
+        _, trial = _first_trial(
+            Setting(kernel, fixed, drawn), 0, DIAGNOSED_WORKGROUPS, DIAGNOSED_STEPS
+        )
     except UnknownSize:
         return ()
     trial.require_defined()

@@ -9,8 +9,10 @@ from tests.differential.compare import find_fault, generate
 from tests.differential.shrink import shrunk
 from tests.support.steps import require_wgpu
 
+ONCE_FAULTY = (812, 1466, 1556)
 
-@pytest.mark.parametrize("number", range(40))
+
+@pytest.mark.parametrize("number", [*range(40), *ONCE_FAULTY])
 def test_the_model_the_executor_and_wgpu_agree(number):
     require_wgpu()
     assert find_fault(generate(number)) is None

@@ -88,7 +88,11 @@ class Region:
         An id gets one workgroup, and an index that is read from a buffer gets `rows` values.
         """
         region = self
-        for atom in atoms_in(form):
+        for atom in sorted(atoms_in(form), key=lambda atom: kind_of(atom) != "id"):
+            if kind_of(atom) in ("other", "^", "|", "&") and all(
+                map(math.isfinite, region.range(form))
+            ):
+                continue  # as in `(i ^ 1) % 12`, which may be any of the 12
             low, high = region.range(atom)
             if high - low >= WORD:
                 low = low if math.isfinite(low) else min(high, 0)
