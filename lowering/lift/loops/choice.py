@@ -11,6 +11,7 @@ from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.terms import FALSE, Term, extent, integer
 from lowering.formula.indices.tabulate import Answer, holds_somewhere
 from lowering.lift.lazy_loads import NoClosedForm
+from lowering.lift.loops.bisection import turns_of_any_outcome
 from lowering.lift.loops.effects import EffectFinder
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
 from lowering.lift.loops.searches import run_search
@@ -101,6 +102,9 @@ class Loops:
             summarize(machine, loop, shape, plan)
         elif shape.hit and turns and turns > _MOST_UNROLLED_SEARCH and loop not in plan.recurrent:
             run_search(machine, loop, shape, lambda part: summarize(machine, loop, part, plan))
+        elif turns is None and (most := turns_of_any_outcome(machine, loop, shape)):
+            plan.recurrent.setdefault(loop, _unbounded(loop))
+            _unroll(machine, loop, most, is_bound=True)
         elif can_unroll:
             if not shape.is_complete and not shape.is_concrete:
                 plan.recurrent.setdefault(loop, _unbounded(loop))

@@ -122,3 +122,41 @@ def test_a_class_token_before_patches_is_one_row():
     assert model.is_native and "PAD" not in model.ops
     patches = x[:6, :6].reshape(3, 2, 3, 2).transpose(0, 2, 1, 3).reshape(9, 4)
     model.check(np.vstack([first, patches @ w.T]) + z, x=x, z=z)
+
+
+SEARCHES = {
+    "half-open": """var lo = 0u; var hi = 37u;
+        while (lo < hi) {
+            let m = (lo + hi) >> 1; if (z[m] < x[i]) { lo = m + 1; } else { hi = m; }
+        }""",
+    "closed": """var lo = 0; var hi = 36;
+        loop {
+            let m = lo + (hi - lo) / 2;
+            if (z[m] < x[i]) { lo = m + 1; } else { hi = m - 1; }
+            continuing { break if lo > hi; }
+        }""",
+    "by count": """var lo = 0u; var n = 37u;
+        while (n > 0) {
+            let half = n / 2;
+            if (z[lo + half] < x[i]) { lo += half + 1; n -= half + 1; } else { n = half; }
+        }""",
+}
+
+
+@pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
+def test_a_binary_search_is_unrolled(search):
+    z = np.sort(floats(37))
+    x = np.concatenate([z, z + 1e-4, [-9, 9]]).astype(np.float32)
+    model = each(len(x), f"{search} y[i] = i32(lo);", "x z y:i32!", shapes={"z": [37]})
+    assert "WHILE" not in model.ops
+    model.check(np.searchsorted(z, x), x=x, z=z)
+
+
+def test_a_walk_that_data_can_keep_going_stays_a_loop():
+    body = """var at = 3; var n = 0;
+        while (at > 0 && at < 7) { at += select(-1, 1, x[i * 64 + u32(n)] > 0); n++; }
+        y[i] = n;"""
+    x = np.ones((2, 64), np.float32)
+    x[0, :50:2] = -1
+    model = each(2, body, "x y:i32!", shapes={"x": [2, 64]})
+    model.check([54, 4], x=x)
