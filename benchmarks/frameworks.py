@@ -2,9 +2,9 @@
 
     python -m benchmarks.frameworks [--frameworks NAME...] [--networks NAME...] [--keep FOLDER]
 
-Needs npm, Chromium, nxpu's `browser` extra, onnx, tinygrad with Dawn, TensorFlow and Vela. It exits
-with 1 if a ratio is past its bar. Ops are counted without RESHAPE. With `--keep`, the recordings
-and TensorFlow's models stay in that folder, and are used again.
+Needs npm, Chromium, nxpu's `browser`, `tensorflow` and `vela` extras, onnx, and tinygrad 0.14.0,
+which finds Dawn by `WEBGPU_PATH`. It exits with 1 if a ratio is past its bar. RESHAPE is not
+counted. With `--keep`, the recordings and TensorFlow's models stay there for the next run.
 """
 
 import argparse
@@ -21,15 +21,15 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from benchmarks.commands import NXPU
 from benchmarks.framework_programs.networks import NETWORKS, Network
 from benchmarks.framework_programs.to_onnx import save_onnx
 from benchmarks.inference import race
 from benchmarks.measuring import run
 from lowering.emit import read
-from lowering.runtimes.vela import run_vela
+from lowering.runtimes.vela import VelaResult, run_vela
 
 PROGRAMS = Path(__file__).with_name("framework_programs")
-NXPU = Path(sys.executable).with_name("nxpu")
 FRAMEWORKS = ("onnxruntime", "onnxruntime-jsep", "tinygrad", "jax-js", "tfjs")
 ACCELERATOR = "ethos-u55-128"
 MOST_OPS, MOST_TIME, MOST_CYCLES = 1.1, 1.05, 1.05
@@ -86,6 +86,11 @@ def evaluate(path: Path, x: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarr
     return feeds, result.ravel()
 
 
+@functools.cache
+def on_vela(path: Path) -> VelaResult:
+    return run_vela(path.read_bytes(), ACCELERATOR)
+
+
 def compare(manifest: Path, network: Network, layout: str) -> tuple[str, bool]:
     """The figures, and whether all are within their bars."""
     folder, peers = manifest.parent, manifest.parents[1]
@@ -101,9 +106,9 @@ def compare(manifest: Path, network: Network, layout: str) -> tuple[str, bool]:
     text = f"ops {ops[0]} / {ops[1]}, CPU time {slowdown:.3f}"
     holds = ops[0] <= MOST_OPS * ops[1] and slowdown <= MOST_TIME
     if len(network.shape) == 4:
-        run([NXPU, "compile", manifest, "--precision", "int8", "-o", folder / "int8.tflite"])
-        models = folder / "int8.tflite", peers / f"{layout}-int8.tflite"
-        mine, peer = (run_vela(path.read_bytes(), ACCELERATOR) for path in models)
+        flags = ["--precision", "int8", "--verify", "load"]
+        run([NXPU, "compile", manifest, *flags, "-o", folder / "int8.tflite"])
+        mine, peer = on_vela(folder / "int8.tflite"), on_vela(peers / f"{layout}-int8.tflite")
         text += f", cycles {mine.cycles / peer.cycles:.3f}, ops on the CPU {mine.cpu_operators}"
         holds &= mine.cycles <= MOST_CYCLES * peer.cycles and not mine.cpu_operators
     return text, holds

@@ -17,11 +17,11 @@ def is_upsampling(x: Tensor, axes: Sequence[tuple[int, bool]]) -> bool:
     if [is_new for _, is_new in axes] not in UPSAMPLINGS:
         return False
     rows, down, columns, across = (extent for extent, _ in axes[:4])
-    is_exact = _resizes_exactly(rows, down) and _resizes_exactly(columns, across)
+    is_exact = resizes_exactly(rows, down) and resizes_exactly(columns, across)
     return is_exact and x.data is None and x.dtype == "float32"
 
 
-def _resizes_exactly(extent: int, factor: int) -> bool:
+def resizes_exactly(extent: int, factor: int) -> bool:
     """LiteRT finds each source in float32, where 41 * (1 / 41) is below 1."""
     targets = np.arange(extent * factor)
     scale = np.float32(extent) / np.float32(extent * factor)

@@ -24,7 +24,7 @@ TERM_FOLDERS = ("formula", "lift", "classify")
 def test_the_table_lists_just_the_rewrites_in_use():
     rules = (*optimizer.FOLD, *optimizer.FUSE, *optimizer.activations.RULES)
     used = [
-        *(each.rewrite for each in (*rules, optimizer.border_after_transposing)),
+        *(each.rewrite for each in (*rules, *optimizer.BEFORE_LAYOUT, *optimizer.patches.RULES)),
         *(each.expansion for each in device_rules.RULES),
         *(each for table in (CARRIERS, ALWAYS, FOR_INT16, IN_CONTEXT) for each in table.values()),
     ]

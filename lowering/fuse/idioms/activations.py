@@ -65,6 +65,7 @@ def recognise_logistic(graph: Editor, op: Op) -> Tensor | None:
     if not is_own:
         source = float_source(graph, y, *KINDS)
         step = affine_of(source) if source else None
+        step = None if step and step.shifts and count_readers(graph, y) > 1 else step
         y = apply(graph, Affine(step.x, -step.scale, -step.shift)) if step else graph.op("NEG", y)
     share = graph.reshape(graph.op("LOGISTIC", y), op.output.shape)
     return share if is_own or scalar(a) == 1 else graph.op("MUL", a, share)

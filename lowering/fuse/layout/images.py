@@ -1,8 +1,9 @@
-"""Windows over images: what belongs beside them, and pools that run where their image lies."""
+"""Windows over images: what belongs beside them, and pools and resizes in any layout."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from lowering.fuse.layout.axes import active_axes, per_axis_operands
 from lowering.fuse.layout.storage import Storage
@@ -11,6 +12,7 @@ from lowering.fuse.layout.walk import Walk
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import POOLS, VIEWS
 from lowering.graph.ops.windows import slides
+from lowering.graph.repeats import resizes_exactly
 from lowering.graph.rewriting.editor import Editor, rule
 from lowering.graph.strides import Digit, Order, strides_of
 
@@ -92,12 +94,82 @@ def carry_pool(walk: Walk, op: Op) -> list[Value] | None:
         if extents[digit] != x.shape[axis] and not tiles:
             return None
         extents[digit] = slide.positions(extents[digit], op.options["padding"])
-        sliding.append(storage.stored.index(digit))
-    stored, top = [storage.extents[digit] for digit in storage.stored], sliding[0]
-    channels = math.prod(stored[top + 2 :])
-    # With one channel, a pool is far slower than the transposes that it would save.
-    if sliding[1] != top + 1 or channels == 1:
+        sliding.append(digit)
+    if not (image := _stored_image(walk, x, storage, sliding)):
         return None
-    shape = math.prod(stored[:top]), stored[top], stored[top + 1], channels
-    (pooled,) = walk.out.copy(op, [walk.out.reshape(walk.value(x).stored, shape)])
+    (pooled,) = walk.out.copy(op, [image])
     return [Value(pooled, storage.order(tuple(extents)))]
+
+
+def carry_resize(walk: Walk, op: Op) -> list[Value] | None:
+    """As for a pool. Planes that are stacked into one tall image repeat their rows one by one."""
+    x, size = op.operands[0], op.output.shape
+    storage = None if walk.value(x).order.is_plain else walk.storage(x)
+    if not storage or not {1, 2} <= set(storage.axes):
+        return None
+    extents, sliding = list(storage.extents), []
+    for axis in (1, 2):
+        digit = storage.axes.index(axis) + storage.axes.count(axis) - 1
+        factor, rest = divmod(size[axis], x.shape[axis])
+        repeats = op.kind == "RESIZE_NEAREST_NEIGHBOR" and not rest and not any(op.options.values())
+        if extents[digit] == x.shape[axis]:
+            extents[digit] = size[axis]
+        elif repeats and all(resizes_exactly(n, factor) for n in (extents[digit], x.shape[axis])):
+            extents[digit] *= factor
+        else:
+            return None
+        sliding.append(digit)
+    if not (image := _stored_image(walk, x, storage, sliding)):
+        return None
+    (resized,) = walk.out.copy(op, [image, [extents[digit] for digit in sliding]])
+    return [Value(resized, storage.order(tuple(extents)))]
+
+
+def _stored_image(walk: Walk, x: Tensor, storage: Storage, digits: list[int]) -> Tensor | None:
+    """x as it is stored, as an image whose rows and columns are these two digits."""
+    stored = [storage.extents[digit] for digit in storage.stored]
+    top, left = map(storage.stored.index, digits)
+    channels = math.prod(stored[top + 2 :])
+    # With one channel, a window is far slower than the transposes that it would save.
+    if left != top + 1 or channels == 1:
+        return None
+    shape = math.prod(stored[:top]), stored[top], stored[left], channels
+    return walk.out.reshape(walk.value(x).stored, shape)
+
+
+@rule("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+def resize_both_sides_at_once(graph: Editor, op: Op) -> Tensor | None:
+    """A resize of the rows and one of the columns, in either order, are one resize."""
+    path = graph.private_path(op.operands[0], ("RESHAPE",))
+    if not path or (path[-1].kind, path[-1].options) != (op.kind, op.options):
+        return None
+    sides = [side for side in map(_only_side, (path[-1], op)) if side]
+    if len(sides) < 2:
+        return None
+    rows, columns = sorted(sides, key=lambda side: side.outer)
+    height = rows.after if rows is sides[0] else rows.before
+    width = columns.after if columns is sides[0] else columns.before
+    if columns.outer != rows.outer * height or rows.inner != width * columns.inner:
+        return None
+    graph.credit(path[-1])
+    shape = rows.outer, rows.before, columns.before, columns.inner
+    image = graph.reshape(path[-1].operands[0], shape)
+    return graph.reshape(graph.remake(op, [image, [rows.after, columns.after]]), op.output.shape)
+
+
+class _Side(NamedTuple):
+    """An axis that goes from `before` to `after` pixels, between `outer` and `inner` elements."""
+
+    outer: int
+    before: int
+    after: int
+    inner: int
+
+
+def _only_side(resize: Op) -> _Side | None:
+    old, new = resize.operands[0].shape, resize.output.shape
+    axes = [axis for axis in (1, 2) if old[axis] != new[axis]]
+    if len(axes) != 1:
+        return None
+    (axis,) = axes
+    return _Side(math.prod(old[:axis]), old[axis], new[axis], math.prod(old[axis + 1 :]))

@@ -11,6 +11,7 @@ from lowering.fuse.layout.walk import Walk
 from lowering.fuse.queries import PREFERRED_RANK
 from lowering.fuse.weights import as_weights
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.kinds import ELEMENTWISE, IMAGE_OPS
 from lowering.graph.shapes import last_two_swapped
 from lowering.graph.strides import Digit, Order, stored_order
 
@@ -25,13 +26,34 @@ class Rows(NamedTuple):
 
 def carry_fully_connected(walk: Walk, op: Op) -> list[Value] | None:
     x = op.operands[0]
-    if walk.value(x).order.is_plain or not walk.may_sink(x):
+    value = walk.value(x)
+    is_pointwise = _is_image(walk, value.stored) and _has_plain_weights(op)
+    if not (is_pointwise if value.order.is_plain else walk.may_sink(x)):
         return None
     weights, *bias = map(walk.tensor, op.operands[1:])
-    if not (rows := _rows_in_place(walk, walk.value(x), weights)):
+    if not (rows := _rows_in_place(walk, value, weights)):
         return None
+    if is_pointwise and rows.source is value.stored:
+        filter_ = walk.out.reshape(rows.weights, (weights.shape[0], 1, 1, weights.shape[1]))
+        operands = rows.source, filter_, *bias
+        image = walk.out.op("CONV_2D", *operands, fused_activation_function=op.activation)
+        return [Value(image, rows.order)]
     (product,) = walk.out.copy(op, [rows.source, rows.weights, *bias], keep_num_dims=False)
     return [Value(product, rows.order)]
+
+
+def _has_plain_weights(op: Op) -> bool:
+    weights = op.operands[1]
+    return weights.data is not None and weights.dtype == "float32" and len(op.operands) == 3
+
+
+def _is_image(walk: Walk, tensor: Tensor) -> bool:
+    """Whether it has the pixels of a window's result, so that a product is a 1x1 convolution."""
+    if tensor.rank != 4 or tensor.shape[1] * tensor.shape[2] == 1:
+        return False
+    while (op := walk.out.producer(tensor)) and op.kind in (*ELEMENTWISE, "CONCATENATION"):
+        tensor = max(op.operands, key=lambda operand: operand.size)
+    return op is not None and op.kind in IMAGE_OPS
 
 
 def carry_batch_matmul(walk: Walk, op: Op) -> list[Value]:

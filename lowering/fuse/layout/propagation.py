@@ -17,11 +17,11 @@ from lowering.fuse.layout.axes import (
     carry_softmax,
 )
 from lowering.fuse.layout.elementwise import carry_elementwise
-from lowering.fuse.layout.images import BORDERS, carry_pool
+from lowering.fuse.layout.images import BORDERS, carry_pool, carry_resize
 from lowering.fuse.layout.products import carry_batch_matmul, carry_fully_connected
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
-from lowering.fuse.queries import has_as_many_axes
+from lowering.fuse.queries import has_as_many_axes, split_constant
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ELEMENTWISE, IMAGE_OPS, POOLS, REDUCTIONS, SOFTMAXES, VIEWS
@@ -31,7 +31,7 @@ from lowering.identities.graphs import justified
 # Of equally cheap policies the first wins, since an op that ends beside its convolution can fuse.
 POLICIES = (Policy.IF_FREE, Policy.ALWAYS, Policy.NEVER)
 TRANSPOSE_COST = 10
-# A product with a constant on the left takes no bias or activation, so it costs nearly as much.
+# A product with a constant on the left is nearly as bad on an NPU. Its bias is one more op.
 UNFUSED_PRODUCT_COST = 9
 SHAPELESS = frozenset({*VIEWS, *ELEMENTWISE, *SOFTMAXES})
 
@@ -50,6 +50,7 @@ CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = justified(
         **dict.fromkeys((*PER_AXIS, *ONE_AXIS), carry_along_axes),
         **dict.fromkeys(SOFTMAXES, carry_softmax),
         **dict.fromkeys(POOLS, carry_pool),
+        **dict.fromkeys(("RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"), carry_resize),
         "FULLY_CONNECTED": carry_fully_connected,
         "BATCH_MATMUL": carry_batch_matmul,
     }
@@ -89,12 +90,16 @@ def _attempt(
 ) -> tuple[Graph, Counter[Tensor]]:
     result = _sink(graph, walk)
     costs: Counter[Tensor] = Counter()
+    shifts = (split_constant(op) for op in result.ops if op.kind == "ADD")
+    biased = {walk.out.before_reshapes(shift[0]) for shift in shifts if shift}
     for op in result.ops:
         # A transpose of packed weights is free: a rule moves it into the constant.
         if op.kind == "TRANSPOSE" and not walk.out.is_static(op.output):
             costs[region_of(walk.origins[op])] += TRANSPOSE_COST
         elif _has_constant_on_the_left(op):
-            costs[region_of(walk.origins[op])] += UNFUSED_PRODUCT_COST
+            costs[region_of(walk.origins[op])] += UNFUSED_PRODUCT_COST + TRANSPOSE_COST * (
+                op.output in biased
+            )
     return result, costs
 
 
@@ -102,7 +107,8 @@ def _sink(graph: Graph, walk: Walk) -> Graph:
     borders, settled = _borders_beside_windows(graph), _settled_views(graph)
     for op in graph.ops:
         walk.out.spans, walk.out.steps = op.spans, op.steps
-        values = CARRIERS[op.kind](walk, op) if op not in borders and _can_carry(walk, op) else None
+        is_free = op not in borders or borders[op] in POOLS and _has_channels_last(walk, op)
+        values = CARRIERS[op.kind](walk, op) if is_free and _can_carry(walk, op) else None
         walk.values.update(zip(op.outputs, values or _keep(walk, op), strict=True))
         if op in settled and walk.value(op.output).order.is_plain:
             walk.values[op.output] = Value.of(walk.tensor(op.output))
@@ -127,15 +133,24 @@ def _settled_views(graph: Graph) -> set[Op]:
     }
 
 
-def _borders_beside_windows(graph: Graph) -> set[Op]:
-    """Pads and slices that stay where they are, since they may yet fold into their window."""
-    images, borders = set(), set()
+def _borders_beside_windows(graph: Graph) -> dict[Op, str]:
+    """Pads and slices that stay where they are, as they may yet fold into this kind of window."""
+    images: dict[Tensor, str] = {}
+    borders = {}
     for op in reversed(graph.ops):
         if op.kind in BORDERS and op.output in images:
-            borders.add(op)
+            borders[op] = images[op.output]
         if op.kind in IMAGE_OPS or op in borders:
-            images.add(op.operands[0])
+            images[op.operands[0]] = borders.get(op, op.kind)
     return borders
+
+
+def _has_channels_last(walk: Walk, border: Op) -> bool:
+    """A batch that is mixed into a pool's channels can stay where it is, beside the pad too."""
+    order, channels = walk.value(border.operands[0]).order, border.output.shape[-1]
+    return (
+        not order.is_plain and order.digits[-1].stride == 1 and order.digits[-1].extent < channels
+    )
 
 
 def _can_carry(walk: Walk, op: Op) -> bool:

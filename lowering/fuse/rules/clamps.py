@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from lowering.fuse.queries import bounds_against, split_constant
+from lowering.fuse.queries import bounds_against, is_plain_float, split_constant
+from lowering.fuse.rules.affine import affine_of
 from lowering.graph.ir import ACTIVATION, Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS, VIEWS
 from lowering.graph.operation import CLAMPS, FUSIBLE
@@ -13,6 +14,8 @@ KINDS = (*NAMED_CLAMPS, "MAXIMUM", "MINIMUM")
 EVERYTHING = CLAMPS["NONE"]
 # WGSL has no literal for infinity, so kernels write the largest float, to a few digits.
 INFINITE = 3.3999e38
+# Activations level off below this. A larger shift may be there to round.
+HIGHEST_RAMP = 256.0
 
 
 def clamp_of(op: Op) -> tuple[Tensor, Interval] | None:
@@ -52,6 +55,28 @@ def simplify_clamp(graph: Editor, op: Op) -> Tensor | None:
         return graph.op(name, first[0])
     name = _name(EVERYTHING, interval)
     return graph.op(name, x) if name and name != op.kind else None
+
+
+@rule("SUB")
+def clamp_instead_of_subtracting(graph: Editor, op: Op) -> Tensor | None:
+    """relu(x) - relu(x - c) == min(relu(x), c), which is what the difference rounds."""
+    first, second = (graph.made_by(x, "RELU") for x in op.operands)
+    if not first or not second or not is_plain_float(op):
+        return None
+    lows = _as_shifts(graph, second.operands[0])
+    for x, shift in _as_shifts(graph, first.operands[0]).items():
+        if 0 < (top := shift - lows.get(x, shift)) <= HIGHEST_RAMP:
+            return graph.op("MINIMUM", first.output, top)
+    return None
+
+
+def _as_shifts(graph: Editor, tensor: Tensor) -> dict[Tensor, float]:
+    """Each x of which `tensor` is x plus a small number, with that number."""
+    op = graph.producer(tensor)
+    step = affine_of(op) if op else None
+    if not step or step.scales or step.shift.size > 1 or abs(step.shift.item()) > HIGHEST_RAMP:
+        return {tensor: 0.0}
+    return {tensor: 0.0, step.x: step.shift.item()}
 
 
 @rule("MAXIMUM", "MINIMUM")
@@ -95,4 +120,4 @@ def fuse_activation(graph: Editor, op: Op) -> Tensor | None:
     return graph.op("MINIMUM", graph.replay(views, rectified), 1.0)
 
 
-RULES = (simplify_clamp, drop_infinite_seed)
+RULES = (simplify_clamp, clamp_instead_of_subtracting, drop_infinite_seed)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from lowering.fuse.queries import is_rounded, multiplies_exactly
+from lowering.fuse.queries import float_source, is_rounded, multiplies_exactly
 from lowering.fuse.rules import affine
 from lowering.fuse.rules.affine import LARGEST_SHIFT, Affine, affine_of, is_mild, is_moderate
 from lowering.fuse.rules.clamps import clamp_of
@@ -72,6 +72,23 @@ def fold_into_layer(graph: Editor, op: Op) -> Tensor | None:
     return folded and graph.reshape(folded, op.output.shape)
 
 
+@rule("ADD")
+def fold_past_a_sum(graph: Editor, op: Op) -> Tensor | None:
+    """(y + w * x) + t == y + (w * x + t), as a residual that is added before the bias."""
+    step = affine_of(op)
+    total = float_source(graph, step.x, "ADD", private=True) if step else None
+    if not step or not total or total.output is not step.x or graph.feeds_a_jump(op.output):
+        return None
+    if not np.all(np.abs(step.shift) <= LARGEST_SHIFT) or len(set(total.operands)) == 1:
+        return None
+    for product, other in (total.operands, total.operands[::-1]):
+        path = graph.private_path(product, ("RESHAPE",)) if product.shape == step.x.shape else []
+        layer = linear_layer(path[-1]) if path else None
+        if layer and (folded := _folded(graph, layer, step)):
+            return graph.remake(total, [other, graph.reshape(folded, product.shape)])
+    return None
+
+
 @rule("MUL", "DIV", "NEG")
 def scale_an_earlier_layer(graph: Editor, op: Op) -> Tensor | None:
     """(q @ k) * s == (q * s) @ k, so a number goes into the weights that made q."""
@@ -125,16 +142,25 @@ def fold_from_before(graph: Editor, op: Op) -> Tensor | None:
         return None
     if not all(_can_absorb(graph, reader, x, step) for reader in graph.readers(x)):
         return None
-    layer = Layer(op)
-    weights, bias = layer.weights.data, layer.bias
-    assert above and weights is not None and bias is not None
+    assert above
     graph.credit(above)
-    moved = weights @ shift.astype(np.float32)
-    scaled = scaled_in_range(weights, scale) if step.scales else weights
-    if scaled is None:
-        return None
-    bias = bias + moved.reshape(layer.channels, -1).sum(axis=1)
-    return graph.remake(op, [step.x, graph.constant(scaled, name=layer.weights.name), bias])
+    results = {}
+    for layer in map(Layer, graph.readers(x)):
+        weights, bias = layer.weights.data, layer.bias
+        assert weights is not None and bias is not None
+        scaled = scaled_in_range(weights, scale) if step.scales else weights
+        if scaled is None:
+            return None
+        if step.shifts:
+            moved = weights @ shift.astype(np.float32)
+            bias = bias + moved.reshape(layer.channels, -1).sum(axis=1)
+        scaled_weights = graph.constant(scaled, name=layer.weights.name)
+        results[layer.op] = graph.remake(layer.op, [step.x, scaled_weights, bias])
+    # All at once, or the first would find that the others cannot take the step before this one.
+    for reader, result in results.items():
+        if reader is not op:
+            graph.substitute(reader.output, result)
+    return results[op]
 
 
 def shift_can_enter(graph: Editor, step: Affine) -> bool:
@@ -188,6 +214,7 @@ def fuse_run_time_bias(graph: Editor, op: Op) -> Tensor | None:
 
 RULES = (
     fold_into_layer,
+    fold_past_a_sum,
     scale_an_earlier_layer,
     scale_the_smaller_side,
     fold_from_before,

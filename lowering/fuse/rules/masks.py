@@ -17,6 +17,8 @@ NEGLIGIBLE = -1e9
 SWALLOWING, SWALLOWED = -1e30, 1e22
 # A run-time mask needs an op of its own, which pays only if it spares this many scores.
 FEWEST_SPARED = 4096
+# How many ops may lie between a value and the test that makes a function of it NaN.
+NAN_DEPTH = 4
 
 
 @rule(*COMPARISONS)
@@ -39,12 +41,29 @@ def is_always_less(graph: Editor, first: Tensor, second: Tensor) -> bool:
 
 @rule("SELECT", "SELECT_V2")
 def drop_idle_select(graph: Editor, op: Op) -> Tensor | None:
-    """select(true, a, b) == select(false, b, a) == a"""
+    """select(true, a, b) == select(false, b, a) == select(c, a, a) == a"""
     mask, first, second = op.operands
-    if mask.data is None or mask.data.any() != mask.data.all():
+    if first is not second and (mask.data is None or mask.data.any() != mask.data.all()):
         return None
-    chosen = first if mask.data.all() else second
+    chosen = first if mask.data is None or mask.data.all() else second
     return graph.reshape(chosen, op.output.shape) if chosen.size == op.output.size else None
+
+
+@rule("SELECT_V2")
+def pass_nan_on(graph: Editor, op: Op) -> Tensor | None:
+    """select(x != x, NaN, f(x)) == f(x), if f of NaN is NaN anyway."""
+    condition, fill, kept = op.operands
+    test = graph.made_by(condition, "NOT_EQUAL")
+    if not test or len(set(test.operands)) > 1 or fill.data is None or fill.dtype != "float32":
+        return None
+    is_whole = kept.shape == test.output.shape == op.output.shape and np.isnan(fill.data).all()
+    return kept if is_whole and _spreads_nan(graph, kept, test.operands[0], NAN_DEPTH) else None
+
+
+def _spreads_nan(graph: Editor, tensor: Tensor, x: Tensor, depth: int) -> bool:
+    op = graph.made_by(tensor, "ADD", "SUB", "MUL", "DIV", "NEG", "ABS") if depth else None
+    operands = op.operands if op and op.activation == "NONE" else ()
+    return tensor is x or any(_spreads_nan(graph, each, x, depth - 1) for each in operands)
 
 
 @rule("SELECT_V2")
@@ -137,6 +156,7 @@ def hides_no_operand(graph: Editor, scores: Tensor, keeps: np.ndarray | None) ->
 RULES = (
     decide_comparison,
     drop_idle_select,
+    pass_nan_on,
     select_the_other_way,
     drop_inner_select,
     drop_mask_after_softmax,

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from lowering.fuse.queries import LOWEST
+from lowering.fuse.queries import LOWEST, is_plain_float
 from lowering.fuse.rules.clamps import is_within
 from lowering.fuse.rules.slices import fill_of, margins_of, picked_by
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import POOLS
+from lowering.graph.kinds import ELEMENTWISE, IMAGE_OPS, POOLS
 from lowering.graph.ops.windows import Slide, slides
 from lowering.graph.rewriting.editor import Editor, rule
+
+# A crop that keeps less than this share of an image saves enough work to stay where it is.
+MOSTLY = 0.7
 
 
 def _window(op: Op) -> tuple[Slide, Slide]:
@@ -51,6 +55,21 @@ def crop_implicitly(graph: Editor, op: Op) -> Tensor | None:
             return None
     source = graph.remake(pad, [x, *pad.inputs[1:]]) if pad else x
     return graph.remake(op, [source, *op.inputs[1:]], **strides)
+
+
+@rule(*ELEMENTWISE)
+def crop_after_computing(graph: Editor, op: Op) -> Tensor | None:
+    """f(x[:h, :w]) == f(x)[:h, :w], so that f can join the window before, and the crop the next."""
+    varying = [x for x in op.operands if x.data is None or x.size > math.prod(x.shape[-1:])]
+    if len(varying) != 1 or not is_plain_float(op) or (image := varying[0]).rank != 4:
+        return None
+    found = _thinning(graph, image) if graph.is_private(image) else None
+    if not found or image.shape != op.output.shape or image.size < MOSTLY * (x := found[0]).size:
+        return None
+    cut, above = graph.producer(image), graph.private_path(x, ELEMENTWISE)
+    if not cut or not above or above[-1].kind not in IMAGE_OPS or x.dtype != "float32":
+        return None
+    return graph.remake(cut, [graph.remake(op, op.inputs_through({image: x})), *cut.inputs[1:]])
 
 
 def _neutral_pad(graph: Editor, op: Op) -> Op | None:

@@ -198,6 +198,19 @@ def merge_parts(graph: Editor, op: Op) -> Tensor | None:
     return _concatenate(graph, parts, axis) if changed and not outgrows else None
 
 
+@rule("CONCATENATION")
+def concatenate_whole_rows(graph: Editor, op: Op) -> Tensor | None:
+    """Between reshapes, the axes after the joined one mean nothing, and may hide the channels."""
+    shape = op.output.shape
+    axis, readers = op.options["axis"] % len(shape), graph.readers(op.output)
+    if axis == len(shape) - 1 or not all(graph.made_by(x, "RESHAPE") for x in op.operands):
+        return None
+    if not op.output.size or not readers or any(reader.kind != "RESHAPE" for reader in readers):
+        return None
+    parts = [graph.reshape(x, (*shape[:axis], math.prod(x.shape[axis:]))) for x in op.operands]
+    return graph.reshape(_concatenate(graph, parts, axis), shape)
+
+
 def _joined_slices(graph: Editor, first: Tensor, second: Tensor, axis: int) -> Tensor | None:
     left, right = graph.made_by(first, "SLICE"), graph.made_by(second, "SLICE")
     if not left or not right or left.operands[0] is not right.operands[0]:

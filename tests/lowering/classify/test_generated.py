@@ -172,3 +172,18 @@ def test_lanes_with_their_own_part_of_a_border_are_one_pad():
     y = np.maximum(windows(x, 3, 1, 0) @ w + b[:, None], 0)
     y[:, [0, -1]] = -9
     model.check(y, x=x, w=w, b=b)
+
+
+@pytest.mark.parametrize("top, is_clamp", [(6, True), (-6, False)])
+def test_a_difference_of_two_ramps_is_a_clamp(top, is_clamp):
+    model, x = each(50, f"y[i] = max(x[i], 0) - max(x[i] - ({top}), 0);"), 5 * floats(50)
+    assert (model.arithmetic == ["RELU6"]) == is_clamp
+    model.check(np.maximum(x, 0) - np.maximum(x - top, 0), x=x)
+
+
+def test_a_sigmoid_in_two_halves_is_one_after_a_bias():
+    halves = "select(1 - 1 / (1 + exp(v)), 1 / (1 + exp(-v)), v >= 0)"
+    x, b = 3 * floats(12), floats(12)
+    model = each(12, f"let v = x[i] + b[i]; y[i] = {halves};", "x b y!", weights={"b": b})
+    assert model.arithmetic == ["ADD", "LOGISTIC"]
+    model.check(1 / (1 + np.exp(-x - b)), x=x)
