@@ -119,6 +119,7 @@ def measure(
                     with on_sample(number):
                         pickle.dump(exact.run(feeds), spool, protocol=5)
         spool.seek(0)
+        del exact, feeds
         release_heap()
         compare(own, quantized.graph, model, samples, signature)
         for graph, fold in quantized.stand_ins:

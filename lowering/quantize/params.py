@@ -20,9 +20,9 @@ def quant_params_json(*graphs: Graph) -> str | None:
         "per_channel_params": [],
     }
     for graph in graphs:
-        readers = graph.consumers()
+        readers, offsets = graph.consumers(), _block_offsets(graph)
         for tensor, name in tensor_names(graph).items():
-            if (quantization := tensor.quantization) is None:
+            if (quantization := tensor.quantization) is None or tensor in offsets:
                 continue
             entry: dict[str, Any] = {"name": name}
             if block := quantization.block or _run_length(tensor, readers):
@@ -44,6 +44,18 @@ def quant_params_json(*graphs: Graph) -> str | None:
         if entries
     ]
     return "{\n" + ",\n".join(parts) + "\n}\n" if parts else None
+
+
+def _block_offsets(graph: Graph) -> set[Tensor]:
+    """The tables of `packed.fast_product`, which belong to the blocks as their scales do."""
+    weights = {op.output: op.operands[1] for op in graph.ops if op.kind == "FULLY_CONNECTED"}
+    sums = ([weights.get(term) for term in op.operands] for op in graph.ops if op.kind == "ADD")
+    return {
+        table
+        for blocks, table in sums
+        if blocks and table and blocks.quantization and blocks.quantization.block
+        if table.shape == blocks.quantization.scales.shape
+    }
 
 
 def _run_length(tensor: Tensor, readers: Mapping[Tensor, Sequence[Op]]) -> int:

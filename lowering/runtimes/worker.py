@@ -134,12 +134,18 @@ def serve(
         return
     send(replies, {"signatures": described}, {})
     while True:
-        request, feeds = receive(requests)
-        try:
-            seconds, outputs = _invoke(runners[request["signature"]], feeds, request["repeat"])
-            send(replies, {"seconds": seconds}, {} if seconds else outputs)
-        except Exception as error:
-            send(replies, {"error": str(error)}, {})
+        _answer(runners, *receive(requests), replies)
+
+
+def _answer(
+    runners: Mapping[str, Any], request: Mapping[str, Any], feeds: Arrays, replies: IO[bytes]
+) -> None:
+    """A function of its own, so that no array of one request outlives it."""
+    try:
+        seconds, outputs = _invoke(runners[request["signature"]], feeds, request["repeat"])
+        send(replies, {"seconds": seconds}, {} if seconds else outputs)
+    except Exception as error:
+        send(replies, {"error": str(error)}, {})
 
 
 def _main() -> None:

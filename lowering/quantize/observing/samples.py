@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
 from lowering.graph.ir import Shape, Tensor
-from lowering.graph.lazy import release
+from lowering.graph.lazy import FEWEST_DEFERRED, release
 from lowering.graph.shapes import without_units
 from lowering.quantize.grid import is_real
 from lowering.quantize.settings import SampleArray
@@ -113,15 +115,35 @@ def random_samples(inputs: Mapping[str, Tensor], count: int, *, positive: bool) 
     """Stand-ins for measuring accuracy, never for ranges. 32-bit integers may be indices: zero."""
     random = np.random.default_rng(0)
 
-    def draw(tensor: Tensor) -> np.ndarray:
+    def draw(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
         if is_real(tensor):
             values = random.standard_normal(tensor.shape)
             return np.asarray(np.abs(values) if positive else values).astype(tensor.dtype)
         limit = 256 if tensor.dtype in ("int8", "uint8") else 1
         return np.asarray(random.integers(0, limit, tensor.shape)).astype(tensor.dtype)
 
-    arrays = {key: np.stack([draw(each) for _ in range(count)]) for key, each in inputs.items()}
+    arrays: dict[str, SampleArray] = {}
+    for seed, (key, tensor) in enumerate(inputs.items()):
+        if tensor.size >= FEWEST_DEFERRED:
+            shape, dtype = (count, *tensor.shape), np.dtype(tensor.dtype)
+            arrays[key] = _Redrawn(partial(draw, tensor), seed, shape, dtype)
+        else:
+            arrays[key] = np.stack([draw(tensor, random) for _ in range(count)])
     return Samples(arrays, inputs)
+
+
+@dataclass(frozen=True, slots=True)
+class _Redrawn:
+    """Large samples are drawn again for each pass: a decoder's caches rival its weights."""
+
+    draw: Callable[[np.random.Generator], np.ndarray]
+    seed: int
+    shape: Shape
+    dtype: np.dtype
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        random = np.random.default_rng(self.seed)
+        return (self.draw(random) for _ in range(self.shape[0]))
 
 
 def _check(name: str, array: SampleArray, tensor: Tensor) -> str | None:
