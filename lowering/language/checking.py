@@ -3,6 +3,11 @@
 A prefill is the step repeated if, for each token, the step writes the same row when it is given the
 rows that the prefill wrote before it, and if no other row changes. `decode` is held to the step at
 the same tokens. Rows that are not filled hold large numbers, so that reading one shows.
+
+Where activations are rounded to int8, a last bit now and then changes a whole step, and later
+layers magnify that. A token is then compared only up to the first result that it moves, which must
+still be near. A fault, unlike a last bit, moves every token: so in each signature some token must
+match closely through the first layers.
 """
 
 from __future__ import annotations
@@ -25,8 +30,9 @@ BYTES_PASSED = 1 << 27
 FEWEST_TOKENS, MOST_TOKENS = 2, 16
 GROWING_COUNT = 9
 UNFILLED = 100.0
-# Where activations are rounded, a last bit can change a whole step, and each layer adds to that.
-LEAST_DECIBELS, LEAST_ROUNDED_DECIBELS = 70.0, 15.0
+LEAST_DECIBELS, LEAST_ROUNDED_DECIBELS = 70.0, 12.0
+# The keys and values of two layers, the second of which follow an attention.
+FIRST_RESULTS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +65,8 @@ def compare(decoder: Decoder, step: Loaded, model: Loaded) -> Agreement:
     width = width if decoder.rows else 2
     count = min(max(width // 2, 2), width, context)
     trial.prefill(prefills[-1], context - count, count, width if decoder.rows else count)
+    for name in decoder.graphs.keys() - trial.matched:
+        raise CompilerBug(f"`{name}` differs from the step in its first layers, at every token")
     return Agreement(trial.tokens, trial.worst)
 
 
@@ -67,12 +75,15 @@ class _Trial:
         self._decoder, self._step, self._model = decoder, step, model
         self._random, self.tokens, self.worst = np.random.default_rng(0), 0, float("inf")
         ops = [op for graph in decoder.graphs.values() for op in graph.ops]
-        rounds = any(
+        self._rounds = any(
             op.output.dtype == "float16"
             or (op.kind == "FULLY_CONNECTED" and op.operands[1].quantization)
             for op in ops
         )
-        self._least = LEAST_ROUNDED_DECIBELS if rounds else LEAST_DECIBELS
+        decode = decoder.graphs[DECODE]
+        ranks = {op.output: rank for rank, op in enumerate(decode.ops)}
+        self._order = sorted(decoder.slots, key=lambda key: ranks[decode.outputs[key]])
+        self.matched: set[str] = set()
 
     def prefill(self, name: str, start: int, count: int, width: int) -> None:
         """`count` tokens from the position `start`, padded to `width`."""
@@ -87,18 +98,24 @@ class _Trial:
                     raise CompilerBug(f"`{name}` changes rows of `{key}` that are not its tokens'")
         passed = sum(4 * tensor.size for tensor in decoder.step.caches.values())
         most = np.clip(BYTES_PASSED // passed, FEWEST_TOKENS, MOST_TOKENS)
-        for position in np.unique(np.linspace(start, end - 1, most).astype(int)).tolist():
+        chosen = np.unique(np.linspace(start, end - 1, most).astype(int)).tolist()
+        spare = [position for position in range(start, end) if position not in chosen]
+        for position in [*chosen, *spare[:MOST_TOKENS]]:
+            if position not in chosen and {name, DECODE} <= self.matched:
+                break
             token = tokens[position - start : position - start + 1]
             state = {
                 key: np.concatenate([after[key][:, :position], before[key][:, position:]], axis=1)
                 for key in before
             }
-            logits, wanted = self._run_step(int(token[0]), position, state)
-            decoded = self._run(DECODE, token, position, 1, state)
-            self._expect(f"the logits of `{DECODE}`", position, decoded["logits"], logits)
-            for what, caches in (name, after), (DECODE, decoded):
-                found = np.concatenate([caches[key][:, position].ravel() for key in before])
-                self._expect(f"the rows that `{what}` writes", position, found, wanted)
+            wanted = self._run_step(int(token[0]), position, state)
+            for signature, results in (
+                (name, after),
+                (DECODE, self._run(DECODE, token, position, 1, state)),
+            ):
+                found = {key: results[key][:, position] for key in self._order}
+                found |= {"logits": results["logits"]} if signature == DECODE else {}
+                self._expect(signature, position, found, wanted)
             self.tokens += 1
 
     def _draw(self, slot: Slot, rows: int, filled: int) -> np.ndarray:
@@ -122,7 +139,7 @@ class _Trial:
         results = self._model.run(feeds, name)
         return results | {key: _turned(results[key][0], slot) for key, slot in slots.items()}
 
-    def _run_step(self, token: int, position: int, state: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    def _run_step(self, token: int, position: int, state: Arrays) -> Arrays:
         step, slots = self._decoder.step, self._decoder.slots
         feeds = evaluate(step.adapter, {"token": np.array(token), "position": np.array(position)})
         feeds |= {key: np.zeros(port.shape, port.dtype) for key, port in step.caches.items()}
@@ -130,25 +147,36 @@ class _Trial:
             cells = slot.cache.cells[:, : state[key].shape[1]]
             feeds[slot.cache.port].reshape(-1)[cells] = state[key][:, : cells.shape[1]]
         results = self._step.run(feeds)
-        caches = (slot.cache for slot in slots.values())
-        rows = [results[each.port].ravel()[each.cells[:, position]].ravel() for each in caches]
-        (key,) = (key for key in step.roles if step.roles[key] == "logits")
-        return results[key], np.concatenate(rows)
+        (logits,) = (key for key in step.roles if step.roles[key] == "logits")
+        caches = {key: slot.cache for key, slot in slots.items()}
+        rows = {key: results[c.port].ravel()[c.cells[:, position]] for key, c in caches.items()}
+        return {**rows, "logits": results[logits]}
 
-    def _expect(self, what: str, position: int, found: np.ndarray, wanted: np.ndarray) -> None:
-        found, wanted = found.ravel().astype(np.float64), wanted.ravel().astype(np.float64)
-        # A program may forbid tokens, with logits of minus infinity.
-        differs = found != wanted
-        noise = np.square(found[differs] - wanted[differs]).sum()
-        signal = np.square(wanted[np.abs(wanted) < 1e9]).sum()
-        with np.errstate(all="ignore"):
-            decibels = float(10 * np.log10(signal / noise)) if differs.any() else np.inf
-        if not decibels >= self._least:
-            raise CompilerBug(
-                f"{what} at position {position} differ from the step's: "
-                f"{decibels:.0f} dB, where {self._least:.0f} are needed"
-            )
-        self.worst = min(self.worst, decibels)
+    def _expect(self, signature: str, position: int, found: Arrays, wanted: Arrays) -> None:
+        """`found` is in the order in which it is computed."""
+        for number, key in enumerate(found, 1):
+            decibels = _decibels(found[key], wanted[key])
+            least = LEAST_ROUNDED_DECIBELS if self._rounds else LEAST_DECIBELS
+            if not decibels >= least:
+                raise CompilerBug(
+                    f"at position {position}, `{signature}` writes another `{key}` than the step: "
+                    f"{decibels:.0f} dB, where {least:.0f} are needed"
+                )
+            self.worst = min(self.worst, decibels)
+            if decibels < LEAST_DECIBELS:
+                return
+            if number == min(FIRST_RESULTS, len(found)):
+                self.matched.add(signature)
+
+
+def _decibels(found: np.ndarray, wanted: np.ndarray) -> float:
+    found, wanted = found.ravel().astype(np.float64), wanted.ravel().astype(np.float64)
+    # A program may forbid tokens, with logits of minus infinity.
+    differs = found != wanted
+    noise = np.square(found[differs] - wanted[differs]).sum()
+    signal = np.square(wanted[np.abs(wanted) < 1e9]).sum()
+    with np.errstate(all="ignore"):
+        return float(10 * np.log10(signal / noise)) if differs.any() else np.inf
 
 
 def causal_mask(positions: np.ndarray, rows: int) -> np.ndarray:

@@ -31,6 +31,7 @@ from lowering.language.roles import APPEND, Step, readings
 from lowering.language.settings import DEFAULT_LENGTHS, Language
 
 DECODE, PREFILL = "decode", "prefill"
+HIDDEN = -1e30  # added to the score of a row that a token does not see
 # The counts and rows at which a growing graph is built. Any will do that no axis merges with.
 SAMPLE_COUNTS, SAMPLE_ROWS = (11, 13), (17, 19)
 
@@ -192,7 +193,7 @@ class _Signature:
             seen = out.op("GREATER_EQUAL", position, rows)
             if window < self._maker.step.context:
                 seen = out.op("LOGICAL_AND", seen, out.op("LESS", position, rows + window))
-            mask = out.op("SELECT_V2", seen, np.float32(0), np.finfo(np.float32).min)
+            mask = out.op("SELECT_V2", seen, np.float32(0), np.float32(HIDDEN))
         is_tiled = repeats > 1 and self.count > 1
         return out.op("CONCATENATION", *[mask] * repeats, axis=2) if is_tiled else mask
 

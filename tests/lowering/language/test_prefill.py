@@ -121,6 +121,14 @@ def test_the_check_finds_a_prefill_that_looks_ahead(step):
     with (
         Session(serialize(step)) as one,
         Session(serialize(graphs)) as many,
-        pytest.raises(CompilerBug, match="`prefill_8` writes"),
+        pytest.raises(CompilerBug, match="`prefill_8` writes another"),
     ):
         checking.compare(decoder, one, many)
+
+
+def test_rounded_activations_stay_close_to_numpy():
+    form = Form()
+    result = form.compile(prefill=[16], precision="int8-weights")
+    found = last_logits(result.model, [("prefill_16", 16, 16)] * 2)
+    expected = form.logits(TOKENS)[32:]
+    assert np.sum((found - expected) ** 2) < 0.01 * np.sum(expected**2)
