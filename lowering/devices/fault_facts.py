@@ -57,6 +57,12 @@ def squares_a_mean(context: OpContext) -> bool:
     return is_square and any(op and op.kind == "MEAN" for op in context.producers)
 
 
+def rejoins_a_split(context: OpContext) -> bool:
+    """Whether all operands are parts of one split, as when the two of each pair change places."""
+    first, *others = context.producers or (None,)
+    return bool(first and first.kind in ("SPLIT", "SPLIT_V") and all(op is first for op in others))
+
+
 def pads_a_window(context: OpContext) -> bool:
     """Whether a pool or a convolution reads this pad, and could not add the same border itself."""
     op, kinds = context.op, {reader.kind for reader in context.readers}

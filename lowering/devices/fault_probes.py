@@ -107,6 +107,10 @@ def _axes(s: _Sketch) -> Cases:
     yield "rank 5", s.op("TRANSPOSE", s.x(2, 3, 4, 5, 6), [0, 3, 1, 4, 2])
     yield "rank 6", s.op("TRANSPOSE", s.x(2, 3, 2, 3, 2, 3), [0, 3, 1, 4, 2, 5])
     yield "rank 5", s.op("ADD", s.x(2, 3, 4, 5, 6), s.x(2, 1, 4, 1, 6))
+    halves = s.ops("SPLIT", 1, s.x(6, 2), num_splits=2)
+    yield "of a split, swapped", s.op("CONCATENATION", *halves[::-1], axis=1)
+    picked = s.op("GATHER", s.table(6, 4).astype(np.float16), s.x(3, dtype="int32"))
+    yield "of rows of halves", s.op("CAST", picked, dtype="float32")
     yield "a matrix of indices", s.op("GATHER", s.x(5, 6), s.x(2, 3, dtype="int32"))
 
 
@@ -118,6 +122,7 @@ def _layers(s: _Sketch) -> Cases:
         taps = s.table(3, 3, 3, 4), s.table(3)
         yield f"of a {kind}", s.op("CONV_2D", padded, *taps, padding="VALID")
     yield "run-time bias", s.op("CONV_2D", s.x(1, 5, 5, 4), s.table(3, 3, 3, 4), s.x(3))
+    yield "a broadcast batch", s.op("BATCH_MATMUL", s.x(2, 3, 4, 5), s.x(1, 3, 5, 6))
     yield "two groups", s.op("CONV_2D", s.x(1, 5, 5, 8), s.table(8, 3, 3, 4), s.table(8))
     dense = {
         "run-time weights": (s.x(2, 8), s.x(5, 8)),

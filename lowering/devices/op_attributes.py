@@ -315,6 +315,7 @@ FACTS: dict[str, Fact] = {
     "integer_scalar": Fact(int, faults.integer_scalar),
     "reshaped_scalar": Fact(bool, faults.reshaped_scalar),
     "squares_a_mean": Fact(bool, faults.squares_a_mean),
+    "rejoins_a_split": Fact(bool, faults.rejoins_a_split),
     "pads_a_window": Fact(bool, faults.pads_a_window),
     "zero_bias": Fact(bool, faults.zero_bias),
     "rows": Fact(("kept", "merged", "regrouped"), faults.rows),

@@ -162,6 +162,7 @@ _DEVICES: Mapping[str, Justification] = {
     "hard_swish_by_clamp": TO_ROUNDING,
     "between_conversions": TO_ROUNDING,
     "transpose_in_steps": EXACT,
+    "look_up_blocks": EXACT,
     "decompose": EXACT,
 }
 

@@ -90,6 +90,8 @@ def look_up_by_gathering(out: Builder, op: Op) -> Tensor | None:
     if scales.size == 1:
         return out.op("MUL", codes, scales.reshape(1))
     picked = out.op("GATHER", scales.reshape(table.shape[0], -1), rows)
+    if picked.size == rows.size:
+        return out.op("MUL", codes, picked)
     blocks = out.reshape(codes, (picked.size, codes.size // picked.size))
     return out.op("MUL", blocks, out.reshape(picked, (picked.size, 1)))
 

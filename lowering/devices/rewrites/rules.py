@@ -92,6 +92,7 @@ RULES = (
     Rule("4-bit codes", ["DEQUANTIZE"], partial(packed.widen_codes, source="int2")),
     Rule("8-bit codes", ["DEQUANTIZE"], partial(packed.widen_codes, source="int4")),
     Rule("float weights", ["DEQUANTIZE"], packed.store_as_floats),
+    Rule("rows of blocks", ["EMBEDDING_LOOKUP"], packed.look_up_blocks),
     Rule("gathered codes", ["EMBEDDING_LOOKUP"], packed.look_up_by_gathering),
     _formula("separate bias", _LAYERS, contractions.add_bias_afterwards),
     Rule("separate stride", ["CONV_2D"], contractions.slice_instead_of_striding),

@@ -32,6 +32,9 @@ CASES = {
         s.x(9, 6), s.x(1, 6), s.PAD(position(s), [[0, 1]])
     ),
     "a table of rows": lambda s: s.MUL(s.x(9, 3, 5), s.normal(9, 1, 5)),
+    "swapped pairs": lambda s: s.CONCATENATION(
+        *s.ops("SPLIT", 1, s.x(6, 2), num_splits=2)[::-1], axis=1
+    ),
     "a scan of columns": lambda s: s.CUMSUM(s.x(5, 7), 0),
     "a pad of planes": lambda s: s.PADV2(s.x(3, 4, 6), [[0, 0], [1, 2], [2, 1]], 0.5),
     "a negative maximum": lambda s: s.ARG_MAX(s.fed(-s.positive(8, 9)), 1),

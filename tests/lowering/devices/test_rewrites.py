@@ -230,6 +230,16 @@ CASES = {
         lambda s: s.EMBEDDING_LOOKUP(ints(s, 6, 3), codes(s, "int4")),
         "GATHER DEQUANTIZE MUL",
     ),
+    "gathered blocks": (
+        "qualcomm",
+        lambda s: s.EMBEDDING_LOOKUP(ints(s, 6, 3), codes(s, "int4", block=32)),
+        "GATHER DEQUANTIZE RESHAPE MUL",
+    ),
+    "rows of blocks": (
+        "gpu",
+        lambda s: s.EMBEDDING_LOOKUP(ints(s, 6, 3), codes(s, "int4", block=32)),
+        "RESHAPE MUL ADD EMBEDDING_LOOKUP",
+    ),
     "pointwise stride": (
         "gpu",
         lambda s: quantized_conv(s, 4, side=1, stride_h=2, stride_w=2),
