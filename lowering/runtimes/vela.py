@@ -22,8 +22,9 @@ CONFIGURATION = re.compile(r"ethos-u\d+-\d+")
 REFUSAL = re.compile(r"^Warning \(supported operators\) operator: ?(\w+).*\nReason: (.*)", re.M)
 OVERSHOOT = re.compile(r"Failed to allocate tensors\. Memory used (\d+), limit (\d+)")
 RETRIES = 3
-# The default allocator searches for minutes on many small tensors, and moves no op.
-QUICK_ALLOCATOR = ("--tensor-allocator", "LinearAlloc")
+# The default allocator searches for minutes on many small tensors, and moves no op. LinearAlloc
+# reuses no memory, so with it a real network would overflow the cache of a U65 or U85.
+QUICK_ALLOCATOR = ("--tensor-allocator", "Greedy")
 
 
 @dataclass(frozen=True, slots=True)
