@@ -10,6 +10,7 @@ import numpy as np
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.rewriting.editor import Editor, rule
+from lowering.graph.table import takes
 
 
 @rule("CAST", "BITCAST")
@@ -37,6 +38,26 @@ def drop_cast_round_trip(graph: Editor, op: Op) -> Tensor | None:
     keeps_bits = outer.kind in "iu" and inner.kind in "iu" and inner.itemsize >= outer.itemsize
     exact = keeps_bits or np.can_cast(outer, inner, "safe")
     return first.operands[0] if exact or is_finer_than_the_model(graph, first, op) else None
+
+
+@rule("CAST")
+def cast_before_slicing(graph: Editor, op: Op) -> Tensor | None:
+    """The parts of an input are cut from one conversion, if all of it is converted anyway."""
+    part = graph.made_by(op.operands[0], "SLICE")
+    if not part or graph.producer(graph.before_reshapes(whole := part.operands[0])):
+        return None
+
+    def is_converted(tensor: Tensor) -> bool:
+        casts = (reader for reader in graph.readers(tensor) if reader.kind == "CAST")
+        return any(cast.output.dtype == op.output.dtype for cast in casts)
+
+    parts = (reader.output for reader in graph.readers(whole) if reader.kind == "SLICE")
+    is_covered = sum(each.size for each in parts if is_converted(each)) >= whole.size
+    if whole.quantization or not (is_covered or is_converted(whole)):
+        return None
+    if not takes("SLICE", op.output):
+        return None
+    return graph.remake(part, [graph.remake(op, [whole]), *part.inputs[1:]])
 
 
 def is_finer_than_the_model(graph: Editor, first: Op, second: Op) -> bool:
@@ -81,5 +102,6 @@ RULES = (
     drop_idle_conversion,
     drop_bitcast_round_trip,
     drop_cast_round_trip,
+    cast_before_slicing,
     rearrange_while_packed,
 )

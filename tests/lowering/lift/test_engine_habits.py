@@ -160,3 +160,10 @@ def test_a_walk_that_data_can_keep_going_stays_a_loop():
     x[0, :50:2] = -1
     model = each(2, body, "x y:i32!", shapes={"x": [2, 64]})
     model.check([54, 4], x=x)
+
+
+def test_the_halves_of_an_f16_input_share_one_conversion():
+    body = "let at = i / 8 * 16 + t; y[i] = f32(x[at]) * tanh(f32(x[at + 8]));"
+    model, x = each(24, body, "x:f16 y!"), floats(3, 16).astype(np.float16)
+    assert model.ops.count("CAST") == 1
+    model.check(x[:, :8].astype(float) * np.tanh(x[:, 8:].astype(float)), x=x)
