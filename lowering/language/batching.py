@@ -113,7 +113,13 @@ class Batch:
             varies = indices in self.varying
             picks = self.rows(indices) if varies else self._value(indices)
             return self.out.copy(op, [self.rows(table), picks], axis=axis + 1, batch_dims=+varies)
-        (picked,) = self.out.copy(op, [self._value(table), self.rows(indices)])
+        picks = self.rows(indices)
+        if op.kind == "GATHER":  # LiteRT's GPU accelerator takes only a list
+            picks = self.out.reshape(picks, [picks.size])
+        (picked,) = self.out.copy(op, [self._value(table), picks])
+        if axis:
+            shape = *table.shape[:axis], self.count, *op.output.shape[axis:]
+            picked = self.out.reshape(picked, shape)
         order = [axis, *(other for other in range(picked.rank) if other != axis)]
         return [self.out.op("TRANSPOSE", picked, order) if axis else picked]
 
