@@ -68,7 +68,7 @@ def load_dimensions(lowerer: Lowerer, guard: Term, value: Term) -> Iterator[list
 def _window(form: Term, outputs: frozenset[Term], taps: Sequence[Term]) -> Window | None:
     coefficients = linear(form)[1]
     output, tap = (next((a for a in coefficients if a in among), None) for among in (outputs, taps))
-    if len(coefficients) != 2 or output is None or tap is None:
+    if len(coefficients) != 2 or output is None or tap is None or output is tap:
         return None
     unit = math.gcd(*coefficients.values()) * (1 if coefficients[output] > 0 else -1)
     return Window(output, tap, coefficients[output] // unit, coefficients[tap] // unit)
