@@ -12,7 +12,7 @@ from lowering.formula.core.logic import all_of, any_of, choose, negate
 from lowering.formula.core.nodes import Binder, Part
 from lowering.formula.core.ranges import Facts, conjuncts, is_magnitude
 from lowering.formula.core.rewrite import bind, opened, rebuild, reduction
-from lowering.formula.core.scalar import identity, select
+from lowering.formula.core.scalar import guarded, identity, select
 from lowering.formula.core.terms import FALSE, TRUE, Term, located
 from lowering.formula.indices.bounds_checks import as_bounds_checks
 from lowering.formula.indices.tabulate import decided
@@ -244,11 +244,8 @@ def _float_behind(word: Term) -> Term | None:
 
 def _guarded(term: Term) -> tuple[Term, Term, Term | None]:
     """(guard, value, the constant that `term` is where the guard fails)."""
-    if term.op == "select" and term.args[2].op == "const":
-        return term.args[0], term.args[1], term.args[2]
-    if term.op == "select" and term.args[1].op == "const":
-        return negate(term.args[0]), term.args[2], term.args[1]
-    return TRUE, term, None
+    fills = [arm for arm in term.args[1:] if arm.op == "const"] if term.op == "select" else []
+    return (*guarded(term, fills[-1]), fills[-1]) if fills else (TRUE, term, None)
 
 
 def _may_agree(special: Term, general: Term, condition: Term, facts: Facts) -> bool:

@@ -12,10 +12,10 @@ import numpy as np
 from lowering.classify.context import Lowerer
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import coefficient_of, combine, linear, scaled, shifted
-from lowering.formula.core.logic import all_of, at_least_zero, negate
+from lowering.formula.core.logic import all_of, at_least_zero
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.terms import TRUE, Term, by_age, extent, walk
+from lowering.formula.core.terms import Term, by_age, extent, walk
 from lowering.formula.indices.dimensions import Dimension, dimensions
 from lowering.formula.indices.domain import index_forms
 from lowering.formula.indices.tabulate import table_of
@@ -49,14 +49,6 @@ class Window:
             coefficient_of(form, self.output) * self.dilation
             == coefficient_of(form, self.tap) * self.stride
         )
-
-
-def guarded(term: Term, fill: Term) -> tuple[Term, Term]:
-    """(guard, value) such that `term` is `fill` wherever the guard fails."""
-    if term.op == "select" and fill in term.args[1:]:
-        is_first = term.args[2] is fill
-        return (term.args[0] if is_first else negate(term.args[0])), term.args[2 - is_first]
-    return TRUE, term
 
 
 def load_dimensions(lowerer: Lowerer, guard: Term, value: Term) -> Iterator[list[Dimension]]:

@@ -14,7 +14,6 @@ from lowering.classify.movement.selects import box_of, pad, restricted
 from lowering.classify.movement.windows import (
     Window,
     find_windows,
-    guarded,
     load_dimensions,
     unfolded,
 )
@@ -22,7 +21,7 @@ from lowering.classify.packed.matrices import packed_weights
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.linear import combine, linear, volume
 from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.scalar import select
+from lowering.formula.core.scalar import guarded, select
 from lowering.formula.core.terms import REAL_ZERO, Term, extent, variable
 from lowering.graph.ir import Tensor
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from lowering.classify.context import Lowerer
-from lowering.classify.movement.windows import guarded
 from lowering.classify.summing.convolutions import filter_of, image_of
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import combine, linear, volume
@@ -17,7 +16,7 @@ from lowering.formula.core.logic import all_of
 from lowering.formula.core.nodes import Div
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.scalar import select
+from lowering.formula.core.scalar import guarded, select
 from lowering.formula.core.terms import REAL_ZERO, Term, extent, walk
 from lowering.formula.indices.tabulate import table_of
 

@@ -140,6 +140,14 @@ def join(op: str, left: Term, right: Term, facts: Facts | None = None) -> Term:
     return folded(node(Operation, (left, right), op, left.kind))
 
 
+def guarded(term: Term, fill: Term) -> tuple[Term, Term]:
+    """(guard, value) such that `term` is `fill` wherever the guard fails."""
+    if term.op == "select" and fill in term.args[1:]:
+        is_first = term.args[2] is fill
+        return (term.args[0] if is_first else negate(term.args[0])), term.args[2 - is_first]
+    return TRUE, term
+
+
 def select(condition: Term, then: Term, otherwise: Term) -> Term:
     if condition.op == "const" or then is otherwise:
         return otherwise if condition is FALSE else then
