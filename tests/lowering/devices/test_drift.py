@@ -49,9 +49,8 @@ def test_a_runtime_exposes_an_op_that_it_computes_wrongly(device):
 
 
 def test_every_op_that_nxpu_writes_has_a_probe():
-    assert OPERATIONS.keys() - {probe.op.kind for probe in (*probes(), *fault_probes())} == {
-        "WHILE"
-    }
+    probed = {probe.op.kind for probe in (*probes(), *fault_probes())}
+    assert OPERATIONS.keys() - probed == {"WHILE"}, "add a probe to lowering/devices/probes.py"
 
 
 def test_the_cpu_takes_every_type_that_nxpu_may_write():

@@ -10,6 +10,7 @@ from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Quantization
 from lowering.graph.kinds import REDUCTIONS
 from lowering.graph.ops import elementwise
+from lowering.graph.releases import RELEASES
 from lowering.graph.table import OPERATIONS
 from tests.support.graphs import Sketch, assert_close, interpret
 
@@ -250,7 +251,8 @@ CASES = {
 
 
 def test_every_operation_has_a_case_and_is_in_the_schema():
-    assert CASES.keys() == OPERATIONS.keys()
+    assert CASES.keys() == OPERATIONS.keys(), "each operation needs a case in this file"
+    assert OPERATIONS.keys() <= RELEASES.keys(), "and its first release in graph/releases.py"
     for kind, row in OPERATIONS.items():
         assert hasattr(schema.BuiltinOperator, kind)
         assert hasattr(schema, f"{row.table}T") if row.table else not row.defaults
