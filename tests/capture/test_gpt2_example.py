@@ -42,6 +42,8 @@ def test_the_model_decodes_as_webgpu_and_numpy_do(device, tmp_path, monkeypatch)
         shared.generate(program, [3, 140], 2)
     nxpu("capture", "-o", tmp_path / "out", "--dynamic", f"position={CONTEXT - 1}", trace)
     nxpu("compile", tmp_path / "out/pipeline.toml", "-o", tmp_path, "--require-native")
+    language = nxpu("compile", tmp_path / "out/pipeline.toml", "--prefill", "any", "--dry-run")
+    assert "prefill and decode match the step" in language.output
 
     model, numpy = (
         tflite.TfliteDecoder(tmp_path / "output.tflite"),
