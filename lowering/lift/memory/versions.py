@@ -217,7 +217,10 @@ class Store(Version):
     def _named(self, reader: Reader) -> Term | None:
         """This version as an array, if inlining each level, as of an FFT, grows too large."""
         memory, write = self.memory, self.write
-        if len({t.args[0] for t in walk(write.value, write.guard) if reads_memory(t, memory)}) < 2:
+        sources = {t.args[0] for t in walk(write.value, write.guard) if reads_memory(t, memory)}
+        if write.guard.is_lazy:  # where data turns the store away, the cell is a source too
+            sources.add(write.address)
+        if len(sources) < 2:
             return None
         cell = variable(memory.measure())
         everywhere = replace(

@@ -194,8 +194,12 @@ def _merged(store: Store, reader: Reader) -> Term | None:
     lane_count = max(lane for _, lane, _ in leaves) + 1
 
     def seems_to_fit(merge: Merge, order: Sequence[Component]) -> bool:
-        drawn = merge.draw(np.random.default_rng(0), (_TRIALS, lane_count))
-        got = tree.run(_laid_out(tree, sizes, order, drawn), store)[:, readers.addresses]
+        def trial() -> tuple[Sequence[np.ndarray], np.ndarray]:
+            drawn = merge.draw(np.random.default_rng(0), (_TRIALS, lane_count))
+            return drawn, tree.run(_laid_out(tree, sizes, order, drawn), store)
+
+        drawn, cells = reader.resolver.once((store, merge.draw, order, *sizes), trial)
+        got = cells[:, readers.addresses]
         with np.errstate(all="ignore"):
             return np.allclose(got, merge.expect(*(x[:, table] for x in drawn)), 1e-9, 1e-9)
 

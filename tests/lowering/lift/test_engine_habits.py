@@ -167,3 +167,18 @@ def test_the_halves_of_an_f16_input_share_one_conversion():
     model, x = each(24, body, "x:f16 y!"), floats(3, 16).astype(np.float16)
     assert model.ops.count("CAST") == 1
     model.check(x[:, :8].astype(float) * np.tanh(x[:, 8:].astype(float)), x=x)
+
+
+def test_indices_that_follow_a_sort_without_being_compared():
+    body = """values[t] = x[t]; places[t] = t;
+        for (var run = 2u; run <= 8; run *= 2) { for (var gap = run / 2; gap > 0; gap /= 2) {
+            workgroupBarrier();
+            let o = t ^ gap;
+            if (o > t && (values[t] > values[o]) == ((t & run) == 0)) {
+                let v = values[t]; values[t] = values[o]; values[o] = v;
+                let p = places[t]; places[t] = places[o]; places[o] = p;
+            }
+        } }
+        workgroupBarrier(); y[t] = places[t];"""
+    more = "var<workgroup> values: array<f32, 8>; var<workgroup> places: array<u32, 8>;"
+    Compiled(body, "x y:u32!", more=more, dispatch=[1]).check(floats(8).argsort(), x=floats(8))
