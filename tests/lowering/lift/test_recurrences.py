@@ -24,7 +24,7 @@ def scan(start, step, result, buffers="x y!"):
 def test_an_argmax_that_takes_its_first_value_unseen(start, is_first, more):
     step = f"if ({is_first} || v > top) {{ top = v; best = k; {more} }}"
     model = scan(f"{start} var top = 0.0; var best = -1;", step, "best", "x y:i32!")
-    assert model.ops == ["ARG_MAX"]
+    assert model.arithmetic == ["ARG_MAX"]
     model.check((X - 9).argmax(1), x=X - 9)
 
 
@@ -71,7 +71,7 @@ def test_the_winners_of_vector_lanes_merge_into_one_argmax():
         }
         y[i] = index;"""
     model, x = each(5, body, "x:vec4f y:u32!"), integers(0, 30, 5, 148, dtype=np.float32)
-    assert model.ops == ["ARG_MAX"]
+    assert model.arithmetic == ["ARG_MAX"]
     model.check(x.argmax(1), x=x)
 
 

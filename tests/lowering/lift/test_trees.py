@@ -123,7 +123,7 @@ def tied(width):
 @pytest.mark.parametrize("width", WIDTHS)
 def test_an_argmax_tree_that_breaks_ties_by_index(width):
     model = argmax("s[o] > s[t] || (s[o] == s[t] && places[o] < places[t])", width)
-    assert model.ops == ["ARG_MAX"]
+    assert model.arithmetic == ["ARG_MAX"]
     model.check(tied(width).argmax(1), x=tied(width))
 
 
