@@ -17,7 +17,7 @@ from lowering.formula.core.index import extreme, floor_divide, multiply
 from lowering.formula.core.linear import affine, linear, minus, plus, scaled
 from lowering.formula.core.nodes import Div, Signed
 from lowering.formula.core.terms import Const, Integer, Operation, integer, node, real, walk
-from lowering.launch.assume.terms import Term, Unknown
+from lowering.launch.assume.terms import Term, Unknown, plain
 from lowering.launch.values import Number
 
 Form = terms.Term
@@ -85,6 +85,9 @@ class Forms:
 
     def _leaf(self, term: Term) -> Form:
         count = self.number(term.value.count) if term.op == "id" else None
+        if term.op == "carried" and _only_shrinks(term):
+            first = self.number(term.operands[0])
+            count = None if first is None else first + 1
         least = 0 if term.scalar == U32 else -ENDLESS
         return node(Leaf, term, (least, ENDLESS if count is None else count - 1))
 
@@ -119,6 +122,18 @@ class Forms:
             if (step := self.number(term.operands[1])) is not None:
                 return plus(self.of(term.operands[0]), scaled(self.of(turn), sign * step))
         return self._leaf(term)
+
+
+def _only_shrinks(carried: Term) -> bool:
+    """As the stride of a tree does, which each turn halves."""
+    updates = carried.operands[1:]
+    return (
+        carried.scalar == U32
+        and not carried.value
+        and all(
+            update.op in (">>", "/") and plain(update.operands[0]) is carried for update in updates
+        )
+    )
 
 
 def _constant(term: Term, number: Number) -> Form:

@@ -115,7 +115,8 @@ def _solve(
     axis = max(axes, key=lambda axis: extent(axis) * abs(coefficients[axis]))
     k = coefficients[axis]
     rest = scaled(combine(0, ((digit, 1), (dimension.index, -1), (axis, k))), 1 if k > 0 else -1)
-    solved[axis] = floor_divide(rest, abs(k))
+    # A start that is read from a buffer may depend on an axis that an outer digit has solved.
+    solved[axis] = substitute(floor_divide(rest, abs(k)), solved)
     inside = in_range(shifted(digit, -dimension.low), dimension.high - dimension.low + 1)
     return all_of(is_zero(modulo(rest, abs(k))), in_range(solved[axis], extent(axis)), inside)
 
