@@ -114,7 +114,8 @@ def output_of(
         axes, value = without_spare_cells(axes, value, resolver, count)
     kind: Literal["int", "float"] = "float" if buffer.scalar.is_float else "int"
     stores = itertools.islice(_stores(version), _STORES_TO_COMPARE)
-    promised = all_of(*(without(s.place(resolver)[0], resolver(s.write.guard)) for s in stores))
+    guards = ((store.place(resolver)[0], resolver(store.write.guard)) for store in stores)
+    promised = all_of(*(without(whole, own) for whole, own in guards if not own.is_data))
     width = 8 * size_of(buffer.scalar)
     return Output(buffer, start, axes, value, width, kind, span, promised), warnings
 

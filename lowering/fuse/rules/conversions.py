@@ -43,7 +43,7 @@ def drop_cast_round_trip(graph: Editor, op: Op) -> Tensor | None:
 @rule("CAST")
 def cast_before_slicing(graph: Editor, op: Op) -> Tensor | None:
     """The parts of an input are cut from one conversion, if all of it is converted anyway."""
-    part = graph.made_by(op.operands[0], "SLICE")
+    part = graph.made_by(op.operands[0], "SLICE", "GATHER")
     if not part or graph.producer(graph.before_reshapes(whole := part.operands[0])):
         return None
 
@@ -55,7 +55,7 @@ def cast_before_slicing(graph: Editor, op: Op) -> Tensor | None:
     is_covered = sum(each.size for each in parts if is_converted(each)) >= whole.size
     if whole.quantization or not (is_covered or is_converted(whole)):
         return None
-    if not takes("SLICE", op.output):
+    if not takes(part.kind, op.output):
         return None
     return graph.remake(part, [graph.remake(op, [whole]), *part.inputs[1:]])
 

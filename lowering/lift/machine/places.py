@@ -12,9 +12,18 @@ from grammar.ir import Variable
 from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, size_of, stride_of
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Cell, Input, Unwritten
-from lowering.formula.core.index import in_ring
-from lowering.formula.core.linear import combine, exact_quotient, minus, scaled, shifted
+from lowering.formula.core.index import floor_divide, in_ring
+from lowering.formula.core.linear import (
+    combine,
+    exact_quotient,
+    linear,
+    minus,
+    plus,
+    scaled,
+    shifted,
+)
 from lowering.formula.core.logic import all_of, equal, without
+from lowering.formula.core.nodes import Div, Field, Load, Signed
 from lowering.formula.core.ranges import bounds, conjuncts
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import TRUE, ZERO, Integer, Term, integer, located, variable
@@ -72,8 +81,34 @@ class _Place:
             return _Place(self.variable, member.type, offset, (*self.members, step))
         assert isinstance(type_, Array | Vector | Matrix)
         strides = (1, stride_of(type_)) if is_buffer else (type_.count or 1, 1)
+        if is_buffer and isinstance(type_.element, Vector):
+            step = _vector_index(step, type_.element.count)
         offset = combine(0, zip((self.offset, in_ring(step)), strides, strict=True))
         return _Place(self.variable, type_.element, offset, self.members)
+
+
+def _vector_index(index: Term, lanes: int) -> Term:
+    """`vectors[row * width / 4]` is `scalars[row * width]`, so that product does not wrap either.
+
+    A row that comes from a buffer is promised to lie in this one. A hash is taken modulo something,
+    and so has a second term of data. `(row << 2) >> 2` is meant to lose bits, and has no width.
+    """
+    vector: Term
+    match _data_terms(index):
+        case [(Div(args=(Signed(op="wrap", args=(scalar,)),)) as vector, 1)]:
+            divisor = vector.divisor
+        case [(Field(args=(scalar, Integer(value=shift))) as vector, 1)]:
+            divisor = 1 << shift if shift + vector.width == 32 else 0
+        case _:
+            return index
+    match _data_terms(scalar):
+        case [(Load(), width)] if divisor == lanes < width:
+            return plus(minus(index, vector), floor_divide(scalar, lanes))
+    return index
+
+
+def _data_terms(term: Term) -> list[tuple[Term, int]]:
+    return [(atom, k) for atom, k in linear(term)[1].items() if atom.is_data]
 
 
 def _cells(

@@ -147,9 +147,13 @@ class Store(Version):
         return all_of(guard, self._promised(guard, address, resolver)), address
 
     def _promised(self, guard: Term, address: Term, resolver: Resolver) -> Term:
-        """A position read from a buffer is promised to keep all of the stores inside this one."""
+        """A position read from a buffer is promised to keep all of the stores inside this one.
+
+        Where data decides whether all of them are made or none, that holds only if they are.
+        """
         positions = [(atom, k) for atom, k in linear(address)[1].items() if atom.is_data]
-        if self.memory.space != "storage" or guard.is_data or len(positions) != 1:
+        picks_stores = any(test.is_data and test.free for test in conjuncts(guard))
+        if self.memory.space != "storage" or picks_stores or len(positions) != 1:
             return TRUE
         ((position, k),) = positions
         if not isinstance(position, Load) or position.free or position.cell.array.limits or k < 0:
