@@ -28,6 +28,7 @@ FINDINGS = {
     apps.cache_by_kernel: ["dynamic: position (0 to 2)\n", "state: cache\n", "at most 2"],
     apps.cache_by_copy: ["dynamic: row (0 to 2)\n", "state: cache\n"],
     apps.cache_by_binding: ["dynamic: row (0 to 2)\n", "state: cache\n"],
+    apps.unread_flag: ["the manifest has 2\n", "state: cache\n"],
     apps.indirect: ["inputs: x\n"],
     apps.overrides: ["inputs: x\n"],
     apps.uniform_from_kernel: ["inputs: x\ninfo: outputs"],

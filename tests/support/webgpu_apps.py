@@ -252,6 +252,25 @@ def cache_by_binding(host, x, h, cache, turn):
     return 64
 
 
+def unread_flag(host):
+    """Nothing looks at the flag that an append raises, in the runs or in the set-up."""
+    append = "struct P { position: u32 }\n" + kernel(
+        "if (p.position > 7u) { flag[0] = 1.0; return; } cache[p.position * 16u + i] = a[i];",
+        *("var<uniform> p: P", "a", "cache!", "flag!"),
+    )
+    x, y, flag = (host.empty(name, N) for name in ("x", "y", "flag"))
+    cache = host.empty("cache", 8 * N)
+    host.run(SINE, y, flag)
+
+    def run(values, turn):
+        host.write(x, values)
+        host.run(append, host.uniform("I", turn), x, cache, flag)
+        host.run(SUM_ROWS, host.uniform("II", turn, N), cache, y)
+        return {"y": host.read(y)}
+
+    return run
+
+
 def indirect(host):
     """One dispatch takes its counts from the host, and one from a kernel."""
     counts = "var<storage, read_write> counts: array<u32>"

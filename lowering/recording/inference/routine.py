@@ -35,7 +35,7 @@ from lowering.recording.inference.uniforms import Knob, Setting, Uniforms, fixed
 from lowering.recording.traces.effects import covers
 from lowering.recording.traces.events import Buffer, Event
 from lowering.recording.traces.kernels import Kernels
-from lowering.recording.traces.memory import Piece, Upload, Written, from_host, same_bytes
+from lowering.recording.traces.memory import Piece, Upload, Written, Zeros, from_host, same_bytes
 from lowering.recording.traces.replay import Launch, Timeline, replay
 
 Progress = Callable[[str, int, int], None]
@@ -75,6 +75,12 @@ class Inference:
         self.uniforms = Uniforms({n: self.launches(n) for n in numbers}, choices, names)
         self.sources = Sources(self.timeline, self.routine, choices, names)
         self.footprints = footprints
+        seen = (*self.sources.first_loads, *self.sources.read_back)
+        self.read_buffers = {
+            self.timeline.writer_of(origin).range.buffer
+            for origin in seen
+            if isinstance(origin, Written)
+        }
         self.accesses = cache(self.accesses_of)
         self.extents = Extents(self.sources, self.accesses)
         for done, number in enumerate(numbers):
@@ -112,7 +118,9 @@ class Inference:
         accesses = []
         for site in sites:
             use = site.uses[0]
-            kept = site.name in self.choices.state or self.moves(site, sites, settings, launch)
+            kept = site.name in self.choices.state or (
+                self.matters(site) and self.moves(site, sites, settings, launch)
+            )
             loaded = use.is_loaded
             if use.is_stored and footprint and not kept:
                 loaded = use.variable.name in footprint.reads
@@ -127,7 +135,9 @@ class Inference:
             Bound(
                 access.variable,
                 access.site.name,
-                self.extents.contents(access),
+                self.extents.contents(access)
+                if self.matters(access.site)
+                else (Piece(Zeros(), 0, access.size),),
                 access.is_loaded,
                 access.is_stored,
                 access.is_kept,
@@ -135,6 +145,14 @@ class Inference:
             for access in self.accesses(number)
         )
         return Step(number, self.timeline.launches[number], tuple(self.settings(number)), bindings)
+
+    def matters(self, site: Site) -> bool:
+        """What nothing ever reads, such as a flag for errors, may start each step as zeros."""
+        first = site.uses[0]
+        if first.is_loaded or not first.is_stored or site.name in self.choices.outputs:
+            return True
+        is_read = any(use.range.buffer in self.read_buffers for use in site.uses)
+        return is_read or site.name in self.choices.state
 
     def moves(
         self,
