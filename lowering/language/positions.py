@@ -14,6 +14,7 @@ import numpy as np
 from lowering.graph.builder import Builder
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Tensor, prune
+from lowering.graph.rewriting.editor import Editor
 from lowering.language.batching import Batch
 from lowering.language.roles import Step
 
@@ -66,6 +67,24 @@ class Positions:
                 batch.add(op)
             graph = out.finish({"position": position}, {"": batch.rows(tensor, [tensor.size])})
             yield evaluate(graph, {"position": values})[""]
+
+
+def without_idle_selects(step: Step) -> Step:
+    """A guard that goes one way at every position, such as a check of its range, is dropped."""
+    graph = Editor(step.graph)
+    positions = Positions(replace(step, graph=graph.graph()))
+    idle = []
+    for op in graph.graph().ops:
+        test = op.operands[0] if op.kind == "SELECT_V2" else None
+        if test and test.size == 1 and test in positions.known:
+            outcomes = positions.table(test)
+            idle += [op] if outcomes.all() or not outcomes.any() else []
+    # The last goes first, since a substitution makes the ops after it anew.
+    for op in reversed(idle):
+        chosen = op.operands[1 if positions.table(op.operands[0]).all() else 2]
+        if chosen.size == op.output.size:
+            graph.substitute(op.output, graph.reshape(chosen, op.output.shape))
+    return replace(step, graph=prune(graph.graph())) if idle else step
 
 
 def _run(values: np.ndarray, holds: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -29,6 +29,7 @@ class Form:
     end: str = "now.position + 1"
     learns_positions: bool = False
     picks: bool = False
+    appends_if: str = "true"
 
     @property
     def weights(self):
@@ -81,6 +82,7 @@ class Form:
             y[id.x] = sum;
         }}
         @compute @workgroup_size(ROW) fn append(@builtin(local_invocation_index) i: u32) {{
+            if (!({self.appends_if})) {{ return; }}
             let cell = at(i / DEPTH, now.position, i % DEPTH);
             keys[cell] = {self.cell}(rotated(WIDTH + i));
             values[cell] = {self.cell}(y[WIDTH + ROW + i]);

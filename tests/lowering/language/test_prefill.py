@@ -48,6 +48,7 @@ def assert_right(form, model, parts):
         Form("by depth", groups=1, end="now.length"),
         Form("one buffer", learns_positions=True, picks=True),
         Form(cell="f16"),
+        Form(appends_if="now.position * now.position != 50"),
     ],
 )
 def test_one_prefill_takes_any_length(form):
@@ -69,6 +70,7 @@ def test_fixed_prefills_may_be_padded_past_the_end_of_the_context(form):
     ("form", "reason"),
     [
         (Form(end="min(now.position + 2, CONTEXT)"), "just the last rows up to the position"),
+        (Form(appends_if="now.position * now.position != 49"), "something other than causal"),
         (Form("ring", window=8), "two positions write the same part of `keys0`"),
     ],
 )
