@@ -180,6 +180,7 @@ _INTEGERS: Mapping[str, Justification] = {
     "square_the_difference": EXACT,
     "divide": Provided("calibrated_range"),
     "power": Provided("calibrated_range"),
+    "steady_norm": Provided("calibrated_range"),
     "softplus": TO_ROUNDING,
     "flat_softmax": TO_ROUNDING,
     "compare": EXACT,

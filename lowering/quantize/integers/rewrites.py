@@ -78,8 +78,8 @@ def calibrated_range(context: Context, tensor: Tensor) -> Range:
 
 
 def divide(out: Builder, op: Op, context: Context) -> Tensor | None:
-    """a / d == a * rsqrt(d)², when d > 0. A norm is a division too, though it may end in a MUL."""
-    if (norm := steady_norm(out, op, context)) is not None or op.kind == "MUL":
+    """a / d == a * rsqrt(d)², when d > 0. A norm may have a better form."""
+    if (norm := steady_norm(out, op, context)) is not None:
         return norm
     dividend, divisor = op.operands
     seen, root = calibrated_range(context, divisor), _root_of(divisor, context)
@@ -192,4 +192,4 @@ BY_RANGE: Mapping[str, Callable[..., Tensor | None]] = justified(
         **dict.fromkeys(ARG_REDUCTIONS, near_extreme),
     }
 )
-IN_CONTEXT = justified({**BY_RANGE, "LOG": softplus, "MUL": divide})
+IN_CONTEXT = justified({**BY_RANGE, "LOG": softplus, "MUL": steady_norm})
