@@ -9,7 +9,7 @@ from tests.differential.compare import find_fault, generate
 from tests.differential.shrink import shrunk
 from tests.support.steps import require_wgpu
 
-ONCE_FAULTY = (1466, 1556, 2202, 2626)
+ONCE_FAULTY = (1466, 1556, 2202, 2626, 6386)
 
 
 @pytest.mark.parametrize("number", [*range(40), *ONCE_FAULTY])

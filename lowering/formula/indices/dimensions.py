@@ -28,10 +28,10 @@ def dimensions(coefficients: Coefficients, facts: Facts) -> list[Dimension]:
     for end in range(1, len(atoms) + 1):
         unit = math.gcd(*(coefficients[atom] for atom in atoms[start:end]))
         inner = affine(0, {atom: coefficients[atom] for atom in atoms[end:]})
-        if _width(bounds(inner)) >= unit and _width(_reach(inner, facts)) >= unit:
+        if _width(bounds(inner)) >= unit and _width(reach_of(inner, facts)) >= unit:
             continue
         index = affine(0, {atom: coefficients[atom] // unit for atom in atoms[start:end]})
-        found.append(Dimension(unit, index, *_reach(index, facts)))
+        found.append(Dimension(unit, index, *reach_of(index, facts)))
         start = end
     return found
 
@@ -40,7 +40,7 @@ def _width(reach: tuple[int, int]) -> int:
     return reach[1] - reach[0]
 
 
-def _reach(term: Term, facts: Facts) -> tuple[int, int]:
+def reach_of(term: Term, facts: Facts) -> tuple[int, int]:
     related = facts.about(term)
     if not related.items and all(atom.op == "var" for atom in term.args):
         return bounds(term)

@@ -30,7 +30,7 @@ from lowering.formula.core.logic import (
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution, reduction, substitute
 from lowering.formula.core.terms import FALSE, TRUE, Term, extent, variable
-from lowering.formula.indices.dimensions import Dimension, dimensions
+from lowering.formula.indices.dimensions import Dimension, dimensions, reach_of
 from lowering.formula.indices.domain import normalize
 from lowering.formula.indices.tabulate import refitted, table_of
 
@@ -75,7 +75,8 @@ def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: 
     for position, dimension in enumerate(found):
         # The constant is split apart from the cell, or `out[2p + 1]` would fill up with divisions.
         inner = found[position + 1 :]
-        low, high = (sum(d.unit * getattr(d, end) for d in inner) for end in ("low", "high"))
+        # Together, since a guard may keep the inner digits from being at their ends at once.
+        low, high = reach_of(combine(0, ((d.index, d.unit) for d in inner)), inside)
         start = (offset + low) % dimension.unit
         if start + high - low >= dimension.unit:
             rest, offset, start = shifted(rest, -start), offset - start, 0
