@@ -258,12 +258,15 @@ def _quantized(
 
 
 def _device_ranks(targets: Sequence[Targets], graph: Graph) -> dict[Op, int]:
-    """How far down the lists of devices each op has to go."""
+    """How far down the lists of devices each op has to go.
+
+    A type that a device lacks counts double: a rewrite may get round any other objection.
+    """
     from lowering.devices.placement import place
 
     placements = (place(graph, each).assignments for each in targets)
     return {
-        op: sum(len(assignment.declined) for assignment in assignments)
+        op: sum(1 + (why.rule == "type") for each in assignments for why in each.declined.values())
         for op, *assignments in zip(graph.ops, *placements, strict=True)
     }
 

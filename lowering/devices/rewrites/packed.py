@@ -21,7 +21,7 @@ def _by_row(out: Builder, weights: Tensor) -> Tensor:
         return weights
     scales = np.ravel(grid.scales).astype(np.float32)
     rows = Quantization(scales, np.broadcast_to(np.int64(0), scales.shape))
-    return out.constant(weights.data.reshape(-1, grid.block), rows, weights.dtype)
+    return out.constant(weights.data.reshape(-1, grid.block), rows, weights.dtype, weights.name)
 
 
 def widen_weights(out: Builder, op: Op) -> Tensor | None:
@@ -43,7 +43,7 @@ def dequantize_at_rank_4(out: Builder, op: Op) -> Tensor | None:
     added = 4 - codes.rank
     data = codes.data.reshape(codes.shape[0], *[1] * added, *codes.shape[1:])
     grid = replace(grid, axis=grid.axis + added if grid.axis else 0)
-    return out.op("DEQUANTIZE", out.constant(data, grid, codes.dtype))
+    return out.op("DEQUANTIZE", out.constant(data, grid, codes.dtype, codes.name))
 
 
 def scale_after_widening(out: Builder, op: Op) -> Tensor | None:

@@ -219,12 +219,13 @@ def test_a_repeated_step_with_an_infinite_weight_is_classified_again():
 def test_repeated_packed_weights_each_get_their_own_form(monkeypatch):
     classifications = counted(monkeypatch, classifier, "classify")
     body = """var sum = 0.0;
-        for (var k = 0u; k < 16u; k++) {
-            sum += x[k] * f32(extractBits(v[i * 4u + k / 4u], 8u * (k % 4u), 8u)) * w[i];
+        for (var k = 0u; k < 80u; k++) {
+            sum += x[k] * f32(extractBits(v[i * 20u + k / 4u], 8u * (k % 4u), 8u)) * w[i];
         }
         y[i] = sum;"""
-    random, x = np.random.default_rng(0), floats(16)
-    codes = [random.integers(-most, most, (8, 16), np.int8) for most in (127, 7, 127)]
+    # More bytes than a table of sizes may have, since a step is lifted for each such table.
+    random, x = np.random.default_rng(0), floats(80) / 64
+    codes = [random.integers(-most, most, (8, 80), np.int8) for most in (127, 7, 127)]
     weights = list(zip(codes, [np.abs(floats(8)), floats(8), -np.abs(floats(8))], strict=True))
     results = repeated(with_weights(body, "i32"), x, [(v.tobytes(), w) for v, w in weights])
     for y, (v, w) in zip(results, weights, strict=True):
