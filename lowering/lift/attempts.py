@@ -104,8 +104,14 @@ class Run:
 
     def _require_no_cycle(self, roots: list[tuple[Term, Facts]]) -> None:
         """A look at the turn before must not lead to an array that holds this turn as well."""
-        if self._last_pass.looked_back and is_circular(term for term, _ in roots):
+        if not is_circular(term for term, _ in roots):
+            return
+        if self._last_pass.looked_back:
             raise self._last_pass.looked_back[-1]
+        raise Unsupported(
+            "unrecognized pattern: stores at indices from data depend on each other",
+            help="keep the values in variables, and store each one once",
+        )
 
     def _settled(self, axes: tuple[Term, ...], value: Term) -> tuple[tuple[Term, ...], Term]:
         """With nothing left lazy, here or in the arrays that `value` reads."""

@@ -37,3 +37,8 @@ def test_a_respelling_with_other_ops_is_a_fault():
     first = next(respelled)
     other = next(case for case in respelled if ("exp(" in case.text) != ("exp(" in first.text))
     assert find_fault(replace(first, plain=other.plain), on_gpu=False).kind == "ops"
+
+
+def test_stores_whose_formulas_form_a_cycle_are_refused():
+    fault = find_fault(generate(8142), on_gpu=False)
+    assert fault.kind == "refused" and "depend on each other" in fault.detail
