@@ -5,9 +5,8 @@ Nodes compare by identity. A name is kept for messages and signatures, never for
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from grammar.diagnostics import Diagnostic, Span
+from grammar.frozen import frozen, frozen_by_identity
 from grammar.texel_formats import TexelFormat
 from grammar.types import Expression, Scalar, Space, Type
 
@@ -15,7 +14,7 @@ Constant = bool | int | float | tuple["Constant", ...]
 """A scalar, or the elements, columns or members of a composite. A u32 is never negative."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Symbol:
     """An immutable value: a `let` or a parameter. `builtin` is a parameter's `@builtin` name."""
 
@@ -25,7 +24,7 @@ class Symbol:
     builtin: str | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Variable:
     """A `var`. `type` is what it stores; `slot` is a resource's (group, binding)."""
 
@@ -39,7 +38,7 @@ class Variable:
     is_immediate: bool = False  # a uniform that the host sets directly; its `slot` is made up
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Texture:
     """What a host binds to a texture variable. `layers` is the depth of a 3-D one."""
 
@@ -58,7 +57,7 @@ class Texture:
         return self.layers * self.height * self.width * self.format.size
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Sampler:
     """What a host binds to a sampler variable. `address` has a mode for each axis."""
 
@@ -66,7 +65,7 @@ class Sampler:
     address: tuple[str, ...] = ("clamp-to-edge",) * 3
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Override:
     name: str
     type: Scalar
@@ -75,38 +74,38 @@ class Override:
     default: Expression | None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Literal(Expression):
     """Any const-expression, evaluated."""
 
     value: Constant
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Use(Expression):
     symbol: Symbol
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class OverrideUse(Expression):
     """Gone after `specialize`."""
 
     override: Override
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Address(Expression):
     """A pointer to `variable`."""
 
     variable: Variable
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Load(Expression):
     pointer: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Index(Expression):
     """An element of an array, vector (`v.x` too) or matrix. Of a pointer, a pointer to it."""
 
@@ -114,7 +113,7 @@ class Index(Expression):
     index: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Field(Expression):
     """Member number `index` of a struct. Of a pointer, a pointer to it."""
 
@@ -122,7 +121,7 @@ class Field(Expression):
     index: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Swizzle(Expression):
     """Two to four lanes of a vector value."""
 
@@ -130,7 +129,7 @@ class Swizzle(Expression):
     lanes: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Unary(Expression):
     """`-`, `!` or `~`."""
 
@@ -138,7 +137,7 @@ class Unary(Expression):
     operand: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Binary(Expression):
     """`op` is WGSL's token. A scalar beside a vector or matrix is not splatted."""
 
@@ -147,7 +146,7 @@ class Binary(Expression):
     right: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Construct(Expression):
     """A composite from its parts.
 
@@ -158,14 +157,14 @@ class Construct(Expression):
     parts: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Convert(Expression):
     """A scalar, vector or matrix converted, value by value, to the scalar type of `type`."""
 
     operand: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Builtin(Expression):
     """A built-in function by its WGSL name, `bitcast`, barriers and atomics included."""
 
@@ -173,13 +172,13 @@ class Builtin(Expression):
     arguments: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Call(Expression):
     function: Function
     arguments: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Statement:
     span: Span
 
@@ -188,13 +187,13 @@ Block = tuple[Statement, ...]
 """Scopes are resolved, so a nested `{ }` is spliced into its parent."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Let(Statement):
     symbol: Symbol
     value: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Declare(Statement):
     """A function's `var`. Each time it runs, the variable becomes `value`, or zero."""
 
@@ -202,7 +201,7 @@ class Declare(Statement):
     value: Expression | None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Store(Statement):
     """`a op= b` and `a++` are a `Store` of a `Binary`, after a `Let` of the pointer if need be."""
 
@@ -210,34 +209,34 @@ class Store(Statement):
     value: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Evaluate(Statement):
     """A call statement, or `_ = value`."""
 
     value: Expression
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class If(Statement):
     condition: Expression
     then: Block
     otherwise: Block
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Case:
     values: tuple[int, ...]
     is_default: bool
     body: Block
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Switch(Statement):
     selector: Expression
     cases: tuple[Case, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Loop(Statement):
     """Every loop. The condition of a `for` or `while` is a first `If(condition, (), (Break,))`."""
 
@@ -246,22 +245,22 @@ class Loop(Statement):
     break_if: Expression | None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Break(Statement):
     """Leaves the nearest loop or switch."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Continue(Statement):
     pass
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Return(Statement):
     value: Expression | None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Function:
     name: str
     parameters: tuple[Symbol, ...]
@@ -270,7 +269,7 @@ class Function:
     span: Span
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class EntryPoint:
     """A compute entry point, with what it uses, directly or through calls.
 
@@ -312,7 +311,7 @@ class EntryPoint:
         return size.value if isinstance(size, Literal) and isinstance(size.value, int) else None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Module:
     """`unsupported` has the name of each compute entry point left out, with the reason."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from grammar.frozen import frozen
 from grammar.types import F32, I32, U32, Scalar
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TexelFormat:
     """`channels` are in memory order. `encoding` is unorm, snorm, uint, sint or float."""
 

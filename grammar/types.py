@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, assert_never
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen, frozen_by_identity
 
 Space = Literal["function", "private", "workgroup", "uniform", "storage", "handle"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Scalar:
     """`bool`, `i32`, `u32`, `f32` or `f16`. Abstract numbers do not outlive the checker."""
 
@@ -30,7 +31,7 @@ BYTE = Scalar("byte")
 """The type `buffer` is an array of these, until `expand.buffer_views` gives it a real type."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Vector:
     element: Scalar
     count: int
@@ -39,7 +40,7 @@ class Vector:
         return f"vec{self.count}<{self.element}>"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Matrix:
     """`count` columns, each an `element`."""
 
@@ -50,7 +51,7 @@ class Matrix:
         return f"mat{self.count}x{self.element.count}<{self.element.element}>"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Expression:
     """The base of `ir`'s expressions. `type` is None only for a call that returns nothing."""
 
@@ -58,7 +59,7 @@ class Expression:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Array:
     """`count` is None for a run-time size, and until `specialize` resolves an `override_count`."""
 
@@ -72,14 +73,14 @@ class Array:
         return f"array<{self.element}{'' if self.count is None else f', {self.count}'}>"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Member:
     name: str
     type: Type
     offset: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Struct:
     """`size` counts a trailing run-time array as one element."""
 
@@ -92,7 +93,7 @@ class Struct:
         return self.name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SubgroupMatrix(Struct):
     """A struct of one array of rows. Only the checker tells it from any other struct.
 
@@ -106,7 +107,7 @@ class SubgroupMatrix(Struct):
     rows: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Handle:
     """A texture or a sampler, by its WGSL name. Only a storage texture has a `format`."""
 
@@ -141,7 +142,7 @@ class Handle:
         return self.name if is_plain else f"{self.name}<{self.element}>"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Atomic:
     element: Scalar
 
@@ -149,7 +150,7 @@ class Atomic:
         return f"atomic<{self.element}>"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pointer:
     """A pointer or a reference: after checking they are the same thing."""
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
+from grammar.frozen import frozen
+
 Source = TypeVar("Source")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stretch(Generic[Source]):
     """Bytes `start` to `end` of a buffer hold `source` from its byte `offset`."""
 

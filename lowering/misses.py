@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Miss:
     """`key` describes structure only, so the same idiom in two kernels has the same key.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from grammar import ir
@@ -28,6 +27,7 @@ from grammar.constants.numbers import (
     with_scalar,
 )
 from grammar.diagnostics import InvalidSource, Span
+from grammar.frozen import frozen
 from grammar.types import (
     BOOL,
     F16,
@@ -130,7 +130,7 @@ _ON_POINTERS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Overload:
     scalars: tuple[Scalar, ...]
     parameters: tuple[str, ...]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from grammar import ir
 from grammar.check import builtins, constructors, operators
 from grammar.check.buffer_views import VIEW_FUNCTIONS, call_view_function
@@ -17,6 +15,7 @@ from grammar.check.type_names import SHAPES, TYPE_NAMES, expect_template, resolv
 from grammar.constants.fold import ConstantError, fold, is_foldable, short_circuits
 from grammar.constants.numbers import INTEGERS
 from grammar.diagnostics import InvalidSource, Span
+from grammar.frozen import frozen
 from grammar.source import syntax
 from grammar.types import (
     F16,
@@ -35,7 +34,7 @@ from grammar.types import (
 from grammar.walk import walk
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reference:
     """A place in memory. It is loaded wherever a value is wanted."""
 
@@ -43,7 +42,7 @@ class Reference:
     type: Pointer
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SwizzleView:
     """Two to four `lanes` of a vector in memory. They too are loaded only when needed."""
 

@@ -14,6 +14,7 @@ from grammar.check.scope import Depth, Environment, Meaning, Scope, redeclared
 from grammar.check.statements import check_assertion
 from grammar.check.type_names import address_space
 from grammar.diagnostics import InvalidSource, Span, Unsupported
+from grammar.frozen import frozen
 from grammar.source import syntax
 
 _OTHER_STAGES = ("vertex", "fragment", "task", "mesh")
@@ -33,7 +34,7 @@ class _Calls:
         limits.enforce(self.count, limits.INLINED_CALLS, "calls once inlined", span)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Checked:
     """`depth` and `calls` say how much nesting and how many calls a use of it brings along."""
 

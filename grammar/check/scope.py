@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from grammar import ir, limits
 from grammar.diagnostics import CompileError, InvalidSource, Span, Unsupported
+from grammar.frozen import frozen
 from grammar.source import syntax
 from grammar.types import Type
 
@@ -55,7 +55,7 @@ class Depth:
             self.current -= by
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Environment:
     """What the scopes of one module share. `resolve` checks a declaration on its first use."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from grammar import limits
 from grammar.diagnostics import InvalidSource, Span
+from grammar.frozen import frozen
 
 _LINE_BREAK = re.compile("\r\n|[\n\v\f\r\x85\u2028\u2029]")
 _COMMENT_START = re.compile(r"//|/\*")
@@ -24,7 +24,7 @@ class Edit(NamedTuple):
     source_end: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Line:
     """`text` is as the user wrote it. `code` has comments blanked and macros expanded."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar import limits
 from grammar.diagnostics import BadInput, InvalidSource, Span
+from grammar.frozen import frozen
 from grammar.source.lines import Edit, Line
 
 _PLACEHOLDER = re.compile(r"\{\{\s*([^\W\d]\w*)\s*\}\}|\$\{(\w+)\}|\$(\w+)")
@@ -18,7 +19,7 @@ _OPENING = re.compile(r"\s*\(")
 _ARGUMENT_MARK = re.compile(r"[(),]")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Macro:
     body: str
     parameters: tuple[str, ...] | None = None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from grammar import limits
 from grammar.diagnostics import BadInput, InvalidSource, Span
+from grammar.frozen import frozen
 from grammar.source.conditions import holds
 from grammar.source.lines import Line, split_lines
 from grammar.source.macros import Macros
@@ -20,7 +21,7 @@ _INCLUDED_NAME = re.compile(r'"([^"]+)"|<([^>]+)>|([^\s"<]+)')
 _MOST_BYTES_PER_CHARACTER = 4
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Source:
     """The lines that are left for the parser, and the files that were included."""
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.classify.context import Shared
 from lowering.classify.elementwise.bytes import before_truncation
 from lowering.classify.lowerer import Selector
@@ -31,7 +32,7 @@ from lowering.misses import Miss
 _STEPS = ("floor", "ceil", "round", "to_int", "lt", "le", "eq")
 
 
-@dataclass(frozen=True)
+@frozen
 class Fragment:
     """Each tensor of `graph` covers its binding from byte 0 on.
 

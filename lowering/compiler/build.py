@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput, CompileError
+from grammar.frozen import frozen
 from lowering.compiler import driver
 from lowering.compiler.inputs import Input, distinct_stems, is_manifest, read_pipelines
 from lowering.compiler.listener import Collector, Listener, tell
@@ -34,7 +35,7 @@ Planned = dict[str, list[Pipeline]]
 """The pipelines of each model, a signature each, by the stem of its file."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Built:
     """A model, and the files that go beside it, by name."""
 

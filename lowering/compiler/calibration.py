@@ -6,13 +6,13 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.launch.files.arrays import npy_header, reading
 
 SUFFIX = ".npy"
@@ -30,7 +30,7 @@ PICTURE_SUFFIXES = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SampleFile:
     """The array in a `.npy` file, or in the `member` of an `.npz` file."""
 

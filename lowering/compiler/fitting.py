@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar.diagnostics import CompilerBug, Diagnostic
+from grammar.frozen import frozen
 from lowering.compiler.listener import Listener, tell
 from lowering.compiler.model import Bounds, Signature
 from lowering.compiler.options import Options
@@ -26,7 +27,7 @@ from lowering.runtimes.interpreter import Session
 Emit = Callable[[Sequence[Signature]], bytes]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ForDevices:
     """A model that `is_narrowed` is made for values in the range of f16, and checked on those."""
 

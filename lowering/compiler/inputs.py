@@ -6,11 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grammar.diagnostics import BadInput, Diagnostic
+from grammar.frozen import frozen
 from grammar.text import decode
 from lowering.compiler.listener import Listener, tell
 from lowering.launch.files.reading import MAX_TEXT_BYTES, read_text
@@ -23,7 +23,7 @@ from lowering.launch.textures import with_textures
 STANDARD_INPUT = "<stdin>"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Manifest:
     """A manifest's tables, made in memory. Its paths are relative to the working directory."""
 

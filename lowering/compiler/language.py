@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from typing import Any
 
 from grammar.diagnostics import BadInput, Diagnostic, Unsupported
+from grammar.frozen import frozen
 from lowering.compiler.listener import Listener
 from lowering.compiler.model import Bounds, Model, Signature
 from lowering.compiler.options import Options
@@ -20,7 +21,7 @@ from lowering.runtimes.interpreter import Session, load
 Emit = Callable[[Sequence[Signature]], bytes]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Derived(Signature):
     """A signature that was made from the step's graph, and not from a pipeline of its own."""
 

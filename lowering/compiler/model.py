@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.compiler.other_sizes import Resizable
 from lowering.compiler.program import Lowered, Program
 from lowering.graph.ir import Graph
@@ -35,7 +35,7 @@ Bounds = Mapping[str, int]
 """The largest value of each dynamic input. Its least is 0."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Signature:
     """One pipeline, compiled. `program` has its kernels and formulas; `graph` is as written."""
 
@@ -74,7 +74,7 @@ class Signature:
         return list(self.program.guess.assumptions.values()) if self.program.guess else []
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Model:
     data: bytes
     signatures: tuple[Signature, ...]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Literal
 
+from grammar.frozen import frozen
 from lowering.language.settings import Language
 from lowering.quantize.settings import Settings
 
@@ -16,7 +17,7 @@ Runtime = Literal["litert", "tensorflow"]
 Reference = Literal["builtin", "wgpu"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Options:
     """`per_op_error` also measures how much each op loses to quantization.
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.compiler.program import Program
 from lowering.formula.budget import Budget
 from lowering.fuse.resizing import resizable, resized
@@ -30,7 +30,7 @@ SEARCHED_TERMS_PER_STEP = 15
 MOST_EVALUATED_ELEMENTS = 1 << 16
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Sized:
     """A program with its graph in canonical form, and as optimized."""
 
@@ -39,7 +39,7 @@ class Sized:
     graph: Graph
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Resizable:
     """`graph` has -1 in its signatures. Resized to `shapes`, it must compute `other`."""
 

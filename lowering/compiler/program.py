@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.classify import Fragment
 from lowering.compiler.steps.lifter import Lifted
 from lowering.launch.assume.guess import Guess
@@ -12,7 +12,7 @@ from lowering.launch.pipeline import Dispatch, Pipeline
 from lowering.link.dataflow import Dataflow
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Lowered:
     """One dispatch, with its formulas and its own graph."""
 
@@ -21,7 +21,7 @@ class Lowered:
     fragment: Fragment
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Program:
     """`steps` are by position among the commands. `guess` has the values that were assumed."""
 

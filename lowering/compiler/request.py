@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.compiler.flags import Flags, Weights, WrongUsage, check_flags, whole
 from lowering.compiler.options import Options
 from lowering.language.settings import Language
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 MOST_AXES = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Request:
     """The last four ask for further files beside each model. `vela` and `aot` name chips."""
 

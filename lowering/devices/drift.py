@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.devices.fault_probes import fault_probes
 from lowering.devices.judging.comparison import difference
 from lowering.devices.judging.trial import left_by_compiler
@@ -33,14 +34,14 @@ _FOR_POSITIVES = ("SQRT", "RSQRT", "LOG", "DIV", "POW")
 _ON_RAW_INTEGERS = ("CAST", "BITCAST", "BITWISE_XOR", "RIGHT_SHIFT", "FLOOR_DIV", "FLOOR_MOD")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Drift:
     probe: str
     claimed: str
     found: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Checked:
     """`unprobed` are ops that the profile names and that no probe covers."""
 

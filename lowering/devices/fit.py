@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.devices import advice
 from lowering.devices.half.ranges import within_half
 from lowering.devices.placement import Placement, place
@@ -19,7 +20,7 @@ from lowering.graph.ir import Graph, Op
 from lowering.misses import Miss
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fitted:
     """A graph that `is_narrowed` equals the old one only on values in the range of f16."""
 

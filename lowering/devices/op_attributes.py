@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import permutations
 from operator import attrgetter
 from typing import get_args
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.devices import fault_facts as faults
 from lowering.devices.op_context import OpContext, Origin
 from lowering.graph.arrays import is_per_channel, quantization_key
@@ -30,7 +30,7 @@ TYPES = (
 _ORIGINS: tuple[Origin, ...] = get_args(Origin)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fact:
     """`values` is `int`, `bool`, or the strings that the fact can be."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, REDUCTIONS, WEIGHTED, bias_position
 
@@ -39,7 +39,7 @@ _STEERING_OPERANDS: dict[str, tuple[int, ...]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OpContext:
     """`origins` says, for each operand that is present, when its value becomes known.
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Op, Tensor
 
 # How many ops the exact search may look at before the greedy answer stands.
 _SEARCH_BUDGET = 200_000
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Partition:
     """Positions of ops in the graph, ascending. They read only from this and earlier partitions."""
 

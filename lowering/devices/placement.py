@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from grammar.frozen import frozen
 from lowering.devices.costs import route
 from lowering.devices.op_context import OpContext, Survey
 from lowering.devices.partition import Partition, partition
@@ -22,7 +23,7 @@ Measured = Mapping[tuple[str, Op], Decline | None]
 _UNMEASURED: Measured = {}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Assignment:
     """`declined` has the reason of each device before `device`, which is None if all declined."""
 
@@ -40,7 +41,7 @@ class Assignment:
         return self.device is not None and self.device.kind == "npu"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Transfer:
     """`tensor` moves before the partition at position `before`, the first there to read it."""
 
@@ -53,7 +54,7 @@ class Transfer:
     estimated_us: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Verdict:
     """What a device's own `tool` did with the model. If it is only `predicted`, `reason` says why.
 
@@ -67,7 +68,7 @@ class Verdict:
     figures: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loss:
     """What f16 does to a tensor. The ratio of signal to noise leaves out the `wrong` share."""
 
@@ -76,7 +77,7 @@ class Loss:
     overflows: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Placement:
     """One assignment for each op of `graph`. If one has no device, there are no partitions."""
 

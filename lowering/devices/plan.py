@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from grammar.frozen import frozen
 from lowering.devices import records
 from lowering.devices.partition import Partition
 from lowering.devices.placement import Placement
@@ -20,7 +21,7 @@ SCHEMA_VERSION = 1
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Step:
     """A model whose signature has these keys. A key is the name of a tensor of the plan."""
 
@@ -30,7 +31,7 @@ class Step:
     outputs: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Plan:
     """`inputs` and `outputs` give the tensor behind each key of the whole model's signature."""
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen_by_identity
 from lowering.devices.samples import with_plain_ports
 from lowering.graph.ir import Graph, Op, Quantization, Shape, Tensor
 from lowering.graph.kinds import COMPARISONS
@@ -37,7 +38,7 @@ _OTHER_OPS = {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Probe:
     """`label` is the op, its type, and what is special about it. `before` leads up to it."""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
+from grammar.frozen import frozen
 from lowering.devices.op_attributes import Value, fact
 from lowering.devices.op_context import CONTROL_FLOW, OpContext
 
@@ -14,7 +15,7 @@ HOST_MEMORY = "host"
 QUANTIZE_FIX = "compile with `--precision int8 --calibration SAMPLES`"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Decline:
     """Why a device does not take an op: the rule, where the rule is from, and any way out.
 
@@ -31,7 +32,7 @@ class Decline:
         return f"{self.reason} [{self.rule}]"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Condition:
     """A fact is one of `allowed`, or, if that is None, lies from `low` to `high`."""
 
@@ -46,7 +47,7 @@ class Condition:
         return not isinstance(value, str) and self.low <= value <= self.high
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Scope:
     """Some ops (None is all of them), at the levels with these positions."""
 
@@ -59,7 +60,7 @@ class Scope:
         return listed and kind not in self.excluded and level in self.levels
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Support:
     """The device takes these ops on these types (None is all of them), if no limit objects."""
 
@@ -68,7 +69,7 @@ class Support:
     source: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Limit:
     """An op that meets every `when` must meet every `require`. With no `require`, it is declined.
 
@@ -96,7 +97,7 @@ class Limit:
         return None if self.require else self.decline
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Costs:
     """Estimates, in microseconds. The defaults err towards a slow link and a modest device."""
 
@@ -106,7 +107,7 @@ class Costs:
     operations_per_us: float = 10000.0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Profile:
     """A device at one of its `levels`. `checked_with` is the tool that confirmed it, if any.
 

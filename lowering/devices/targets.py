@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.devices.profile import Profile
 from lowering.devices.profile_file import load_profile
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Targets:
     """`profiles` are in order of priority. `host` is the CPU that stages transfers.
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.emit.schema import IDENTIFIER, names_of, unpack_options, unpack_values
 from lowering.emit.writer import DEFAULT_SIGNATURE
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
@@ -27,7 +27,7 @@ NUMBERED_SUBGRAPHS = ("subgraph", "branch_subgraph_indices", "called_computation
 DAMAGE = (struct.error, IndexError, ValueError, TypeError, OverflowError, RecursionError)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Model:
     """A file without signatures has one: its first subgraph, keyed by tensor names."""
 

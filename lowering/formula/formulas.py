@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.formula.core.arrays import Input, Output
 from lowering.formula.printing import show_outputs
 
 
-@dataclass(frozen=True)
+@frozen
 class Formulas:
     """What one dispatch computes. `touched` has the range of bytes read of each input.
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Quantization, Tensor
@@ -19,7 +20,7 @@ LARGEST_DUPLICATE = 1 << 16
 SMALLEST_WEIGHT = 1e-30
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layer:
     """A float convolution or FULLY_CONNECTED. Its channels are the last axis of its output."""
 

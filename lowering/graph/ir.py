@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen_by_identity
 
 Shape = tuple[int, ...]
 
 ACTIVATION = "fused_activation_function"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Quantization:
     """real = scale * (stored - zero_point), with one pair, or one for each index along `axis`.
 
@@ -29,7 +30,7 @@ class Quantization:
     block: int = 0
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Tensor:
     """`dtype` is NumPy's name for it, or `int4`, whose `data` holds one value in each int8.
 
@@ -55,7 +56,7 @@ class Tensor:
         return len(self.shape)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Op:
     """A built-in by its schema name, with its operands in the schema's order (None if left out).
 
@@ -112,7 +113,7 @@ class Op:
         return tuple([tensor and new.get(tensor, tensor) for tensor in self.inputs])
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Graph:
     """`ops` run in order. The keys of `inputs` and `outputs` are the signature's."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import CompilerBug
+from grammar.frozen import frozen
 from lowering.graph.ir import ACTIVATION, Op, Shape, Tensor
 from lowering.graph.traits import Trait
 
@@ -51,7 +52,7 @@ class InvalidGraph(CompilerBug):
     """An op that the interpreter would refuse, or would run wrongly."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Call:
     """An op before it has outputs. `dtype` is the result's, where the operands do not say."""
 
@@ -81,7 +82,7 @@ class Call:
         return self.dtype
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Operation:
     """One row of the table of operations.
 

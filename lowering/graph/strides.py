@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Shape
 
 Label = TypeVar("Label")
@@ -20,7 +20,7 @@ class Digit(NamedTuple):
     stride: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Order:
     """Where each element of a tensor is stored: its digits, the most significant first.
 

@@ -10,17 +10,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Look:
     """`function(builder, *operands)` gave `result`: a tensor, or an answer that was acted on."""
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from grammar.frozen import frozen
 
-@dataclass(frozen=True, slots=True)
+
+@frozen
 class Exact:
     """Both sides give the same values for all inputs, but for the sign of a zero."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToRounding:
     """For all inputs the new form is as accurate as the old, as with a reordered sum."""
 

@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from grammar.diagnostics import Unsupported
+from grammar.frozen import frozen_by_identity
 from lowering.fuse.queries import scalar
 from lowering.graph.ir import Op, Tensor
 from lowering.language import paths
@@ -44,7 +44,7 @@ class Product(NamedTuple):
         return (array.swapaxes(-1, -2) if is_turned else array).reshape(self.heads, self.rows, -1)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Attention:
     """Each position sees the last `window` rows up to its own. `scaling` acts on each score."""
 

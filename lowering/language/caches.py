@@ -8,13 +8,13 @@ moved as the graph moves the cells, and must arrive as [head, position, depth].
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from grammar.diagnostics import Unsupported
+from grammar.frozen import frozen_by_identity
 from lowering.graph.ir import Op, Tensor
 from lowering.language import paths
 from lowering.language.paths import Link
@@ -22,7 +22,7 @@ from lowering.language.positions import Interval, Positions
 from lowering.language.roles import APPEND, Step
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Cache:
     """Each step adds the `elements`, [heads, depth], of `update`, converted to each of `casts`.
 

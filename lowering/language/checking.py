@@ -12,11 +12,12 @@ match closely through the first layers.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from grammar.diagnostics import CompilerBug
+from grammar.frozen import frozen
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Graph
 from lowering.language.roles import logits_of
@@ -35,7 +36,7 @@ LEAST_DECIBELS, LEAST_ROUNDED_DECIBELS = 70.0, 12.0
 FIRST_RESULTS = 4
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Agreement:
     tokens: int
     decibels: float

@@ -13,11 +13,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import COMPARISONS, ELEMENTWISE, MOVES
@@ -29,7 +29,7 @@ APPEND = "DYNAMIC_UPDATE_SLICE"
 LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Step:
     """`graph` is `source` on one token and one position, with the logits as its first output.
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Literal
+
+from grammar.frozen import frozen
 
 if TYPE_CHECKING:
     from lowering.language.vocabulary import Vocabulary
@@ -15,7 +17,7 @@ BUNDLE_HEADER_BYTES = 1 << 14
 """LiteRT-LM's builder puts the time and a random number in these. All that follows repeats."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Language:
     """Without `lengths`, a model for the CPU takes prompts of any length, and its caches grow.
 

@@ -12,11 +12,12 @@ prefill, with N and T resizable, so attention costs only the filled rows; its `m
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from grammar.diagnostics import CompileError, Unsupported
+from grammar.frozen import frozen
 from lowering.fuse.resizing import resizable
 from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.builder import Builder
@@ -36,7 +37,7 @@ HIDDEN = -1e30  # added to the score of a row that a token does not see
 SAMPLE_COUNTS, SAMPLE_ROWS = (11, 13), (17, 19)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Slot:
     """A cache as a port. Keys have their rows on axis 2, and values on axis 3."""
 
@@ -48,7 +49,7 @@ class Slot:
         return (1, heads, rows, depth) if self.axis == 2 else (1, heads, depth, rows)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Decoder:
     """`rows` is the length of the caches, or None if they grow."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import BadInput, Unsupported
+from grammar.frozen import frozen
 from grammar.text import decode
 from lowering.language.gguf_tokenizers import tokenizer_of
 from lowering.launch.files import gguf
@@ -19,7 +19,7 @@ from lowering.launch.files.reading import parse_json, read_bytes, unreadable
 MOST_BYTES = 1 << 28
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Vocabulary:
     """`tokenizer` is a `tokenizer.json`, or else a SentencePiece model, of `size` tokens.
 

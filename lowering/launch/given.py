@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import BadInput, InvalidSource, Unsupported
 from grammar.frontend import load
+from grammar.frozen import frozen
 from grammar.ir import EntryPoint, Module, Sampler
 from grammar.types import Handle
 from lowering.launch.names import suggest
@@ -24,7 +25,7 @@ MAX_WORKGROUPS = (1 << 31) - 1
 EVERY_ENTRY = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     """`dispatch` is by entry point name, or under EVERY_ENTRY.
 

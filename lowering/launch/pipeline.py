@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grammar.diagnostics import CompileError, Diagnostic, Span
+from grammar.frozen import frozen, frozen_by_identity
 from grammar.ir import EntryPoint, Module, Texture
 from lowering.launch.parameters import named_fields
 from lowering.launch.step import Parameter
@@ -23,7 +24,7 @@ MAX_COMMANDS = 100_000
 MAX_BUFFER_BYTES = 1 << 33
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Binding:
     """A byte range of a buffer. Without a `size` it reaches to the buffer's end."""
 
@@ -32,7 +33,7 @@ class Binding:
     size: int | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Kernel:
     """A module and the text that it came from."""
 
@@ -45,10 +46,11 @@ class Kernel:
         return named_fields(self.module.variables)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@frozen_by_identity
 class Command:
     """A manifest gives its commands a `label` for messages, a `span`, and perhaps a `name`."""
 
+    _: KW_ONLY
     name: str = ""
     label: str = ""
     span: Span | None = None
@@ -58,7 +60,7 @@ class Command:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Dispatch(Command):
     """`params` are by any tail of a field's path, `overrides` by name or id, `bind` by variable."""
 
@@ -76,7 +78,7 @@ class Dispatch(Command):
         return [self.binding(variable.name) for variable in self.entry.resources]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Copy(Command):
     source: Binding
     target: Binding
@@ -85,7 +87,7 @@ class Copy(Command):
         return [self.source, self.target]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Clear(Command):
     target: Binding
 
@@ -93,7 +95,7 @@ class Clear(Command):
         return [self.target]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Length:
     """A model input, from 0 to `limit`, that says how far some `axes` of other inputs are filled.
 
@@ -108,7 +110,7 @@ class Length:
     offsets: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pipeline:
     """The commands that become one signature. One kernel is a pipeline of one dispatch.
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
+from grammar.frozen import frozen, frozen_by_identity
 from grammar.ir import EntryPoint, Override, Variable
 from grammar.types import Scalar
 
 DEFAULT_SUBGROUP_SIZE = 32
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Parameter:
     """A scalar, or a vector, matrix or array of them, in a uniform or a small storage struct.
 
@@ -29,7 +30,7 @@ class Parameter:
     maximum: int | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Draft:
     """A dispatch with the values that were given. `sizes` are in bytes, by variable name.
 
@@ -60,7 +61,7 @@ class Draft:
         return hash(self._key)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Step:
     """A specialized entry point and its launch.
 

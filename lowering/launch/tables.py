@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from grammar.diagnostics import BadInput, CompileError, Span
+from grammar.frozen import frozen
 from lowering.launch.names import suggest
 from lowering.launch.values import spelled_number
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Table:
     """`lines` are those of the top level or step that it is in, from line number `first`."""
 

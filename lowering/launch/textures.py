@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from grammar.diagnostics import BadInput, Diagnostic, Unsupported
+from grammar.frozen import frozen
 from grammar.ir import EntryPoint, Sampler, Texture, Variable
 from grammar.texel_formats import TEXEL_FORMATS
 from grammar.types import Handle
@@ -22,7 +23,7 @@ ASSUMED_SIZE = (256, 256)
 _ASSUMED_FORMATS = {"f32": "rgba8unorm", "u32": "rgba8uint", "i32": "rgba8sint"}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TextureOption:
     """What a user said of a texture: width, height and layers, and perhaps its format."""
 

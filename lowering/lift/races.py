@@ -10,12 +10,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import UndefinedResult
+from grammar.frozen import frozen
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.linear import linear, row_major
 from lowering.formula.core.ranges import Facts
@@ -32,14 +32,14 @@ _MOST_EXAMPLES = 8
 Turns = dict[Term, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Touch:
     access: Access
     cell: int
     point: dict[Term, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Touches:
     """The cells that one access touches, by whom, and the point of each touch."""
 

@@ -15,6 +15,7 @@ from itertools import combinations
 import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
+from grammar.frozen import frozen
 from lowering.formula.formulas import Formulas
 from lowering.graph.arrays import byte_size
 from lowering.graph.ir import Graph, Shape
@@ -46,7 +47,7 @@ class Node:
         return [name for name in self.formulas.reads if name not in self.step.open_fields]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bound:
     """What a dispatch finds in its bindings, by variable.
 

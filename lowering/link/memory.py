@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from operator import attrgetter
 
+from grammar.frozen import frozen
 from lowering.byte_map import ByteMap, Stretch
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Result:
     """What the command at `position` leaves in one of its bindings."""
 
@@ -16,14 +17,14 @@ class Result:
     variable: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Input:
     """What the model's caller puts in a buffer."""
 
     buffer: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Weight:
     buffer: str
 
@@ -31,7 +32,7 @@ class Weight:
 Source = Result | Input | Weight
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Piece(Stretch[Source | None]):
     """Without a source it holds zeros. `writer` is the command that stored or copied it here."""
 

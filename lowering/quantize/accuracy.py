@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import Any, Literal
 
 import numpy as np
 
 from grammar.diagnostics import CompileError, Diagnostic
+from grammar.frozen import frozen
 from lowering.emit import serialize
 from lowering.graph.ir import Graph
 from lowering.graph.lazy import release_heap
@@ -41,7 +41,7 @@ BASES: Mapping[Data, str] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Accuracy:
     """An output that was never finite has None. `ops` are in running order."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Op, Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Choice:
     """The ops with int16 activations, and those with int4 weights. All else is int8."""
 
@@ -17,7 +18,7 @@ class Choice:
     int4: frozenset[Op] = frozenset()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Converted:
     """`twins` has the tensor that holds each of the float graph's, unless it is the very same."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Tensor
 from lowering.quantize.grid import HUGE, Grid, is_real
 from lowering.quantize.observing.parts import Part, axis_views
@@ -22,7 +22,7 @@ FEWEST_IN_A_CHANNEL = 16
 DEAD = 1e-6
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Figures:
     """One output's signal-to-noise ratios. `worst` is that of the sample `worst_sample`.
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Quantization, Tensor
 
 # Magnitudes from here up are masks and seeds of a maximum, never data that a grid should cover.
@@ -20,7 +21,7 @@ def is_real(tensor: Tensor) -> bool:
     return tensor.dtype.startswith("float")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Range:
     low: float
     high: float
@@ -52,7 +53,7 @@ def hull(ranges: Iterable[Range]) -> Range:
     return Range(min(lows), max(highs))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Grid:
     """real = scale * (stored - zero_point), for a whole tensor."""
 

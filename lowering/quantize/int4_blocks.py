@@ -11,11 +11,11 @@ The factors also turn down loud inputs, which the kernel rounds to int8 as it ru
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
 from lowering.graph.operation import NO_ACTIVATION
@@ -36,7 +36,7 @@ UNEVEN = 4.0
 COMMON, FEWEST_ROWS = 0.1, 64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Blocks:
     """`steps` has, for each row, the step that would cause as much noise on the plain input."""
 

@@ -11,10 +11,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder
 from lowering.graph.edit import with_tensors
 from lowering.graph.ir import Graph, Op, Tensor, prune
@@ -24,7 +25,7 @@ from lowering.graph.lazy import FEWEST_DEFERRED, deferred, sample
 FEWEST_JOINED = FEWEST_DEFERRED
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Layer:
     """A product, and perhaps the second one that `packed.fast_product` adds, with that ADD."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 from lowering.graph.ir import Op, Tensor
 from lowering.quantize.figures import EXACT_DECIBELS, decibels, decoded, encoded, signal_and_error
 from lowering.quantize.grid import Grid, is_real
@@ -21,7 +21,7 @@ from lowering.quantize.stage import Quantized
 WORK = 8e9
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OpAccuracy:
     """`decibels` is the ratio at the op's result, with the noise of all that came before it.
 

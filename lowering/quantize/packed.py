@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.arrays import integer_range, is_per_channel
 from lowering.graph.builder import FOLDED_GROWTH, Builder
 from lowering.graph.evaluate import run
@@ -23,7 +24,7 @@ SCALE_TOLERANCE = 2.0**-10
 FEWEST_ROUNDED_RUNS = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Packed:
     """weight[n, g, b] = scales[n, g] * codes[n, g, b] + offsets[n, g], with positive scales."""
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Op
 from lowering.launch.files.reading import parse_json, read_text
 from lowering.quantize.choice import Choice
@@ -26,7 +26,7 @@ Entries = Mapping[str, Mapping[str, str]]
 """For each op's name, its `activations` and its `weights`, where it has a choice of them."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PrecisionPlan:
     file: str
     signatures: Mapping[str, Entries]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.check import check
 from lowering.graph.edit import separate_outputs
@@ -25,7 +26,7 @@ from lowering.quantize.settings import Settings
 from lowering.quantize.weights import shrink_weights, to_half
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Recipe:
     """`source` is the float graph whose ops the choices name, and `default` the precision's own.
 

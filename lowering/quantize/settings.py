@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
+
+from grammar.frozen import frozen
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -30,7 +31,7 @@ class SampleArray(Protocol):
     def __iter__(self) -> Iterator[np.ndarray]: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pictures:
     """Files whose pixels become (pixel * scale - mean) / std. `size` is a width and a height."""
 
@@ -42,7 +43,7 @@ class Pictures:
     layout: PictureLayout | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Settings:
     """One field for each command-line option. `float_io` is `--io float`."""
 

@@ -6,9 +6,9 @@ divide the samples ─▶ ready a recipe on some ─▶ choose each op's types �
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from grammar.diagnostics import BadInput, Diagnostic
+from grammar.frozen import frozen
 from lowering.graph.aliasing import prevent_overwrites
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize import plan_file
@@ -37,7 +37,7 @@ PARTS_WORK = 2e10
 Parts = Mapping[str, Sequence[Part]]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Quantized:
     """The new `graph`, and what `accuracy.measure` needs to judge it.
 

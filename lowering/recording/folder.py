@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from grammar.frozen import frozen
 from lowering.recording.computing import Computer
 from lowering.recording.held import contents
 from lowering.recording.inference.program import Program
@@ -24,7 +24,7 @@ LINE_WIDTH = 100
 Files = dict[PurePosixPath, bytes | Iterable[bytes]]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Sample:
     """One run. A state that is not among its `inputs` is what the sample before left."""
 

@@ -10,9 +10,9 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+from grammar.frozen import frozen
 from grammar.ir import Sampler, Texture
 from grammar.types import Scalar
 from lowering.launch.parameters import named_fields
@@ -28,7 +28,7 @@ from lowering.recording.traces.memory import Piece, Written, Zeros, size_of
 Table = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layout:
     """The manifest's steps, and the text of each kernel file by its path."""
 

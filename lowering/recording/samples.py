@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -18,6 +18,7 @@ from typing import IO
 import numpy as np
 
 from grammar.diagnostics import BadInput, CompileError
+from grammar.frozen import frozen
 from lowering.fuse.lengths import PortNeeds
 from lowering.graph.ir import Shape
 from lowering.launch.files.reading import read_bytes
@@ -37,7 +38,7 @@ class Disagreement(CompileError):
     """The model does not compute what the recorded program did."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Agreement:
     runs: int
     values: int
@@ -50,7 +51,7 @@ class Agreement:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Samples:
     """A folder of runs, and how they meet a model. `names` are those of its ports, by file."""
 
@@ -66,7 +67,7 @@ class Samples:
         return {self.names.get(stem, stem): path for stem, path in stems.items()}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Run:
     folder: Path
     length: int

@@ -11,7 +11,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -19,6 +18,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from grammar.diagnostics import CompileError
+from grammar.frozen import frozen
 from lowering.runtimes import worker
 from lowering.runtimes.channel import Arrays, receive, send
 
@@ -32,7 +32,7 @@ class InterpreterError(CompileError):
     cause = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Port:
     """An input or output. `scale` is 0 unless it is quantized; `signature` is -1 if resizable."""
 
@@ -43,7 +43,7 @@ class Port:
     signature: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Signature:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from importlib import metadata
 
 from grammar.diagnostics import BadInput, CompileError
+from grammar.frozen import frozen
 from lowering.runtimes.channel import Arrays
 
 Runs = Sequence[tuple[str, Arrays]]
 """For each run of a model, a signature's key and its inputs."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Outcome:
     """`tool` is a name and a version. A runtime gives each run's `outputs`.
 

@@ -10,11 +10,11 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grammar.diagnostics import BadInput, CompileError, Diagnostic
+from grammar.frozen import frozen
 from lowering.runtimes.outcome import Outcome, Refused, Runs, installed
 
 TIMEOUT_SECONDS = 1800
@@ -27,7 +27,7 @@ RETRIES = 3
 QUICK_ALLOCATOR = ("--tensor-allocator", "Greedy")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class VelaResult:
     """`refusals` are (op, reason). The cycles are Vela's estimate for the NPU's part alone.
 

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from grammar.diagnostics import BadInput
 from grammar.frontend import load
+from grammar.frozen import frozen
 from grammar.ir import Override, Variable
 from grammar.types import round_up, size_of
 from lowering.launch.step import Step
@@ -24,7 +25,7 @@ from lowering.verify.ports import fitted
 FEATURES = ("shader-f16", "subgroup")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Shader:
     """Plain WGSL, and the values of its overrides."""
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from grammar.diagnostics import CompileError, CompilerBug, Diagnostic, Span
+from grammar.frozen import frozen
 from lowering.verify.tolerance import Tally
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Options:
     """`shapes` resizes inputs, and `given` supplies them; the other inputs are drawn at random.
 
@@ -50,7 +51,7 @@ def on(what: str) -> str:
     return f" on inputs with {what}" if what else ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Verification:
     """`worst_error` is relative to an element's size plus its buffer's typical one."""
 

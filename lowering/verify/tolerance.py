@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.verify.executor.arithmetic import SATURATED
 from lowering.verify.executor.numeric import ACTIVATION_ERROR
 
@@ -28,7 +28,7 @@ Spreads = Iterator[Sequence[np.ndarray]]
 """For each disturbed run, how far each value of each part moved: infinitely if it became NaN."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Part:
     """The values of some `cells` of a buffer, by the reference and by the model."""
 
@@ -38,7 +38,7 @@ class Part:
     got: np.ndarray
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tally:
     """Of `total` values, `compared` had a meaning and a tight bound. `difference` is a failure."""
 

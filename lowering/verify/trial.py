@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 
 import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
+from grammar.frozen import frozen
 from grammar.types import round_up, scalar_types, size_of
 from lowering.launch.step import DEFAULT_SUBGROUP_SIZE
 from lowering.verify.executor.arithmetic import AS_WRITTEN, DOUBLE, SINGLE, STORED, disturbed
@@ -50,7 +51,7 @@ class Hard(Enum):
     OFFSET = auto()  # all elements are alike, so the kernel's error in one speaks for the others
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Variation:
     """Hard `data`, and `what` it holds, in words that follow "with"."""
 
@@ -59,7 +60,7 @@ class Variation:
     hard: Hard = Hard.EDGE
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Trial:
     """`outcome` is what `workgroups` of `kernel` made of `data`, with f32 in place of f16."""
 

@@ -11,11 +11,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
@@ -43,7 +44,7 @@ Margins = tuple[tuple[int, int], ...]
 """How many rows, and how many columns, come before and after those that are read."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Plane:
     """The pixels that are read: `corner` + row * `steps[0]` + column * `steps[1]`, in bits."""
 
@@ -61,7 +62,7 @@ class _Plane:
         return self.corner - margins[0][0] * self.steps[0] - margins[1][0] * self.steps[1]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Image:
     """`first` is the part of an address that picks an image and a channel."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import coefficient_of, combine, linear, scaled, shifted
@@ -21,7 +21,7 @@ from lowering.formula.indices.domain import index_forms
 from lowering.formula.indices.tabulate import table_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """A negative `dilation` means that the taps run against the output."""
 

@@ -13,11 +13,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.packed.cells import (
     Address,
     Weights,
@@ -44,7 +45,7 @@ MOST_KEYS = 1 << 16
 _LONGEST_SUM = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class Line:
     """The rows of a matrix, or its columns: the points of `axes` at these row-major positions."""
 
@@ -106,7 +107,7 @@ class Runs:
         return affine(offset, own), {a: k for a, k in coefficients.items() if a not in own}
 
 
-@dataclass(frozen=True)
+@frozen
 class Matrix:
     term: Term
     rows: Line

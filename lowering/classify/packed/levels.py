@@ -10,10 +10,10 @@ any 256 numbers        a byte that indexes a palette
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.packed.decoding import Matrix
 from lowering.graph.arrays import price_of_an_op
 
@@ -24,7 +24,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 _HALF_STEPS = [2.0**-n for n in (0, *range(2, 25, 2), *range(-2, -25, -2))]
 
 
-@dataclass(frozen=True)
+@frozen
 class Coding:
     """A value is (code + shift) * step, or else `palette[code]`. Codes take `bits` each."""
 

@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.classify.packed.cells import run_length
 from lowering.classify.packed.decoding import Line, Matrix, Runs, can_decode
@@ -36,7 +37,7 @@ FEWEST_FOR_ANY_USE = 1 << 14
 Step = tuple[str, np.ndarray]
 
 
-@dataclass(frozen=True)
+@frozen
 class Stored:
     """(codes + shift) * scale + offset, or with `coding.palette[codes]` in place of the codes.
 

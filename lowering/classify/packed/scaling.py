@@ -16,8 +16,9 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import affine, linear
 from lowering.formula.core.logic import all_of, any_of, negate
 from lowering.formula.core.nodes import is_reduction
@@ -30,7 +31,7 @@ from lowering.formula.floats.algebra import factors, product
 _EXACT_IN_FLOAT = (-(2**24), 2**24)
 
 
-@dataclass(frozen=True)
+@frozen
 class Scaled:
     """(level + shift) * scale + offset. A coarse term is all offset."""
 

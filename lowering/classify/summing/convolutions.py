@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.selects import box_of, pad, restricted
 from lowering.classify.movement.windows import (
@@ -26,7 +26,7 @@ from lowering.formula.core.terms import REAL_ZERO, Term, extent, variable
 from lowering.graph.ir import Tensor
 
 
-@dataclass(frozen=True)
+@frozen
 class Image:
     """The axes of a convolution's input, as N, H, W and C. Those of `groups` lead the channels."""
 
@@ -149,7 +149,7 @@ def _channels_split_off(
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Unpadded:
     """The input of a window without its padding, which is added once it is an NHWC image."""
 

@@ -16,10 +16,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.context import Lowerer, data_size
 from lowering.classify.packed.decoding import Matrix, can_decode
 from lowering.classify.packed.matrices import block_form, with_matrix
@@ -44,7 +45,7 @@ _MOST_INPUTS = 2  # the second may be the sums of the first one's blocks, made b
 _FEWEST_COLUMNS = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Piece:
     """The sum of `weight * value` over `axes`, where `guard` holds. Only `value` is an input."""
 
@@ -54,7 +55,7 @@ class Piece:
     guard: Term = TRUE
 
 
-@dataclass(frozen=True)
+@frozen
 class _Joined:
     """The sum of `weight * value` over `axes`. The kernel has a term only where `is_read` holds."""
 

@@ -6,8 +6,9 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.scatters import scatter_sum
 from lowering.classify.summing.convolutions import convolution
@@ -33,7 +34,7 @@ from lowering.formula.reductions.pieces import is_nonzero
 _MOST_DISTINCT_FACTORS = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Summand:
     """The body of a sum, which is zero where `tests` fail, and matters only where `context` holds.
 
@@ -50,7 +51,7 @@ class Summand:
         return with_factors(self.body, lambda f: f if f in kept else REAL_ONE, self.is_whole)
 
 
-@dataclass(frozen=True)
+@frozen
 class Side:
     """Some factors of a summand, which are zeroed where `tests` fail."""
 

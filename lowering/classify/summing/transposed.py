@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.classify.summing.convolutions import filter_of, image_of
 from lowering.classify.tensors.labelled import Labelled
@@ -21,7 +21,7 @@ from lowering.formula.core.terms import REAL_ZERO, Term, extent, walk
 from lowering.formula.indices.tabulate import table_of
 
 
-@dataclass(frozen=True)
+@frozen
 class _Spread:
     output: Term
     tap: Term

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import volume
 from lowering.formula.core.terms import Term, extent
 from lowering.graph.builder import Builder
@@ -29,7 +29,7 @@ _REDUCTIONS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Labelled:
     """`tensor`, whatever its shape, holds a value for each point of `axes`, row by row."""
 

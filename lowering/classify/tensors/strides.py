@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
 
 
-@dataclass(frozen=True)
+@frozen
 class _Cut:
     """`count` of a dimension's `size` indices, from `begin` on, `step` apart."""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar.diagnostics import BadInput, Unsupported
+from grammar.frozen import frozen_by_identity
 from grammar.ir import Override
 from grammar.specialize import specialize
 from lowering.formula.budget import Budget
@@ -17,7 +18,7 @@ from lowering.launch.values import Number
 from lowering.lift import Formulas, MissingSize, lift, smallest_dispatch
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Lifted:
     step: Step
     formulas: Formulas

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.devices.judging.comparison import difference
 from lowering.devices.profile import Profile
 from lowering.devices.samples import Feeds, cut, feeds_of, with_plain_ports
@@ -16,7 +16,7 @@ from lowering.runtimes.backends import attempt
 from lowering.runtimes.outcome import Outcome, Refused
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Subject:
     """A graph, and the inputs to compare it on."""
 
@@ -31,7 +31,7 @@ class Subject:
         return Subject(outer, [{k: each[k].astype(t.dtype) for k, t in ports} for each in samples])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Trial:
     """`fault` is what went wrong, in words that follow the device's name."""
 

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.devices.op_attributes import fact
 from lowering.devices.op_context import OpContext, Survey
 from lowering.devices.profile import Profile
@@ -33,7 +34,7 @@ _DEPTH = 4
 Accepts = Callable[[OpContext], bool]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Form:
     """Ops that compute the results of one op, and the rules that led to them."""
 
@@ -55,7 +56,7 @@ class Form:
         return Diagnostic("info", message, op.span)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Search:
     """Looks for forms of an op whose parts are all accepted. `survey` has seen the ops before."""
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Squares:
     """factor * reduction(x * x) + epsilon, where the reduction is a MEAN or a SUM."""
 

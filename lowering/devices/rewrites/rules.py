@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from functools import partial
 
+from grammar.frozen import frozen
 from lowering.devices.rewrites import (
     axes,
     composites,
@@ -23,7 +23,7 @@ from lowering.graph.table import OPERATIONS
 from lowering.identities.graphs import justification
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rule:
     """An expansion of ops of these `kinds`. Some suit only `unquantized` ones.
 

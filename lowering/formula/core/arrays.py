@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 from grammar.types import Scalar
 from lowering.formula.core.terms import TRUE, Kind, Term, extent
 
@@ -20,7 +21,7 @@ class Array:
     limits: tuple[int, int] | None = field(default=None, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Cell:
     """`width` bits of `array`, read as a float or as an integer."""
 
@@ -110,7 +111,7 @@ class Recurrence:
     turns: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Output:
     """The cells of `buffer` from cell `start` on are `value` over `axes`, row by row.
 

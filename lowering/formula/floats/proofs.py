@@ -14,9 +14,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from fractions import Fraction
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import linear
 from lowering.formula.core.nodes import Binder, is_reduction
 from lowering.formula.core.rewrite import Substitution
@@ -49,7 +50,7 @@ class _Undecided(Exception):
         self.cases = cases
 
 
-@dataclass(frozen=True)
+@frozen
 class _Unknown:
     """An `exp`, `max`, `sum` or `test` that cannot be expanded, over the variables `free`."""
 
@@ -58,7 +59,7 @@ class _Unknown:
     free: frozenset[Term] = field(compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Case:
     """`signs` has (p, c, sign of p + c). `equal` gives the unknowns that a tie has fixed."""
 

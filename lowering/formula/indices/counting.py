@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from grammar.frozen import frozen
 from lowering.formula.core.index import extreme, floor_divide
 from lowering.formula.core.linear import combine, linear, minus, scaled, shifted, volume
 from lowering.formula.core.logic import all_of, at_least_zero
@@ -12,7 +11,7 @@ from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, by_age, extent,
 from lowering.formula.indices.tabulate import MOST_POINTS, decided, table_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Interval:
     """A guard is `first <= axis <= last`, and `rest`, which does not mention the axis."""
 

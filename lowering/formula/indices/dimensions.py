@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import Coefficients, affine
 from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.terms import Term
 from lowering.formula.indices.tabulate import extremes
 
 
-@dataclass(frozen=True)
+@frozen
 class Dimension:
     """It adds `unit` * `index` to the address. `index` has no constant, and runs low to high."""
 

@@ -11,8 +11,9 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import floor_divide, modulo
 from lowering.formula.core.linear import affine, coefficient_of, combine, linear, scaled, shifted
 from lowering.formula.core.logic import all_of, in_range, is_zero, less, without
@@ -33,7 +34,7 @@ from lowering.formula.core.terms import (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Domain:
     """The points of `axes` where `guard` holds. `mapping` gives the original variables in them."""
 
@@ -43,7 +44,7 @@ class Domain:
     forms: tuple[Term, ...]  # the index terms that steer the changes
 
 
-@dataclass(frozen=True)
+@frozen
 class _Change:
     values: dict[Term, Term]
     axes: Sequence[Term]
@@ -238,7 +239,7 @@ def split_guard(guard: Term, axes: Iterable[Term]) -> tuple[Term, Term]:
     return inner, without(guard, inner)
 
 
-@dataclass(frozen=True)
+@frozen
 class Split:
     """axis + offset == outer * (extent of inner) + inner. Both ends may have spare points."""
 

@@ -7,10 +7,9 @@ two. The shifts may come before a transposition, as when an image is cut into wi
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import linear
 from lowering.formula.core.terms import Term, variable
 from lowering.formula.indices.tabulate import box_of, fitted
@@ -18,7 +17,7 @@ from lowering.formula.indices.tabulate import box_of, fitted
 _MOST_AXES = 6  # as TRANSPOSE takes
 
 
-@dataclass(frozen=True)
+@frozen
 class Strided:
     """The cells at `index`, which is affine, for each point of `axes`."""
 
@@ -26,7 +25,7 @@ class Strided:
     index: Term
 
 
-@dataclass(frozen=True)
+@frozen
 class Rotation:
     """`before`, in `shape`, with each axis rolled up by its shift, and then `after`."""
 

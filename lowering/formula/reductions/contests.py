@@ -13,8 +13,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import combine, minus, scaled
 from lowering.formula.core.logic import all_of, negate, without
 from lowering.formula.core.nodes import Binder, Part, is_reduction
@@ -32,7 +33,7 @@ _MOST_ENTRANTS = 256
 _MOST_RANKS = 1 << 62
 
 
-@dataclass(frozen=True)
+@frozen
 class Entrant:
     """One for each point of `axes` where `guard` holds. Of equal values the least `rank` wins."""
 
@@ -209,7 +210,7 @@ _NOTHING = identity("max", "float")
 _greater = functools.partial(apply, "max")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Duel:
     """The (value, payload) `rival` replaces `holder` if it has `entered`, and is greater."""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import linear, scaled
 from lowering.formula.core.logic import all_of, is_zero, less, negate, without
 from lowering.formula.core.nodes import is_reduction
@@ -43,7 +44,7 @@ Simplify = Callable[[Term, Facts], Term]
 _MOST_PADDING_TESTS = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Piece:
     """`weight` times the reduction of `body`. Only sums have weights."""
 

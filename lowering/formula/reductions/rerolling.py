@@ -7,10 +7,10 @@ and fitted to a box, so the order and the grouping in which a kernel visits them
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import affine, linear, plus, volume
 from lowering.formula.core.logic import all_of, at_least_zero
 from lowering.formula.core.nodes import Lin
@@ -85,7 +85,7 @@ class _Abstraction:
         return self._done[term]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pattern:
     """`template` at each row of `columns`, where form + limit >= 0 for each of `limits`."""
 
@@ -141,7 +141,7 @@ def pattern_of(
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class Rolled:
     """`is_regular`: the index that tells the points apart is affine. `is_affine`: all are."""
 

@@ -6,8 +6,9 @@ That is what makes a prefix sum of `carry + x[i]`, or of whole blocks and the st
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import extreme
 from lowering.formula.core.linear import (
     coefficient_of,
@@ -32,7 +33,7 @@ from lowering.formula.reductions.rerolling import skeleton
 _MOST_PIECES = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class _Run:
     """`piece`, which has at most one axis, from `first` to `last` where `rest` holds."""
 

@@ -15,10 +15,11 @@ part of an address. Each step is checked on the whole list, so nothing rests on 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import coefficient_of, combine, plus, row_major, volume
 from lowering.formula.core.logic import all_of
 from lowering.formula.core.nodes import loads_of
@@ -134,7 +135,7 @@ def _slopes(
             yield fit(points - points[firsts][numbers], rows - rows[firsts][numbers]), len(firsts)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fit:
     """Each lane has the rows of `taps` that are `present` in it, with its `moves` added to them."""
 

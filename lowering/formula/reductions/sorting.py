@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import linear
 from lowering.formula.core.rewrite import bind
 from lowering.formula.core.scalar import identity
@@ -13,7 +13,7 @@ from lowering.formula.core.terms import Term, integer, located
 _INFINITIES = (identity("max", "float"), identity("min", "float"))
 
 
-@dataclass(frozen=True)
+@frozen
 class Top:
     """The `count` greatest of `body` along `axis`. Where `guard` fails, it is minus infinity."""
 

@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.kinds import NAMED_CLAMPS
 from lowering.graph.operation import CLAMPS
 
@@ -63,7 +63,7 @@ def stays_close(
     return not first.size
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Jet:
     """Bounds of a function and of its derivative. One row stands for both ends."""
 

@@ -9,10 +9,11 @@ maximum and the seed may each be absent, and reshapes may lie anywhere between.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.fuse.masking import Mask, masked, may_be_mask
 from lowering.fuse.queries import (
     EXTREME,
@@ -32,7 +33,7 @@ from lowering.graph.strides import labels_for
 UNDERFLOW = math.log(2.0**-150)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Powers:
     """`total` sums `power` along `rows`, where `mask` holds.
 

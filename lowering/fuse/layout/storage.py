@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.fuse.layout.values import Value
 from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.ir import Shape
@@ -25,7 +25,7 @@ from lowering.graph.strides import (
 Labelled = list[tuple[int, Hashable]]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Storage:
     """The axis and extent of each digit of a tensor. `stored` lists them in storage order."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.fuse.queries import PREFERRED_RANK
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Shape, Tensor
@@ -14,7 +14,7 @@ from lowering.graph.strides import Order, stored_order
 Transposition = tuple[Shape, list[int]]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Value:
     """The elements of `stored`, in another `order`."""
 

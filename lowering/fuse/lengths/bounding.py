@@ -14,12 +14,12 @@ are at the limit. That is right for a table of positions or a causal mask, and w
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
 from grammar.diagnostics import Unsupported
+from grammar.frozen import frozen
 from lowering.fuse.lengths import combining, moving, needs
 from lowering.fuse.lengths.needs import Need, varies
 from lowering.fuse.lengths.padded import Padded, Unbounded
@@ -46,7 +46,7 @@ NO_RULE = ("MIRROR_PAD", "DYNAMIC_UPDATE_SLICE", "WHILE")
 ADVICE = "`nxpu capture --constant length` makes a routine of each size that was run twice"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PortNeeds:
     """The need of each port that follows the input called `length`.
 
@@ -59,7 +59,7 @@ class PortNeeds:
     blocks: Collection[int]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bounded:
     graph: Graph
     needs: PortNeeds

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.fuse.naming.flow import MATMULS, SCALES, SHIFTS, Flow, is_per_element
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import CONVOLUTIONS, ELEMENTWISE, PRODUCTS
@@ -24,7 +24,7 @@ MASKS = ("SELECT_V2", *SHIFTS)
 INDEX_OPERANDS = {"GATHER": 1, "GATHER_ND": 1, "SCATTER_ND": 0, "DYNAMIC_UPDATE_SLICE": 2}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Idiom:
     """`ops` as one, named where `anchor` stands. The empty name hides them."""
 

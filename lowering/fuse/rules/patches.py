@@ -10,10 +10,10 @@ side holds, however it was put together, and the window is read off:
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.kinds import VIEWS
 from lowering.graph.rewriting.editor import Editor, rule
@@ -26,7 +26,7 @@ MOST_MOVES, MOST_ELEMENTS = 64, 1 << 25
 TO_NHWC = ([0, 1, 2, 3], [0, 2, 3, 1])
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """`columns` has the column of each tap, in the order of a filter. Pairs are down and across."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import ACTIVATION, Op, Shape
 from lowering.graph.operation import (
     INT8_2_INT16_3,
@@ -38,7 +38,7 @@ POOLED = {**STRIDED, "filter_height": 1, "filter_width": 1}
 RESIZED = {"align_corners": False, "half_pixel_centers": False}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Slide:
     """How a window of `size` taps moves along one axis."""
 

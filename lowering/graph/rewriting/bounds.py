@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.arrays import integer_range
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Tensor
@@ -31,7 +31,7 @@ _PICKS = (*having(Trait.PICKS | Trait.CLAMP), "RESIZE_NEAREST_NEIGHBOR")
 _RISING = having(Trait.RISING)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bounds:
     """Each element lies between `low` and `high`, which may be infinite, or is NaN if `nan`."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder, Operand
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.operation import require
@@ -20,7 +20,7 @@ from lowering.identities.graphs import justification
 Rewrite = Callable[["Editor", Op], Tensor | None]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rule:
     """`rewrite` gives a tensor equal to the output of an op of one of these `kinds`, or None."""
 

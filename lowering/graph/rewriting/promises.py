@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from grammar.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Promises:
     """`finite` is `--assume-finite`. A `quantized` model will round every tensor coarsely."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from operator import or_
 
+from grammar.frozen import frozen
 from grammar.ir import Variable
 from grammar.types import U32, round_up, runtime_array
 from lowering.formula.core.linear import affine
@@ -20,7 +20,7 @@ from lowering.launch.values import Number
 Weight = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Faults:
     """The sources to blame for each output not written, load or loop not run, and wrong result."""
 

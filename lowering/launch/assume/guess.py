@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
 from grammar.diagnostics import BadInput, Diagnostic, Span
+from grammar.frozen import frozen
 from grammar.ir import Override, Variable
 from grammar.types import BOOL, U32, is_runtime_sized, runtime_array, scalar_types, size_of
 from lowering.launch.assume.faults import Trial
@@ -29,7 +30,7 @@ PROBED_DIVISOR = 2
 PROBE_ROOM = 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Assumption:
     """`flag name=values` would have said it."""
 

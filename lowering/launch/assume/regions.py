@@ -6,8 +6,9 @@ Where it cannot tell, the answer is that the place can be reached and the range 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import WORD
 from lowering.formula.core.linear import minus, scaled, shifted
 from lowering.formula.core.logic import all_of, at_least_zero
@@ -20,7 +21,7 @@ DEEPEST_CONDITION = 12
 _PAST_ANY_END = 1 << 160
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Region:
     """What a path's conditions say.
 

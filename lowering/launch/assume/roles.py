@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import reduce
 from operator import or_
 
+from grammar.frozen import frozen
 from lowering.launch.assume.terms import LOADED, MOVING, Term, Trace, Unknown, plain
 
 
@@ -34,7 +34,7 @@ class Place(Enum):
     TEST = auto()  # here == 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Use:
     """`in_sum` marks one of several terms that make up the value in that place.
 
@@ -46,7 +46,7 @@ class Use:
     beside_unknown: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Roles:
     """An unknown that is only data has no role. A `margin` is an extent that may be a padding."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from grammar.types import round_up
 from lowering.formula.core.linear import affine, minus
 from lowering.formula.core.nodes import Div
@@ -25,7 +25,7 @@ WIDE = 720720 << 24
 EFFORT = 3_000_000
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Choice:
     """The `settled` values follow from shapes that were given, so no others would do."""
 

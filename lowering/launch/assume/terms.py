@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from grammar.frozen import frozen
 from grammar.ir import Override, Variable
 from grammar.types import Scalar
 
@@ -16,7 +17,7 @@ VARYING = MOVING | LOADED
 FIRST_OWN_BIT = 4
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Unknown:
     """An override, the scalar at `offset` of a uniform, or with no offset a buffer's length."""
 
@@ -53,7 +54,7 @@ class Term:
         return bool(self.sources & VARYING)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Id:
     """From 0 to `count` - 1, or without end. Where nothing bounds it, it has `usual` values.
 
@@ -72,7 +73,7 @@ Path = tuple[Term, ...]
 """Conditions that all hold where something happens."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Access:
     """`width` bytes of a storage buffer, from byte `address`."""
 

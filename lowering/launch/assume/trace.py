@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 from grammar import ir
 from grammar.diagnostics import Unsupported
+from grammar.frozen import frozen
 from grammar.types import (
     BOOL,
     U32,
@@ -31,7 +32,7 @@ MAX_TERMS = 400_000
 AXIS_PACE = 1e6
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Local:
     """A pointer into a variable whose value is followed."""
 
@@ -39,7 +40,7 @@ class _Local:
     indices: tuple[Term, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Remote:
     """A pointer into a buffer."""
 

@@ -8,7 +8,6 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -17,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.launch.files import gguf
 from lowering.launch.files.reading import parse_json, read_text, unreadable
 
@@ -29,7 +29,7 @@ SAFETENSORS_TYPES = {
 SHARD_INDEX = ".safetensors.index.json"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stored:
     """An array that `values()` reads. `is_raw` marks the bytes of a buffer, of no known type.
 

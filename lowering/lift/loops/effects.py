@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from grammar import ir
+from grammar.frozen import frozen
 from grammar.types import Pointer
 from grammar.walk import walk
 
@@ -12,7 +11,7 @@ Root = ir.Variable | ir.Symbol
 """A variable, or a pointer that was made outside the piece."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Effects:
     written: tuple[Root, ...]
     returns: bool

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import WORD, extreme
 from lowering.formula.core.linear import (
     affine,
@@ -36,7 +36,7 @@ from lowering.lift.machine.state import State
 _ROUNDING = 1 << 16  # the largest block that a length is rounded to
 
 
-@dataclass(frozen=True)
+@frozen
 class Read:
     """A read at byte `offset` of a buffer of `size` bytes, in the turns where `test` holds."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from grammar import ir
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.formula.core.index import WORD, in_ring, wrap
 from lowering.formula.core.linear import combine, linear, minus, shifted, volume
 from lowering.formula.core.logic import all_of, at_least_zero, negate, without
@@ -73,7 +74,7 @@ class Shape:
         }
 
 
-@dataclass(frozen=True)
+@frozen
 class _Seen:
     """A trial turn, in terms of the `unknowns` that it began with."""
 

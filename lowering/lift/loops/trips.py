@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import (
     coefficient_of,
     combine,
@@ -22,7 +22,7 @@ from lowering.formula.indices.tabulate import extremes
 from lowering.formula.simplify import Simplifier
 
 
-@dataclass(frozen=True)
+@frozen
 class Exit:
     """The loop is left if `condition` holds. `is_late`: the turn has had effects by then."""
 

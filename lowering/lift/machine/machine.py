@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from grammar import ir
 from grammar.constants.fold import constructed
 from grammar.diagnostics import Span, Unsupported
+from grammar.frozen import frozen
 from grammar.types import Array, Vector
 from grammar.walk import walk
 from lowering.formula.core.logic import all_of, any_of, negate
@@ -54,7 +55,7 @@ class Frame:
         return self, "returned"
 
 
-@dataclass(frozen=True)
+@frozen
 class Trial:
     """A turn that is run only to be looked at. A jump to `exits` is noted, and not taken.
 

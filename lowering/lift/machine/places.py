@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar import types
 from grammar.diagnostics import BadInput, Span, Unsupported
+from grammar.frozen import frozen
 from grammar.ir import Variable
 from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, size_of, stride_of
 from lowering.formula.core import bits
@@ -59,7 +60,7 @@ class MissingSize(BadInput):
         self.buffer = buffer
 
 
-@dataclass(frozen=True)
+@frozen
 class _Place:
     """A part of a variable. In a buffer `offset` is in bytes.
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from grammar.diagnostics import Diagnostic
+from grammar.frozen import frozen
 from lowering.formula.budget import Budget
 from lowering.formula.core.linear import combine, row_major
 from lowering.formula.core.logic import all_of, either, without
@@ -41,7 +42,7 @@ class Grid:
         return self.everyone if space == "storage" else ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Arrival:
     """The invocations that jump to some place, with their variables."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from grammar import types
+from grammar.frozen import frozen
 from grammar.ir import Constant, Variable
 from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector
 from lowering.formula.core.index import in_ring, lookup
@@ -19,14 +19,14 @@ from lowering.formula.core.terms import Const, Integer, Kind, Term, constant, in
 from lowering.formula.reductions.rerolling import as_function
 
 
-@dataclass(frozen=True)
+@frozen
 class Elements:
     """An array value. It is a function of the index, so that copying one costs nothing."""
 
     at: Callable[[Term], Value]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pointer:
     """A step of `path` is a member's number, or an element's index."""
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 from lowering.formula.core.terms import Term
 from lowering.lift.memory.versions import Memory
 
 
-@dataclass(frozen=True)
+@frozen
 class Access:
     """A read, or a write of `value`, by each invocation for which `path` holds."""
 
@@ -23,14 +24,14 @@ class Access:
     op: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Barrier:
     """Any barrier is taken to order storage, as real devices do and real kernels rely on."""
 
     orders_workgroup_memory: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Repeat:
     """A loop's events, once for each value of `counter`."""
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import floor_divide, lookup, modulo
 from lowering.formula.core.linear import (
     affine,
@@ -38,7 +38,7 @@ _MOST_TABLE_CELLS = 1 << 23
 _MOST_PAIRS = 1 << 26
 
 
-@dataclass(frozen=True)
+@frozen
 class Inverse:
     """Where `hit` holds, the cell was written by `writer`, for each value of the `loose` axes.
 

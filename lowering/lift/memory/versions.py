@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from grammar.diagnostics import Span, Unsupported
+from grammar.frozen import frozen
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Array, Cell, Mapped, Scattered
 from lowering.formula.core.linear import combine, linear, minus, row_major, scaled, shifted, volume
@@ -76,7 +77,7 @@ class Version:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@frozen
 class Reader:
     """One look-up. `place` takes the version's scope, and its memory's cell, to the reader's."""
 
@@ -94,7 +95,7 @@ class Reader:
         return self.resolver(term, self.facts)
 
 
-@dataclass(frozen=True)
+@frozen
 class Read:
     version: Version
     is_result: bool

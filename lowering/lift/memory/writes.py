@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 from lowering.formula.core import bits
 from lowering.formula.core.linear import linear
 from lowering.formula.core.scalar import join
@@ -14,7 +15,7 @@ from lowering.formula.reductions.rerolling import Pattern, roll
 from lowering.lift.recurrences.slots import Update
 
 
-@dataclass(frozen=True)
+@frozen
 class Write:
     """For each point of `axes` (loops outermost first) where `guard` holds, store `value`.
 

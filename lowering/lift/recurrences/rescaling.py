@@ -11,8 +11,8 @@ the turn may be spelled in any way.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.formula.core.logic import negate
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import reduction, substitute, transform
@@ -204,7 +204,7 @@ def _at_the_top(term: Term, top: Term) -> Term:
     return transform(term, rule)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Rescaling:
     """One turn: `step` is the next sum and `raised` the next maximum, from `old` and `peak`."""
 

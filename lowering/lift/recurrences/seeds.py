@@ -5,8 +5,9 @@ Such a loop is the same as one that starts from the operation's identity and nee
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.formula.core.logic import all_of, less, negate
 from lowering.formula.core.rewrite import reduction, transform
 from lowering.formula.core.scalar import apply, identity, select
@@ -24,7 +25,7 @@ from lowering.lift.recurrences.slots import (
 _OPS = ("max", "min", "add", "mul")
 
 
-@dataclass(frozen=True)
+@frozen
 class Reseeded:
     """`twin` starts from an identity. `slot` is the same once a turn has `entered`."""
 

@@ -9,10 +9,10 @@ greatest of the values that the loop began with, for as long as that beats the s
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.formula.core.linear import coefficient_of, combine
 from lowering.formula.core.logic import all_of, any_of, less, negate
 from lowering.formula.core.nodes import is_reduction
@@ -44,7 +44,7 @@ from lowering.lift.recurrences.slots import Slot, assignment, change_of, reads_i
 _NOTHING = identity("max", "float")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Search:
     """One turn's contest: `run` reads the marks at `read`, and comes after `seed`."""
 

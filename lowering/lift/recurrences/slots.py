@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import wrap
 from lowering.formula.core.linear import coefficient_of, minus, plus
 from lowering.formula.core.logic import all_of, any_of, less, negate, without
@@ -146,7 +147,7 @@ def change_of(following: Term, old: Term, op: str) -> Term | None:
     return None if change is None or mentions(change, old) else change
 
 
-@dataclass(frozen=True)
+@frozen
 class Update:
     """The next value is op(old, change). An integer `min` or `max` says how it reads `old`."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import WORD, wrap
 from lowering.formula.core.linear import coefficient_of, linear, minus, plus, scaled, shifted
 from lowering.formula.core.logic import all_of, any_of, less, negate, without
@@ -45,7 +45,7 @@ class Tie(enum.Enum):
     HIGHEST_INDEX = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class _Leader:
     """A running maximum or minimum, as one read of it sees it. `held` is what is compared."""
 

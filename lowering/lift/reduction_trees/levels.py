@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen, frozen_by_identity
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import combine, minus, plus, volume
 from lowering.formula.core.logic import all_of, at_least_zero, without
@@ -25,7 +26,7 @@ class NoTree(Exception):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Lanes:
     """Each reader's set of lanes: `lane` at the points of `axes` where `guard` holds."""
 
@@ -100,7 +101,7 @@ def shared_read(term: Term) -> Version | None:
     return version if version and version.memory.space == "workgroup" else None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Level:
     """A store on a table: `writers[cell]` is the row-major point that wrote the cell, or -1.
 

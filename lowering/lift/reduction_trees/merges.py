@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.formula.core.index import WORD, lookup, wrap
 from lowering.formula.core.linear import row_major, scaled, shifted, volume
 from lowering.formula.core.logic import all_of, any_of, equal, less
@@ -27,7 +28,7 @@ State = tuple[Term, ...]
 _MOST_SAMPLES = 1 << 24
 
 
-@dataclass(frozen=True)
+@frozen
 class Merge:
     """A monoid. `draw` and `expect` try it on numbers, which rules out most trees quickly.
 

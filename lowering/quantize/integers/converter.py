@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS, WEIGHTED, bias_position, data_position
@@ -25,7 +26,7 @@ from lowering.quantize.observing.statistics import Statistics
 LARGEST_MULTIPLIER = 128.0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Calibration:
     """All that the samples decided. `ranges` has those for each type of activation.
 

@@ -14,10 +14,11 @@ gradients say which disturbs the outputs least, counting the harm that it does t
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import POOLS, WEIGHTED, bias_position, channel_axis, data_position
 from lowering.quantize.grid import HUGE, WEIGHT_LIMIT
@@ -41,7 +42,7 @@ ROUNDING_GAIN = 0.4
 SCALE_FREE = ("NONE", "RELU")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Group:
     """`layers` read its tensors as data, and `edges` are the tensors that would need a MUL."""
 

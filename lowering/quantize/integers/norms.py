@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Tensor
 
@@ -23,7 +23,7 @@ GAINS = {"int8": 16, "int16": 128}
 NEAR = 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Norm:
     """x / sqrt(`squared_size`), which is `reduction`, a MEAN or SUM of x², plus `epsilon`."""
 

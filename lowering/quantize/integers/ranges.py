@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS
 from lowering.graph.operation import CLAMPS
@@ -34,7 +34,7 @@ NEAR_ZERO = 1 / 32
 UNKNOWN = Range(-1.0, 1.0)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Ranges:
     """`saturated` are the tensors whose huge or infinite values matter, yet cannot be covered."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder
 from lowering.graph.definitions import below_peak, row_sum
 from lowering.graph.edit import Expansion, expand_ops
@@ -29,7 +29,7 @@ COMPARABLE = Range(1.0, 60.0)
 WIDEST_SQUARES = 48
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Context:
     """`seen` covers the operands and results of the ops in `BY_RANGE`, and of norms.
 

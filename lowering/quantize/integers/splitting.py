@@ -9,11 +9,12 @@ part. So that part is amplified where it is made, and turned down again after th
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
+from grammar.frozen import frozen
 from lowering.graph.builder import Builder, prune
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import WEIGHTED
@@ -23,7 +24,7 @@ from lowering.quantize.observing.parts import Part, axis_views
 MOST_OUTPUTS = 64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Split:
     graph: Graph
     diagnostics: tuple[Diagnostic, ...]

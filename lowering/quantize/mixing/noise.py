@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.quantize.choice import Choice
 from lowering.quantize.grid import Grid, Range
@@ -21,7 +21,7 @@ from lowering.quantize.observing.statistics import energy, trace
 WORK = 8e9
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Noise:
     """Noise-to-signal ratios at the outputs, which add up.
 

@@ -8,8 +8,8 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.quantize.observing.samples import Samples
 
 MOST_MEASURED = 32
@@ -19,7 +19,7 @@ SHARE = 4
 PLENTY = 16
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Division:
     """`held_out` is for the model itself. Failing that, each of the `folds` is for a stand-in."""
 

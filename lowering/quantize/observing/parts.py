@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Shape
 from lowering.quantize.grid import HUGE, is_real
 from lowering.quantize.observing.samples import Samples
@@ -35,7 +35,7 @@ MOST_RUNS_NAMED = 3
 View = tuple[int, int, int]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Part:
     """Some `runs` of the middle axis, when the elements are viewed as [outer, n, inner]."""
 

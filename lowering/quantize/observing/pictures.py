@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from lowering.graph.ir import Tensor
 from lowering.graph.shapes import without_units
 from lowering.quantize.grid import is_real
@@ -22,7 +22,7 @@ SCALE_HELP = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Frame:
     height: int
     width: int
@@ -30,7 +30,7 @@ class _Frame:
     is_planar: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Picture:
     path: Path
     samples: _PictureSamples
@@ -49,7 +49,7 @@ class _Picture:
         return values.astype(self.samples.dtype).reshape(self.samples.shape[1:])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _PictureSamples:
     pictures: Pictures
     frame: _Frame

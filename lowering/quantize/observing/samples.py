@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from grammar.diagnostics import BadInput, Diagnostic
+from grammar.frozen import frozen
 from lowering.graph.ir import Shape, Tensor
 from lowering.graph.lazy import FEWEST_DEFERRED, release
 from lowering.graph.shapes import without_units
@@ -132,7 +132,7 @@ def random_samples(inputs: Mapping[str, Tensor], count: int, *, positive: bool) 
     return Samples(arrays, inputs)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Redrawn:
     """Large samples are drawn again for each pass: a decoder's caches rival its weights."""
 

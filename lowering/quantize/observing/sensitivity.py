@@ -12,10 +12,10 @@ import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import PRODUCTS, WEIGHTED, channel_axis
 from lowering.quantize.grid import HUGE, is_real
@@ -30,7 +30,7 @@ REMEMBERED_SAMPLES = 15
 MULTIPLY_ADDS_PER_BYTE = 16
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gradient:
     """That of `tensor` by way of one `reader`, or by all ways if that is None."""
 

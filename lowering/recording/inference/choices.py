@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from grammar.frozen import frozen
 
 LENGTH = "length"
 """The name of the input that says how long a run is, where that varies."""
@@ -12,7 +14,7 @@ MAX_NAME_BYTES = 100
 WINDOWS_DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Choices:
     """`routine` and `runs` count from 1. No `runs` means all of them, as no `outputs` does.
 
@@ -30,7 +32,7 @@ class Choices:
     shapes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BrowserSettings:
     """Recording ends after `idle` seconds of quiet (never, if `headed`), or at `timeout`."""
 

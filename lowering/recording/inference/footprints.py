@@ -8,9 +8,9 @@ accumulator does, but does not need what was there before.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from grammar.diagnostics import CompileError
+from grammar.frozen import frozen
 from grammar.specialize import specialize
 from lowering.formula.contexts import loads_in
 from lowering.formula.core.arrays import Input, Output, Unwritten
@@ -26,7 +26,7 @@ from lowering.recording.inference.uniforms import Knob, Setting, fixed
 from lowering.recording.traces.replay import Launch
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Footprint:
     """Byte ranges, by variable.
 

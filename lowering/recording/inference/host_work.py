@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.recording.traces.memory import Upload, Written
 from lowering.recording.traces.replay import Launch, Timeline
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class HostWork:
     """Between two dispatches of a run, counted from 1, the host `reads` and then `gives` ports."""
 

@@ -7,11 +7,11 @@ In: runs that are wired alike. Out: the length in each run, and the inputs that 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from grammar.diagnostics import Unsupported
+from grammar.frozen import frozen, frozen_by_identity
 from grammar.types import is_runtime_sized, round_up, runtime_array, scalar_types, size_of
 from lowering.recording.inference.footprints import Footprint
 from lowering.recording.inference.runs import Routine, data_uses
@@ -25,7 +25,7 @@ LANES = 4
 MOST_READERS_ASKED = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rows:
     """A tensor of `outer` blocks of `extent` rows of `inner` scalars, in the longest run.
 
@@ -39,7 +39,7 @@ class Rows:
     square: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Length:
     """`rows` has each input that follows the length, by where the `longest` run had it from."""
 
@@ -52,7 +52,7 @@ class Length:
         return self.series[self.longest]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Port:
     """A binding that starts with something else in each run, and the bytes of that."""
 

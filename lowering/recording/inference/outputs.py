@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from grammar.frozen import frozen
 from lowering.recording.inference.choices import plain
 from lowering.recording.inference.extents import Extents
 from lowering.recording.inference.sources import Role, Source, Sources, Value, Values
@@ -26,7 +27,7 @@ from lowering.recording.traces.memory import (
 from lowering.recording.traces.replay import Readback
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Output:
     """`recorded` has the bytes that the host read, by run."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.recording.inference.host_work import HostWork
 from lowering.recording.inference.outputs import Output
 from lowering.recording.inference.runs import Routine
@@ -20,7 +20,7 @@ def plus(name: str, offset: int) -> str:
     return f"{name} {'+' if offset > 0 else '-'} {abs(offset)}" if offset else name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bound:
     """A buffer binding. `name` suits what a step stores there."""
 
@@ -32,7 +32,7 @@ class Bound:
     is_kept: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Step:
     number: int
     launch: Launch
@@ -40,7 +40,7 @@ class Step:
     bindings: tuple[Bound, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Program:
     """Only what the outputs need. `frozen` knobs changed, and the user made them constant.
 

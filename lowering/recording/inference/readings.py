@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from grammar.frozen import frozen
 from grammar.types import Scalar, size_of
 from lowering.launch.assume.picks import maxima, pickers
 from lowering.launch.assume.roles import roles_in
@@ -26,7 +27,7 @@ Origins = tuple[Pieces, ...]
 """Where the bytes of a scalar came from, in each run."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reading:
     """The recorded bytes of a field, by scalar, and the uploads that they came in."""
 

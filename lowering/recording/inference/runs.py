@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from lowering.recording.traces.memory import Written, Zeros
 from lowering.recording.traces.replay import Launch, Timeline, Use
 
@@ -14,7 +14,7 @@ TAKEN = "\0"
 """Stands, in the text of a timeline, for a launch that belongs to a routine already."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Routine:
     """`length` launches, which the program ran from each of `starts`."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from grammar.diagnostics import BadInput, Unsupported
+from grammar.frozen import frozen
 from lowering.recording.inference.choices import LENGTH, Choices
 from lowering.recording.inference.footprints import Footprints
 from lowering.recording.inference.lengths import Length, Runs
@@ -19,7 +19,7 @@ from lowering.recording.inference.stretching import made_alike
 from lowering.recording.traces.replay import Timeline
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Selection:
     """In this `timeline` the runs of `routine` are alike, even if they had another `length`."""
 

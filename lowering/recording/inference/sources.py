@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from itertools import accumulate, groupby, pairwise
 
+from grammar.frozen import frozen, frozen_by_identity
 from grammar.types import Scalar, scalar_types
 from lowering.recording.inference.choices import Choices, Names, plain
 from lowering.recording.inference.runs import Routine
@@ -53,7 +54,7 @@ class Kind(Enum):
     DIFFERS = "is put together differently from run to run"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen_by_identity
 class Source:
     """Bytes that a run starts with. `following` is what a run leaves in a state for the next."""
 
@@ -105,7 +106,7 @@ def is_blank_in_all(versions: Sequence[Pieces]) -> bool:
     return all(map(is_blank, dict.fromkeys(versions)))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Site:
     """One binding of one step, in each run. `numbers` are the launches."""
 

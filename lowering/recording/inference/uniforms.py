@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from grammar.diagnostics import BadInput
+from grammar.frozen import frozen
 from grammar.types import Scalar
 from lowering.launch.parameters import holds_parameters, tails
 from lowering.launch.step import Parameter
@@ -44,7 +45,7 @@ class Knob:
         return [number for data in self.series for number in numbers(data, self.scalar)]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Setting:
     """One field of one step. An item is a number or a knob; one knob may fill the whole field."""
 

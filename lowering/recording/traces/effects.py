@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 
 from grammar import ir
+from grammar.frozen import frozen
 from grammar.types import Pointer, Struct, size_of
 from grammar.walk import children
 
 Roots = frozenset[ir.Variable]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Part:
     """Bytes `start` to `end` of a variable: one member of a struct, or all of it."""
 
@@ -26,7 +26,7 @@ class Part:
     end: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Effects:
     """`steering` has, for each stored variable, the parts that decide where its stores go.
 
@@ -235,7 +235,7 @@ class Flow:
                     self.depends[exits.function] |= self.value(value, control)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Exits:
     """The nodes that a `return`, `break` or `continue` makes depend on its conditions."""
 

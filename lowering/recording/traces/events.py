@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import BinaryIO
 
+from grammar.frozen import frozen
 from grammar.ir import Sampler, Texture
 
 CHUNK_BYTES = 4 << 20
@@ -13,7 +13,7 @@ ROUNDING = 16
 """Frameworks round a transfer up to this many bytes, as a kernel does that works on vec4."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Blob:
     """Bytes that stay in the trace file until they are asked for."""
 
@@ -29,7 +29,7 @@ class Blob:
         return self.file.read(part.stop - part.start)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Content:
     """Its parts, end to end. Equal contents have equal bytes; unequal ones may too."""
 
@@ -58,7 +58,7 @@ class Content:
         return Content(tuple(kept))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Buffer:
     """A `texture` is a buffer of its texels."""
 
@@ -68,14 +68,14 @@ class Buffer:
     texture: Texture | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Range:
     buffer: Buffer
     offset: int
     size: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Shader:
     label: str
     code: str
@@ -90,7 +90,7 @@ Resource = Range | Sampler | str
 Counts = tuple[int, int, int]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Write:
     """The host puts `content` into `target`."""
 
@@ -98,7 +98,7 @@ class Write:
     content: Content
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Read:
     """The host finds `content` in `source`. A probe is the recorder's own reading."""
 
@@ -107,18 +107,18 @@ class Read:
     probe: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Copy:
     source: Range
     target: Range
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Clear:
     target: Range
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Opaque:
     """`target` is overwritten by something that a model cannot do, which `what` names."""
 
@@ -126,7 +126,7 @@ class Opaque:
     what: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Dispatch:
     """Indirect counts lie in a `Range`."""
 
@@ -138,7 +138,7 @@ class Dispatch:
     immediates: Content = Content(())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Render:
     """A render pass, with every shader and resource that it used, and the textures it drew on."""
 
@@ -147,7 +147,7 @@ class Render:
     targets: tuple[Range, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Submit:
     """The end of one submission to the queue."""
 

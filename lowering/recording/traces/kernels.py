@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grammar.diagnostics import BadInput, CompileError, Unsupported
 from grammar.expand.textures import bind_textures
 from grammar.frontend import load
+from grammar.frozen import frozen_by_identity
 from grammar.ir import EntryPoint, Module, Sampler, Texture, Variable
 from grammar.types import Handle
 from lowering.recording.traces.effects import Effects, effects_of
@@ -18,7 +19,7 @@ COMMENT = re.compile(r"//[^\n]*")
 READ_WRITE = re.compile(r"\bvar\s*<\s*storage\s*,\s*read_write\b|\btexture_storage_")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Kernel:
     shader: Shader
     module: Module

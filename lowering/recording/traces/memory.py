@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
+from grammar.frozen import frozen, frozen_by_identity
 from lowering.byte_map import ByteMap, Stretch
 from lowering.recording.traces.events import CHUNK_BYTES, Buffer, Content, Range
 
 Value = TypeVar("Value", covariant=True)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Piece(Generic[Value]):
     """`size` bytes of `origin`, from its byte `offset`."""
 
@@ -23,12 +23,12 @@ class Piece(Generic[Value]):
     size: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Zeros:
     """A new or cleared buffer."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Upload:
     """One write by the host, which is event number `time` of the trace."""
 
@@ -37,7 +37,7 @@ class Upload:
     time: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Written:
     """All of a binding, as dispatch number `launch` left it."""
 
@@ -45,7 +45,7 @@ class Written:
     variable: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Foreign:
     """Bytes from something that a model cannot do."""
 

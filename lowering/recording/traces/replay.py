@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 from grammar.diagnostics import BadInput, CompileError
+from grammar.frozen import frozen
 from grammar.ir import Variable
 from grammar.types import BOOL, Scalar, scalar_types
 from grammar.types import size_of as bytes_per
@@ -45,7 +46,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {{
 """
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Use:
     """A binding of one dispatch, and what it held just before."""
 
@@ -60,7 +61,7 @@ class Use:
         return self.variable.space == "uniform"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     """One dispatch. `workgroups` is None when a kernel computed them and no probe saw them."""
 
@@ -81,7 +82,7 @@ class Launch:
         return overrides
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Readback:
     """`copies` are those into the buffer that was read, oldest first.
 

@@ -7,8 +7,8 @@ such as one with mip levels, is only a description, and spoils whatever is made 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
+from grammar.frozen import frozen
 from grammar.ir import Sampler, Texture
 from grammar.texel_formats import TEXEL_FORMATS
 from lowering.launch.textures import ADDRESS_MODES, FILTERS, MAX_SIDE
@@ -36,7 +36,7 @@ from lowering.recording.traces.records import (
 MAX_ROWS = 1 << 20
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Box:
     """Where the rows of a copy lie, in bytes."""
 

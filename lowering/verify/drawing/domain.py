@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 from grammar.types import I32
 from lowering.verify.drawing.random_inputs import PACKED, Domain, Drawing, Style
 from lowering.verify.executor.arithmetic import STORED
@@ -27,7 +28,7 @@ _FEW_BYTES = 256
 POSITIVE, UNIT, ABOVE_ONE = (0.1, 3.0), (0.05, 0.95), (1.05, 4.0)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Setting:
     """A kernel, its `fixed` data, and the bytes to draw for each other buffer."""
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 import numpy as np
 
+from grammar.frozen import frozen
 from grammar.ir import Variable
 from grammar.types import I32, Scalar, Type, round_up, scalar_types
 from lowering.launch.step import Parameter
@@ -34,7 +35,7 @@ OTHER_STYLES = (Style.WIDE, 0.8), (Style.TIES, 0.2), (Style.SMALL, 0.01)
 """Each with how far it takes the dynamic parameters towards their maximum."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Domain:
     """The closed range of each source that has one, and a factor for all other floats."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen
 from grammar.types import BOOL, F16, F32, I32, U32, Scalar
 from lowering.verify.executor.faults import NOT_FINITE
 from lowering.verify.executor.values import Leaf, Operation, causes_of, choose, plain, strict, taint
@@ -45,7 +45,7 @@ _EXACT_OPERATORS: dict[str, Operation] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Precision:
     """The types in which f32 and f16 are computed.
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 import numpy as np
 
 from grammar.diagnostics import Diagnostic, Span, UndefinedResult
+from grammar.frozen import frozen
 
 NOT_FINITE = np.int32(1)
 """The cause of an overflow or a NaN, which only a disturbed run tracks."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Invocation:
     local: tuple[int, ...]
     workgroup: tuple[int, ...]
@@ -26,7 +26,7 @@ def _ids(ids: tuple[int, ...]) -> str:
     return str(ids) if ids[2] else str(ids[:2]) if ids[1] else str(ids[0])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OutOfBounds:
     """`count` is None for an array of unknown size. `steered`: the index came from a buffer."""
 
@@ -59,7 +59,7 @@ class OutOfBounds:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Access:
     span: Span
     writes: bool
@@ -69,7 +69,7 @@ class Access:
         return f"{'written' if self.writes else 'read'} by {self.who} (line {self.span.line})"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Race:
     """`barrier` is the call that would order the two accesses, or None across workgroups."""
 
@@ -118,7 +118,7 @@ class Race:
         return f"between the {steps[0]} and the {steps[1]} of line {after}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class AbsentLane:
     """A subgroup operation asked for the value of an invocation that is not running."""
 

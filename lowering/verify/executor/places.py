@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen
 from grammar.types import Array, Matrix, Struct, Type, Vector, scalars_of, size_of, stride_of
 from lowering.verify.executor.faults import OutOfBounds
 from lowering.verify.executor.machine import Machine
@@ -49,7 +50,7 @@ class Local:
         self.home = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Place:
     """The `type` at `offset` plus the sum of `terms`: in leaves of a local, in units of a memory.
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from grammar.diagnostics import Span
+from grammar.frozen import frozen_by_identity
 from lowering.verify.executor.faults import Access, Race
 from lowering.verify.executor.machine import Machine
 from lowering.verify.executor.values import Mask
@@ -18,7 +18,7 @@ Hazards = dict[int, np.ndarray]
 """By the serial number of an access, the cause that taints each of its lanes."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Site:
     """A load or store in the source. Atomic updates `commute`: they do not race with each other."""
 

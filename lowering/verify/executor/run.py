@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from grammar.check.properties import has_atomic
 from grammar.diagnostics import Span, UndefinedResult
+from grammar.frozen import frozen
 from grammar.ir import Variable
 from grammar.limits import recursion_room
 from grammar.types import Scalar, round_up, size_of
@@ -35,7 +36,7 @@ CONTENDED_BATCH_LANES = 128
 BATCH_WORKGROUP_BYTES = 1 << 24
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Data:
     """The bytes of each buffer before a run, and the values of the open parameters.
 
@@ -47,7 +48,7 @@ class Data:
     sizes: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Written:
     """What a run left in the `cells` (counted in scalars) of one type in `buffer`."""
 
@@ -58,7 +59,7 @@ class Written:
     causes: np.ndarray  # 0 where the value is defined
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Outcome:
     """`faults` reached the buffer beside them. `stalled` is the code that was not finished."""
 

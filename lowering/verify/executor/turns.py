@@ -14,13 +14,13 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from grammar import ir
+from grammar.frozen import frozen
 from grammar.types import I32, U32, Matrix, Pointer, Scalar, Vector
 from grammar.walk import walk
 from lowering.verify.executor.expressions import Expressions
@@ -54,7 +54,7 @@ _NEUTRAL = {"+": -0.0, "-": 0.0, "*": 1.0}
 Commit = Callable[[], None]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Counting:
     """`body` runs while `counter < bound`, and the counter goes up by `stride`."""
 

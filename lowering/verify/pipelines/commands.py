@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from grammar.frozen import frozen_by_identity
 from lowering.graph.ir import Graph
 from lowering.launch.pipeline import Binding, Clear, Copy
 from lowering.launch.step import Parameter, Step
 from lowering.verify.gpu import Shader
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen_by_identity
 class Dispatch:
     """`graph` is the step's own fragment. An open parameter is held like a buffer of its name."""
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import chain, zip_longest
 
 import numpy as np
 
+from grammar.frozen import frozen
 from lowering.launch.pipeline import Binding, Copy
 from lowering.verify.drawing import poison
 from lowering.verify.drawing.domain import Setting
@@ -31,7 +32,7 @@ TRACING_STEPS = 3e6
 """What may be spent on all the steps together, to learn which bytes none of them reads."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Inputs:
     """The bytes of each buffer before a run."""
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from grammar.frozen import frozen
 from grammar.ir import Variable
 from lowering.graph.arrays import byte_size
 from lowering.launch.pipeline import Binding, Copy
@@ -22,7 +23,7 @@ from lowering.verify.ports import Ports, raw
 from lowering.verify.sampling import sample
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Reader:
     """A kernel that reads `place`, in a model input, as `variable`."""
 
