@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from lowering.formula.core.arrays import Array, Final, Mapped, Scattered, State
-from lowering.formula.core.logic import negate
-from lowering.formula.core.nodes import Binder, Load, loads_of
-from lowering.formula.core.ranges import Facts
+from lowering.formula.core.linear import data_part, minus, shifted
+from lowering.formula.core.logic import at_least_zero, negate
+from lowering.formula.core.nodes import Binder, Lin, Load, loads_of
+from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.terms import TRUE, Term
 
 _MOST_CONTEXTS = 64
@@ -67,16 +68,21 @@ def arrays_behind(roots: Iterable[Term]) -> dict[Array, list[Array]]:
     return sources
 
 
-def is_circular(roots: Iterable[Term]) -> bool:
-    """Is some array defined in terms of itself, other than through the state of a loop?"""
-    sources = {
-        a: read for a, read in arrays_behind(roots).items() if not isinstance(a, State | Final)
-    }
+def arrays_in_a_cycle(roots: Iterable[Term]) -> list[Array]:
+    """Some that are defined in terms of each other. Within its loop, a state is simply given."""
+    behind = arrays_behind(roots)
+    sources = {array: read for array, read in behind.items() if not isinstance(array, State)}
+    loops = {a: a.loop for a in behind if isinstance(a, State)}
+    finals = {a: a.state.loop for a in behind if isinstance(a, Final)}
+    for final, loop in finals.items():  # a loop gives all of its results together
+        sources[final] = [
+            x for a, its in (loops | finals).items() if its is loop for x in behind[a]
+        ]
     try:
         graphlib.TopologicalSorter(sources).prepare()
-    except graphlib.CycleError:
-        return True
-    return False
+    except graphlib.CycleError as cycle:
+        return cycle.args[1]
+    return []
 
 
 def arrays_in(terms: Iterable[Term]) -> list[Array]:
@@ -108,5 +114,11 @@ def operands(term: Term, facts: Facts) -> Iterator[tuple[Term, Facts]]:
                 if o is not part and (not o.is_data or o.op == "ge0" and not o.free)
             ]
             yield part, facts.given(*others)
+    elif term.op == "ge0" and isinstance(first, Lin):  # its indices alone may settle it
+        data = data_part(first)
+        yield (
+            first,
+            facts.given(negate(at_least_zero(shifted(minus(first, data), bounds(data)[0])))),
+        )
     else:
         yield from ((arg, facts) for arg in term.args)

@@ -8,8 +8,17 @@ from typing import TypeVar
 
 from grammar.diagnostics import Diagnostic, Unsupported
 from lowering.formula.budget import MOST_STEPS, Budget, TooMuchWork
-from lowering.formula.contexts import is_circular
-from lowering.formula.core.arrays import Array, Final, Input, Mapped, Output, Scattered, State
+from lowering.formula.contexts import arrays_in_a_cycle
+from lowering.formula.core.arrays import (
+    Array,
+    Computed,
+    Final,
+    Input,
+    Mapped,
+    Output,
+    Scattered,
+    State,
+)
 from lowering.formula.core.nodes import Load
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import Substitution
@@ -21,7 +30,7 @@ from lowering.formula.simplify import Simplifier
 from lowering.launch.step import Step
 from lowering.lift.appends import appends
 from lowering.lift.finishing import Finisher
-from lowering.lift.lazy_loads import NoClosedForm
+from lowering.lift.lazy_loads import NoClosedForm, no_known_reduction
 from lowering.lift.loops.choice import Loops
 from lowering.lift.loops.fallback import Recurrences
 from lowering.lift.loops.initial_reads import reads_initial
@@ -84,7 +93,6 @@ class Run:
                 warnings += found[1]
         roots = [(output.value, self._finisher.no_facts) for output in outputs]
         self._require_no_cycle(roots)
-        self.recurrences.require_independent_turns(roots)
         inputs, promises = tuple(self.places.inputs), tuple(self.state.promises.values())
         read, appended = touched(roots), tuple(self._appended())
         for buffer, (first, end) in read.items():
@@ -103,15 +111,16 @@ class Run:
                 yield buffer.name
 
     def _require_no_cycle(self, roots: list[tuple[Term, Facts]]) -> None:
-        """A look at the turn before must not lead to an array that holds this turn as well."""
-        if not is_circular(term for term, _ in roots):
-            return
-        if self._last_pass.looked_back:
-            raise self._last_pass.looked_back[-1]
-        raise Unsupported(
-            "unrecognized pattern: stores at indices from data depend on each other",
-            help="keep the values in variables, and store each one once",
-        )
+        """An array in a loop holds all of its turns at once, so no turn may need the one before.
+
+        The rules for closed forms cannot tell, since they do not look inside arrays.
+        """
+        cycle = arrays_in_a_cycle(term for term, _ in roots)
+        for counter, loop in reversed(self.state.loops.items()):
+            for array in cycle:
+                if isinstance(array, Computed) and counter in array.scope:
+                    raise no_known_reduction(loop, array.kind)
+        assert not cycle
 
     def _settled(self, axes: tuple[Term, ...], value: Term) -> tuple[tuple[Term, ...], Term]:
         """With nothing left lazy, here or in the arrays that `value` reads."""

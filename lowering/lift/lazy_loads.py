@@ -64,6 +64,11 @@ class NoClosedForm(Exception):
         self.loop, self.key, self.reason = loop, key, reason
 
 
+def no_known_reduction(loop: Loop, kind: Kind) -> NoClosedForm:
+    reason = "it carries a value from turn to turn that is no known reduction"
+    return NoClosedForm(loop, f"loop/{kind}-recurrence", reason)
+
+
 class Resolver(Simplifier):
     """What `frozen` loops carry stays lazy: their recurrences are being looked at."""
 
@@ -73,7 +78,6 @@ class Resolver(Simplifier):
         super().__init__(budget, most_points)
         self.frozen = frozenset(turn.counter for turn in frozen)
         self.is_last_pass = False
-        self.looked_back: list[NoClosedForm] = []  # for each loop whose previous turn was read
         self._kept: dict[Hashable, Any] = {}
         self._active: list[Hashable] = []
 

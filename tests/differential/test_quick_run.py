@@ -9,7 +9,7 @@ from tests.differential.compare import find_fault, generate
 from tests.differential.shrink import shrunk
 from tests.support.steps import require_wgpu
 
-ONCE_FAULTY = (1466, 1556, 2202, 2626, 6386)
+ONCE_FAULTY = (1466, 1556, 2202, 2626, 6386, 7192)
 
 
 @pytest.mark.parametrize("number", [*range(40), *ONCE_FAULTY])
@@ -37,8 +37,3 @@ def test_a_respelling_with_other_ops_is_a_fault():
     first = next(respelled)
     other = next(case for case in respelled if ("exp(" in case.text) != ("exp(" in first.text))
     assert find_fault(replace(first, plain=other.plain), on_gpu=False).kind == "ops"
-
-
-def test_stores_whose_formulas_form_a_cycle_are_refused():
-    fault = find_fault(generate(8142), on_gpu=False)
-    assert fault.kind == "refused" and "depend on each other" in fault.detail

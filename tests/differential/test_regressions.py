@@ -162,3 +162,66 @@ def test_an_index_whose_outer_digit_starts_before_the_array():
         4, "y[i] = x[(3 * i + min(by[0], 2) + 2) % 12];", "x by:u32 y!", shapes={"x": [12]}
     )
     model.check(x[(3 * np.arange(4) + 4) % 12], x=x, by=by)
+
+
+def test_a_store_at_an_index_from_data_that_needs_the_turn_before():
+    body = """for (var k = at[i] % 4; k < 3; k++) {
+            y[i * 3] = y[i * 3] * 31 + y[i * 3 + 2];
+            y[i * 3 + k]++;
+        }"""
+    at, y = np.arange(5), integers(0, 9, 5, 3)
+    expected = y.copy()
+    for row, first in zip(expected, at % 4, strict=True):
+        for k in range(first, 3):
+            row[0] = row[0] * 31 + row[2]
+            row[k] += 1
+    each(5, body, "at:u32 y:u32!").check(expected, at=at, y=y)
+
+
+def test_a_variable_that_is_carried_through_a_store_at_an_index_from_data():
+    body = """var level = 1.0;
+        for (var k = 0u; k < 5; k++) {
+            var cells: array<f32, 4>;
+            for (var j = 0u; j < 3; j++) { cells[at[k * 3 + j] % 4] = level * x[j] + 1; }
+            level = cells[i];
+        }
+        y[i] = level;"""
+    at, x, level = integers(0, 4, 5, 3), floats(3), np.ones(4)
+    for places in at:
+        cells = np.zeros((4, 4))
+        for place, factor in zip(places, x, strict=True):
+            cells[:, place] = level * factor + 1
+        level = cells.diagonal()
+    each(4, body, "x at:u32 y!").check(level, x=x, at=at)
+
+
+def test_a_load_in_a_test_that_only_later_turns_make():
+    body = """var sum = 0.0; var other = 0.0;
+        for (var k = 0u; k <= i; k++) {
+            sum += x[k];
+            if (stop[(i + 2) % 7] < -3) { break; }
+            other = clamp(other + x[k], -4, 4);
+        }
+        y[i] = sum;"""
+    x, stop = floats(7), np.array([0, -9, 0, 0, -9, 0, 0])
+    expected = np.where(np.roll(stop, -2) < -3, x[0], x.cumsum())
+    each(7, body, "x stop:i32 y!").check(expected, x=x, stop=stop)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_falling_table_of_words():
+    sizes = np.uint32([4, 2, 0])
+    body = "var sum = 0.0; for (var k = 0u; k < 3; k++) { sum += x[i + n[k]]; } y[i] = sum;"
+    x = floats(8)
+    each(4, body, "x n:u32 y!", weights={"n": sizes}).check(x[:4] + x[2:6] + x[4:], x=x)
+
+
+def test_minus_infinity_stays_out_of_the_written_out_sums_that_lack_it():
+    body = """let a = x[4 * i]; let b = x[4 * i + 1]; let c = x[4 * i + 2]; let d = x[4 * i + 3];
+        y[4 * i] = a + b; y[4 * i + 1] = a + b + c; y[4 * i + 2] = b + d; y[4 * i + 3] = c + d;"""
+    x = floats(8, 4)
+    x[::2, 3] = -np.inf
+    a, b, c, d = x.T
+    expected = np.stack([a + b, a + b + c, b + d, c + d], 1)
+    got = each(8, body)(x=x)["y"].reshape(8, 4)
+    np.testing.assert_allclose(got.clip(-1e30), expected.clip(-1e30), atol=1e-5)

@@ -54,10 +54,14 @@ class Unwritten(Array):
 
 @dataclass(eq=False)
 class Computed(Array):
-    """An array of `length` 32-bit cells that the model computes."""
+    """An array of `length` 32-bit cells that the model computes.
+
+    It holds an instance for each value of the ids and loop counters in `scope`.
+    """
 
     kind: Kind
     length: int
+    scope: tuple[Term, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(eq=False)

@@ -127,10 +127,10 @@ def lookup(values: np.ndarray, index: Term) -> Term:
         return constant(values[min(max(index.value, 0), len(values) - 1)], kind)
     if (values == values[0]).all():
         return constant(values[0], kind)
-    if kind == "int" and (np.diff(values) == values[1] - values[0]).all():
-        return combine(int(values[0]), ((index, int(values[1] - values[0])),))
-    stored = values.astype(np.float32 if kind == "float" else np.int64)
-    return node(Lookup, (index,), kind, Table(stored))
+    values = values.astype(np.float32 if kind == "float" else np.int64)
+    if kind == "int" and ((steps := np.diff(values)) == steps[0]).all():
+        return combine(int(values[0]), ((index, int(steps[0])),))
+    return node(Lookup, (index,), kind, Table(values))
 
 
 def coordinates(position: Term, axes: Sequence[Term]) -> dict[Term, Term]:

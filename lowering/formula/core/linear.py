@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from lowering.formula.core.nodes import Lin
 from lowering.formula.core.terms import Integer, Term, extent, integer, node
@@ -62,6 +62,15 @@ def scaled(term: Term, factor: int) -> Term:
 
 def coefficient_of(term: Term, atom: Term) -> int:
     return linear(term)[1].get(atom, 0)
+
+
+def part_of(term: Term, is_kept: Callable[[Term], object]) -> Term:
+    """The sum of some of the atoms of `term`, with their factors, and without its constant."""
+    return affine(0, {atom: k for atom, k in linear(term)[1].items() if is_kept(atom)})
+
+
+def data_part(term: Term) -> Term:
+    return part_of(term, lambda atom: atom.is_data)
 
 
 def common_divisor(term: Term) -> int:

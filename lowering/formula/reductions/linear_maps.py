@@ -39,6 +39,7 @@ from lowering.formula.core.terms import (
     walk,
 )
 from lowering.formula.floats.algebra import factors
+from lowering.formula.floats.float_ranges import may_be_mask
 from lowering.formula.indices.tabulate import fitted, table_of
 from lowering.formula.reductions.rerolling import as_function, pattern_of, roll
 from lowering.formula.reductions.stencils import completed
@@ -198,6 +199,9 @@ def _mixed(cases: Sequence[Term], axes: Sequence[Term], is_stepped: bool) -> Ter
     least = len(taps) * max(_LEAST_USES_OF_A_TAP, _LEAST_DENSITY * len(bands))
     is_mix = np.count_nonzero(weights) >= least and np.count_nonzero(weights, axis=1).max() > 1
     if not is_mix or not len(set(taps)) == len(taps) <= _MOST_TAPS or not (box := _boxed(taps)):
+        return None
+    # Plain sums may be of log-probabilities, where zero times minus infinity must not arise.
+    if set(weights[:, 1:].flat) == {0, 1} and any(may_be_mask(value) for _, value in taps):
         return None
     summed, guard, value, numbers = box
     value = apply("add", value, fitted(np.array([0, *shifts], "f")[numbers], summed))

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from grammar import ir
-from lowering.formula.contexts import definition, loads_in
 from lowering.formula.core.arrays import Final, Recurrence, State
 from lowering.formula.core.linear import plus, row_major, scaled, shifted, volume
 from lowering.formula.core.logic import all_of, less
-from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import reduction, substitute
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import TRUE, ZERO, Kind, Term, constant, integer, variable
@@ -32,19 +30,10 @@ class Recurrences:
     def __init__(self, reads_initial: Callable[[Memory], bool]) -> None:
         self._reads_initial = reads_initial
         self._unfinished: list[Callable[[], None]] = []
-        self._enclosed: dict[Recurrence, NoClosedForm] = {}
 
     def finish(self) -> None:
         for complete in self._unfinished:
             complete()
-
-    def require_independent_turns(self, roots: Iterable[tuple[Term, Facts]]) -> None:
-        """A recurrence runs for all turns of a closed loop at once, so none may feed the next."""
-        for final in _finals(roots) if self._enclosed else ():
-            loop = final.state.loop
-            own = ((term, Facts()) for term, _ in definition(final))
-            if loop in self._enclosed and any(other.state.loop is loop for other in _finals(own)):
-                raise self._enclosed[loop]
 
     def __call__(self, machine: Machine, loop: ir.Loop, shape: Shape, why: NoClosedForm) -> None:
         state = machine.state
@@ -55,8 +44,6 @@ class Recurrences:
             state.path,
             state.context,
         )
-        if state.turns:
-            self._enclosed[recurrence] = NoClosedForm(state.turns[-1].loop, why.key, why.reason)
         most = shape.turns or _UNBOUNDED_TURNS
         counter = _Carried(recurrence, "turn", "int", (), (0, most))
         counter.define(ZERO, shifted(counter.current, 1))
@@ -112,11 +99,6 @@ class Recurrences:
         array.define(before.at(cell, not self._reads_initial(before.memory)), after.at(cell))
 
 
-def _finals(roots: Iterable[tuple[Term, Facts]]) -> list[Final]:
-    arrays = dict.fromkeys(load.cell.array for load, _ in loads_in(roots))
-    return [array for array in arrays if isinstance(array, Final)]
-
-
 class _Carried:
     def __init__(
         self,
@@ -135,7 +117,8 @@ class _Carried:
             loop,
             limits=limits,
         )
-        self.final = Final(name, loop.span, self.state.kind, self.state.length, self.state)
+        kind, length = self.state.kind, self.state.length
+        self.final = Final(name, loop.span, kind, length, self.state, scope=self.axes)
         self.current, self.last = (self._read(a, row_major(axes)) for a in (self.state, self.final))
         loop.states.append(self.state)
 

@@ -11,7 +11,7 @@ from lowering.formula.core.rewrite import Substitution, substitute
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import ZERO, Integer, Term, variable
 from lowering.formula.indices.counting import interval
-from lowering.lift.lazy_loads import Turn, lazy
+from lowering.lift.lazy_loads import Turn, lazy, no_known_reduction
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
 from lowering.lift.loops.promotion import has_contested_store, is_rewritten, solve_promoted
 from lowering.lift.loops.shapes import Shape
@@ -34,7 +34,7 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape, plan: Plan) -> None
         loop, counter, guard, start, state.turns, functools.partial(TreeResolver, state.budget)
     )
     state.turns, state.path = (*state.turns, turn), all_of(start, guard)
-    implied = state.implied
+    state.loops[counter], implied = loop, state.implied
     state.implied = (*implied, *map(Substitution({shape.counter: counter}), shape.as_written))
     slots = [Slot(turn, state.context, initial) for initial in shape.initial]
     current = [shape.induction(n, counter) or slot.term for n, slot in enumerate(slots)]
@@ -68,7 +68,7 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape, plan: Plan) -> None
         solve(slots, facts)
     unsolved = [slot for slot in slots if slot.after is None]
     if unsolved and shape.turns <= MOST_UNROLLED_TURNS:
-        raise unsolved[0].failure()
+        raise no_known_reduction(loop, unsolved[0].initial.kind)
     last = [*state.context, ZERO]
     assign(
         machine, shape.keys, [slot.after or lazy(slot, last, slot.initial.kind) for slot in slots]

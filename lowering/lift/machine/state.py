@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from grammar.diagnostics import Diagnostic
 from grammar.frozen import frozen
+from grammar.ir import Loop
 from lowering.formula.budget import Budget
 from lowering.formula.core.linear import combine, row_major
 from lowering.formula.core.logic import all_of, either, without
@@ -62,6 +63,7 @@ class State:
     versions: dict[Memory, Version] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     turns: tuple[Turn, ...] = ()
+    loops: dict[Term, Loop] = field(default_factory=dict)  # each that ran once, by its counter
     epoch: int = 0
     promises: dict[Hashable, Diagnostic] = field(default_factory=dict)
     promised: list[tuple[Term, Term]] = field(default_factory=list)  # (path, what holds on it)

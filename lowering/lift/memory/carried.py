@@ -130,7 +130,6 @@ class Head(Version):
         with resolver.inside(self) as is_cycle:
             if is_cycle:
                 return None
-            resolver.looked_back.append(self.failure())
             cell = self.memory.cell
             just_before = substitute(self.end.at(cell), {counter: shifted(counter, -1)})
             value = select(at_least_zero(shifted(counter, -1)), just_before, self.previous.at(cell))

@@ -16,7 +16,16 @@ from grammar.diagnostics import Span, Unsupported
 from grammar.frozen import frozen
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Array, Cell, Mapped, Scattered
-from lowering.formula.core.linear import combine, linear, minus, row_major, scaled, shifted, volume
+from lowering.formula.core.linear import (
+    combine,
+    linear,
+    minus,
+    plus,
+    row_major,
+    scaled,
+    shifted,
+    volume,
+)
 from lowering.formula.core.logic import all_of, in_range, less, negate
 from lowering.formula.core.nodes import Load, loads_of
 from lowering.formula.core.ranges import Facts, conjuncts
@@ -263,22 +272,11 @@ class Store(Version):
                 write.span,
                 help="give each store an invocation of its own",
             )
-        guard = all_of(guard, negate(is_stale))
-        target = combine(0, ((instance, 1), (address, 1)))
+        stores = axes, all_of(guard, negate(is_stale)), plus(instance, address), as_cell(value)
         array = Scattered(
-            memory.name,
-            write.span,
-            base.kind,
-            base.length,
-            base,
-            axes,
-            guard,
-            target,
-            as_cell(value),
+            base.name, base.span, base.kind, base.length, base, *stores, scope=self.scope
         )
-        return from_cell(
-            read_array(array, base.kind, combine(0, ((instance, 1), (memory.cell, 1)))), memory.kind
-        )
+        return from_cell(read_array(array, base.kind, plus(instance, memory.cell)), memory.kind)
 
 
 def version_read(term: Term) -> Version | None:

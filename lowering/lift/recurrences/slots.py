@@ -27,7 +27,7 @@ from lowering.formula.core.terms import (
     walk,
 )
 from lowering.formula.floats.algebra import addends, without_addends
-from lowering.lift.lazy_loads import Lazy, NoClosedForm, Resolver, Turn, lazy
+from lowering.lift.lazy_loads import Lazy, Resolver, Turn, lazy, no_known_reduction
 
 _OPS = {
     "float": ("add", "max", "min", "mul"),
@@ -64,14 +64,10 @@ class Slot:
             return None
         with resolver.inside(self) as is_cycle:
             if is_cycle or self.before is None:
-                raise self.failure()
+                raise no_known_reduction(self.turn.loop, self.initial.kind)
             return resolver(
                 substitute(self.before, dict(zip(self.scope, args, strict=True))), facts
             )
-
-    def failure(self) -> NoClosedForm:
-        reason = "it carries a value from turn to turn that is no known reduction"
-        return NoClosedForm(self.turn.loop, f"loop/{self.initial.kind}-recurrence", reason)
 
     def settle(self, closed: functools.partial[Term]) -> None:
         """`closed(guard)` is the value after the turns at which the guard holds."""
