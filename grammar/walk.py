@@ -10,6 +10,8 @@ Node = ir.Expression | ir.Statement | ir.Function
 def children(node: Node) -> tuple[Node, ...]:
     """The expressions and statements directly inside `node`, in the order in which they run."""
     match node:
+        case ir.Address() | ir.Literal() | ir.Use():  # the commonest, so they are tried first
+            return ()
         case ir.Binary():
             return node.left, node.right
         case ir.Load():

@@ -122,7 +122,7 @@ def _conv(op: Op, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.nd
     depth = weights.shape[3]
     groups = x.shape[3] // depth
     grouped = weights.reshape(groups, -1, *weights.shape[1:])
-    if groups == 1 and math.prod(weights.shape[1:3]) * x.size <= MOST_UNFOLDED:
+    if groups == 1 and math.prod(op.output.shape[:3]) * weights[0].size <= MOST_UNFOLDED:
         patches = np.concatenate([cells for *_, cells in windows(op, x, weights.shape)], axis=3)
         columns = weights.reshape(len(weights), -1).T
         return (patches.reshape(-1, len(columns)) @ columns).reshape(op.output.shape) + bias
