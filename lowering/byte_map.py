@@ -27,6 +27,8 @@ class Stretch(Generic[Source]):
         return self.end - self.start
 
     def cut(self, start: int, end: int) -> Self:
+        if start <= self.start and self.end <= end:
+            return self
         start, end = max(start, self.start), min(end, self.end)
         return replace(self, start=start, end=end, offset=self.offset + start - self.start)
 

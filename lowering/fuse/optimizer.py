@@ -124,10 +124,12 @@ def _convolutions(graph: Graph) -> int:
 
 
 def _optimize_subgraphs(op: Op, promises: Promises) -> Op:
+    if not op.subgraphs:
+        return op
     # A loop's state is no input of the model, and may be a seed of minus infinity.
     promises = replace(promises, finite=False)
     optimized = {
         key: run_passes(graph, {*graph.inputs, *graph.outputs}, promises, is_loop=True).graph
         for key, graph in op.subgraphs.items()
     }
-    return replace(op, options={**op.options, **optimized}) if optimized else op
+    return replace(op, options={**op.options, **optimized})

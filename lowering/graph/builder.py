@@ -14,7 +14,7 @@ from lowering.graph.arrays import fingerprint, is_per_channel, quantization_key,
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor, prune
 from lowering.graph.kinds import having
-from lowering.graph.lazy import SAMPLED_ELEMENTS, Lazy, deferred
+from lowering.graph.lazy import SAMPLED_ELEMENTS, Lazy, deferred, reshaped
 from lowering.graph.operation import Call, InvalidGraph, require
 from lowering.graph.table import OPERATIONS, infer, operation_of, with_defaults
 from lowering.graph.traits import Trait
@@ -181,10 +181,10 @@ class Builder:
         return Op(kind, operands, outputs, options, self.spans, self.steps)
 
     def _place(self, op: Op) -> tuple[Tensor, ...]:
-        if known := self._ops.get(_identity(op)):
-            return known.outputs
         if _is_worth_folding(op):
             return self._fold(op)
+        if known := self._ops.get(_identity(op)):
+            return known.outputs
         self._add(op)
         return op.outputs
 
@@ -224,6 +224,9 @@ class Builder:
     def _fold(self, op: Op) -> tuple[Tensor, ...]:
         operands = [tensor.data if tensor else None for tensor in op.inputs]
         name = max(op.operands, key=lambda tensor: tensor.size).name
+        if op.kind == "RESHAPE" and (source := op.operands[0].data) is not None:  # the commonest
+            data = reshaped(source, op.output.shape)
+            return (self.constant(data, op.output.quantization, op.output.dtype, name),)
         grids = [quantization_key(tensor.quantization) for tensor in (*op.operands, *op.outputs)]
         results = []
         for index, tensor in enumerate(op.outputs):
@@ -251,8 +254,9 @@ def _result(op: Op, index: int, *operands: np.ndarray | None) -> np.ndarray:
 
 
 def _identity(op: Op) -> Hashable:
-    result = op.output.dtype, quantization_key(op.output.quantization)
-    return op.kind, op.inputs, frozenset(op.options.items()), result
+    output = op.outputs[0]
+    grid = output.quantization and quantization_key(output.quantization)
+    return op.kind, op.inputs, frozenset(op.options.items()), output.dtype, grid
 
 
 def _is_worth_folding(op: Op) -> bool:
