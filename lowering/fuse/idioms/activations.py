@@ -241,7 +241,6 @@ def _is_half(graph: Editor, x: Tensor, formula: Formula) -> bool:
         return all(float(np.float16(value)) == value for value in _constants(formula))
 
 
-@lru_cache(maxsize=256)  # each layer of a network asks again
 def activation_of(formula: Formula, is_half: bool) -> tuple[Formula, float, bool] | None:
     """The activation, its factor, and whether only the formula gives a number at minus infinity."""
     if all(step.kind in ARITHMETIC for step in formula):
