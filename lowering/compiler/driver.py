@@ -206,7 +206,9 @@ def _signature(program: Program, options: Options, listener: Listener) -> Signat
     # Quantization ranges and device limits hold at one size only.
     if options.precision.fixes_sizes or options.targets or options.language:
         return signature
-    resizable = others.resizable(graph)
+    resizable = others.resizable(
+        graph, partial(portable, is_final=not options.precision.changes_model)
+    )
     return (
         replace(signature, graph=resizable.graph, resizable=resizable) if resizable else signature
     )
@@ -258,17 +260,11 @@ def _quantized(
 
 
 def _device_ranks(targets: Sequence[Targets], graph: Graph) -> dict[Op, int]:
-    """How far down the lists of devices each op has to go.
+    """How far down the lists of devices each op has to go, in the best of its forms."""
+    from lowering.devices.rewrites.driver import device_ranks
 
-    A type that a device lacks counts double: a rewrite may get round any other objection.
-    """
-    from lowering.devices.placement import place
-
-    placements = (place(graph, each).assignments for each in targets)
-    return {
-        op: sum(1 + (why.rule == "type") for each in assignments for why in each.declined.values())
-        for op, *assignments in zip(graph.ops, *placements, strict=True)
-    }
+    ranks = (device_ranks(graph, each) for each in targets)
+    return {op: sum(own) for op, *own in zip(graph.ops, *ranks, strict=True)}
 
 
 def _compacted(signature: Signature, options: Options) -> Signature:
@@ -279,7 +275,7 @@ def _compacted(signature: Signature, options: Options) -> Signature:
 
 
 def _portable(signature: Signature, options: Options) -> Signature:
-    """A RESHAPE holds at one size only, and an integer model is for an NPU with its own likes."""
+    """A resizable graph has its form already, and an integer one is for an NPU's own likes."""
     is_aimed = options.targets or options.language or options.precision.is_all_integer
     if is_aimed or signature.resizable:
         return signature

@@ -87,11 +87,12 @@ class OtherSizes:
         except Exception:
             return None
 
-    def resizable(self, actual: Graph) -> Resizable | None:
+    def resizable(self, actual: Graph, preferred: Callable[[Graph], Graph]) -> Resizable | None:
         """`actual` again, with each extent marked that the kernel treats alike at every size.
 
         Compiles at other sizes then show which axes it is, and that no constant depends on it.
         A graph at size 1 has lost its axes, so it is made at the probe sizes and resized.
+        It takes its `preferred` form, unless that form would fix one of the extents.
         """
         dispatches = self.program.pipeline.dispatches
         if len(self.extents) > MOST_EXTENTS or any(each.workgroups for each in dispatches):
@@ -114,7 +115,9 @@ class OtherSizes:
         while extents and (template := self._at(extents)):
             far = {e: graph for e in extents if (graph := self._far(template.graph, extents, e))}
             if len(far) == len(extents):
-                return self._resized(template.graph, extents, far, actual)
+                reshaped = {extent: preferred(graph) for extent, graph in far.items()}
+                found = self._resized(preferred(template.graph), extents, reshaped, actual)
+                return found or self._resized(template.graph, extents, far, actual)
             extents = {extent: extents[extent] for extent in far}
         return None
 

@@ -126,6 +126,14 @@ class Graph:
         inner = [tensor for op in self.ops for tensor in (*op.operands, *op.outputs)]
         return list(dict.fromkeys([*self.inputs.values(), *inner, *self.outputs.values()]))
 
+    def static(self) -> set[Tensor]:
+        """The results that depend on constants alone, such as weights that stay packed."""
+        found: set[Tensor] = set()
+        for op in self.ops:
+            if all(tensor.data is not None or tensor in found for tensor in op.operands):
+                found.update(op.outputs)
+        return found
+
     def producers(self) -> dict[Tensor, Op]:
         return {tensor: op for op in self.ops for tensor in op.outputs}
 

@@ -99,7 +99,7 @@ def rewrite(
     notes: list[Diagnostic] = []
     checked: dict[Hashable, bool] = {}
     for op in graph.ops:
-        form, device = _best_form(op, targets, rules, survey)
+        form, device, _ = _best_form(op, targets, rules, survey)
         if form.rules:
             key = likeness(op), form.names
             if key not in checked:
@@ -134,8 +134,19 @@ def counted(notes: Sequence[Diagnostic]) -> list[Diagnostic]:
     ]
 
 
-def _best_form(op: Op, targets: Targets, rules: Sequence[Rule], survey: Survey) -> tuple[Form, str]:
-    """A form for the first device that takes one, and the device for whose sake it is written."""
+def device_ranks(graph: Graph, targets: Targets) -> list[int]:
+    """For each op, the position of the first device that takes it in any form."""
+    survey, ranks = Survey(graph.ops), []
+    for op in graph.ops:
+        ranks.append(_best_form(op, targets, RULES, survey)[2])
+        survey.visit(op)
+    return ranks
+
+
+def _best_form(
+    op: Op, targets: Targets, rules: Sequence[Rule], survey: Survey
+) -> tuple[Form, str, int]:
+    """A form, the device for whose sake it is written, and the position of the one that runs it."""
     context, profiles = survey.visit(op), targets.available()
     for position, profile in enumerate(profiles):
         # An earlier device is given the whole model, with the ops that it is not meant to run.
@@ -143,8 +154,12 @@ def _best_form(op: Op, targets: Targets, rules: Sequence[Rule], survey: Survey) 
         search = Search(survey, partial(takes, profile, exposed))
         has_type = profile.has_type(fact("type", context)) or op.kind in _CHANGING_TYPES
         if form := search.form(op, rules, _DEPTH if has_type else 0):
-            return form, next((each for each in exposed if each.fault(context)), profile).name
-    return Form((op,)), ""
+            return (
+                form,
+                next((each for each in exposed if each.fault(context)), profile).name,
+                position,
+            )
+    return Form((op,)), "", len(profiles)
 
 
 _CHANGING_TYPES = ("DEQUANTIZE", "EMBEDDING_LOOKUP", "RIGHT_SHIFT")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 
-from lowering.devices.fault_facts import zero_bias
 from lowering.devices.op_context import OpContext, Survey
 from lowering.devices.profile import Limit
 from lowering.devices.profile_file import load_portable
@@ -19,12 +18,16 @@ from lowering.graph.ir import Graph, Op
 def portable(graph: Graph, *, is_final: bool = True) -> Graph:
     """`graph` with no more ops than it had, but for RESHAPEs.
 
-    The quantizer goes by the shapes of packed weights, so those change only if it `is_final`.
+    The quantizer goes by the shapes of packed weights, and rebuilds their layers, so those
+    change only if it `is_final`.
     """
     search = Search(Survey(graph.ops), _is_portable)
     forms = dict(_packed_images(graph)) if is_final else {}
+    static = graph.static()
+    packed = (op for op in graph.ops if op.kind == "FULLY_CONNECTED" and op.operands[1] in static)
+    unsettled = set() if is_final else set(packed)
     for op in graph.ops:
-        if (form := search.form(op, FREE_RULES)) is None:
+        if op in unsettled or (form := search.form(op, FREE_RULES)) is None:
             search.survey.visit(op)
         elif form.rules:
             forms[op] = form
@@ -37,17 +40,14 @@ def portable(graph: Graph, *, is_final: bool = True) -> Graph:
 
 
 def _packed_images(graph: Graph) -> Iterator[tuple[Op, Form]]:
-    """The GPU accelerator loads packed weights only at rank 4, and then loses the layer's bias.
-
-    They are given that rank where a RESHAPE follows anyway, and there is no bias to lose.
-    """
+    """The GPU accelerator loads packed weights only at rank 4, which is free before a RESHAPE."""
     widening = [op for op in graph.ops if op.kind == "DEQUANTIZE"]
     readers = graph.consumers() if widening else {}
     for op in widening:
         views = readers[op.output]
         layers = [reader for view in views for reader in readers[view.output]]
         is_free = all(view.kind == "RESHAPE" for view in views) and all(
-            layer.kind == "FULLY_CONNECTED" and zero_bias(Survey().visit(layer)) for layer in layers
+            layer.kind == "FULLY_CONNECTED" for layer in layers
         )
         if is_free and (parts := expand(op, dequantize_at_rank_4)):
             yield op, Form(parts)

@@ -30,10 +30,10 @@ def with_equal_ranks(out: Builder, op: Op) -> Tensor | None:
     return out.copy(op, operands)[0] if short else None
 
 
-def multiply_rows(out: Builder, op: Op) -> Tensor | None:
+def multiply_rows(out: Builder, op: Op, rank: int = 2) -> Tensor | None:
     """A FULLY_CONNECTED reads its input as a matrix, whatever its shape."""
     x, weights, *bias = op.operands
-    rows = out.reshape(x, (x.size // weights.shape[1], weights.shape[1]))
+    rows = out.reshape(x, with_rank((x.size // weights.shape[1], weights.shape[1]), rank))
     return None if rows is x else out.copy(op, [rows, weights, *bias], keep_num_dims=False)[0]
 
 

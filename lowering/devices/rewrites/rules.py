@@ -60,8 +60,11 @@ _AXES = (
 )
 _SIGNED_SHIFT = Rule("signed shift", ["RIGHT_SHIFT"], scalar.shift_as_signed)
 # The GPU accelerator leaves an op of rank 5 to the CPU, where it is right.
-_ON_THE_CPU = Rule("five axes", ["ARG_MAX"], partial(axes.to_rank, rank=5))
-FREE_RULES = (_SIGNED_SHIFT, *_SHAPES, *_AXES, _ON_THE_CPU)
+_ON_THE_CPU = (
+    Rule("five axes", ["ARG_MAX", "CUMSUM"], partial(axes.to_rank, rank=5)),
+    Rule("five axes", ["FULLY_CONNECTED"], partial(ranks.multiply_rows, rank=5)),
+)
+FREE_RULES = (_SIGNED_SHIFT, *_SHAPES, *_AXES, *_ON_THE_CPU)
 """These leave the work as it is."""
 
 RULES = (

@@ -55,7 +55,7 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
     found = idioms(flow)
     anchored = {idiom.anchor: idiom for idiom in found}
     hidden = {op for idiom in found for op in idiom.ops}
-    widening = _after_dequantizing(flow.graph)
+    widened = flow.graph.static()
     kept = {op.kind for op in optimized.ops}
     shows_transposes = "TRANSPOSE" in kept and kept.isdisjoint((*PRODUCTS, *IMAGE_OPS))
     became = defaultdict(list)
@@ -64,7 +64,7 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
             became[step].append(op.kind)
     names: list[str] = []
     for op in flow.graph.ops:
-        if op in widening:
+        if op.output in widened and op.kind != "DEQUANTIZE":
             continue
         if op in anchored:
             names.append(anchored[op].name)
@@ -73,19 +73,6 @@ def _names(flow: Flow, optimized: Graph) -> list[str]:
         elif not is_transparent(op) or (op.kind == "TRANSPOSE" and shows_transposes):
             names += _op_names(op, became[op.steps[0] if op.steps else None])
     return list(filter(None, names)) or [_op_name(op.kind) for op in optimized.ops]
-
-
-def _after_dequantizing(graph: Graph) -> set[Op]:
-    """The ops that give packed weights their scales and minima."""
-    widened: set[Tensor] = set()
-    found = set()
-    for op in graph.ops:
-        computed = [tensor for tensor in op.operands if tensor.data is None]
-        if computed and widened.issuperset(computed):
-            found.add(op)
-        if op in found or op.kind == "DEQUANTIZE" and not computed:
-            widened.update(op.outputs)
-    return found
 
 
 def _only_addresses(op: Op) -> bool:

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import nxpu
 from lowering.devices.rewrites.portable import portable
 from lowering.emit import DEFAULT_SIGNATURE, serialize
 from lowering.graph.evaluate import evaluate
 from lowering.runtimes.backends import attempt
 from tests.support.devices import grid, installed
 from tests.support.graphs import Sketch, assert_close, interpret, kinds
+from tests.support.kernels import kernel
 from tests.support.random_graphs import RandomSketch
 
 
@@ -41,6 +43,10 @@ CASES = {
     "many ties": lambda s: s.ARG_MAX(s.fed(-np.rint(4 * s.positive(8, 301))), 1),
     "a large integer": lambda s: s.MUL(s.fed(np.arange(40, dtype=np.int32)), 1013904223),
     "packed blocks": lambda s: blocks(s, np.zeros(6, np.float32)),
+    "packed blocks and a bias": lambda s: blocks(s, s.normal(6)),
+    "run-time weights and a bias": lambda s: s.FULLY_CONNECTED(s.x(3, 8), s.x(5, 8), s.normal(5)),
+    "an exclusive scan": lambda s: s.CUMSUM(s.x(5, 7), 1, exclusive=True),
+    "a reversed scan": lambda s: s.CUMSUM(s.x(5, 7), 0, reverse=True),
 }
 
 
@@ -60,10 +66,10 @@ def test_the_gpu_is_right_with_no_more_ops(name):
     assert_close(actual, expected, 1e-4)
 
 
-def test_packed_weights_do_not_come_to_load_where_their_bias_would_be_lost():
+def test_packed_weights_keep_their_form_for_the_quantizer():
     s = Sketch()
     graph = s.done(blocks(s, s.normal(6)))
-    assert portable(graph) is graph
+    assert portable(graph, is_final=False) is graph
 
 
 def test_random_graphs_keep_their_values_and_gain_no_work():
@@ -73,3 +79,16 @@ def test_random_graphs_keep_their_values_and_gain_no_work():
         changed = portable(graph)
         assert work(changed) <= work(graph)
         assert_close(evaluate(changed, s.feeds), evaluate(graph, s.feeds))
+
+
+def test_a_model_that_can_be_resized_is_right_on_the_gpu_too():
+    source = kernel(
+        "if (i >= p.n) { return; } var s = 0.0;"
+        "for (var k = i; k < p.n; k++) { s += x[k]; } y[i] = s;"
+    )
+    model, x = nxpu.compile(nxpu.Source(source), symbolic_dim=3).model, np.float32([[3, 1, 4]])
+    longer = interpret(model, {"x": np.tile(x, 2)})
+    np.testing.assert_array_equal(longer["y"].ravel(), [16, 13, 12, 8, 5, 4])
+    installed("gpu")
+    (actual,) = attempt("gpu", "", model, [(DEFAULT_SIGNATURE, {"x": x})]).outputs
+    np.testing.assert_array_equal(actual["y"].ravel(), [8, 5, 4])
