@@ -91,9 +91,16 @@ _OPTIMIZER: Mapping[str, Justification] = {
     "choose_keep_dims": EXACT,
     # Operators in pieces. Where a softmax's pieces give a number at all, it is the op's.
     "join_softmax": Provided(
-        "_without_maximum", "can_scale_first", "is_decided", "may_be_mask", "is_tested_for_nan"
+        "_without_maximum",
+        "can_scale_first",
+        "is_decided",
+        "may_be_mask",
+        "is_tested_for_nan",
+        "picks_of",
     ),
-    "join_log_softmax": Provided("_without_maximum", "can_scale_first", "is_masked_later"),
+    "join_log_softmax": Provided(
+        "_without_maximum", "can_scale_first", "is_masked_later", "picks_of"
+    ),
     "compare_the_peak": Provided("is_decided", "may_be_mask"),
     "scale_the_logits": Provided("can_scale_first"),
     "switch_the_logarithm": TO_ROUNDING,

@@ -204,9 +204,10 @@ def _affine(lowerer: Lowerer, term: Term) -> Labelled:
         if isinstance(atom, Div) and k == -atom.divisor and _has_remainder_of_word(atom):
             rest = combine(0, ((term, 1), (atom.args[0], -1), (atom, -k)))
             if not rest.is_data:
-                remainder = layout.apply(
-                    "FLOOR_MOD", lowerer.value(atom.args[0]), _number(lowerer, -k)
-                )
+                word = lowerer.value(atom.args[0])
+                if WORD % atom.divisor and not within(bounds(atom.args[0]), INT32):
+                    word = _signed_dividend(lowerer, word, atom.divisor)[0]
+                remainder = layout.apply("FLOOR_MOD", word, _number(lowerer, -k))
                 return (
                     remainder
                     if rest is ZERO
@@ -231,9 +232,16 @@ def _affine(lowerer: Lowerer, term: Term) -> Labelled:
 
 
 def _has_remainder_of_word(division: Div) -> bool:
-    """Does the int32 that holds the dividend leave the same remainder?"""
-    divides_word = WORD % division.divisor == 0 and division.divisor <= INT32[1]
-    return divides_word or within(bounds(division.args[0]), INT32)
+    """Does the int32 that holds the dividend tell its remainder?"""
+    fits = any(within(bounds(division.args[0]), limits) for limits in (INT32, UINT32))
+    return division.divisor <= INT32[1] and (fits or WORD % division.divisor == 0)
+
+
+def _signed_dividend(lowerer: Lowerer, word: Labelled, divisor: int) -> tuple[Labelled, Labelled]:
+    """An int32 y and a number q, such that the u32 `word` is y - q * divisor."""
+    layout, sign = lowerer.layout, _shift_right(lowerer, word, _number(lowerer, 31), True)
+    quotient, rest = (layout.apply("MUL", sign, _number(lowerer, n)) for n in divmod(WORD, divisor))
+    return layout.apply("SUB", word, rest), quotient
 
 
 def _shift_right(lowerer: Lowerer, word: Labelled, count: Labelled, signed: bool) -> Labelled:
@@ -270,6 +278,10 @@ def _floor_divide(lowerer: Lowerer, dividend: Term, divisor: int) -> Labelled:
     natural = shifted(dividend, -whole * divisor)
     if not within(bounds(natural), UINT32):
         return lowerer.value(_divided_in_parts(dividend, divisor))
+    if divisor & divisor - 1 and divisor <= INT32[1]:
+        word, surplus = _signed_dividend(lowerer, lowerer.value(natural), divisor)
+        quotient = lowerer.layout.apply("FLOOR_DIV", word, _number(lowerer, divisor))
+        return restored(lowerer, lowerer.layout.apply("SUB", quotient, surplus), -whole)
     if divisor & divisor - 1:
         return lowerer.value(shifted(_unsigned_quotient(natural, integer(divisor)), whole))
     shift = divisor.bit_length() - 1

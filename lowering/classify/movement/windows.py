@@ -133,7 +133,7 @@ def _guard_along(window: Window, guard: Term, along: Term) -> Term | None:
     first, last = int(inside[0]), int(inside[-1])
     tests = [at_least_zero(shifted(along, -first)), at_least_zero(combine(last, ((along, -1),)))]
     if ((outside > first) & (outside < last)).any():
-        if window.stride >= abs(window.dilation) * extent(window.tap):
+        if inside.size + outside.size == positions.size:  # no two windows overlap
             return None  # rows under a mask, such as a causal one
         tests.append(
             at_least_zero(lookup(-np.isin(np.arange(window.length), outside).astype(int), along))

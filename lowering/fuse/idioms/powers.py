@@ -83,7 +83,7 @@ def sum_with_sink(graph: Editor, tensor: Tensor) -> Powers | None:
         if not powers or not power or not total.size == extra.size == tensor.size:
             continue
         found = shifted_by_row(graph, powers.power.operands[0], powers.rows, powers.mask)
-        gap, rate = _unscaled(graph, power.operands[0])
+        gap, rate = unscaled(graph, power.operands[0])
         if not found or found[2] <= 0 or not _is_maximum(graph, found[1]):
             continue
         shift, sub = graph.before_reshapes(found[1]), float_source(graph, gap, "SUB")
@@ -113,7 +113,7 @@ def _has_operand(graph: Editor, peak: Tensor, operand: Tensor | None) -> bool:
 
 
 def _is_maximum(graph: Editor, shift: Tensor) -> bool:
-    op = float_source(graph, _unscaled(graph, shift)[0], "MAXIMUM", "RELU", "REDUCE_MAX")
+    op = float_source(graph, unscaled(graph, shift)[0], "MAXIMUM", "RELU", "REDUCE_MAX")
     return op is not None and (
         op.kind == "REDUCE_MAX" or any(_is_maximum(graph, x) for x in op.operands)
     )
@@ -124,27 +124,27 @@ def _without_maximum(graph: Editor, powers: Powers, sink: Tensor | None = None) 
     if not (found := shifted_by_row(graph, powers.logits, powers.rows, powers.mask)):
         return None
     x, shift, rate = found
-    shift, scale = _unscaled(graph, shift)
+    shift, scale = unscaled(graph, shift)
     sign, seed = math.copysign(1, rate), -math.inf
     while op := float_source(graph, shift, "MAXIMUM" if sign * scale > 0 else "MINIMUM"):
         others = [part for part in op.operands if graph.before_reshapes(part) is not sink]
         if len(others) == 1:
-            shift, inner = _unscaled(graph, others[0])
+            shift, inner = unscaled(graph, others[0])
             scale *= inner
             continue
         if not (split := split_constant(op)) or split[1].size != 1:
             return None
         seed = max(seed, split[1].item() * scale * rate)
-        shift, inner = _unscaled(graph, split[0])
+        shift, inner = unscaled(graph, split[0])
         scale *= inner
     peak = float_source(graph, shift, "REDUCE_MAX" if sign * scale > 0 else "REDUCE_MIN")
     if not peak:
         return None
     pad = float_source(graph, x, "PADV2")
-    is_padded = pad is not None and changes_only_rows(pad, powers.rows, pad.output)
+    is_padded = pad is not None and _pads_only_rows(pad, powers.rows)
     scores = pad.operands[0] if pad and is_padded and x.size > peak.operands[0].size else x
-    source, own = _unscaled(graph, scores, powers.mask)
-    theirs, inner = _unscaled(graph, peak.operands[0], powers.mask)
+    source, own = unscaled(graph, scores, powers.mask)
+    theirs, inner = unscaled(graph, peak.operands[0], powers.mask)
     if reduced_runs(peak) != (powers.rows if scores is x else runs_along(scores.shape, [-1])):
         return None
     if source is not theirs or not is_same_float(own, scale * inner):
@@ -168,7 +168,7 @@ def shifted_by_row(
     graph: Editor, exponent: Tensor, rows: Runs, mask: Mask | None = None
 ) -> tuple[Tensor, Tensor, float] | None:
     """x, m and r, if `exponent` is (x - m) * r with one m for each row."""
-    difference, rate = _unscaled(graph, exponent, mask)
+    difference, rate = unscaled(graph, exponent, mask)
     if not (sub := float_source(graph, difference, "SUB")):
         return None
     x, shift = sorted(sub.operands, key=lambda tensor: -tensor.size)
@@ -177,13 +177,12 @@ def shifted_by_row(
     return x, shift, rate if x is sub.operands[0] else -rate
 
 
-def changes_only_rows(op: Op, rows: Runs, whole: Tensor) -> bool:
-    """Whether a pad or a slice only changes the length of `rows`. `whole` is its larger side."""
-    keeps_others = op.operands[0].shape[:-1] == op.output.shape[:-1]
-    return keeps_others and runs_along(whole.shape, [-1]) == rows
+def _pads_only_rows(pad: Op, rows: Runs) -> bool:
+    shape = pad.output.shape
+    return pad.operands[0].shape[:-1] == shape[:-1] and runs_along(shape, [-1]) == rows
 
 
-def _unscaled(graph: Editor, tensor: Tensor, where: Mask | None = None) -> tuple[Tensor, float]:
+def unscaled(graph: Editor, tensor: Tensor, where: Mask | None = None) -> tuple[Tensor, float]:
     """x and s, such that `tensor` is x * s in any shape, at least `where` that holds."""
     scale = 1.0
     while True:

@@ -9,17 +9,17 @@ product with them, and move a guard against an empty row from the sum to the max
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
 from typing import NamedTuple
 
+from lowering.fuse.idioms.picks import Picks, picks_of
 from lowering.fuse.idioms.powers import (
     Powers,
-    changes_only_rows,
     is_decided,
     is_nonzero,
     shifted_by_row,
     sum_of_powers,
     sum_with_sink,
+    unscaled,
 )
 from lowering.fuse.idioms.softmax_ops import softmax_of
 from lowering.fuse.masking import is_masked_later, masked
@@ -48,6 +48,10 @@ FARTHEST = 5
 # A sum of at least 1 swallows an epsilon up to this.
 ONE_ROUNDING = 2.0**-24
 LINEAR = ("MUL", "SELECT_V2", "SUM", "BATCH_MATMUL", "FULLY_CONNECTED")
+
+Repeats = tuple[tuple[int, bool], ...] | None
+Terms = Counter[tuple[Tensor, Repeats]]
+"""How often each term is in a sum. A term is a tensor and the runs along which it repeats."""
 
 
 class Divisor(NamedTuple):
@@ -94,15 +98,35 @@ def join_log_softmax(graph: Editor, op: Op) -> Tensor | None:
     for key, weight in terms.items():
         log = graph.made_by(key[0], "LOG") if weight == -1 else None
         powers = sum_of_powers(graph, log.operands[0]) if log else None
-        if not powers or key[1] != tuple(powers.rows):
+        if not powers:
             continue
         exponent = _addends(graph, powers.power.operands[0])
-        exponent[key] -= 1
+        exponent[key[0], tuple(powers.rows)] -= 1
+        if exponent == terms:
+            picks: Picks | None = Picks([], powers.mask)
+        else:
+            picks = _picks_of_terms(graph, terms, key[1], exponent, powers)
         chain = (key[0], powers.total.output, powers.power.output)
         is_private = all(count_readers(graph, tensor) == 1 for tensor in chain)
-        if exponent == terms and is_private and is_masked_later(graph, op.output, powers.mask):
-            return graph.reshape(softmax_of(graph, "LOG_SOFTMAX", powers), op.output.shape)
+        if picks and is_private and is_masked_later(graph, op.output, picks.mask):
+            shares = picks.of(graph, softmax_of(graph, "LOG_SOFTMAX", powers))
+            return graph.reshape(shares, op.output.shape)
     return None
+
+
+def _picks_of_terms(
+    graph: Editor, terms: Terms, rows: Repeats, exponent: Terms, powers: Powers
+) -> Picks | None:
+    """The two sums may differ only in their scores. Each other term is one number for a row."""
+    shifts = {(t, rows): n for (t, runs), n in exponent.items() if runs == tuple(powers.rows)}
+    mine = [(*key, n) for key, n in terms.items() if key not in shifts]
+    theirs = [(*key, n) for key, n in exponent.items() if key[1] != tuple(powers.rows)]
+    if not shifts.items() <= terms.items() or any(
+        [each[1:] for each in side] != [(None, 1)] for side in (mine, theirs)
+    ):
+        return None
+    x, scores = mine[0][0], theirs[0][0]
+    return picks_of(graph, x, list(rows or [(x.size, False)]), scores, powers)
 
 
 @rule(*COMPARISONS)
@@ -225,8 +249,10 @@ def _divided(
         fits = rows == powers.rows and (is_masked or not powers.mask)
         return graph.reshape(softmax_of(graph, "SOFTMAX", powers), x.shape) if fits else None
     if power := float_source(graph, x, "EXP"):
-        part = None if powers.mask else _part_of_rows(graph, power, rows, powers)
-        return part and graph.reshape(part, x.shape)
+        picks = _picks_of_powers(graph, power, rows, powers)
+        if not picks or not is_masked_later(graph, power.output, picks.mask):
+            return None
+        return graph.reshape(picks.of(graph, softmax_of(graph, "SOFTMAX", powers)), x.shape)
     op = float_source(graph, x, *LINEAR)
     if not op or not depth:
         return None
@@ -249,24 +275,21 @@ def _divided(
     return None
 
 
-def _part_of_rows(graph: Editor, power: Op, rows: Runs, powers: Powers) -> Tensor | None:
-    """The shares of some of the summed scores, as when those were padded to a workgroup's size."""
-    mine = shifted_by_row(graph, power.operands[0], rows)
-    theirs = shifted_by_row(graph, powers.power.operands[0], powers.rows)
-    if not mine or not theirs or mine[2] != theirs[2]:
-        return None
-    (x, shift), (scores, their_shift) = (map(graph.before_reshapes, p[:2]) for p in (mine, theirs))
-    if (op := graph.made_by(x, "SLICE")) and graph.before_reshapes(op.operands[0]) is scores:
-        whole, part, start = op.operands[0], op.output, op.integers(1)
-    elif (op := graph.made_by(scores, "PADV2")) and graph.before_reshapes(op.operands[0]) is x:
-        whole, part, start = op.output, op.operands[0], op.integers(1)[::2]
-    else:
-        return None
-    is_aligned = changes_only_rows(op, powers.rows, whole) and runs_along(part.shape, [-1]) == rows
-    if shift is not their_shift or not is_aligned:
-        return None
-    shares = graph.reshape(softmax_of(graph, "SOFTMAX", powers), whole.shape)
-    return graph.op("SLICE", shares, start, part.shape)
+def _picks_of_powers(graph: Editor, power: Op, rows: Runs, powers: Powers) -> Picks | None:
+    """How `power` picks from the summed powers, if it shifts and scales its scores as they do."""
+    (x, *mine), (scores, *theirs) = (
+        _exponent_parts(graph, op.operands[0], own)
+        for op, own in ((power, rows), (powers.power, powers.rows))
+    )
+    return picks_of(graph, x, rows, scores, powers) if mine == theirs else None
+
+
+def _exponent_parts(
+    graph: Editor, exponent: Tensor, rows: Runs
+) -> tuple[Tensor, float, Tensor | None, float]:
+    """x, s, m and r, where `exponent` is (x * s - m) * r."""
+    x, shift, rate = shifted_by_row(graph, exponent, rows) or (exponent, None, 1.0)
+    return *unscaled(graph, x), shift and graph.before_reshapes(shift), rate
 
 
 def _skipping_alike(graph: Editor, values: Tensor, weights: Tensor, shares: Tensor) -> Tensor:
@@ -301,14 +324,11 @@ def _rows_of_factor(op: Op, side: int, rows: Runs) -> Runs | None:
     return None
 
 
-def _addends(
-    graph: Editor, tensor: Tensor, runs: Hashable = None, depth: int = 3
-) -> Counter[tuple[Tensor, Hashable]]:
-    """How often each term is in a sum. A term is a tensor and the `runs` along which it repeats."""
+def _addends(graph: Editor, tensor: Tensor, runs: Repeats = None, depth: int = 3) -> Terms:
     op = float_source(graph, tensor, "ADD", "SUB") if depth else None
     if not op or (runs and any(term.size < tensor.size for term in op.operands)):
         return Counter({(graph.before_reshapes(tensor), runs): 1})
-    terms: Counter[tuple[Tensor, Hashable]] = Counter()
+    terms = Terms()
     for term, sign in zip(op.operands, (1, 1 if op.kind == "ADD" else -1), strict=True):
         own = tuple(repeated_runs(term.shape, op.output.shape)) if term.size < tensor.size else runs
         terms.update({key: sign * n for key, n in _addends(graph, term, own, depth - 1).items()})

@@ -28,6 +28,7 @@ ORDINARY = 1e8
 MARGIN = 1e-3
 
 _PICKS = (*having(Trait.PICKS | Trait.CLAMP), "RESIZE_NEAREST_NEIGHBOR")
+_ON_INDICES = ("RESHAPE", "ADD", "SUB", "MAXIMUM", "MINIMUM", "FLOOR_MOD")
 _RISING = having(Trait.RISING)
 
 
@@ -77,6 +78,9 @@ class Analysis:
         op = self._graph.producer(tensor)
         if op is None:
             return _of_source(tensor, self._assume_finite)
+        if tensor.dtype == "int32" and op.kind in _ON_INDICES and not tensor.quantization:
+            missing = next((x for x in op.operands if x not in self._known), None)
+            return missing or _of_index(op, [self._known[x] for x in op.operands])
         if op.subgraphs or tensor.dtype != "float32":
             return _of_type(tensor)
         clamp = CLAMPS[op.kind if op.kind in NAMED_CLAMPS else op.activation]
@@ -150,6 +154,17 @@ def _of_type(tensor: Tensor) -> Bounds:
         return Bounds(low, high, False)
     size = (high - low) * float(np.abs(tensor.quantization.scales).max())
     return Bounds(-size, size, False) if size <= LARGEST else ANYTHING
+
+
+def _of_index(op: Op, operands: Sequence[Bounds]) -> Bounds:
+    """These are exact, unless the arithmetic may wrap round."""
+    if op.kind == "FLOOR_MOD":
+        return Bounds(min(operands[1].low + 1, 0), max(operands[1].high - 1, 0), False)
+    if op.kind not in ("ADD", "SUB"):
+        return _picked(op, operands) or operands[0]
+    (low, high), whole = _extremes(op, operands), _of_type(op.output)
+    fits = op.activation == "NONE" and whole.low <= low and high <= whole.high
+    return Bounds(float(low), float(high), False) if fits else whole
 
 
 def _picked(op: Op, operands: Sequence[Bounds]) -> Bounds | None:
