@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import json
 import os
@@ -16,6 +17,7 @@ from lowering.runtimes.channel import Arrays, receive, send
 
 DEFAULT_SIGNATURE = "serving_default"
 PACKAGES = {"litert": "ai-edge-litert", "tensorflow": "tensorflow"}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class _MainSubgraph:
@@ -133,8 +135,16 @@ def serve(
         send(replies, {"error": str(error)}, {})
         return
     send(replies, {"signatures": described}, {})
+    _keep_freed_memory()
     while True:
         _answer(runners, *receive(requests), replies)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give back the outputs of each run, and fault their pages in again on the next."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(M_MMAP_THRESHOLD, 1 << 25)
 
 
 def _answer(

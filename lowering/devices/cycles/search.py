@@ -1,7 +1,8 @@
 """Tries each other form on the whole graph in turn, and keeps it if Vela counts fewer cycles.
 
 Vela's schedule decides too much for a formula to predict, so it is asked each time. A form that
-matches no op costs no run. One that puts an op on the CPU, where Vela counts no cycles, is dropped.
+matches no op, or only ops too small to matter, costs no run. One that puts an op on the CPU, where
+Vela counts no cycles, is dropped.
 """
 
 from __future__ import annotations
@@ -16,8 +17,12 @@ from lowering.devices.rewrites.tidying import Rewrite, rebuilt, tidy
 from lowering.emit import serialize
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.kinds import WEIGHTED
 from lowering.runtimes.vela import is_installed, run_vela
 
+# A form whose ops cannot take this share of the cycles is not worth a run of Vela.
+NEGLIGIBLE = 0.01
+CYCLES_TO_START = 1000
 # The forms of one group are rivals, and each is tried on the graph that the group was given.
 GROUPS: Sequence[Mapping[str, Sequence[Rewrite]]] = [
     {"1x1 convolutions": [forms.convolve_pixels]},
@@ -53,12 +58,15 @@ def fewer_cycles(placement: Placement, config: str = "") -> tuple[Placement, lis
     for group in GROUPS:
         given, chosen = best, None
         for name, form in group.items():
-            if (graph := _with_form(given.graph, form)) is None:
+            graph, replaced = _with_form(given.graph, form)
+            if not replaced:
                 continue
             trial = place(graph, placement.targets)
             if trial.faulty or trial.failed or _off_npu(trial) > _off_npu(placement):
                 continue
             first = first or _cost(placement.graph, config)
+            if not first[0] and sum(map(_most_cycles, replaced)) < NEGLIGIBLE * first[1]:
+                continue
             if (cost := _cost(graph, config)) < (least or first):
                 best, least, chosen = trial, cost, name
         used += filter(None, [chosen])
@@ -68,16 +76,23 @@ def fewer_cycles(placement: Placement, config: str = "") -> tuple[Placement, lis
     return best, [Diagnostic("info", f"{message}, and {first[1]:,.0f} without")]
 
 
-def _with_form(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph | None:
-    """None unless the first of `rewrites` applies somewhere."""
-    made: list[Tensor | None] = []
+def _with_form(graph: Graph, rewrites: Sequence[Rewrite]) -> tuple[Graph, list[Op]]:
+    """The new graph, and the ops that the first of `rewrites` has replaced in it."""
+    replaced: list[Op] = []
 
     def noted(out: Builder, op: Op) -> Tensor | None:
-        made.append(rewrites[0](out, op))
-        return made[-1]
+        if made := rewrites[0](out, op):
+            replaced.append(op)
+        return made
 
     changed = rebuilt(graph, [noted, *rewrites[1:]])
-    return tidy(changed) if any(made) else None
+    return tidy(changed) if replaced else graph, replaced
+
+
+def _most_cycles(op: Op) -> int:
+    """What it would take at one element, or one multiply-add, a cycle."""
+    depth = op.operands[1].size // op.output.shape[-1] if op.kind in WEIGHTED else 1
+    return CYCLES_TO_START + op.operands[0].size + op.output.size * depth
 
 
 def _off_npu(placement: Placement) -> int:
