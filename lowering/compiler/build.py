@@ -219,6 +219,6 @@ def _vela(model: Model, config: str, listener: Listener) -> VelaResult:
     from lowering.runtimes.vela import run_vela
 
     listener.progress("running Vela", 0, 1)
-    result = run_vela(model.data, config)
+    result = run_vela(model.data, config, ())
     tell(listener, result.diagnostics)
     return result

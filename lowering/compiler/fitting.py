@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from grammar.diagnostics import CompilerBug, Diagnostic
 from grammar.frozen import frozen
@@ -48,10 +49,11 @@ def for_devices(
     bounds = {each.name: each.bounds for each in signatures}
     fits = {key: fit(graph, targets, bounds[key]) for key, graph in graphs.items()}
     placements: Placements = {}
-    for key, fitted in fits.items():
-        placement, notes = fewer_cycles(fitted.placement, options.vela or "")
+    for signature, fitted in zip(signatures, fits.values(), strict=True):
+        alone = partial(_alone, emit, signature)
+        placement, notes = fewer_cycles(fitted.placement, options.vela or "", alone)
         tell(listener, (*fitted.notes, *notes))
-        placements = {**placements, key: placement}
+        placements = {**placements, signature.name: placement}
 
     def placed(placements: Placements) -> list[Signature]:
         pairs = ((each, placements[each.name]) for each in signatures)
@@ -86,13 +88,19 @@ def for_vela(
     final = []
     for signature in signatures:
         if options.vela and options.vela_targets:
-            placement, notes = fewer_cycles(
-                place(signature.graph, options.vela_targets), options.vela
+            placement, alone = (
+                place(signature.graph, options.vela_targets),
+                partial(_alone, emit, signature),
             )
+            placement, notes = fewer_cycles(placement, options.vela, alone)
             tell(listener, notes)
             signature = replace(signature, graph=placement.graph)
         final.append(signature)
     return ForDevices(final, emit(final), is_narrowed=False)
+
+
+def _alone(emit: Emit, signature: Signature, graph: Graph) -> bytes:
+    return emit([replace(signature, graph=graph)])
 
 
 def _with_ports_for(graph: Graph, targets: Targets, options: Options, listener: Listener) -> Graph:

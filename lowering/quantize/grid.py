@@ -91,9 +91,11 @@ class Grid:
     def encode(self, values: np.ndarray) -> np.ndarray:
         limits = np.iinfo(self.dtype)
         with np.errstate(over="ignore"):
-            steps = np.rint(np.divide(values, self.scale, dtype=np.float32)) + self.zero_point
-        stored = np.clip(steps, limits.min, limits.max)
-        return np.asarray(np.where(np.isnan(stored), self.zero_point, stored)).astype(self.dtype)
+            steps = np.asarray(np.divide(values, self.scale, dtype=np.float32))
+        steps[np.isnan(steps)] = 0
+        np.rint(steps, out=steps)
+        steps += self.zero_point
+        return steps.clip(limits.min, limits.max, out=steps).astype(self.dtype)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         return (stored.astype(np.float32) - self.zero_point) * np.float32(self.scale)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,8 @@ def require_vela(config: str) -> None:
         raise BadInput("Arm's Vela compiler is not installed", help="pip install ethos-u-vela")
 
 
-def run_vela(model: bytes, config: str, flags: Sequence[str] = ()) -> VelaResult:
+@lru_cache(maxsize=4)  # the final model is one that the search for fewer cycles has tried
+def run_vela(model: bytes, config: str, flags: tuple[str, ...] = ()) -> VelaResult:
     """`flags` are further options of Vela's own."""
     require_vela(config)
     with tempfile.TemporaryDirectory(prefix="nxpu-vela-") as name:

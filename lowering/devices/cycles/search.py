@@ -7,7 +7,7 @@ Vela counts no cycles, is dropped.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from grammar.diagnostics import CompileError, Diagnostic
@@ -18,7 +18,7 @@ from lowering.emit import serialize
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import WEIGHTED
-from lowering.runtimes.vela import is_installed, run_vela
+from lowering.runtimes.vela import QUICK_ALLOCATOR, is_installed, run_vela
 
 # A form whose ops cannot take this share of the cycles is not worth a run of Vela.
 NEGLIGIBLE = 0.01
@@ -48,11 +48,17 @@ GROUPS: Sequence[Mapping[str, Sequence[Rewrite]]] = [
 ]
 
 
-def fewer_cycles(placement: Placement, config: str = "") -> tuple[Placement, list[Diagnostic]]:
-    """For Vela's `config`, or else that of the first device. Without Vela, nothing changes."""
+def fewer_cycles(
+    placement: Placement, config: str = "", write: Callable[[Graph], bytes] = serialize
+) -> tuple[Placement, list[Diagnostic]]:
+    """For Vela's `config`, or else that of the first device. Without Vela, nothing changes.
+
+    If `write` gives the final bytes, the run that checks or compiles them is spared.
+    """
     device = next(iter(placement.targets.available()), None)
     if device is None or device.tool != "vela" or not is_installed():
         return placement, []
+    flags = () if config else QUICK_ALLOCATOR
     config, best, used = config or device.config, placement, list[str]()
     first = least = None
     for group in GROUPS:
@@ -64,10 +70,10 @@ def fewer_cycles(placement: Placement, config: str = "") -> tuple[Placement, lis
             trial = place(graph, placement.targets)
             if trial.faulty or trial.failed or _off_npu(trial) > _off_npu(placement):
                 continue
-            first = first or _cost(placement.graph, config)
+            first = first or _cost(write(placement.graph), config, flags)
             if not first[0] and sum(map(_most_cycles, replaced)) < NEGLIGIBLE * first[1]:
                 continue
-            if (cost := _cost(graph, config)) < (least or first):
+            if (cost := _cost(write(graph), config, flags)) < (least or first):
                 best, least, chosen = trial, cost, name
         used += filter(None, [chosen])
     if not (first and least):
@@ -99,10 +105,10 @@ def _off_npu(placement: Placement) -> int:
     return sum(not assignment.on_npu for assignment in placement.assignments)
 
 
-def _cost(graph: Graph, config: str) -> tuple[float, float]:
+def _cost(model: bytes, config: str, flags: tuple[str, ...]) -> tuple[float, float]:
     """The ops on the CPU, and then the cycles."""
     try:
-        result = run_vela(serialize(graph), config)
+        result = run_vela(model, config, flags)
     except CompileError:
         return float("inf"), float("inf")
     return result.cpu_operators, result.cycles
