@@ -7,17 +7,12 @@ from typing import Literal
 
 from grammar.frozen import frozen
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import ARG_REDUCTIONS, REDUCTIONS, WEIGHTED, bias_position
+from lowering.graph.kinds import ARG_REDUCTIONS, REDUCTIONS, WEIGHTED, bias_position, data_position
+from lowering.graph.table import OPERATIONS
 
 Origin = Literal["constant", "dequantized", "shape", "runtime"]
 
 CONTROL_FLOW = ("WHILE", "IF", "CALL", "STABLEHLO_WHILE", "STABLEHLO_CASE")
-
-# The operand whose elements the op works on, where it is not the first.
-_MAIN_OPERAND = {
-    "TRANSPOSE_CONV": 2,
-    **dict.fromkeys(("SPLIT", "SELECT", "SELECT_V2", "SCATTER_ND", "FILL", "EMBEDDING_LOOKUP"), 1),
-}
 
 # Operands whose values decide the shape of the result.
 _SHAPING_OPERANDS: dict[str, tuple[int, ...]] = {
@@ -61,7 +56,8 @@ class OpContext:
 
     @property
     def main_index(self) -> int:
-        return _MAIN_OPERAND.get(self.op.kind, 0)
+        """The operand whose elements the op works on. FILL is only in other converters' models."""
+        return data_position(self.op) if self.op.kind in OPERATIONS else int(self.op.kind == "FILL")
 
     @property
     def main(self) -> Tensor | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from grammar.frozen import frozen
 from lowering.devices import records
@@ -12,13 +12,11 @@ from lowering.devices.partition import Partition
 from lowering.devices.placement import Placement
 from lowering.devices.report import device_records, transfer_record
 from lowering.emit import tensor_names
-from lowering.graph.edit import reshape_op
+from lowering.graph.edit import part, reshape_op
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.launch.tables import Table
 
 SCHEMA_VERSION = 1
-
-Value = TypeVar("Value")
 
 
 @frozen
@@ -39,26 +37,16 @@ class Plan:
     outputs: Mapping[str, str]
     steps: tuple[Step, ...]
 
-    def run(
-        self,
-        feeds: Mapping[str, Value],
-        run_step: Callable[[int, dict[str, Value]], Mapping[str, Value]],
-    ) -> dict[str, Value]:
-        values = {tensor: feeds[key] for key, tensor in self.inputs.items()}
-        for position, step in enumerate(self.steps):
-            values.update(run_step(position, {name: values[name] for name in step.inputs}))
-        return {key: values[tensor] for key, tensor in self.outputs.items()}
-
 
 def split(placement: Placement, stem: str) -> tuple[dict[str, Any], dict[str, Graph]]:
     """The plan as JSON, and the graph of each partition by file name."""
     graph, names = placement.graph, tensor_names(placement.graph)
     partitions = placement.partitions or (Partition(placement.targets.profiles[0].name, ()),)
-    files = [f"{stem}.{position}.{part.device}.tflite" for position, part in enumerate(partitions)]
+    files = [f"{stem}.{position}.{each.device}.tflite" for position, each in enumerate(partitions)]
     models = dict(zip(files, _pieces(graph, partitions, names), strict=True))
     steps = [
-        {"device": part.device, "model": file, "inputs": [*g.inputs], "outputs": [*g.outputs]}
-        for part, (file, g) in zip(partitions, models.items(), strict=True)
+        {"device": each.device, "model": file, "inputs": [*g.inputs], "outputs": [*g.outputs]}
+        for each, (file, g) in zip(partitions, models.items(), strict=True)
     ]
     plan = {
         "schema_version": SCHEMA_VERSION,
@@ -75,14 +63,10 @@ def _pieces(
     graph: Graph, partitions: Sequence[Partition], names: Mapping[Tensor, str]
 ) -> list[Graph]:
     """The last piece also has the model's ends that no op touches, so that none is lost."""
-    groups = [[graph.ops[index] for index in part.ops] for part in partitions]
-    made = [dict.fromkeys(t for op in ops for t in op.outputs) for ops in groups]
-    read = [
-        dict.fromkeys(t for op in ops for t in op.operands if t.data is None and t not in own)
-        for ops, own in zip(groups, made, strict=True)
-    ]
+    groups = [[graph.ops[index] for index in each.ops] for each in partitions]
+    read = [dict.fromkeys(part(ops, ()).inputs.values()) for ops in groups]
     wanted = {*graph.outputs.values(), *(tensor for tensors in read for tensor in tensors)}
-    results = [[tensor for tensor in own if tensor in wanted] for own in made]
+    results = [[t for op in ops for t in op.outputs if t in wanted] for ops in groups]
     produced = graph.producers()
     loose = [tensor for tensor in graph.outputs.values() if tensor not in produced]
     unread = [tensor for tensor in graph.inputs.values() if tensor not in wanted]

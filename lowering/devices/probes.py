@@ -10,24 +10,23 @@ import numpy as np
 
 from grammar.frozen import frozen_by_identity
 from lowering.devices.samples import with_plain_ports
+from lowering.graph.edit import part
 from lowering.graph.ir import Graph, Op, Quantization, Shape, Tensor
-from lowering.graph.kinds import COMPARISONS
+from lowering.graph.kinds import COMPARISONS, having
 from lowering.graph.operation import QUANTIZED
-from lowering.graph.table import with_defaults
+from lowering.graph.table import OPERATIONS, with_defaults
+from lowering.graph.traits import Trait
 
 PROBED_TYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "int64", "uint32", "bool")
 
 _IMAGE = (1, 6, 8, 4)
 _SQUARE = (1, 12, 12, 4)
-_UNARY = (
-    *("ABS", "NEG", "SIGN", "SQUARE", "FLOOR", "CEIL", "ROUND", "SQRT", "RSQRT", "EXP", "LOG"),
-    *("SIN", "COS", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "ELU", "GELU", "HARD_SWISH"),
-    "LOGICAL_NOT",
-)
-_BINARY = (
-    *("ADD", "SUB", "MUL", "DIV", "POW", "ATAN2", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"),
-    *("FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT", "LOGICAL_AND", "LOGICAL_OR"),
-)
+# The others have options or a result of another type or scale, and so a probe of their own.
+_PLAIN = [
+    kind
+    for kind in having(Trait.ELEMENTWISE, without=Trait.COMPARISON | Trait.CONVERSION)
+    if kind not in ("LEAKY_RELU", "PRELU", "LOGISTIC", "TANH", "SELECT", "SELECT_V2")
+]
 # Ops that only other converters write, with the schema's table for their options.
 _OTHER_OPS = {
     "SQUEEZE": "SqueezeOptions",
@@ -62,16 +61,7 @@ def probes() -> list[Probe]:
 def probe_graph(batch: Sequence[Probe]) -> Graph:
     """The probes side by side. They share no computed tensor, so each is judged alone."""
     ops = [op for probe in batch for op in probe.ops]
-    made = {tensor for op in ops for tensor in op.outputs}
-    inputs = dict.fromkeys(t for op in ops for t in op.operands if t.data is None and t not in made)
-    outputs = [tensor for probe in batch for tensor in probe.op.outputs]
-    return with_plain_ports(
-        Graph(
-            {f"in{position}": tensor for position, tensor in enumerate(inputs)},
-            {f"out{position}": tensor for position, tensor in enumerate(outputs)},
-            tuple(ops),
-        )
-    )
+    return with_plain_ports(part(ops, (tensor for probe in batch for tensor in probe.op.outputs)))
 
 
 def _scaled(scale: float, zero_point: int) -> Quantization:
@@ -121,8 +111,7 @@ class _Maker:
         op, x = self.op, _IMAGE
         steps = 32768 if self.dtype == "int16" else 256
         lowest = 0 if self.dtype == "int16" else -128
-        yield from (op(kind, [x], x) for kind in _UNARY)
-        yield from (op(kind, [x, x], x) for kind in _BINARY)
+        yield from (op(kind, [x] if OPERATIONS[kind].arity == 1 else [x, x], x) for kind in _PLAIN)
         yield from (op(kind, [x, x], Tensor(x, "bool")) for kind in COMPARISONS)
         yield from (op(kind, [Tensor(x, "bool"), x, x], x) for kind in ("SELECT", "SELECT_V2"))
         yield op("LEAKY_RELU", [x], x, alpha=0.25)

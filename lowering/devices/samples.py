@@ -1,19 +1,14 @@
-"""Inputs for a graph that keep it defined, and what any part of the graph gives on them.
-
-A part is a graph of its own, whose ports are the tensors that cross its border:
-
-    whole:  x ─A→ a ─B→ b ─C→ y        cut(whole, [B]):  a ─B→ b
-"""
+"""Inputs for a graph that keep it defined, and ports that every runtime can be fed through."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from lowering.graph.arrays import integer_range
-from lowering.graph.evaluate import run, trace
+from lowering.graph.evaluate import trace
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.operation import InvalidGraph
 
@@ -92,19 +87,6 @@ def _is_defined(graph: Graph, feeds: Feeds) -> bool:
     return True
 
 
-def cut(graph: Graph, ops: Sequence[Op]) -> Graph:
-    """`ops` as a graph. It gives what the rest of `graph` reads, or what `graph` itself gives."""
-    inside, made = set(ops), dict.fromkeys(tensor for op in ops for tensor in op.outputs)
-    wanted = {t for op in graph.ops if op not in inside for t in op.operands}
-    wanted.update(graph.outputs.values())
-    read = dict.fromkeys(t for op in ops for t in op.operands if t.data is None and t not in made)
-    return Graph(
-        {f"in{position}": tensor for position, tensor in enumerate(read)},
-        {f"out{position}": tensor for position, tensor in enumerate(made) if tensor in wanted},
-        tuple(ops),
-    )
-
-
 def with_plain_ports(graph: Graph) -> Graph:
     """Converts booleans and uint32 at the edges, where Vela and the GPU's binding fail on them."""
     inputs, outputs, ops = dict(graph.inputs), dict(graph.outputs), list(graph.ops)
@@ -118,40 +100,3 @@ def with_plain_ports(graph: Graph) -> Graph:
                 else:
                     ops.append(Op(kind, (tensor,), (port,)))
     return Graph(inputs, outputs, tuple(ops))
-
-
-def feeds_of(part: Graph, whole: Graph, feeds: Feeds) -> Feeds:
-    """What reaches the inputs of a `cut` when `whole` runs on `feeds`."""
-    values = values_of(whole, feeds, part.inputs.values())
-    return {key: values[tensor] for key, tensor in part.inputs.items()}
-
-
-def values_of(graph: Graph, feeds: Feeds, tensors: Collection[Tensor]) -> dict[Tensor, np.ndarray]:
-    wanted, values = set(tensors), dict[Tensor, np.ndarray]()
-    steps = trace(graph, feeds)
-    while len(values) < len(wanted):
-        tensor, value = next(steps)
-        if tensor in wanted:
-            values[tensor] = value
-    return values
-
-
-def altered_trace(
-    graph: Graph, feeds: Feeds, alter: Callable[[Tensor, Op | None, np.ndarray], np.ndarray]
-) -> Iterator[tuple[Tensor, np.ndarray]]:
-    """Like `trace`, with `alter` applied to each result, and to inputs and constants (no op)."""
-    last_reader = {tensor: op for op in graph.ops for tensor in op.operands}
-    given = {tensor: alter(tensor, None, feeds[key]) for key, tensor in graph.inputs.items()}
-    yield from given.items()
-    live: dict[Tensor | None, np.ndarray] = dict(given.items())
-    for op in graph.ops:
-        operands = [
-            live.get(t) if t is None or t.data is None else alter(t, None, t.data)
-            for t in op.inputs
-        ]
-        for tensor, value in zip(op.outputs, run(op, operands), strict=True):
-            live[tensor] = alter(tensor, op, value)
-            yield tensor, live[tensor]
-        for tensor in op.operands:
-            if last_reader[tensor] is op:
-                live.pop(tensor, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -50,10 +51,10 @@ def float_source(graph: Editor, tensor: Tensor, *kinds: str, private: bool = Fal
     return op if not private or op in graph.private_path(tensor, ("RESHAPE",)) else None
 
 
-def count_readers(graph: Editor, tensor: Tensor) -> int:
-    """The ops that read it in any shape, and the outputs that it is."""
+def count_readers(graph: Editor, tensor: Tensor, ignored: Container[str] = ()) -> int:
+    """The ops that read it in any shape, but for `ignored` kinds, and the outputs that it is."""
     return graph.is_output(tensor) + sum(
-        count_readers(graph, op.output) if op.kind == "RESHAPE" else 1
+        count_readers(graph, op.output, ignored) if op.kind == "RESHAPE" else op.kind not in ignored
         for op in graph.readers(tensor)
     )
 
@@ -105,8 +106,7 @@ def is_rounded(graph: Editor, tensor: Tensor) -> bool:
 
     An input is not: its difference from a nearby number is exact.
     """
-    while (op := graph.producer(tensor)) and op.kind in (*VIEWS, *NAMED_CLAMPS, "MAX_POOL_2D"):
-        tensor = op.operands[0]
+    op = graph.producer(graph.before_reshapes(tensor, (*VIEWS, *NAMED_CLAMPS, "MAX_POOL_2D")))
     if not op or op.kind not in ROUNDING_OPS:
         return False
     split = split_constant(op) if op.kind in ("MUL", "DIV") else None

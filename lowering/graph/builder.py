@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -70,16 +70,9 @@ class Builder:
             Tensor(data.shape, dtype or _name(data.dtype), data, quantization, name)
         )
 
-    def op(
-        self,
-        kind: str,
-        *inputs: Operand,
-        dtype: str | None = None,
-        quantization: Quantization | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """The one output of an op. `dtype` and `quantization` are the output's, where needed."""
-        (output,) = self.ops(kind, *inputs, dtype=dtype, quantization=quantization, **options)
+    def op(self, kind: str, *inputs: Operand, **options: Any) -> Tensor:
+        """The one output of an op."""
+        (output,) = self.ops(kind, *inputs, **options)
         return output
 
     def ops(
@@ -90,8 +83,23 @@ class Builder:
         quantization: Quantization | None = None,
         **options: Any,
     ) -> tuple[Tensor, ...]:
-        """The outputs of an op."""
-        return self._place(self._draft(kind, inputs, options, dtype, quantization))
+        """The outputs of an op. `dtype` and `quantization` are theirs, where needed."""
+        operation = operation_of(kind)
+        operands = tuple(map(self._operand, inputs))
+        options = {**operation.defaults, **options}
+        results = infer(kind, Call(operands, options, dtype))
+        if operation.derived and len(options) > len(operation.defaults):
+            # The writer derives these again, so they must not make equal ops look different.
+            outputs = tuple(Tensor(*result) for result in results)
+            derived = operation.derived(Op(kind, operands, outputs, options))
+            options = {key: value for key, value in options.items() if key not in derived}
+        if unknown := options.keys() - operation.defaults.keys():
+            raise InvalidGraph(f"{kind} has no options {sorted(unknown)}")
+        source = operands[operation.data]
+        if operation.moves and source and not quantization:
+            quantization = _moved_quantization(kind, source, operands)
+        outputs = tuple([Tensor(shape, type_, None, quantization) for shape, type_ in results])
+        return self._place(Op(kind, operands, outputs, options, self.spans, self.steps))
 
     def derive(self, function: Callable[..., Any], *constants: Tensor) -> Any:
         """`function(self, *constants)`, which may read their values. A `Tape` notes the call."""
@@ -113,8 +121,9 @@ class Builder:
             self._shapes[shape] = self.constant(shape)
         return self.op("RESHAPE", source, self._shapes[shape])
 
-    def before_reshapes(self, tensor: Tensor) -> Tensor:
-        while (op := self.producer(tensor)) and op.kind == "RESHAPE":
+    def before_reshapes(self, tensor: Tensor, also: Container[str] = ()) -> Tensor:
+        """What `tensor` is made from by RESHAPEs, and by ops of the kinds in `also`."""
+        while (op := self.producer(tensor)) and (op.kind == "RESHAPE" or op.kind in also):
             tensor = op.operands[0]
         return tensor
 
@@ -153,32 +162,6 @@ class Builder:
     def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Graph:
         """The graph of the ops that `outputs` need."""
         return prune(Graph(dict(inputs), dict(outputs), tuple(self._ops.values())))
-
-    def _draft(
-        self,
-        kind: str,
-        inputs: Iterable[Operand],
-        options: Mapping[str, Any],
-        dtype: str | None = None,
-        quantization: Quantization | None = None,
-    ) -> Op:
-        """An op with its options filled in and its outputs inferred, not yet in the graph."""
-        operation = operation_of(kind)
-        operands = tuple(map(self._operand, inputs))
-        options = {**operation.defaults, **options}
-        results = infer(kind, Call(operands, options, dtype))
-        if operation.derived and len(options) > len(operation.defaults):
-            # The writer derives these again, so they must not make equal ops look different.
-            outputs = tuple(Tensor(*result) for result in results)
-            derived = operation.derived(Op(kind, operands, outputs, options))
-            options = {key: value for key, value in options.items() if key not in derived}
-        if unknown := options.keys() - operation.defaults.keys():
-            raise InvalidGraph(f"{kind} has no options {sorted(unknown)}")
-        source = operands[operation.data]
-        if operation.moves and source and not quantization:
-            quantization = _moved_quantization(kind, source, operands)
-        outputs = tuple([Tensor(shape, type_, None, quantization) for shape, type_ in results])
-        return Op(kind, operands, outputs, options, self.spans, self.steps)
 
     def _place(self, op: Op) -> tuple[Tensor, ...]:
         if _is_worth_folding(op):

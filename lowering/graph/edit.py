@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -65,6 +65,25 @@ def with_tensors(graph: Graph, new: Mapping[Tensor, Tensor]) -> Graph:
         for side in (graph.inputs, graph.outputs)
     )
     return Graph(inputs, outputs, tuple(ops))
+
+
+def part(ops: Sequence[Op], results: Iterable[Tensor]) -> Graph:
+    """`ops` as a graph that gives `results`. It takes what they read and do not make."""
+    made = {tensor for op in ops for tensor in op.outputs}
+    read = dict.fromkeys(t for op in ops for t in op.operands if t.data is None and t not in made)
+    return Graph(
+        {f"in{position}": tensor for position, tensor in enumerate(read)},
+        {f"out{position}": tensor for position, tensor in enumerate(results)},
+        tuple(ops),
+    )
+
+
+def cut(graph: Graph, ops: Sequence[Op]) -> Graph:
+    """The part that gives what the rest of `graph` reads of `ops`, or what `graph` itself gives."""
+    inside = set(ops)
+    wanted = {t for op in graph.ops if op not in inside for t in op.operands}
+    wanted.update(graph.outputs.values())
+    return part(ops, (tensor for op in ops for tensor in op.outputs if tensor in wanted))
 
 
 def separate_outputs(graph: Graph, *, is_loop: bool = False) -> Graph:

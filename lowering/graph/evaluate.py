@@ -15,6 +15,8 @@ from lowering.graph.table import operation_of, with_defaults
 
 WIDENED_AT_ONCE = 1 << 17
 """So many floats stay in the processor's cache."""
+Alteration = Callable[[Tensor, Op | None, np.ndarray], np.ndarray]
+"""Changes the value of an op's result, or of an input or a constant, which has no op."""
 
 
 def evaluate(graph: Graph, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -50,18 +52,23 @@ def _is_packed_by_row(tensor: Tensor) -> bool:
     return is_large and grid is not None and not grid.axis and not grid.block
 
 
-def trace(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Iterator[tuple[Tensor, np.ndarray]]:
+def trace(
+    graph: Graph, feeds: Mapping[str, np.ndarray], alter: Alteration = lambda _, __, value: value
+) -> Iterator[tuple[Tensor, np.ndarray]]:
     """Each input and each computed tensor with its value, which is kept only while it is needed."""
     last_reader = {tensor: op for op in graph.ops for tensor in op.operands}
-    live: dict[Tensor, np.ndarray] = {}
+    live: dict[Tensor | None, np.ndarray] = {}
     for key, tensor in graph.inputs.items():
-        live[tensor] = np.asarray(feeds[key], storage(tensor.dtype)).reshape(tensor.shape)
+        fed = np.asarray(feeds[key], storage(tensor.dtype)).reshape(tensor.shape)
+        live[tensor] = alter(tensor, None, fed)
         yield tensor, live[tensor]
     for op in graph.ops:
-        operands = [live.get(tensor, tensor.data) if tensor else None for tensor in op.inputs]
+        operands = [
+            alter(t, None, t.data) if t and t.data is not None else live.get(t) for t in op.inputs
+        ]
         for tensor, value in zip(op.outputs, run(op, operands), strict=True):
-            live[tensor] = value
-            yield tensor, value
+            live[tensor] = alter(tensor, op, value)
+            yield tensor, live[tensor]
         for tensor in op.operands:
             if last_reader[tensor] is op:
                 live.pop(tensor, None)

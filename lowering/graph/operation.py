@@ -93,7 +93,7 @@ class Operation:
     of that operand or a condition, applies. An op that `moves` elements does no arithmetic on
     them. `derived` gives options that only restate what the operands say.
 
-    Two fields let an op commute with a transpose. `axis` is the operand that names the axis along
+    Two fields let an op commute with a transpose. `axis` is the operand that names the axes along
     which it works. `per_axis` has the operands with an entry for each axis, and for each the entry
     that does nothing, where None stands for the whole extent.
     """

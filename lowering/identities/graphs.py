@@ -115,10 +115,9 @@ _LAYOUT: Mapping[str, Justification] = {
     "carry_along_axes": EXACT,
     "border_after_transposing": EXACT,
     "resize_both_sides_at_once": TO_ROUNDING,
-    "carry_resize": Provided("resizes_exactly"),
+    "carry_image": Provided("resizes_exactly"),
     "carry_reduction": TO_ROUNDING,
     "carry_softmax": TO_ROUNDING,
-    "carry_pool": TO_ROUNDING,
     "carry_fully_connected": TO_ROUNDING,
     "carry_batch_matmul": TO_ROUNDING,
 }

@@ -67,14 +67,13 @@ class PlanSession:
         if set(feeds) != set(wanted := self.signature(signature).inputs):
             raise BadInput(f"the plan takes {quoted(wanted)}, but was given {quoted(feeds)}")
         seconds = np.zeros(repeat)
-
-        def run_step(position: int, arrays: Arrays) -> Arrays:
-            with Session(self._models[position], **self._options) as session:
-                if repeat:
-                    np.add(seconds, session.time(arrays, repeat), out=seconds)
-                return session.run(arrays)
-
-        return self._plan.run(feeds, run_step), seconds
+        values = {tensor: feeds[key] for key, tensor in self._plan.inputs.items()}
+        for step, model in zip(self._plan.steps, self._models, strict=True):
+            given = {name: values[name] for name in step.inputs}
+            with Session(model, **self._options) as session:
+                seconds += session.time(given, repeat) if repeat else 0
+                values |= session.run(given)
+        return {key: values[tensor] for key, tensor in self._plan.outputs.items()}, seconds
 
     def _ports(self) -> dict[str, Port]:
         """Each tensor's port. Refuses models that are not those that the plan was written with."""

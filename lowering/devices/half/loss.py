@@ -14,7 +14,7 @@ import numpy as np
 from grammar.diagnostics import Diagnostic, Unsupported
 from lowering.devices.half.ranges import LARGEST
 from lowering.devices.placement import Loss, Placement
-from lowering.devices.samples import INTEGER_LIMITS, altered_trace, draw
+from lowering.devices.samples import INTEGER_LIMITS, draw
 from lowering.graph.evaluate import trace
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.operation import InvalidGraph
@@ -43,7 +43,7 @@ def measure(placement: Placement, bounds: Mapping[str, int]) -> dict[str, Loss]:
     losses: dict[Tensor, Loss] = {}
     try:
         for feeds in samples:
-            pairs = zip(trace(graph, feeds), altered_trace(graph, feeds, to_half), strict=True)
+            pairs = zip(trace(graph, feeds), trace(graph, feeds, to_half), strict=True)
             losses.update((t, _loss(t, exact, half)) for (t, exact), (_, half) in pairs)
     except InvalidGraph:  # rounding took an index out of range
         raise _refusal(placement, "an index is out of range", losses) from None

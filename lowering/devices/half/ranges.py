@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -27,6 +26,7 @@ from lowering.devices.rewrites.norms import (
 )
 from lowering.devices.rewrites.tidying import rebuilt
 from lowering.graph.builder import Builder
+from lowering.graph.edit import part
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Graph, Op, Tensor
 
@@ -164,7 +164,7 @@ def _narrowed(out: Builder, x: Tensor, depth: int = 5) -> Tensor | None:
         inner = with_number(plain_producer(out, (with_number(op) or (x,))[0], "MUL"))
         return x if inner and inner[1] == 2.0**15 else None
     parts = [_narrowed(out, t, depth - 1) if t.dtype == "float32" else None for t in op.operands]
-    operands = [part or old for part, old in zip(parts, op.operands, strict=True)]
+    operands = [new or old for new, old in zip(parts, op.operands, strict=True)]
     return out.copy(op, operands)[0] if any(parts) else None
 
 
@@ -172,17 +172,14 @@ def tabulate_angles(out: Builder, op: Op, positions: Mapping[Tensor, int]) -> Te
     """A sine or cosine that depends only on a bounded position is worked out for each position."""
     if op.kind not in ("SIN", "COS") or op.output.dtype != "float32":
         return None
-    angles = out.finish({}, {"angles": op.operands[0]})
-    made = angles.producers()
-    read = {t for each in angles.ops for t in each.operands if t.data is None and t not in made}
-    position = read.pop() if len(read) == 1 else op.output
+    whole = part([*out.finish({}, {"angles": op.operands[0]}).ops, op], op.outputs)
+    position = whole.inputs["in0"] if len(whole.inputs) == 1 else op.output
     count = positions.get(position, MOST_TABULATED) + 1
     if position.size > 1 or count * op.output.size > MOST_TABULATED:
         return None
-    whole = replace(
-        angles, inputs={"at": position}, outputs={"y": op.output}, ops=(*angles.ops, op)
+    table = np.stack(
+        [evaluate(whole, {"in0": np.array(at)})["out0"].ravel() for at in range(count)]
     )
-    table = np.stack([evaluate(whole, {"at": np.array(at)})["y"].ravel() for at in range(count)])
     return out.op("GATHER", table, out.reshape(position, (1,)))
 
 

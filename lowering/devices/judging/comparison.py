@@ -13,8 +13,9 @@ from functools import partial
 
 import numpy as np
 
-from lowering.devices.samples import Feeds, altered_trace
+from lowering.devices.samples import Feeds
 from lowering.graph.arrays import integer_range
+from lowering.graph.evaluate import trace
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import MOVES
 from lowering.graph.operation import InvalidGraph
@@ -57,7 +58,7 @@ def difference(graph: Graph, feeds: Feeds | None, expected: Feeds, actual: Feeds
 def _disturbed(graph: Graph, feeds: Feeds, seed: int) -> dict[Tensor, np.ndarray]:
     outputs, disturb = set(graph.outputs.values()), partial(_disturb, np.random.default_rng(seed))
     with suppress(InvalidGraph):  # an index was disturbed out of range
-        return {t: value for t, value in altered_trace(graph, feeds, disturb) if t in outputs}
+        return {t: value for t, value in trace(graph, feeds, disturb) if t in outputs}
     return {}
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from grammar.frozen import frozen
 from lowering.devices.judging.comparison import difference
 from lowering.devices.profile import Profile
-from lowering.devices.samples import Feeds, cut, feeds_of, with_plain_ports
+from lowering.devices.samples import Feeds, with_plain_ports
 from lowering.emit import DEFAULT_SIGNATURE, read, serialize, tensor_names
-from lowering.graph.evaluate import evaluate
+from lowering.graph.edit import cut
+from lowering.graph.evaluate import evaluate, trace
 from lowering.graph.ir import Graph, Op
 from lowering.runtimes.backends import attempt
 from lowering.runtimes.outcome import Outcome, Refused
@@ -24,11 +26,14 @@ class Subject:
     samples: Sequence[Feeds]
 
     def part(self, ops: Sequence[Op]) -> Subject:
+        """`ops` alone, on what reaches them in the whole graph."""
         inner = cut(self.graph, ops)
-        outer = with_plain_ports(inner)
-        samples = [feeds_of(inner, self.graph, feeds) for feeds in self.samples]
-        ports = outer.inputs.items()
-        return Subject(outer, [{k: each[k].astype(t.dtype) for k, t in ports} for each in samples])
+        outer, keys = with_plain_ports(inner), {t: key for key, t in inner.inputs.items()}
+        samples = []
+        for feeds in self.samples:
+            met = ((keys[t], value) for t, value in trace(self.graph, feeds) if t in keys)
+            samples.append({k: x.astype(outer.inputs[k].dtype) for k, x in islice(met, len(keys))})
+        return Subject(outer, samples)
 
 
 @frozen

@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from lowering.devices.samples import draw
+from lowering.graph.edit import part
 from lowering.graph.evaluate import evaluate
-from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.ir import Op, Tensor
 
 # Sums in another order differ by rounding, in proportion to their typical size.
 _ROUNDING = 1e-5
 
 
-def subgraph(op: Op, parts: Sequence[Op]) -> Graph:
-    """`parts` as a graph with the operands and results of `op`."""
-    inputs = dict.fromkeys(tensor for tensor in op.operands if tensor.data is None)
-    return Graph(
-        {f"in{position}": tensor for position, tensor in enumerate(inputs)},
-        {f"out{position}": tensor for position, tensor in enumerate(op.outputs)},
-        tuple(parts),
-    )
-
-
 def agrees(op: Op, parts: Sequence[Op], error: float = 0.0) -> bool:
-    whole = subgraph(op, [op])
+    whole = part([op], op.outputs)
     for drawn in draw(whole, {}, most=1):
         # Wide enough to meet every clamp.
         feeds = {key: 4 * x if x.dtype.kind == "f" else x for key, x in drawn.items()}
-        expected, actual = evaluate(whole, feeds), evaluate(subgraph(op, parts), feeds)
+        expected, actual = evaluate(whole, feeds), evaluate(replace(whole, ops=tuple(parts)), feeds)
         if not all(_close(actual[k], expected[k], t, error) for k, t in whole.outputs.items()):
             return False
     return True

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from itertools import accumulate, groupby
+from typing import Any
 
+from lowering.graph.axes import active_axes, on_axes
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Shape, Tensor
-from lowering.graph.kinds import ARG_REDUCTIONS, ELEMENTWISE, REDUCTIONS, SOFTMAXES
+from lowering.graph.kinds import ELEMENTWISE, REDUCTIONS, SOFTMAXES, data_position
 from lowering.graph.shapes import with_rank
-
-Groups = list[list[int]]
+from lowering.graph.strides import Order, stored_order
 
 
 def sliced(tensor: Tensor, axis: int, start: int, count: int, out: Builder) -> Tensor:
@@ -24,8 +25,7 @@ def sliced(tensor: Tensor, axis: int, start: int, count: int, out: Builder) -> T
 
 def split_as_slices(out: Builder, op: Op) -> list[Tensor]:
     """Each part of a split is a slice."""
-    whole, position = (op.operands[1], 0) if op.kind == "SPLIT" else (op.operands[0], 2)
-    (axis,) = op.integers(position)
+    whole, (axis,) = op.operands[data_position(op)], active_axes(op) or []
     counts = [part.shape[axis] for part in op.outputs]
     starts = accumulate(counts, initial=0)
     return [sliced(whole, axis, start, n, out) for start, n in zip(starts, counts, strict=False)]
@@ -40,106 +40,44 @@ def to_rank(out: Builder, op: Op, rank: int, trailing: int = 0) -> Tensor | None
         return _transpose_to_rank(out, op, rank)
     if op.kind == "BATCH_MATMUL":
         return _one_batch_axis(out, op, rank)
-    if trailing and op.kind in SOFTMAXES:
+    is_pointwise = op.kind in (*ELEMENTWISE, "QUANTIZE", "DEQUANTIZE")
+    roles = _broadcasts(op) if is_pointwise else _roles(op)
+    if roles is None or (trailing and op.kind in SOFTMAXES):
         return None
-    if (roles := _roles(op)) is None or len(groups := _groups(roles) + [[]] * trailing) > rank:
+    kept = (axis for axis, role in enumerate(roles) if role is not None)
+    groups = [list(group) for _, group in groupby(kept, roles.__getitem__)] + [[]] * trailing
+    groups = [[]] * (rank - len(groups)) + groups
+    data = op.operands if is_pointwise or op.kind == "CONCATENATION" else op.operands[:1]
+    is_same = groups == [[axis] for axis in range(len(roles))] and len({t.rank for t in data}) == 1
+    if len(groups) > rank or is_same:
         return None
-    groups = [[] for _ in range(rank - len(groups))] + groups
-    if groups == [[axis] for axis in range(len(roles))] and _has_one_rank(op):
-        return None
-    return _regrouped(out, op, groups, len(roles))
+    views = [out.reshape(t, _merged(with_rank(t.shape, len(roles)), groups)) for t in data]
+    if is_pointwise or op.kind in SOFTMAXES:
+        return out.copy(op, views)[0]
+    labels = [group[0] if group and roles[group[0]] != "kept" else None for group in groups]
+    axes = list(zip(views[0].shape, labels, strict=True))
+    options: dict[str, Any] = {"keep_dims": True} if op.kind in REDUCTIONS else {}
+    return on_axes(out, op, [*views, *op.operands[len(views) :]], axes, **options)[0]
 
 
-def _is_pointwise(op: Op) -> bool:
-    return op.kind in ELEMENTWISE or op.kind in ("QUANTIZE", "DEQUANTIZE")
-
-
-def _has_one_rank(op: Op) -> bool:
-    return not _is_pointwise(op) or len({tensor.rank for tensor in op.operands}) == 1
+def _broadcasts(op: Op) -> list[Hashable]:
+    """For each axis, which operands lack it. Equal neighbours can merge, and None can go."""
+    columns = zip(*(with_rank(t.shape, op.output.rank) for t in op.operands), strict=True)
+    return [tuple(n == 1 for n in column) if max(column) > 1 else None for column in columns]
 
 
 def _roles(op: Op) -> list[Hashable] | None:
-    """What the op does along each axis. Equal neighbours can merge, and None can be dropped."""
+    """Likewise, what the op does along each axis."""
     shape = op.operands[0].shape
-    if _is_pointwise(op):
-        shapes = [with_rank(tensor.shape, op.output.rank) for tensor in op.operands]
-        columns = zip(*shapes, strict=True)
-        return [tuple(n == 1 for n in column) if max(column) > 1 else None for column in columns]
-    if op.kind in REDUCTIONS:
-        special = {axis % len(shape): "reduced" for axis in op.integers(1)}
-    elif (axes := _lone_axes(op)) is not None:
-        special = {axis % len(shape): f"axis {axis}" for axis in axes}
-    else:
+    axes = [len(shape) - 1] if op.kind in SOFTMAXES else active_axes(op)
+    if axes is None or op.kind in ("SPLIT", "SPLIT_V"):
         return None
-    return [special.get(axis, "kept" if n > 1 else None) for axis, n in enumerate(shape)]
+    active = {axis: "reduced" if op.kind in REDUCTIONS else axis for axis in axes}
+    return [active.get(axis, "kept" if n > 1 else None) for axis, n in enumerate(shape)]
 
 
-def _lone_axes(op: Op) -> list[int] | None:
-    """The axes that must stay as they are, or None for an op that cannot be regrouped."""
-    before, after = op.operands[0].shape, op.output.shape
-    if op.kind in SOFTMAXES:
-        return [-1]
-    if op.kind == "CONCATENATION":
-        return [op.options["axis"]]
-    if op.kind in (*ARG_REDUCTIONS, "CUMSUM", "REVERSE_V2"):
-        return op.integers(1)
-    if op.kind in ("PAD", "PADV2", "MIRROR_PAD", "TILE", "SLICE"):
-        return [axis for axis in range(len(before)) if before[axis] != after[axis]]
-    if op.kind == "STRIDED_SLICE" and not any(op.options.values()):
-        steps = op.integers(3)
-        return [a for a in range(len(before)) if before[a] != after[a] or steps[a] != 1]
-    return None
-
-
-def _groups(roles: Sequence[Hashable]) -> Groups:
-    axes = [axis for axis, role in enumerate(roles) if role is not None]
-    return [list(group) for _, group in groupby(axes, roles.__getitem__)]
-
-
-def _merged(shape: Shape, groups: Groups) -> Shape:
+def _merged(shape: Shape, groups: Sequence[Sequence[int]]) -> Shape:
     return tuple(math.prod(shape[axis] for axis in group) for group in groups)
-
-
-def _regrouped(out: Builder, op: Op, groups: Groups, rank: int) -> Tensor:
-    def view(tensor: Tensor) -> Tensor:
-        return out.reshape(tensor, _merged(with_rank(tensor.shape, rank), groups))
-
-    def positions(axes: list[int]) -> list[int]:
-        return [i for i, group in enumerate(groups) if any(a % rank in group for a in axes)]
-
-    if op.kind == "CONCATENATION":
-        (axis,) = positions([op.options["axis"]])
-        return out.copy(op, [view(tensor) for tensor in op.operands], axis=axis)[0]
-    if _is_pointwise(op) or len(op.operands) == 1:
-        return out.copy(op, [view(tensor) for tensor in op.operands])[0]
-    x = view(op.operands[0])
-    if op.kind in REDUCTIONS:
-        return out.copy(op, [x, positions(op.integers(1))], keep_dims=True)[0]
-    if op.kind == "REVERSE_V2":
-        return out.copy(op, [x, positions(op.integers(1))])[0]
-    if op.kind in (*ARG_REDUCTIONS, "CUMSUM"):
-        return out.copy(op, [x, *positions(op.integers(1))])[0]
-    return out.copy(op, [x, *_per_axis_operands(op, groups, x.shape)])[0]
-
-
-def _per_axis_operands(op: Op, groups: Groups, shape: Shape) -> list:
-    """The op's lists with an entry for each axis, now with one for each group."""
-    lone = _lone_axes(op) or []
-
-    def regrouped(values: Sequence, neutral: Sequence) -> list:
-        pairs = zip(groups, neutral, strict=True)
-        return [values[group[0]] if group and group[0] in lone else idle for group, idle in pairs]
-
-    first, rank = op.integers(1), len(groups)
-    if op.kind == "TILE":
-        return [regrouped(first, [1] * rank)]
-    if op.kind == "SLICE":
-        return [regrouped(first, [0] * rank), regrouped(op.output.shape, shape)]
-    if op.kind == "STRIDED_SLICE":
-        ends, steps = regrouped(op.integers(2), shape), regrouped(op.integers(3), [1] * rank)
-        return [regrouped(first, [0] * rank), ends, steps]
-    margins = list(zip(first[0::2], first[1::2], strict=True))
-    return [regrouped(margins, [(0, 0)] * rank), *op.operands[2:]]
 
 
 def _one_batch_axis(out: Builder, op: Op, rank: int) -> Tensor | None:
@@ -154,14 +92,12 @@ def _one_batch_axis(out: Builder, op: Op, rank: int) -> Tensor | None:
 def _transpose_to_rank(out: Builder, op: Op, rank: int) -> Tensor | None:
     """Axes that are neighbours both before and after move as one."""
     x = op.operands[0]
-    order = [axis % x.rank for axis in op.integers(1) if x.shape[axis] > 1]
-    place = {axis: position for position, axis in enumerate(order)}
-    runs = groupby(enumerate(sorted(order)), lambda pair: place[pair[1]] - pair[0])
-    groups = [[axis for _, axis in run] for _, run in runs]
-    if len(groups) != rank or rank == x.rank:
+    order = Order.plain(x.size).transposed(x.shape, op.integers(1))
+    if not order or len(order.digits) != rank or rank == x.rank:
         return None
-    permutation = sorted(range(rank), key=lambda group: place[groups[group][0]])
-    return out.op("TRANSPOSE", out.reshape(x, _merged(x.shape, groups)), permutation)
+    stored = stored_order(order.digits)
+    source = out.reshape(x, (order.digits[digit].extent for digit in stored))
+    return out.op("TRANSPOSE", source, [stored.index(digit) for digit in range(rank)])
 
 
 def transpose_in_steps(out: Builder, op: Op) -> Tensor | None:

@@ -19,12 +19,12 @@ from grammar.frozen import frozen
 from lowering.devices.op_attributes import fact
 from lowering.devices.op_context import OpContext, Survey
 from lowering.devices.profile import Profile
-from lowering.devices.rewrites.agreement import agrees, subgraph
+from lowering.devices.rewrites.agreement import agrees
 from lowering.devices.rewrites.rules import RULES, Rule
 from lowering.devices.rewrites.tidying import tidy
 from lowering.devices.targets import Targets
+from lowering.graph import edit
 from lowering.graph.check import check
-from lowering.graph.edit import expand
 from lowering.graph.ir import Graph, Op
 from lowering.graph.operation import InvalidGraph
 
@@ -178,8 +178,8 @@ def _touches(reshape: Op, op: Op) -> bool:
 def _parts(op: Op, rule: Rule) -> tuple[Op, ...] | None:
     """What `rule` makes of `op`, if that is a valid graph."""
     try:
-        if rule.suits(op) and (parts := expand(op, rule.expansion)):
-            check(subgraph(op, parts))
+        if rule.suits(op) and (parts := edit.expand(op, rule.expansion)):
+            check(edit.part(parts, op.outputs))
             return parts
     except InvalidGraph:
         pass

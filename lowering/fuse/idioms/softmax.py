@@ -48,6 +48,7 @@ FARTHEST = 5
 # A sum of at least 1 swallows an epsilon up to this.
 ONE_ROUNDING = 2.0**-24
 LINEAR = ("MUL", "SELECT_V2", "SUM", "BATCH_MATMUL", "FULLY_CONNECTED")
+MOVING = ("TRANSPOSE", "BROADCAST_TO")
 
 Repeats = tuple[tuple[int, bool], ...] | None
 Terms = Counter[tuple[Tensor, Repeats]]
@@ -137,7 +138,7 @@ def compare_the_peak(graph: Editor, op: Op) -> Tensor | None:
     if not test or not powers or not is_decided(powers, test.limit):
         return None
     if_empty, otherwise = test.at(0), test.at(1)
-    if if_empty == otherwise or _count_uses(graph, powers.total.output):
+    if if_empty == otherwise or count_readers(graph, powers.total.output, COMPARISONS):
         return None
     nonzero = is_nonzero(graph, powers, op.output.shape)
     return nonzero if otherwise else graph.op("LOGICAL_NOT", nonzero)
@@ -190,30 +191,19 @@ def _divisor(graph: Editor, tensor: Tensor, is_inverse: bool) -> Divisor | None:
 
 def _is_zero_if_empty(graph: Editor, result: Tensor, test: Tensor) -> bool:
     """Is `result` shares times values, all of which are zeroed unless `test` is true?"""
-    product, anywhere = float_source(graph, result, "BATCH_MATMUL"), _behind_views(graph, test)
+    product, anywhere = (
+        float_source(graph, result, "BATCH_MATMUL"),
+        graph.before_reshapes(test, MOVING),
+    )
     anywhere_op = graph.made_by(anywhere, "REDUCE_ANY")
     if not product or not anywhere_op or anywhere.size > 1:
         return False
     condition = graph.before_reshapes(anywhere_op.operands[0])
-    sides = [_behind_views(graph, side) for side in product.operands]
+    sides = [graph.before_reshapes(side, MOVING) for side in product.operands]
     zeroed = [choice for side in sides if (choice := masked(graph, side)) and choice.fill == 0]
     return any(graph.made_by(side, "SOFTMAX") for side in sides) and any(
         each.mask.holds and graph.before_reshapes(each.mask.condition) is condition
         for each in zeroed
-    )
-
-
-def _behind_views(graph: Editor, tensor: Tensor) -> Tensor:
-    while op := graph.made_by(tensor, "RESHAPE", "TRANSPOSE", "BROADCAST_TO"):
-        tensor = op.operands[0]
-    return tensor
-
-
-def _count_uses(graph: Editor, tensor: Tensor) -> int:
-    """The ops, other than tests, that read it in any shape, and the outputs that it is."""
-    return graph.is_output(tensor) + sum(
-        _count_uses(graph, op.output) if op.kind == "RESHAPE" else op.kind not in COMPARISONS
-        for op in graph.readers(tensor)
     )
 
 
@@ -234,7 +224,8 @@ def _serves_only_quotients(graph: Editor, powers: Powers) -> bool:
                 return False
             elif op.output not in reached:
                 reached.append(op.output)
-    return sum(_count_uses(graph, t) - 1 for t in {terms, powers.power.output}) <= quotients
+    uses = (count_readers(graph, t, COMPARISONS) - 1 for t in {terms, powers.power.output})
+    return sum(uses) <= quotients
 
 
 def _divided(

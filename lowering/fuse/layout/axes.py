@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from lowering.fuse.layout.storage import Labelled, Storage
+from lowering.fuse.layout.storage import Storage
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.fuse.queries import PREFERRED_RANK
+from lowering.graph.axes import Labelled, active_axes, entries, on_axes
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import data_position, having
+from lowering.graph.kinds import ARG_REDUCTIONS, REDUCTIONS, data_position, having
 from lowering.graph.strides import Digit
 from lowering.graph.table import OPERATIONS
 from lowering.graph.traits import Trait
 
-PER_AXIS = {kind: row.per_axis for kind, row in OPERATIONS.items() if row.per_axis}
-ONE_AXIS = ("CONCATENATION", *(kind for kind, row in OPERATIONS.items() if row.axis is not None))
+ALONG_AXES = {kind for kind, row in OPERATIONS.items() if row.per_axis or row.axis is not None}
+ALONG_AXES = (ALONG_AXES | {"CONCATENATION"}) - {*REDUCTIONS, *ARG_REDUCTIONS}
 # These can work in blocks, on the first digit of an axis that has several.
 BLOCKWISE = having(Trait.BLOCKWISE)
 
@@ -52,8 +52,10 @@ def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
     parts = op.operands if op.kind == "CONCATENATION" else [op.operands[data_position(op)]]
     lead = walk.lead(parts)
     storage = walk.storage(lead)
-    active = active_axes(op, lead) if storage else None
+    active = active_axes(op) if storage else None
     if not storage or not active or not _works_in_blocks(op, storage, active):
+        return None
+    if op.kind == "REVERSE_V2" and len(active) > 1:  # its axes must stay neighbours
         return None
     extents = [storage.resized(part.shape) for part in parts]
     stored = _stored_shape(storage, active, walk.value(lead).stored)
@@ -67,11 +69,11 @@ def carry_along_axes(walk: Walk, op: Op) -> list[Value] | None:
             part.shape[a] // storage.unit(a) if isinstance(a, int) else n for n, a in stored
         )
         moved[part] = walk.realize(walk.transpose(part, own, storage.stored), shape, part)
-    operands: list[Any] = [moved.get(tensor) or walk.tensor(tensor) for tensor in op.operands]
-    options = _move_axes(op, operands, storage, stored)
+    operands = [moved.get(tensor) or walk.tensor(tensor) for tensor in op.operands]
+    results = on_axes(walk.out, op, operands, stored, storage.unit)
     return [
         Value(result, storage.order(storage.resized(old.shape)))
-        for result, old in zip(walk.out.copy(op, operands, **options), op.outputs, strict=True)
+        for result, old in zip(results, op.outputs, strict=True)
     ]
 
 
@@ -92,30 +94,6 @@ def _stored_shape(storage: Storage, active: Sequence[int], stored: Tensor) -> La
     return next(s for s in shapes if sum(label is not None for _, label in s) == len(active))
 
 
-def active_axes(op: Op, x: Tensor) -> list[int] | None:
-    """The axes that an op works along, or None if it is in a form that cannot be moved."""
-    if op.kind in ONE_AXIS:
-        position = OPERATIONS[op.kind].axis
-        axes = [op.options["axis"]] if position is None else op.integers(position)
-        return [axes[0] % x.rank] if len(axes) == 1 else None
-    if op.kind == "STRIDED_SLICE" and (any(op.options.values()) or op.operands[1].size != x.rank):
-        return None
-    return [
-        axis
-        for axis, extent in enumerate(x.shape)
-        if any(
-            np.any(_entries(op, position)[axis] != (extent if neutral is None else neutral))
-            for position, neutral in PER_AXIS[op.kind].items()
-        )
-    ]
-
-
-def _entries(op: Op, position: int) -> np.ndarray:
-    if (op.kind, position) == ("SLICE", 2):
-        return np.array(op.output.shape)
-    return np.reshape(op.integers(position), op.operands[position].shape)
-
-
 def _works_in_blocks(op: Op, storage: Storage, active: Sequence[int]) -> bool:
     """Whether all that the op does along each active axis is done to its first digit."""
     for axis in active:
@@ -124,35 +102,7 @@ def _works_in_blocks(op: Op, storage: Storage, active: Sequence[int]) -> bool:
             return False
         parts = op.operands if op.kind == "CONCATENATION" else op.outputs
         counts = [part.shape[axis] for part in parts]
-        counts += [_entries(op, position)[axis] for position in PER_AXIS.get(op.kind, ())]
+        counts += [entries(op, position)[axis] for position in OPERATIONS[op.kind].per_axis]
         if any(np.any(count % unit) for count in counts):
             return False
     return True
-
-
-def per_axis_operands(
-    op: Op, axes: Sequence[tuple[int, Hashable]], unit: Callable[[int], int]
-) -> dict[int, list[Any]]:
-    """The lists that `op` takes, for `axes`: extents, each labelled with the axis it stands for."""
-    return {
-        position: [
-            (_entries(op, position)[axis] // unit(axis)).tolist()
-            if isinstance(axis, int)
-            else (extent if neutral is None else neutral)
-            for extent, axis in axes
-        ]
-        for position, neutral in PER_AXIS.get(op.kind, {}).items()
-    }
-
-
-def _move_axes(op: Op, operands: list[Any], storage: Storage, stored: Labelled) -> dict[str, int]:
-    """Rewrites the operands that name axes, and gives the options that do."""
-    for position, entries in per_axis_operands(op, stored, storage.unit).items():
-        operands[position] = entries
-    if op.kind not in ONE_AXIS:
-        return {}
-    moved = next(place for place, (_, axis) in enumerate(stored) if axis is not None)
-    if (named := OPERATIONS[op.kind].axis) is None:
-        return {"axis": moved}
-    operands[named] = np.full(op.operands[named].shape, moved, np.int32)
-    return {}

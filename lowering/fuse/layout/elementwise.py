@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lowering.fuse.layout.storage import Labelled, Storage
+from lowering.fuse.layout.storage import Storage
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
 from lowering.fuse.queries import PREFERRED_RANK
+from lowering.graph.axes import Labelled
 from lowering.graph.ir import Op, Shape, Tensor
 from lowering.graph.shapes import with_rank, without_leading_units
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from lowering.fuse.layout.axes import active_axes, per_axis_operands
 from lowering.fuse.layout.storage import Storage
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Walk
+from lowering.graph.axes import active_axes, on_axes
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import POOLS, VIEWS
 from lowering.graph.ops.windows import slides
@@ -48,9 +48,8 @@ def _with_borders_last(graph: Editor, image: Tensor) -> Tensor:
     stored = graph.reshape(x, [extents[digit] for digit in storage.stored])
     moved = graph.op("TRANSPOSE", stored, [storage.stored.index(d) for d in range(len(extents))])
     labelled = [(extent, places.get(place)) for place, extent in enumerate(shape)]
-    lists = per_axis_operands(border, labelled, lambda _: 1)
-    operands = [lists.get(position, tensor) for position, tensor in enumerate(border.operands)]
-    return graph.remake(border, [graph.reshape(moved, shape), *operands[1:]])
+    graph.credit(border)
+    return on_axes(graph, border, [graph.reshape(moved, shape), *border.operands[1:]], labelled)[0]
 
 
 def _storage_through(views: list[Op], source: Tensor, image: Tensor) -> Storage | None:
@@ -71,62 +70,25 @@ def _image_axes(storage: Storage, border: Op) -> dict[int, int] | None:
         for digit, stride in zip(storage.stored, stored, strict=True)
         if storage.axes[digit] in (1, 2) and storage.axes.count(storage.axes[digit]) == 1
     }
-    axes = active_axes(border, border.operands[0]) or []
+    axes = active_axes(border) or []
     digits = {Digit(shape[axis], strides_of(shape)[axis]): axis for axis in axes}
     if not digits.keys() <= places.keys() or len(digits) < len(axes):
         return None
     return {places[digit]: axis for digit, axis in digits.items()}
 
 
-def carry_pool(walk: Walk, op: Op) -> list[Value] | None:
-    """All that a window does not slide along may be batch or channels, as it is stored.
-
-    Windows that do not overlap slide along just the last digit of their axis.
-    """
+def carry_image(walk: Walk, op: Op) -> list[Value] | None:
+    """All that a pool or a resize does not work along may be batch or channels, as it is stored."""
     x = op.operands[0]
     storage = None if walk.value(x).order.is_plain else walk.storage(x)
     if not storage or not {1, 2} <= set(storage.axes):
         return None
-    extents, sliding = list(storage.extents), []
-    for axis, slide in enumerate(slides(op.options, None), 1):
-        digit = storage.axes.index(axis) + storage.axes.count(axis) - 1
-        tiles = slide.size == slide.stride and extents[digit] % slide.size == 0
-        if extents[digit] != x.shape[axis] and not tiles:
+    extents = list(storage.extents)
+    digits = [storage.axes.index(axis) + storage.axes.count(axis) - 1 for axis in (1, 2)]
+    for axis, digit in enumerate(digits, 1):
+        if extents[digit] != x.shape[axis] and not _works_on_planes(op, axis, extents[digit]):
             return None
-        extents[digit] = slide.positions(extents[digit], op.options["padding"])
-        sliding.append(digit)
-    if not (image := _stored_image(walk, x, storage, sliding)):
-        return None
-    (pooled,) = walk.out.copy(op, [image])
-    return [Value(pooled, storage.order(tuple(extents)))]
-
-
-def carry_resize(walk: Walk, op: Op) -> list[Value] | None:
-    """As for a pool. Planes that are stacked into one tall image repeat their rows one by one."""
-    x, size = op.operands[0], op.output.shape
-    storage = None if walk.value(x).order.is_plain else walk.storage(x)
-    if not storage or not {1, 2} <= set(storage.axes):
-        return None
-    extents, sliding = list(storage.extents), []
-    for axis in (1, 2):
-        digit = storage.axes.index(axis) + storage.axes.count(axis) - 1
-        factor, rest = divmod(size[axis], x.shape[axis])
-        repeats = op.kind == "RESIZE_NEAREST_NEIGHBOR" and not rest and not any(op.options.values())
-        if extents[digit] == x.shape[axis]:
-            extents[digit] = size[axis]
-        elif repeats and all(resizes_exactly(n, factor) for n in (extents[digit], x.shape[axis])):
-            extents[digit] *= factor
-        else:
-            return None
-        sliding.append(digit)
-    if not (image := _stored_image(walk, x, storage, sliding)):
-        return None
-    (resized,) = walk.out.copy(op, [image, [extents[digit] for digit in sliding]])
-    return [Value(resized, storage.order(tuple(extents)))]
-
-
-def _stored_image(walk: Walk, x: Tensor, storage: Storage, digits: list[int]) -> Tensor | None:
-    """x as it is stored, as an image whose rows and columns are these two digits."""
+        extents[digit] = extents[digit] * op.output.shape[axis] // x.shape[axis]
     stored = [storage.extents[digit] for digit in storage.stored]
     top, left = map(storage.stored.index, digits)
     channels = math.prod(stored[top + 2 :])
@@ -134,7 +96,23 @@ def _stored_image(walk: Walk, x: Tensor, storage: Storage, digits: list[int]) ->
     if left != top + 1 or channels == 1:
         return None
     shape = math.prod(stored[:top]), stored[top], stored[left], channels
-    return walk.out.reshape(walk.value(x).stored, shape)
+    size = [] if op.kind in POOLS else [[extents[digit] for digit in digits]]
+    (result,) = walk.out.copy(op, [walk.out.reshape(walk.value(x).stored, shape), *size])
+    return [Value(result, storage.order(tuple(extents)))]
+
+
+def _works_on_planes(op: Op, axis: int, extent: int) -> bool:
+    """Whether each run of `extent` along `axis` is treated by itself, as stacked planes are.
+
+    So it is by windows that do not overlap, and by a resize that repeats rows.
+    """
+    if op.kind in POOLS:
+        slide = slides(op.options, None)[axis - 1]
+        return slide.size == slide.stride and extent % slide.size == 0
+    whole = op.operands[0].shape[axis]
+    factor, rest = divmod(op.output.shape[axis], whole)
+    repeats = op.kind == "RESIZE_NEAREST_NEIGHBOR" and not rest and not any(op.options.values())
+    return repeats and resizes_exactly(extent, factor) and resizes_exactly(whole, factor)
 
 
 @rule("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")

@@ -9,15 +9,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from lowering.fuse.layout.axes import (
-    ONE_AXIS,
-    PER_AXIS,
-    carry_along_axes,
-    carry_reduction,
-    carry_softmax,
-)
+from lowering.fuse.layout.axes import ALONG_AXES, carry_along_axes, carry_reduction, carry_softmax
 from lowering.fuse.layout.elementwise import carry_elementwise
-from lowering.fuse.layout.images import BORDERS, carry_pool, carry_resize
+from lowering.fuse.layout.images import BORDERS, carry_image
 from lowering.fuse.layout.products import carry_batch_matmul, carry_fully_connected
 from lowering.fuse.layout.values import Value
 from lowering.fuse.layout.walk import Policy, Walk
@@ -47,10 +41,9 @@ CARRIERS: dict[str, Callable[[Walk, Op], list[Value] | None]] = justified(
         **dict.fromkeys(VIEWS, _carry_view),
         **dict.fromkeys(ELEMENTWISE, carry_elementwise),
         **dict.fromkeys(REDUCTIONS, carry_reduction),
-        **dict.fromkeys((*PER_AXIS, *ONE_AXIS), carry_along_axes),
+        **dict.fromkeys(ALONG_AXES, carry_along_axes),
         **dict.fromkeys(SOFTMAXES, carry_softmax),
-        **dict.fromkeys(POOLS, carry_pool),
-        **dict.fromkeys(("RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"), carry_resize),
+        **dict.fromkeys((*POOLS, "RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"), carry_image),
         "FULLY_CONNECTED": carry_fully_connected,
         "BATCH_MATMUL": carry_batch_matmul,
     }

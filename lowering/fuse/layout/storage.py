@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from grammar.frozen import frozen
 from lowering.fuse.layout.values import Value
 from lowering.fuse.queries import PREFERRED_RANK
+from lowering.graph.axes import Labelled
 from lowering.graph.ir import Shape
 from lowering.graph.strides import (
     Digit,
@@ -21,8 +22,6 @@ from lowering.graph.strides import (
     stored_order,
     strides_of,
 )
-
-Labelled = list[tuple[int, Hashable]]
 
 
 @frozen

@@ -64,6 +64,7 @@ def _reduction(
         versions,
         XNNPACK_MAX_RANK,
         traits=traits | Trait.REDUCTION,
+        axis=1,
     )
 
 
@@ -88,6 +89,7 @@ def _position(kind: str, function: Callable[..., Any], table: str) -> Operation:
         versions={"int8": 2, "bool": 3},
         derived=lambda op: {"output_type": op.output.dtype.upper()},
         traits=Trait.POSITION,
+        axis=1,
     )
 
 

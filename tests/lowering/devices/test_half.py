@@ -8,8 +8,7 @@ from lowering.devices.cycles.search import GROUPS
 from lowering.devices.fit import fit
 from lowering.devices.half import loss, ranges
 from lowering.devices.rewrites import composites
-from lowering.devices.samples import altered_trace
-from lowering.graph.evaluate import evaluate
+from lowering.graph.evaluate import evaluate, trace
 from lowering.identities.devices import REWRITES
 from tests.support.devices import targets
 from tests.support.graphs import Sketch, assert_close, interpret, kinds
@@ -20,7 +19,7 @@ def in_half(graph, feeds):
         return value.astype(np.float16).astype(np.float32) if value.dtype.kind == "f" else value
 
     with np.errstate(over="ignore"):
-        return dict(altered_trace(graph, feeds, rounded))[graph.outputs["y0"]]
+        return dict(trace(graph, feeds, rounded))[graph.outputs["y0"]]
 
 
 def rms(s, x, axes, epsilon=1e-5):
