@@ -7,6 +7,7 @@ gguf = pytest.importorskip("gguf")
 
 from examples.smollm.by_hand import Decoder  # noqa: E402
 from examples.smollm.network import Network  # noqa: E402
+from lowering.emit import read  # noqa: E402
 
 WIDTH, WORDS, TOKENS = 128, 40, [3, 17, 39, 0, 8]
 ROWS = {"attn_q": WIDTH, "attn_k": 64, "attn_v": 64, "attn_output": WIDTH}
@@ -53,6 +54,8 @@ def last_logits(w):
 def test_a_prompt_gives_numpys_logits(tmp_path, kind):
     weights = write_checkpoint(tmp_path / "w.gguf", gguf.GGMLQuantizationType[kind])
     Network(tmp_path / "w.gguf", 32).compile(prefill="any", verify="none").write(tmp_path)
+    graphs = read((tmp_path / "output.tflite").read_bytes()).signatures.values()
+    assert not any(op.kind == "RIGHT_SHIFT" for graph in graphs for op in graph.ops)  # no unpacking
     decoder = Decoder(tmp_path / "output.tflite")
     decoder.run("prefill", TOKENS[:3])
     decoder.run("decode", TOKENS[3:4])

@@ -24,7 +24,7 @@ from lowering.formula.core.linear import (
     shifted,
 )
 from lowering.formula.core.nodes import Div, Load, Lookup, Signed, Table
-from lowering.formula.core.ranges import Facts, bounds, range_of_bits, within
+from lowering.formula.core.ranges import INT32, Facts, bounds, range_of_bits, within
 from lowering.formula.core.terms import (
     ZERO,
     Integer,
@@ -79,10 +79,11 @@ def in_ring(term: Term) -> Term:
     """The simplest term that is equal modulo 2^32."""
     offset, coefficients = linear(term)
     half = WORD // 2
-    if -half <= offset < half and all(
-        -half <= k < half and atom.op != "wrap" for atom, k in coefficients.items()
-    ):
-        return term
+    if -half <= offset < half and all(-half <= k < half for k in coefficients.values()):
+        wraps = any(atom.op == "wrap" for atom in coefficients)
+        # Without its wrap, the remainder in `byte % 4 * 8` would lose its bounds.
+        if not wraps or (len(coefficients) > 1 and within(bounds(term), INT32)):
+            return term
     parts = (
         (atom.args[0] if atom.op == "wrap" else atom, (k + half) % WORD - half)
         for atom, k in coefficients.items()

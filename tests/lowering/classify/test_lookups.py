@@ -84,3 +84,22 @@ def test_a_tied_table_is_stored_once(precision):
     wanted = TABLE @ TABLE[77]
     noise = np.linalg.norm(got.ravel() - wanted) / np.linalg.norm(wanted)
     assert noise < (1e-5 if precision == "keep" else 0.02)
+
+
+@pytest.mark.parametrize("blocks", [2, 3])
+def test_blocks_that_start_inside_a_word(blocks):
+    """GGUF's Q4_0, read with extractBits at an offset that depends on the id."""
+    width, count = 32 * blocks, 512 * blocks
+    data = integers(0, 256, (count, 18), dtype=np.uint8)
+    data[:, :2] = SCALES[:count, None].astype(np.float16).view(np.uint8)
+    codes = np.hstack([data[:, 2:] & 15, data[:, 2:] >> 4]) - 8.0
+    more = "fn bits(at: u32, n: u32) -> u32 { return extractBits(w[at / 4], at % 4 * 8, n); }"
+    body = f"""let start = (ids[0] * {blocks} + i / 32) * 18;
+        let code = (bits(start + 2 + i % 16, 8) >> (i % 32 / 16 * 4)) & 15;
+        y[i] = unpack2x16float(bits(start, 16)).x * (f32(code) - 8);"""
+    weights = {"w": data.ravel().view(np.uint32)}
+    model = each(width, body, "ids:u32 w:u32 y!", more=more, weights=weights)
+    assert "EMBEDDING_LOOKUP" in model.ops
+    table = (codes * SCALES[:count, None]).reshape(-1, width)
+    for row in 1, 511:
+        model.check(table[row], ids=np.array([row], model.inputs["ids"]["dtype"]))
