@@ -90,7 +90,7 @@ def test_a_tied_table_is_stored_once(precision):
 def test_blocks_that_start_inside_a_word(blocks):
     """GGUF's Q4_0, read with extractBits at an offset that depends on the id."""
     width, count = 32 * blocks, 512 * blocks
-    data = integers(0, 256, (count, 18), dtype=np.uint8)
+    data = integers(0, 256, count, 18, dtype=np.uint8)
     data[:, :2] = SCALES[:count, None].astype(np.float16).view(np.uint8)
     codes = np.hstack([data[:, 2:] & 15, data[:, 2:] >> 4]) - 8.0
     more = "fn bits(at: u32, n: u32) -> u32 { return extractBits(w[at / 4], at % 4 * 8, n); }"
