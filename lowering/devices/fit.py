@@ -17,7 +17,6 @@ from lowering.devices.rewrites.driver import rewrite
 from lowering.devices.rewrites.tidying import rebuilt
 from lowering.devices.targets import Targets
 from lowering.graph.ir import Graph, Op
-from lowering.misses import Miss
 
 
 @frozen
@@ -27,18 +26,6 @@ class Fitted:
     placement: Placement
     notes: tuple[Diagnostic, ...]
     is_narrowed: bool = False
-
-    @property
-    def graph(self) -> Graph:
-        return self.placement.graph
-
-    @property
-    def diagnostics(self) -> tuple[Diagnostic, ...]:
-        return (*self.notes, *remarks(self.placement))
-
-    @property
-    def misses(self) -> tuple[Miss, ...]:
-        return advice.misses(self.placement)
 
 
 def fit(graph: Graph, targets: Targets, bounds: Mapping[str, int] | None = None) -> Fitted:

@@ -45,9 +45,7 @@ def is_plain_float(op: Op) -> bool:
 
 def float_source(graph: Editor, tensor: Tensor, *kinds: str, private: bool = False) -> Op | None:
     """The plain float op that made `tensor` in any shape. If `private`, for no other reader."""
-    op = graph.made_by(graph.before_reshapes(tensor), *kinds)
-    if not op or not is_plain_float(op):
-        return None
+    op = graph.plain_source(tensor, *kinds)
     return op if not private or op in graph.private_path(tensor, ("RESHAPE",)) else None
 
 

@@ -30,14 +30,39 @@ REPEATING = having(Trait.REPEATS)
 NEVER_FOLDED = frozenset({"DEQUANTIZE", "WHILE"})
 
 
-class Builder:
+class Producers:
+    """What made each tensor of a graph."""
+
+    def __init__(self, ops: Iterable[Op] = ()) -> None:
+        self._producers = {tensor: op for op in ops for tensor in op.outputs}
+
+    def producer(self, tensor: Tensor) -> Op | None:
+        return self._producers.get(tensor)
+
+    def made_by(self, tensor: Tensor, *kinds: str) -> Op | None:
+        op = self._producers.get(tensor)
+        return op if op and op.kind in kinds else None
+
+    def before_reshapes(self, tensor: Tensor, also: Container[str] = ()) -> Tensor:
+        """What `tensor` is made from by RESHAPEs, and by ops of the kinds in `also`."""
+        while (op := self._producers.get(tensor)) and (op.kind == "RESHAPE" or op.kind in also):
+            tensor = op.operands[0]
+        return tensor
+
+    def plain_source(self, tensor: Tensor, *kinds: str) -> Op | None:
+        """The op on floats, with no activation, that made `tensor` in any shape."""
+        op = self.made_by(self.before_reshapes(tensor), *kinds)
+        return op if op and tensor.dtype == "float32" and op.activation == "NONE" else None
+
+
+class Builder(Producers):
     """New ops are stamped with the current `spans` and `steps`."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.spans: tuple[Span, ...] = ()
         self.steps: tuple[int, ...] = ()
         self._ops: dict[Hashable, Op] = {}
-        self._producers: dict[Tensor, Op] = {}
         self._constants: dict[Hashable, list[Tensor]] = {}
         self._shapes: dict[tuple[int, ...], Tensor] = {}
         self._distinct: set[Tensor] = set()
@@ -120,15 +145,6 @@ class Builder:
         if shape not in self._shapes:
             self._shapes[shape] = self.constant(shape)
         return self.op("RESHAPE", source, self._shapes[shape])
-
-    def before_reshapes(self, tensor: Tensor, also: Container[str] = ()) -> Tensor:
-        """What `tensor` is made from by RESHAPEs, and by ops of the kinds in `also`."""
-        while (op := self.producer(tensor)) and (op.kind == "RESHAPE" or op.kind in also):
-            tensor = op.operands[0]
-        return tensor
-
-    def producer(self, tensor: Tensor) -> Op | None:
-        return self._producers.get(tensor)
 
     def is_static(self, tensor: Tensor) -> bool:
         """Whether it is a constant, or is made from constants that were left packed or small."""

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.operation import CLAMPS
+from lowering.graph.kinds import bias_position
+from lowering.graph.operation import CLAMPS, NO_ACTIVATION
 from lowering.graph.shapes import with_rank
 
 
@@ -45,3 +48,18 @@ def below_peak(out: Builder, x: Tensor) -> Tensor:
 
 def row_sum(out: Builder, x: Tensor) -> Tensor:
     return out.op("SUM", x, [x.rank - 1], keep_dims=True)
+
+
+def hard_swish_by_clamp(out: Builder, op: Op) -> Tensor:
+    """hard_swish(x) == x * (relu6(x + 3) / 6)."""
+    gate = out.op("ADD", op.operands[0], [3.0], fused_activation_function="RELU6")
+    return out.op("MUL", op.operands[0], out.op("MUL", gate, [1 / 6]))
+
+
+def add_bias_afterwards(out: Builder, op: Op) -> Tensor | None:
+    """A layer with a bias is the layer with one of zeros, and an ADD."""
+    others, bias = op.inputs[: bias_position(op)], op.operands[bias_position(op) :]
+    if not bias:
+        return None
+    (product,) = out.copy(op, [*others, np.zeros(bias[0].shape, np.float32)], **NO_ACTIVATION)
+    return out.op("ADD", product, bias[0], fused_activation_function=op.activation)

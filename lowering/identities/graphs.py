@@ -127,6 +127,8 @@ _DEFINITIONS: Mapping[str, Justification] = {
     "clamp_by_bounds": EXACT,
     "broadcast_as_tile": EXACT,
     "log_softmax_by_sum": TO_ROUNDING,
+    "add_bias_afterwards": TO_ROUNDING,
+    "hard_swish_by_clamp": TO_ROUNDING,
 }
 
 _DEVICES: Mapping[str, Justification] = {
@@ -162,11 +164,9 @@ _DEVICES: Mapping[str, Justification] = {
     "broadcast_choices": EXACT,
     "shift_as_signed": EXACT,
     "widen_weights": TO_ROUNDING,
-    "add_bias_afterwards": TO_ROUNDING,
     "slice_instead_of_striding": TO_ROUNDING,
     "scatter_by_summing": TO_ROUNDING,
     "scan_forwards": TO_ROUNDING,
-    "hard_swish_by_clamp": TO_ROUNDING,
     "between_conversions": TO_ROUNDING,
     "transpose_in_steps": EXACT,
     "look_up_blocks": EXACT,
@@ -181,7 +181,6 @@ _INTEGERS: Mapping[str, Justification] = {
     "awkward_mean": TO_ROUNDING,
     "rearrange_blocks": EXACT,
     "separate_bias": TO_ROUNDING,
-    "hard_swish": TO_ROUNDING,
     "two_sided": TO_ROUNDING,
     "square_the_difference": EXACT,
     "divide": Provided("calibrated_range"),

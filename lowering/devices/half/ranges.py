@@ -17,18 +17,12 @@ from functools import partial
 
 import numpy as np
 
-from lowering.devices.rewrites.norms import (
-    averaged,
-    plain_producer,
-    squared,
-    squares_in,
-    with_number,
-)
 from lowering.devices.rewrites.tidying import rebuilt
 from lowering.graph.builder import Builder
 from lowering.graph.edit import part
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.rewriting.norms import averaged, squared, squares_in, with_number
 
 LARGEST = 65504.0
 SMALLEST_NORMAL = 2.0**-14
@@ -49,11 +43,12 @@ def centre_before_squaring(out: Builder, op: Op) -> Tensor | None:
     squares, mean = squares_in(out, op.operands[0]), squared(out, op.operands[1])
     if not (squares and mean) or out.producer(op.operands[0]) is not squares.reduction:
         return None
-    if squares.reduction.kind != "MEAN" or averaged(out, mean, squares.x) != squares.axes:
+    x = out.reshape(squares.x, squares.shape)
+    if squares.reduction.kind != "MEAN" or averaged(out, mean, x) != squares.axes:
         return None
-    if op.operands[0].shape != mean.shape:
+    if not op.operands[0].shape == op.operands[1].shape == mean.shape:
         return None
-    centred = out.op("SUB", squares.x, mean)
+    centred = out.op("SUB", x, mean)
     return out.op("MEAN", out.op("MUL", centred, centred), squares.axes, keep_dims=True)
 
 
@@ -61,7 +56,10 @@ def scale_before_squaring(out: Builder, op: Op) -> Tensor | None:
     """sqrt(Σx² + ε) == m * sqrt(Σ(x/m)² + ε/m²), where m is the largest of |x| and √ε."""
     if op.kind not in ("SQRT", "RSQRT") or not (squares := squares_in(out, op.operands[0])):
         return None
-    x, least = squares.x, max(math.sqrt(squares.epsilon), SMALLEST_NORMAL)
+    x, least = (
+        out.reshape(squares.x, squares.shape),
+        max(math.sqrt(squares.epsilon), SMALLEST_NORMAL),
+    )
     peak = out.op("REDUCE_MAX", out.op("ABS", x), squares.axes, keep_dims=True)
     size = out.op("MAXIMUM", peak, [least])
     total = _square(out, out.op("DIV", x, size))
@@ -76,8 +74,8 @@ def scale_before_squaring(out: Builder, op: Op) -> Tensor | None:
 def divide_before_scaling(out: Builder, op: Op) -> Tensor | None:
     """x * (r / m) == (x / m) * r, where the norm has x / m already, and r / m may underflow."""
     for x, factor in (op.operands, op.operands[::-1]) if op.kind == "MUL" else ():
-        quotient = plain_producer(out, factor, "DIV")
-        if quotient and plain_producer(out, quotient.operands[0], "RSQRT"):
+        quotient = _plain(out, factor, "DIV")
+        if quotient and _plain(out, quotient.operands[0], "RSQRT"):
             root, size = quotient.operands
             if _is_size_of(out, size, x):
                 return out.copy(op, [out.op("DIV", x, size), root])[0]
@@ -86,10 +84,16 @@ def divide_before_scaling(out: Builder, op: Op) -> Tensor | None:
 
 def _is_size_of(out: Builder, size: Tensor, x: Tensor) -> bool:
     for kind in "MAXIMUM", "REDUCE_MAX", "ABS":
-        if (op := plain_producer(out, size, kind)) is None:
+        if (op := _plain(out, size, kind)) is None:
             return False
         size = op.operands[0]
     return size is x
+
+
+def _plain(out: Builder, tensor: Tensor, *kinds: str) -> Op | None:
+    """The op on floats, with no activation, that made `tensor` in its own shape."""
+    op = out.made_by(tensor, *kinds)
+    return op if op and op.activation == "NONE" and tensor.dtype == "float32" else None
 
 
 def _square(out: Builder, x: Tensor) -> Tensor:
@@ -111,7 +115,7 @@ def _shrinking(op: Op) -> tuple[Tensor, float] | None:
 def average_before_scaling(out: Builder, op: Op) -> Tensor | None:
     """sum(x) * c == mean(x) * (c n)."""
     x, factor = _shrinking(op) or (op.output, 1.0)
-    if (total := plain_producer(out, x, "SUM")) is None:
+    if (total := out.plain_source(x, "SUM")) is None:
         return None
     factor *= total.operands[0].size // x.size
     mean = out.op("MEAN", *total.operands, **total.options)
@@ -123,7 +127,7 @@ def scale_before_multiplying(out: Builder, op: Op) -> Tensor | None:
     is_tempered = op.kind == "SOFTMAX" and 0 < op.options["beta"] < 1
     found = (op.operands[0], op.options["beta"]) if is_tempered else _shrinking(op)
     x, factor = found or (op.output, 1.0)
-    product = plain_producer(out, out.before_reshapes(x), "BATCH_MATMUL")
+    product = out.plain_source(x, "BATCH_MATMUL")
     if product is None or abs(factor) < 2.0**-8 or product.operands[1].dtype != "float32":
         return None
     left, right = product.operands
@@ -157,11 +161,11 @@ def _narrowed(out: Builder, x: Tensor, depth: int = 5) -> Tensor | None:
     if x.data is not None:
         is_mask = (x.data < -LARGEST) & np.isfinite(x.data)
         return out.constant(np.where(is_mask, np.float32(MASK), x.data)) if is_mask.any() else None
-    op = plain_producer(out, x, "ADD", "SELECT", "SELECT_V2", "RESHAPE", "MUL")
+    op = _plain(out, x, "ADD", "SELECT", "SELECT_V2", "RESHAPE", "MUL")
     if op is None or not depth:
         return None
     if op.kind == "MUL":  # by a factor that was split
-        inner = with_number(plain_producer(out, (with_number(op) or (x,))[0], "MUL"))
+        inner = with_number(_plain(out, (with_number(op) or (x,))[0], "MUL"))
         return x if inner and inner[1] == 2.0**15 else None
     parts = [_narrowed(out, t, depth - 1) if t.dtype == "float32" else None for t in op.operands]
     operands = [new or old for new, old in zip(parts, op.operands, strict=True)]

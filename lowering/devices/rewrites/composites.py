@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from lowering.devices.rewrites.norms import averaged, plain_producer, squares_in
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.rewriting.norms import averaged, norm_of
 
 COMPOSITE = "STABLEHLO_COMPOSITE"
 RMS_NORM, GROUP_NORM = "odml.rms_norm", "odml.group_norm"
@@ -26,21 +26,11 @@ RMS_NORM, GROUP_NORM = "odml.rms_norm", "odml.group_norm"
 
 def join_norm(out: Builder, op: Op) -> Tensor | None:
     """The product of x and the inverse root of its mean square is a norm with a gain of 1."""
-    is_product = op.kind == "MUL" and op.activation == "NONE"
-    for x, factor in (op.operands, op.operands[::-1]) if is_product else ():
-        root = plain_producer(out, factor, "RSQRT")
-        squares = root and squares_in(out, root.operands[0])
-        if not squares or squares.x is not x or squares.factor != 1 or not squares.epsilon:
-            continue
-        axes = squares.axes
-        kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-        if squares.reduction.kind == "MEAN" and factor.shape == kept:
-            return _norm_along(out, x, axes, squares.epsilon)
-    return None
-
-
-def _norm_along(out: Builder, x: Tensor, axes: list[int], epsilon: float) -> Tensor | None:
-    centring = plain_producer(out, x, "SUB")
+    found = norm_of(out, op) if op.kind == "MUL" and op.activation == "NONE" else None
+    if not found or found.reduction.kind != "MEAN" or found.factor != 1 or not found.epsilon:
+        return None
+    x, axes, epsilon = out.reshape(found.x, found.shape), found.axes, found.epsilon
+    centring = out.made_by(x, "SUB") if out.plain_source(x, "SUB") else None
     is_centred = centring and averaged(out, centring.operands[1], centring.operands[0]) == axes
     source = centring.operands[0] if centring and is_centred else x
     if axes == list(range(axes[0], x.rank)):
@@ -62,7 +52,7 @@ def absorb_gain_or_bias(out: Builder, op: Op) -> Tensor | None:
     """A constant with a value for each channel moves into the norm before it."""
     is_affine = op.kind in ("MUL", "ADD") and op.activation == "NONE"
     for y, constant in (op.operands, op.operands[::-1]) if is_affine else ():
-        inner = plain_producer(out, out.before_reshapes(y), COMPOSITE)
+        inner = out.plain_source(y, COMPOSITE)
         if inner is None or constant.data is None or y.size != op.output.size:
             continue
         x, *parameters = inner.operands

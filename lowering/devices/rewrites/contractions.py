@@ -119,16 +119,6 @@ def pad_explicitly(out: Builder, op: Op) -> Tensor | None:
     return out.copy(op, [padded, weights, bias], padding="VALID")[0]
 
 
-def add_bias_afterwards(out: Builder, op: Op) -> Tensor | None:
-    """A layer with a bias is the layer without one, and an ADD."""
-    if len(op.operands) < 3:
-        return None
-    x, weights, bias = op.operands
-    zeros = [] if op.kind == "FULLY_CONNECTED" else [np.zeros(bias.shape, np.float32)]
-    (plain,) = out.copy(op, [x, weights, *zeros], **{ACTIVATION: "NONE"})
-    return out.op("ADD", plain, bias, fused_activation_function=op.activation)
-
-
 def slice_instead_of_striding(out: Builder, op: Op) -> Tensor | None:
     """A 1x1 convolution with a stride reads only the pixels that a strided slice keeps."""
     image, weights, bias = op.operands

@@ -97,7 +97,7 @@ RULES = (
     Rule("float weights", ["DEQUANTIZE"], packed.store_as_floats),
     Rule("rows of blocks", ["EMBEDDING_LOOKUP"], packed.look_up_blocks),
     Rule("gathered codes", ["EMBEDDING_LOOKUP"], packed.look_up_by_gathering),
-    _formula("separate bias", _LAYERS, contractions.add_bias_afterwards),
+    _formula("separate bias", _LAYERS, definitions.add_bias_afterwards),
     Rule("separate stride", ["CONV_2D"], contractions.slice_instead_of_striding),
     Rule("selected rows", ["DYNAMIC_UPDATE_SLICE"], positions.update_by_selecting),
     Rule("a vector of indices", ["GATHER"], positions.gather_by_a_vector),
@@ -106,7 +106,7 @@ RULES = (
     Rule("joined margins", ["PAD", "PADV2"], positions.pad_by_joining),
     Rule("forward scan", ["CUMSUM"], positions.scan_forwards),
     Rule("BROADCAST_TO", ["TILE"], positions.tile_as_broadcast),
-    _formula("clamp and product", ["HARD_SWISH"], scalar.hard_swish_by_clamp),
+    _formula("clamp and product", ["HARD_SWISH"], definitions.hard_swish_by_clamp),
     Rule("decomposition", [composites.COMPOSITE], composites.decompose),
     Rule("in floats", ELEMENTWISE, scalar.between_conversions),
 )

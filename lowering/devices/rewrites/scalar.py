@@ -93,14 +93,6 @@ def broadcast_choices(out: Builder, op: Op) -> Tensor | None:
     return out.copy(op, [mask, *whole])[0] if whole != choices else None
 
 
-def hard_swish_by_clamp(out: Builder, op: Op) -> Tensor:
-    """hard_swish(x) == x * (relu6(x + 3) / 6)."""
-    x = op.operands[0]
-    return out.op(
-        "MUL", x, out.op("MUL", out.op("ADD", x, [3.0], fused_activation_function="RELU6"), [1 / 6])
-    )
-
-
 def between_conversions(out: Builder, op: Op) -> Tensor | None:
     """A function of quantized numbers is that function of their real values, rounded again."""
     x, grid = op.operands[0], op.output.quantization

@@ -18,7 +18,7 @@ from lowering.fuse.queries import split_constant
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.rewriting.editor import Editor
 from lowering.graph.rewriting.runs import Runs, extents_of
-from lowering.graph.table import OPERATIONS
+from lowering.graph.table import OPERATIONS, takes
 
 PICKING = ("SLICE", "STRIDED_SLICE", "REVERSE_V2", "GATHER", "PAD")
 
@@ -56,7 +56,7 @@ def picks_of(graph: Editor, x: Tensor, rows: Runs, scores: Tensor, powers: Power
 def _from_scores(graph: Editor, x: Tensor, scores: Tensor) -> Tensor:
     """x, or if the scores are a pad or a slice of x, the op on them that undoes that."""
     op = graph.made_by(scores, "PAD", "PADV2", "SLICE")
-    if not op or graph.before_reshapes(op.operands[0]) is not x:
+    if not op or graph.before_reshapes(op.operands[0]) is not x or not takes("PAD", scores):
         return x
     shape, starts = op.operands[0].shape, op.integers(1)
     if op.kind != "SLICE":
@@ -86,7 +86,7 @@ def _picked(graph: Editor, op: Op, numbers: np.ndarray) -> np.ndarray | None:
     known = graph.bounds.of(index)
     offsets = np.broadcast_to(offsets, index.shape).reshape(op.operands[1].shape).astype(np.int64)
     low, high = offsets + int(known.low), offsets + int(known.high)
-    if low.min() < 0 or high.max() >= numbers.shape[axis] or np.diff(numbers, 1, axis).min() < 0:
+    if low.min() < 0 or high.max() >= numbers.shape[axis] or np.any(np.diff(numbers, 1, axis) < 0):
         return None
     first, last = reference(op, numbers, low), reference(op, numbers, high)
     return first.ravel() if np.array_equal(first, last) else None

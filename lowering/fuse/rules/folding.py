@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -48,7 +49,10 @@ def bias_can_absorb(layer: Layer, scale: np.ndarray, shift: np.ndarray) -> bool:
     return is_inexact and bool(np.all(np.abs(bias) <= LARGEST_SHIFT))
 
 
-def _folded(graph: Editor, layer: Layer, step: Affine) -> Tensor | None:
+def _folded(graph: Editor, path: Sequence[Op], step: Affine) -> Tensor | None:
+    """The ops of `path` again, with `step` in the layer that it ends with."""
+    if not (layer := linear_layer(path[-1]) if path else None):
+        return None
     scale, shift = (
         _per_channel(part, step.x.shape, layer.channels) for part in (step.scale, step.shift)
     )
@@ -57,19 +61,17 @@ def _folded(graph: Editor, layer: Layer, step: Affine) -> Tensor | None:
     if not bias_can_absorb(layer, scale, shift):
         return None
     weights = layer.scaled_weights(graph, scale) if step.scales else layer.weights
-    return weights and layer.with_parameters(graph, weights, layer.bias * scale + shift)
+    result = weights and layer.with_parameters(graph, weights, layer.bias * scale + shift)
+    return result and graph.replay(path[:-1], result)
 
 
 @rule(*affine.KINDS)
 def fold_into_layer(graph: Editor, op: Op) -> Tensor | None:
     """(w * x + b) * s + t == (w * s) * x + (b * s + t), with one s and t for each channel."""
     step = affine_of(op)
-    path = graph.private_path(step.x, ("RESHAPE",)) if step else []
-    layer = linear_layer(path[-1]) if path else None
-    if not step or not layer or (step.scales and graph.feeds_a_jump(op.output)):
+    if not step or (step.scales and graph.feeds_a_jump(op.output)):
         return None
-    folded = _folded(graph, layer, step)
-    return folded and graph.reshape(folded, op.output.shape)
+    return _folded(graph, graph.private_path(step.x, ("RESHAPE",)), step)
 
 
 @rule("ADD")
@@ -83,9 +85,8 @@ def fold_past_a_sum(graph: Editor, op: Op) -> Tensor | None:
         return None
     for product, other in (total.operands, total.operands[::-1]):
         path = graph.private_path(product, ("RESHAPE",)) if product.shape == step.x.shape else []
-        layer = linear_layer(path[-1]) if path else None
-        if layer and (folded := _folded(graph, layer, step)):
-            return graph.remake(total, [other, graph.reshape(folded, product.shape)])
+        if folded := _folded(graph, path, step):
+            return graph.remake(total, [other, folded])
     return None
 
 
@@ -93,16 +94,11 @@ def fold_past_a_sum(graph: Editor, op: Op) -> Tensor | None:
 def scale_an_earlier_layer(graph: Editor, op: Op) -> Tensor | None:
     """(q @ k) * s == (q * s) @ k, so a number goes into the weights that made q."""
     step = affine_of(op)
-    if not step or step.scale.size != 1 or not is_mild(step.scale):
-        return None
-    if graph.feeds_a_jump(op.output):
+    if not step or step.scale.size != 1 or not is_mild(step.scale) or graph.feeds_a_jump(op.output):
         return None
     path = graph.private_path(step.x, (*VIEWS, "BATCH_MATMUL"))
-    if not path or any(len(set(link.operands)) < len(link.operands) for link in path[:-1]):
-        return None
-    layer = linear_layer(path[-1])
-    scaled = _folded(graph, layer, step) if layer else None
-    return scaled and graph.replay(path[:-1], scaled)
+    is_square = any(len(set(link.operands)) < len(link.operands) for link in path[:-1])
+    return None if is_square else _folded(graph, path, step)
 
 
 @rule("MUL", "DIV")

@@ -17,7 +17,7 @@ from lowering.graph.builder import Builder
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS, PRODUCTS, bias_position, having
 from lowering.graph.operation import CLAMPS
-from lowering.graph.rewriting.runs import reduced_runs, repeated_runs
+from lowering.graph.rewriting.norms import Squares, norm_of
 from lowering.graph.table import OPERATIONS
 from lowering.graph.traits import Trait
 
@@ -84,7 +84,7 @@ class Analysis:
         if op.subgraphs or tensor.dtype != "float32":
             return _of_type(tensor)
         clamp = CLAMPS[op.kind if op.kind in NAMED_CLAMPS else op.activation]
-        if size := self._normalized_size(op):
+        if (norm := norm_of(self._graph, op)) and (size := _normalized_size(norm)):
             return Bounds(-size, size, not self._assume_finite).clamped(*clamp)
         is_mixing = op.kind in ("ADD", "SUB", "MUL") and len(set(op.operands)) > 1
         if is_mixing and ANYTHING in map(self._known.get, op.operands):
@@ -100,29 +100,12 @@ class Analysis:
             found = found.clamped(-ORDINARY, ORDINARY)
         return found.clamped(*clamp)
 
-    def _normalized_size(self, op: Op) -> float | None:
-        """x / sqrt(mean(x * x) + epsilon) is at most the root of the length of a row."""
-        root_kind = {"MUL": "RSQRT", "DIV": "SQRT"}.get(op.kind)
-        orders = [op.operands, op.operands[::-1]] if op.kind == "MUL" else [op.operands]
-        for x, scale in orders if root_kind else ():
-            root = self._source(scale, root_kind)
-            guard = root and self._source(root.operands[0], "ADD")
-            if not guard or x.size != op.output.size:
-                continue
-            variance, epsilon = sorted(guard.operands, key=lambda term: term.data is not None)
-            mean = self._source(variance, "MEAN")
-            square = mean and self._source(mean.operands[0], "MUL", "SQUARE")
-            if not mean or not square or epsilon.data is None or not epsilon.data.min() >= SMALLEST:
-                continue
-            is_own = len({*map(self._graph.before_reshapes, (x, *square.operands))}) == 1
-            is_aligned = reduced_runs(mean) == repeated_runs(scale.shape, op.output.shape)
-            if is_own and is_aligned and square.output.size == x.size:
-                return 2 * math.sqrt(x.size / scale.size)  # twice, for squares that vanish
-        return None
 
-    def _source(self, tensor: Tensor, *kinds: str | None) -> Op | None:
-        op = self._graph.producer(self._graph.before_reshapes(tensor))
-        return op if op and op.kind in kinds and op.activation == "NONE" else None
+def _normalized_size(norm: Squares) -> float | None:
+    """x / sqrt(mean(x * x) + epsilon) is at most the root of the length of a row."""
+    if norm.reduction.kind != "MEAN" or norm.factor != 1 or not norm.epsilon >= SMALLEST:
+        return None
+    return 2 * math.sqrt(norm.x.size / norm.total.size)  # twice, for squares that vanish
 
 
 def _of_source(tensor: Tensor, assume_finite: bool) -> Bounds:

@@ -107,10 +107,6 @@ class Editor(Builder):
         """Whether an op rounds or compares it, however far on, with no product in between."""
         return tensor in self._before_jumps
 
-    def made_by(self, tensor: Tensor, *kinds: str) -> Op | None:
-        op = self.producer(tensor)
-        return op if op and op.kind in kinds else None
-
     def private_path(self, tensor: Tensor, through: Container[str]) -> list[Op]:
         """The producers of private tensors from `tensor` up, ending with one not in `through`."""
         path: list[Op] = []

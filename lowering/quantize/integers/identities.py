@@ -11,8 +11,7 @@ from lowering.graph import definitions
 from lowering.graph.builder import Builder
 from lowering.graph.edit import Expansion
 from lowering.graph.ir import Op, Tensor
-from lowering.graph.kinds import WEIGHTED, bias_position
-from lowering.graph.operation import NO_ACTIVATION
+from lowering.graph.kinds import WEIGHTED
 from lowering.identities.graphs import justified
 from lowering.quantize.grid import HUGE
 from lowering.quantize.integers.operators import bias_of
@@ -94,17 +93,7 @@ def rearrange_blocks(out: Builder, op: Op) -> Tensor:
 def separate_bias(out: Builder, op: Op) -> Tensor | None:
     """An integer bias is at the products' scale, which only a constant can be given."""
     bias = bias_of(op)
-    if bias is None or bias.data is not None:
-        return None
-    inputs = [*op.inputs[: bias_position(op)], np.zeros(bias.shape, np.float32)]
-    (product,) = out.copy(op, inputs, **NO_ACTIVATION)
-    return out.op("ADD", product, bias, fused_activation_function=op.activation)
-
-
-def hard_swish(out: Builder, op: Op) -> Tensor:
-    x = op.operands[0]
-    gate = out.op("ADD", x, 3.0, fused_activation_function="RELU6")
-    return out.op("MUL", x, out.op("MUL", gate, 1 / 6))
+    return definitions.add_bias_afterwards(out, op) if bias and bias.data is None else None
 
 
 def two_sided(out: Builder, op: Op) -> Tensor:
@@ -142,7 +131,7 @@ FOR_INT16: Mapping[str, Expansion] = justified(
         "SQUARED_DIFFERENCE": square_the_difference,
         "RELU_N1_TO_1": definitions.clamp_by_bounds,
         "RELU_0_TO_1": definitions.clamp_by_bounds,
-        "HARD_SWISH": hard_swish,
+        "HARD_SWISH": definitions.hard_swish_by_clamp,
         "ELU": two_sided,
         "PRELU": two_sided,
     }

@@ -11,11 +11,10 @@ So r is made about 1 / max|x|, in one stage or two. Its own errors, however larg
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
-from grammar.frozen import frozen
-from lowering.graph.builder import Builder
+from lowering.graph.builder import Builder, Producers
 from lowering.graph.ir import Op, Tensor
+from lowering.graph.rewriting.norms import Squares, norm_of
 
 # How far one stage can bring rows together. RSQRT has 256 steps, or entries in its int16 table.
 GAINS = {"int8": 16, "int16": 128}
@@ -23,44 +22,16 @@ GAINS = {"int8": 16, "int16": 128}
 NEAR = 2
 
 
-@frozen
-class Norm:
-    """x / sqrt(`squared_size`), which is `reduction`, a MEAN or SUM of x², plus `epsilon`."""
-
-    x: Tensor
-    reduction: Op
-    epsilon: float
-    squared_size: Tensor
-
-
-def find_norm(op: Op, producers: Mapping[Tensor, Op]) -> Norm | None:
+def find_norm(op: Op, producers: Producers) -> Squares | None:
     """The norm that a MUL or DIV finishes."""
-
-    def made_by(tensor: Tensor, *kinds: str) -> Op | None:
-        maker = producers.get(tensor)
-        return maker if maker and maker.kind in kinds and maker.activation == "NONE" else None
-
-    orders = [op.operands, op.operands[::-1]] if op.kind == "MUL" else [op.operands]
-    for x, factor in orders if op.activation == "NONE" else ():
-        if not (root := made_by(factor, "RSQRT" if op.kind == "MUL" else "SQRT")):
-            continue
-        total, epsilon = root.operands[0], 0.0
-        if shift := made_by(total, "ADD"):
-            constant, total = sorted(shift.operands, key=lambda tensor: tensor.data is None)
-            if constant.data is None or constant.size != 1:
-                continue
-            epsilon = constant.data.item()
-        reduction = made_by(total, "MEAN", "SUM")
-        square = reduction and made_by(reduction.operands[0], "MUL", "SQUARE")
-        if reduction and square and set(square.operands) == {x} and total.rank == x.rank:
-            return Norm(x, reduction, epsilon, root.operands[0])
-    return None
+    norm = norm_of(producers, op) if op.activation == "NONE" else None
+    return norm if norm and norm.factor == 1 and norm.x.shape == norm.shape else None
 
 
-def evened(out: Builder, norm: Norm, least: float, peak: float, dtype: str) -> Tensor:
-    """`least` is the least that the norm's `squared_size` was, and `peak` the most that |x| was."""
+def evened(out: Builder, norm: Squares, least: float, peak: float, dtype: str) -> Tensor:
+    """`least` is the least that the norm's `total` was, and `peak` the most that |x| was."""
     u, axes = norm.x, norm.reduction.operands[1]
-    count, gain = u.size // norm.squared_size.size, GAINS[dtype]
+    count, gain = u.size // norm.total.size, GAINS[dtype]
     smallest_peak = 3 * math.sqrt(max(least, 0) / (count if norm.reduction.kind == "SUM" else 1))
     is_wide = dtype == "int16" and peak > NEAR * gain * smallest_peak
     factors = []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from grammar.frozen import frozen
-from lowering.graph.builder import Builder
+from lowering.graph.builder import Builder, Producers
 from lowering.graph.definitions import below_peak, row_sum
 from lowering.graph.edit import Expansion, expand_ops
 from lowering.graph.ir import Graph, Op, Tensor
@@ -38,7 +38,7 @@ class Context:
 
     dtypes: Sequence[str]
     seen: Mapping[Tensor, Statistics]
-    producers: Mapping[Tensor, Op]
+    producers: Producers
 
 
 def rewrite_for_integers(
@@ -50,9 +50,9 @@ def rewrite_for_integers(
         if op.kind in BY_RANGE and op not in kept and real_operands(op)
         for tensor in (op.outputs if op.kind == "SOFTMAX" else op.operands)
     ]
-    producers = graph.producers()
+    producers = Producers(graph.ops)
     norms = (find_norm(op, producers) for op in graph.ops if op.kind in ("MUL", "DIV"))
-    watched += [tensor for norm in norms if norm for tensor in (norm.x, norm.squared_size)]
+    watched += [tensor for norm in norms if norm for tensor in (norm.x, norm.total)]
     context = Context(dtypes, observe(graph, watched, samples), producers)
     rules: dict[str, Expansion] = {
         **{kind: partial(rule, context=context) for kind, rule in IN_CONTEXT.items()},
@@ -82,7 +82,7 @@ def divide(out: Builder, op: Op, context: Context) -> Tensor | None:
     if (norm := steady_norm(out, op, context)) is not None:
         return norm
     dividend, divisor = op.operands
-    seen, root = calibrated_range(context, divisor), _root_of(divisor, context)
+    seen, root = calibrated_range(context, divisor), context.producers.plain_source(divisor, "SQRT")
     if divisor.data is not None and (abs(divisor.data) >= 1 / HUGE).all():
         inverse = out.constant(1 / divisor.data)
     elif root and seen.low > 0:
@@ -104,17 +104,11 @@ def steady_norm(out: Builder, op: Op, context: Context) -> Tensor | None:
     norm = find_norm(op, context.producers)
     if norm is None:
         return None
-    seen = calibrated_range(context, norm.squared_size)
+    seen = calibrated_range(context, norm.total)
     if not WIDEST_SQUARES * seen.low < seen.high < HUGE:
         return None
     dtype = "int16" if "int16" in context.dtypes else "int8"
     return evened(out, norm, seen.low, calibrated_range(context, norm.x).reach, dtype)
-
-
-def _root_of(tensor: Tensor, context: Context) -> Op | None:
-    while (op := context.producers.get(tensor)) and op.kind == "RESHAPE":
-        tensor = op.operands[0]
-    return op if op and op.kind == "SQRT" else None
 
 
 def power(out: Builder, op: Op, context: Context) -> Tensor | None:
@@ -135,11 +129,11 @@ def power(out: Builder, op: Op, context: Context) -> Tensor | None:
 
 def softplus(out: Builder, op: Op, context: Context) -> Tensor | None:
     """log(1 + e^x) == relu(x) + log(1 + e^-|x|), whose power no longer outgrows every grid."""
-    total = context.producers.get(op.operands[0])
+    total = context.producers.producer(op.operands[0])
     if total is None or total.kind != "ADD" or total.activation != "NONE":
         return None
     one, term = sorted(total.operands, key=lambda tensor: tensor.data is None)
-    growth = context.producers.get(term)
+    growth = context.producers.producer(term)
     if growth is None or growth.kind != "EXP" or one.data is None or (one.data != 1).any():
         return None
     x = growth.operands[0]

@@ -120,17 +120,17 @@ def test_a_norm_is_one_composite_for_a_device_that_takes_it(name):
     build, composite, rest = NORMS[name]
     s = Sketch()
     graph = s.done(build(s))
-    fitted = fit(graph, targets("qualcomm")).graph
+    fitted = fit(graph, targets("qualcomm")).placement.graph
     first, *others = (op for op in fitted.ops if op.kind != "RESHAPE")
     assert (first.options["name"], [op.kind for op in others]) == (composite, rest)
     assert_close(interpret(fitted, s.feeds), evaluate(graph, s.feeds))
-    assert composites.COMPOSITE not in kinds(fit(graph, targets("gpu")).graph)
+    assert composites.COMPOSITE not in kinds(fit(graph, targets("gpu")).placement.graph)
 
 
 def test_a_norm_along_a_middle_axis_is_no_composite():
     s = Sketch()
     graph = s.done(rms(s, s.x(3, 5, 8), [1]))
-    assert composites.COMPOSITE not in kinds(fit(graph, targets("qualcomm")).graph)
+    assert composites.COMPOSITE not in kinds(fit(graph, targets("qualcomm")).placement.graph)
 
 
 def test_every_rewrite_of_several_ops_says_why_it_keeps_values():

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from grammar.diagnostics import Unsupported
-from lowering.devices.fit import fit
+from lowering.devices import advice
+from lowering.devices.fit import fit, remarks
 from lowering.devices.placement import place
 from lowering.devices.report import placement_report
 from lowering.graph.ir import Graph, Op, Tensor
@@ -18,7 +19,7 @@ def report(graph, *devices, **options):
 
 
 def warnings(fitted):
-    return [note for note in fitted.diagnostics if note.level == "warning"]
+    return [note for note in (*fitted.notes, *remarks(fitted.placement)) if note.level == "warning"]
 
 
 def test_each_op_goes_to_the_first_device_that_takes_it_and_every_reason_is_kept():
@@ -186,7 +187,7 @@ def test_more_partitions_than_a_delegate_keeps_are_a_warning():
 
 def test_an_unchecked_profile_says_so():
     fitted = fit(chain("TANH"), targets(f"ethos-u55,{GPU}"))
-    notes = [note.message for note in fitted.diagnostics if "never checked" in note.message]
+    notes = [note.message for note in remarks(fitted.placement) if "never checked" in note.message]
     assert notes == ["the profile `gpu` was never checked against its device"]
     devices = placement_report(fitted.placement)["devices"]
     assert [device["checked"] for device in devices] == [True, False, True]
@@ -197,7 +198,10 @@ def test_misses_count_the_ops_that_are_off_every_npu():
     graph = replace(graph, ops=tuple(replace(op, spans=()) for op in graph.ops))
 
     def misses(devices):
-        return [(m.key, m.device, m.fallback, m.count) for m in fit(graph, targets(devices)).misses]
+        return [
+            (m.key, m.device, m.fallback, m.count)
+            for m in advice.misses(fit(graph, targets(devices)).placement)
+        ]
 
     assert misses(f"mediatek,{GPU}") == [
         ("SIN(float32):op", "mediatek", "gpu", 1),

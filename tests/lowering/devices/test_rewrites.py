@@ -273,9 +273,12 @@ HIGH_RANK = {
 
 def fitted_like_the_original(graph, feeds, device):
     fitted = fit(graph, targets(device))
-    check(fitted.graph)
-    assert (fitted.graph.inputs, fitted.graph.outputs) == (graph.inputs, graph.outputs)
-    actual = interpret(fitted.graph, feeds, xnnpack=False)
+    check(fitted.placement.graph)
+    assert (fitted.placement.graph.inputs, fitted.placement.graph.outputs) == (
+        graph.inputs,
+        graph.outputs,
+    )
+    actual = interpret(fitted.placement.graph, feeds, xnnpack=False)
     # Beside packed weights, the interpreter rounds a float input.
     is_packed = any(tensor.dtype == "int4" for tensor in graph.tensors())
     expected = evaluate(graph, feeds) if is_packed else interpret(graph, feeds, xnnpack=False)
@@ -295,7 +298,7 @@ def test_a_declined_op_becomes_parts_that_the_device_takes(name):
     made = build(s)
     graph = s.done(*made) if isinstance(made, tuple) else s.done(made)
     fitted = fitted_like_the_original(graph, s.feeds, device)
-    assert set(kinds(fitted.graph)) == set(parts.split())
+    assert set(kinds(fitted.placement.graph)) == set(parts.split())
     assert [part.device for part in fitted.placement.partitions] == [device]
 
 
@@ -349,14 +352,14 @@ def test_an_op_stays_whole_where_it_is_taken_or_its_parts_are_not(tmp_path):
 def test_an_op_that_would_fail_the_whole_model_takes_a_harmless_form_on_the_cpu():
     s = Sketch()
     fitted = fitted_like_the_original(s.done(s.HARD_SWISH(s.x(40))), s.feeds, "ethos-u55")
-    assert kinds(fitted.graph) == ["ADD", "MUL", "MUL"]
+    assert kinds(fitted.placement.graph) == ["ADD", "MUL", "MUL"]
 
 
 def test_bytes_pass_through_a_device_that_knows_them_only_as_quantized():
     s = Sketch()
     pixels = s.random.integers(0, 256, (64, 4), np.uint8)
     rgb = s.CAST(s.SLICE(s.fed(pixels), [0, 0], [64, 3]), dtype="float32")
-    graph = fit(s.done(s.CAST(s.MUL(rgb, 0.75), dtype="uint8")), targets("micro")).graph
+    graph = fit(s.done(s.CAST(s.MUL(rgb, 0.75), dtype="uint8")), targets("micro")).placement.graph
     assert "CAST" not in kinds(graph)
     assert np.array_equal(interpret(graph, s.feeds)["y0"], (pixels[:, :3] * 0.75).astype(np.uint8))
 
