@@ -15,7 +15,8 @@ from typing import Any
 
 from grammar.diagnostics import BadInput
 from nxpu_cli.capture.recorders import recorder_script
-from nxpu_cli.capture.recorders.wgpu_recorder import Call, Recorder, TraceWriter, Undescribed
+from nxpu_cli.capture.recorders.calls import Call, Recorder, Undescribed
+from nxpu_cli.capture.recorders.trace_writer import TraceWriter
 
 
 def build_auditor(folder: Path) -> Path | str:
@@ -44,30 +45,30 @@ class Handle:
 class NativeRecorder(Recorder):
     """Takes the calls that wgpu's Python classes have in another form, or do not have."""
 
-    def buffer_created(self, call: Call) -> None:
+    def create_buffer(self, call: Call) -> None:
         call.result.size, call.result.label = call.size, call.label
 
     def labelled(self, call: Call) -> None:
         call.self.label = call.label
 
-    def compute_pipeline_created(self, call: Call) -> None:
+    def create_compute_pipeline(self, call: Call) -> None:
         pairs = call.compute["constants"]
         call.compute["constants"] = {pair["key"]: pair["value"] for pair in pairs}
-        super().compute_pipeline_created(call)
+        super().create_compute_pipeline(call)
 
     def pipeline_ready(self, call: Call) -> None:
         self.notes[call.result] = self.notes[call.self]
 
     def read_mapped(self, call: Call) -> None:
-        self.writer.emit(self.transfer("read", call.self, call.buffer_offset, call.data))
+        self.writer.emit(self._transfer("read", call.self, call.buffer_offset, call.data))
 
     def write_encoded(self, call: Call) -> None:
-        self.encode(call.self, self.transfer("write", call.buffer, call.offset, call.data))
+        self._encode(call.self, self._transfer("write", call.buffer, call.offset, call.data))
 
     def texture_read(self, call: Call) -> None:
         size, what = call.buffer.size - call.offset, "a copy from a texture"
-        place = self.place(call.buffer, call.offset)
-        self.encode(call.self, {"op": "opaque", **place, "size": size, "what": what})
+        place = self._place(call.buffer, call.offset)
+        self._encode(call.self, {"op": "opaque", **place, "size": size, "what": what})
 
     def missed(self, call: Call) -> None:
         raise Undescribed(call.what)

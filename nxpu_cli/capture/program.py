@@ -13,7 +13,11 @@ from pathlib import Path
 from grammar.diagnostics import BadInput
 from nxpu_cli.capture.native import build_auditor, make_trace
 from nxpu_cli.capture.recorders import recorder_script
-from nxpu_cli.capture.recorders.wgpu_recorder import FOLDER_VARIABLE
+from nxpu_cli.capture.recorders.wgpu_hook import FOLDER_VARIABLE
+
+SITECUSTOMIZE = """import os, _nxpu_recorders.wgpu_hook as hook
+hook.start(os.path.dirname(os.path.abspath(__file__)))
+"""
 
 
 @contextlib.contextmanager
@@ -45,8 +49,10 @@ def record_program(command: Sequence[str], folder: Path) -> str | None:
     Returns why calls of `webgpu.h` could not be seen, if they could not.
     """
     hook = folder.resolve() / "hook"
-    hook.mkdir()
-    (hook / "sitecustomize.py").write_text(recorder_script("wgpu_recorder.py"), encoding="utf-8")
+    (hook / "_nxpu_recorders").mkdir(parents=True)
+    for name in ("wgpu_hook.py", "calls.py", "trace_writer.py"):
+        (hook / "_nxpu_recorders" / name).write_text(recorder_script(name), encoding="utf-8")
+    (hook / "sitecustomize.py").write_text(SITECUSTOMIZE)
     environment = {**os.environ, **in_front("PYTHONPATH", hook), FOLDER_VARIABLE: str(hook.parent)}
     if isinstance(auditor := build_auditor(hook), Path):
         environment |= in_front("LD_AUDIT", auditor)

@@ -10,7 +10,9 @@ import pytest
 
 from grammar.frontend import load
 from lowering.launch.parameters import named_fields
-from nxpu_cli.capture.recorders.wgpu_recorder import Recorder, TraceWriter
+from nxpu_cli.capture.recorders.calls import Recorder
+from nxpu_cli.capture.recorders.trace_writer import TraceWriter
+from nxpu_cli.capture.recorders.wgpu_hook import install
 
 STORAGE = "STORAGE|COPY_SRC|COPY_DST|INDIRECT"
 UNIFORM = "UNIFORM|COPY_DST"
@@ -33,7 +35,7 @@ def recording(folder):
     classes = [value for name, value in vars(_api).items() if name.startswith("GPU")]
     before = {owner: dict(vars(owner)) for owner in classes if isinstance(owner, type)}
     writer = TraceWriter(str(folder))
-    Recorder(writer).install(_api)
+    install(Recorder(writer), _api)
     try:
         yield folder / "trace.nxtrace"
     finally:

@@ -1,4 +1,7 @@
-"""The recorders. They run inside the recorded program, so they import nothing of nxpu."""
+"""The recorders. They run inside the recorded program, so they import nothing of nxpu.
+
+The Python ones need only Python 3.9 and the standard library.
+"""
 
 from importlib.resources import files
 

@@ -2,7 +2,7 @@
 //
 // It is an auditor of glibc's dynamic linker (LD_AUDIT, see rtld-audit(7)), so it sees a library
 // that is linked as well as one that is opened with dlopen. Each call is one line of JSON, named
-// after the method of `wgpu_recorder.Recorder` that takes it. {"@": n} is a WebGPU object, and
+// after the method of `calls.Recorder` that takes it. {"@": n} is a WebGPU object, and
 // `bytes` counts the raw bytes that follow the line.
 //
 // Only the leading members of each struct are declared. They have not moved since late 2024.
@@ -142,7 +142,7 @@ static void *mapped(Object buffer, size_t offset, size_t size, void *data) {
 
 HOOK(Object, DeviceCreateBuffer, Object device, const Buffer *given) {
   Object buffer = real_DeviceCreateBuffer(device, given);
-  if (!buffer || !begin("buffer_created", device)) return buffer;
+  if (!buffer || !begin("create_buffer", device)) return buffer;
   Note *note = note_on(buffer);
   if (!note) note = malloc(sizeof *note);
   *note = (Note){buffer, given->size, given->usage, given->mapped, NULL};
@@ -173,14 +173,14 @@ HOOK(u32, BufferReadMappedRange, Object buffer, size_t offset, void *data, size_
 
 HOOK(u32, BufferWriteMappedRange, Object buffer, size_t offset, const void *data, size_t size) {
   u32 status = real_BufferWriteMappedRange(buffer, offset, data, size);
-  if (status == SUCCESS) transfer("written_mapped", buffer, offset, data, size);
+  if (status == SUCCESS) transfer("write_mapped", buffer, offset, data, size);
   return status;
 }
 
 HOOK(void, BufferUnmap, Object buffer) {
   Note *note = journal ? note_on(buffer) : NULL;
   for (Mapping *each; note && (each = note->mappings); free(each)) {
-    transfer("written_mapped", buffer, each->offset, each->data, each->size);
+    transfer("write_mapped", buffer, each->offset, each->data, each->size);
     note->mappings = each->next;
   }
   if (note) note->is_new = false;
@@ -189,7 +189,7 @@ HOOK(void, BufferUnmap, Object buffer) {
 
 HOOK(void, QueueWriteBuffer, Object queue, Object buffer, u64 offset, const void *data, size_t size) {
   real_QueueWriteBuffer(queue, buffer, offset, data, size);
-  transfer("written_mapped", buffer, offset, data, size);
+  transfer("write_mapped", buffer, offset, data, size);
 }
 
 static void put_objects(const char *key, size_t count, const Object *objects) {
@@ -200,19 +200,19 @@ static void put_objects(const char *key, size_t count, const Object *objects) {
 
 HOOK(void, QueueSubmit, Object queue, size_t count, const Object *commands) {
   real_QueueSubmit(queue, count, commands);
-  if (begin("submitted", queue)) put_objects("command_buffers", count, commands), end();
+  if (begin("submit", queue)) put_objects("command_buffers", count, commands), end();
 }
 
 // wgpu-native's own.
 HOOK(u64, QueueSubmitForIndex, Object queue, size_t count, const Object *commands) {
   u64 index = real_QueueSubmitForIndex(queue, count, commands);
-  if (begin("submitted", queue)) put_objects("command_buffers", count, commands), end();
+  if (begin("submit", queue)) put_objects("command_buffers", count, commands), end();
   return index;
 }
 
 HOOK(Object, DeviceCreateShaderModule, Object device, const Shader *given) {
   Object module = real_DeviceCreateShaderModule(device, given);
-  if (!begin("shader_created", device)) return module;
+  if (!begin("create_shader_module", device)) return module;
   const Chain *source = given->next;
   while (source && source->type != WGSL_SOURCE) source = source->next;
   put_text("label", given->label);
@@ -224,7 +224,7 @@ HOOK(Object, DeviceCreateShaderModule, Object device, const Shader *given) {
 // their types, one of which is set, the newer has their chains, which are null.
 HOOK(Object, DeviceCreateBindGroupLayout, Object device, const Layout *given) {
   Object layout = real_DeviceCreateBindGroupLayout(device, given);
-  if (!begin("layout_created", device)) return layout;
+  if (!begin("create_bind_group_layout", device)) return layout;
   const u32 *entry = given->items;
   int gained = given->count && (entry[8] || entry[14] || entry[18] || entry[24]) ? 0 : 2;
   put(",\"entries\":[");
@@ -238,21 +238,21 @@ HOOK(Object, DeviceCreateBindGroupLayout, Object device, const Layout *given) {
 
 HOOK(Object, DeviceCreatePipelineLayout, Object device, const Layout *given) {
   Object layout = real_DeviceCreatePipelineLayout(device, given);
-  if (!begin("pipeline_layout_created", device)) return layout;
+  if (!begin("create_pipeline_layout", device)) return layout;
   put_objects("bind_group_layouts", given->count, given->items);
   return end_making(layout);
 }
 
 HOOK(Object, ComputePipelineGetBindGroupLayout, Object pipeline, u32 index) {
   Object layout = real_ComputePipelineGetBindGroupLayout(pipeline, index);
-  if (!begin("layout_asked", pipeline)) return layout;
+  if (!begin("get_bind_group_layout", pipeline)) return layout;
   put(",\"index\":%u", index);
   return end_making(layout);
 }
 
 HOOK(Object, DeviceCreateBindGroup, Object device, const Group *given) {
   Object group = real_DeviceCreateBindGroup(device, given);
-  if (!begin("group_created", device)) return group;
+  if (!begin("create_bind_group", device)) return group;
   put(",\"layout\":" OBJECT ",\"entries\":[", given->layout);
   for (size_t i = 0; i < given->count; i++) {
     const Entry *entry = &given->entries[i];
@@ -267,7 +267,7 @@ HOOK(Object, DeviceCreateBindGroup, Object device, const Group *given) {
 
 // `pipeline` is the pipeline, or stands for it until it is ready.
 static Object describe(Object device, const Pipeline *given, Object pipeline) {
-  if (!begin("compute_pipeline_created", device)) return pipeline;
+  if (!begin("create_compute_pipeline", device)) return pipeline;
   put(",\"layout\":" OBJECT ",\"compute\":{\"module\":" OBJECT, given->layout, given->module);
   put_text("entry_point", given->entry);
   put(",\"constants\":[");
@@ -304,13 +304,13 @@ HOOK(u64, DeviceCreateComputePipelineAsync, Object device, const Pipeline *given
     Object made = real_##name(self, given); \
     return begin(call, self) ? end_making(made) : made; \
   }
-MAKER(DeviceCreateCommandEncoder, "encoder_created")
-MAKER(CommandEncoderBeginComputePass, "pass_begun")
-MAKER(CommandEncoderFinish, "finished")
+MAKER(DeviceCreateCommandEncoder, "create_command_encoder")
+MAKER(CommandEncoderBeginComputePass, "begin_compute_pass")
+MAKER(CommandEncoderFinish, "finish")
 
 HOOK(void, CommandEncoderCopyBufferToBuffer, Object encoder, Object source, u64 from, Object target, u64 to, u64 size) {
   real_CommandEncoderCopyBufferToBuffer(encoder, source, from, target, to, size);
-  if (!begin("copied", encoder)) return;
+  if (!begin("copy_buffer_to_buffer", encoder)) return;
   put(",\"source\":" OBJECT ",\"source_offset\":" U64, source, from);
   put(",\"destination\":" OBJECT ",\"destination_offset\":" U64, target, to);
   put_size(size), end();
@@ -318,7 +318,7 @@ HOOK(void, CommandEncoderCopyBufferToBuffer, Object encoder, Object source, u64 
 
 HOOK(void, CommandEncoderClearBuffer, Object encoder, Object buffer, u64 offset, u64 size) {
   real_CommandEncoderClearBuffer(encoder, buffer, offset, size);
-  if (!begin("cleared", encoder)) return;
+  if (!begin("clear_buffer", encoder)) return;
   put(",\"buffer\":" OBJECT ",\"offset\":" U64, buffer, offset);
   put_size(size), end();
 }
@@ -332,7 +332,7 @@ HOOK(void, CommandEncoderWriteBuffer, Object encoder, Object buffer, u64 offset,
 
 HOOK(void, CommandEncoderResolveQuerySet, Object encoder, Object set, u32 first, u32 count, Object buffer, u64 offset) {
   real_CommandEncoderResolveQuerySet(encoder, set, first, count, buffer, offset);
-  if (!begin("queries_resolved", encoder)) return;
+  if (!begin("resolve_query_set", encoder)) return;
   put(",\"query_count\":%u,\"destination\":" OBJECT ",\"destination_offset\":" U64, count, buffer, offset);
   end();
 }
@@ -352,12 +352,12 @@ HOOK(Object, CommandEncoderBeginRenderPass, Object encoder, const void *given) {
 
 HOOK(void, ComputePassEncoderSetPipeline, Object pass, Object pipeline) {
   real_ComputePassEncoderSetPipeline(pass, pipeline);
-  if (begin("pipeline_set", pass)) put(",\"pipeline\":" OBJECT, pipeline), end();
+  if (begin("set_pipeline", pass)) put(",\"pipeline\":" OBJECT, pipeline), end();
 }
 
 HOOK(void, ComputePassEncoderSetBindGroup, Object pass, u32 index, Object group, size_t count, const u32 *offsets) {
   real_ComputePassEncoderSetBindGroup(pass, index, group, count, offsets);
-  if (!begin("group_set", pass)) return;
+  if (!begin("set_bind_group", pass)) return;
   put(",\"index\":%u,\"bind_group\":" OBJECT ",\"dynamic_offsets_data\":[", index, group);
   for (size_t i = 0; i < count; i++) put("%s%u", i ? "," : "", offsets[i]);
   put("]"), end();
@@ -365,18 +365,18 @@ HOOK(void, ComputePassEncoderSetBindGroup, Object pass, u32 index, Object group,
 
 HOOK(void, ComputePassEncoderSetImmediates, Object pass, u32 offset, const void *data, size_t size) {
   real_ComputePassEncoderSetImmediates(pass, offset, data, size);
-  if (begin("immediates_set", pass)) put(",\"range_offset\":%u", offset), end_with(data, size);
+  if (begin("set_immediates", pass)) put(",\"range_offset\":%u", offset), end_with(data, size);
 }
 
 HOOK(void, ComputePassEncoderDispatchWorkgroups, Object pass, u32 x, u32 y, u32 z) {
   real_ComputePassEncoderDispatchWorkgroups(pass, x, y, z);
-  if (!begin("dispatched", pass)) return;
+  if (!begin("dispatch_workgroups", pass)) return;
   put(",\"workgroup_count_x\":%u,\"workgroup_count_y\":%u,\"workgroup_count_z\":%u", x, y, z), end();
 }
 
 HOOK(void, ComputePassEncoderDispatchWorkgroupsIndirect, Object pass, Object buffer, u64 offset) {
   real_ComputePassEncoderDispatchWorkgroupsIndirect(pass, buffer, offset);
-  if (!begin("dispatched_indirectly", pass)) return;
+  if (!begin("dispatch_workgroups_indirect", pass)) return;
   put(",\"indirect_buffer\":" OBJECT ",\"indirect_offset\":" U64, buffer, offset), end();
 }
 
