@@ -7,10 +7,11 @@ replaces. The program's own copies and clears come back only where a binding is 
 from __future__ import annotations
 
 import math
-import struct
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from grammar.frozen import frozen
 from grammar.ir import Sampler, Texture
@@ -223,12 +224,6 @@ def shortest(number: int | float, scalar: Scalar) -> int | float:
     """The float with the fewest digits that is stored as the same bits: 1e-05, not 9.99999e-06."""
     if isinstance(number, int) or not math.isfinite(number):
         return number
-    layout = FORMATS[scalar.name]
-    for digits in range(1, 10):
-        rounded = float(f"{number:.{digits}g}")
-        try:
-            if struct.pack(layout, rounded) == struct.pack(layout, number):
-                return rounded
-        except OverflowError:
-            continue
-    return number
+    stored = np.dtype(FORMATS[scalar.name]).type
+    rounded = float(np.format_float_scientific(stored(number)))
+    return rounded if stored(rounded) == stored(number) else number

@@ -233,10 +233,3 @@ def load(model: Model, **options: Any) -> dict[str, Signature]:
     """Check that the interpreter accepts `model` and can plan its memory, without running it."""
     with Session(model, **options) as session:
         return session.signatures
-
-
-def run(
-    model: Model, feeds: Arrays, signature: str | None = None, **options: Any
-) -> dict[str, np.ndarray]:
-    with Session(model, **options) as session:
-        return session.run(feeds, signature)

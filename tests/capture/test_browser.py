@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lowering.runtimes.interpreter import run
 from nxpu_cli.capture.browser import FLAGS, page_route
 from nxpu_cli.capture.recorders import recorder_script
 from tests.support.command import Model, nxpu
+from tests.support.graphs import run_once as run
 
 playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
 

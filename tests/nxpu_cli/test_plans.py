@@ -11,7 +11,7 @@ from lowering.graph.ir import Graph
 from lowering.runtimes import interpreter
 from nxpu_cli.running.plans import PlanSession
 from tests.support.devices import GPU, grid, targets, zigzag
-from tests.support.graphs import Sketch
+from tests.support.graphs import Sketch, run_once
 
 
 def write_plan(folder, graph, devices=f"mediatek,{GPU}"):
@@ -26,9 +26,7 @@ def contents(outputs):
 
 def assert_same_as_unsplit(path, graph, feeds, **options):
     with PlanSession(path, **options) as plan:
-        assert contents(plan.run(feeds)) == contents(
-            interpreter.run(serialize(graph), feeds, **options)
-        )
+        assert contents(plan.run(feeds)) == contents(run_once(serialize(graph), feeds, **options))
 
 
 def edit(path, change):

@@ -7,6 +7,7 @@ from lowering.emit import serialize
 from lowering.graph.builder import Builder
 from lowering.graph.check import check
 from lowering.graph.evaluate import evaluate
+from lowering.runtimes.interpreter import Session
 
 MASKED = 1e20
 
@@ -74,3 +75,8 @@ def assert_equivalent(before, after, feeds, tolerance=2e-5):
     check(after)
     reshaped = {key: feeds[key].reshape(tensor.shape) for key, tensor in after.inputs.items()}
     assert_close(interpret(after, reshaped), evaluate(before, feeds), tolerance)
+
+
+def run_once(model, feeds, signature=None, **options):
+    with Session(model, **options) as session:
+        return session.run(feeds, signature)

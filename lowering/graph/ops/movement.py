@@ -22,7 +22,6 @@ from lowering.graph.operation import (
     Call,
     Operation,
     Result,
-    Versions,
     always,
     axis_of,
     broadcast,
@@ -36,7 +35,6 @@ from lowering.graph.operation import (
 from lowering.graph.traits import Trait
 
 MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-PAD_VERSIONS: Versions = {"int8": 2, "int16": 3, rank_above(4): 4, "bool": 5}
 
 _movement = partial(Operation, moves=True)
 
@@ -201,6 +199,20 @@ def _space_to_depth(op: Op, x: np.ndarray) -> np.ndarray:
     return x.reshape(batch, height, block, width, block, -1).swapaxes(2, 3).reshape(op.output.shape)
 
 
+def _padding(kind: str, arity: int) -> Operation:
+    return _movement(
+        kind,
+        arity,
+        _shaped(_padded),
+        _pad,
+        ANY - {"uint32"},
+        versions={"int8": 2, "int16": 3, rank_above(4): 4, "bool": 5},
+        max_rank=5,
+        traits=Trait.REPEATS | Trait.BLOCKWISE,
+        per_axis={1: [0, 0]},
+    )
+
+
 OPERATIONS = [
     _movement(
         "RESHAPE",
@@ -248,28 +260,8 @@ OPERATIONS = [
         },
         per_axis={1: 0, 2: None, 3: 1},
     ),
-    _movement(
-        "PAD",
-        2,
-        _shaped(_padded),
-        _pad,
-        ANY - {"uint32"},
-        versions=PAD_VERSIONS,
-        max_rank=5,
-        traits=Trait.REPEATS | Trait.BLOCKWISE,
-        per_axis={1: [0, 0]},
-    ),
-    _movement(
-        "PADV2",
-        3,
-        _shaped(_padded),
-        _pad,
-        ANY - {"uint32"},
-        versions=PAD_VERSIONS,
-        max_rank=5,
-        traits=Trait.REPEATS | Trait.BLOCKWISE,
-        per_axis={1: [0, 0]},
-    ),
+    _padding("PAD", 2),
+    _padding("PADV2", 3),
     _movement(
         "MIRROR_PAD",
         2,

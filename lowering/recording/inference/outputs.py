@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -51,11 +50,10 @@ def stretches_of(readback: Readback, sources: Sources) -> Iterator[Stretch]:
     current: Stretch | None = None
     upload, position, end = Upload(readback.content, ""), 0, 0
     for piece in readback.pieces:
-        origin, start, position = piece.origin, position, position + piece.size
+        start, position = position, position + piece.size
         if is_blank((piece,)):
             continue
-        launch = origin.launch if isinstance(origin, Written) else -1
-        run = bisect_right(sources.routine.starts, launch) - 1
+        run = sources.routine.run_of(piece.origin) or 0
         value, holder = sources.in_run(piece, run), readback.holder(start)
         if not (current and value and (current.run, current.holder) == (run, holder)):
             if current:

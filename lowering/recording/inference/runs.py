@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 
 from grammar.frozen import frozen
@@ -24,6 +25,13 @@ class Routine:
     @property
     def launches(self) -> set[int]:
         return {start + step for start in self.starts for step in range(self.length)}
+
+    def run_of(self, origin: object) -> int | None:
+        """The run that wrote `origin`, if one of these did."""
+        if not isinstance(origin, Written):
+            return None
+        run = bisect_right(self.starts, origin.launch) - 1
+        return run if run >= 0 and origin.launch < self.starts[run] + self.length else None
 
     def __str__(self) -> str:
         runs = f"{len(self.starts)} run{'s' * (len(self.starts) != 1)}"

@@ -159,20 +159,16 @@ class Sources:
 
     def in_run(self, piece: Piece[Origin], run: int) -> Piece[Written] | None:
         """The first run's counterpart of a piece that run number `run` wrote."""
-        if run < 0 or not isinstance(origin := piece.origin, Written):
+        if not isinstance(origin := piece.origin, Written) or self.routine.run_of(origin) != run:
             return None
-        step = origin.launch - self.routine.starts[run]
-        if not 0 <= step < self.routine.length:
-            return None
-        first = Written(self.routine.starts[0] + step, origin.variable)
-        return Piece(first, piece.offset, piece.size)
+        launch = origin.launch - self.routine.starts[run] + self.routine.starts[0]
+        return Piece(Written(launch, origin.variable), piece.offset, piece.size)
 
     def counterpart(self, piece: Piece[Origin]) -> Written | None:
         """What stands for a piece that any run, or the set-up, wrote."""
-        if not isinstance(origin := piece.origin, Written):
-            return None
-        first = self.in_run(piece, bisect_right(self.routine.starts, origin.launch) - 1)
-        return first.origin if first else origin if self.is_set_up(piece) else None
+        if first := self.in_run(piece, self.routine.run_of(piece.origin) or 0):
+            return first.origin
+        return piece.origin if isinstance(piece.origin, Written) and self.is_set_up(piece) else None
 
     def left_before(self, cell: Cell) -> list[Piece[Written]]:
         earlier = (self.in_run(piece, run - 1) for run, piece in enumerate(cell))

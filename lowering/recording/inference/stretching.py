@@ -7,7 +7,6 @@ the kernels, sizes and uniforms of the longest, but its own inputs, state and re
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -74,7 +73,7 @@ class Stretcher:
     def __init__(self, runs: Runs, length: Length) -> None:
         self.runs, self.length = runs, length
         self.starts, self.count = runs.routine.starts, runs.routine.length
-        self.start = self.starts[length.longest]
+        self.start, self.run_of = self.starts[length.longest], runs.routine.run_of
         self.given: dict[Origin, list[Origin]] = {}  # what each run has in place of the longest's
         self.shared: set[Origin] = set()
         for step in range(self.count):
@@ -105,13 +104,6 @@ class Stretcher:
         )
         names = {theirs.variable.name: ours.variable.name for theirs, ours in pairs}
         return replace(origin, variable=names[origin.variable])
-
-    def run_of(self, origin: Origin) -> int | None:
-        """The run that wrote it, if one of these did."""
-        if not isinstance(origin, Written):
-            return None
-        run = bisect_right(self.starts, origin.launch) - 1
-        return run if run >= 0 and origin.launch < self.starts[run] + self.count else None
 
     def timeline(self) -> Timeline:
         timeline = self.runs.timeline

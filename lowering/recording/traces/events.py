@@ -40,11 +40,9 @@ class Content:
         return sum(map(len, self.parts))
 
     def chunks(self, offset: int, size: int) -> Iterator[bytes]:
-        for part in self.parts:
-            end = min(offset + size, len(part))
-            for start in range(max(offset, 0), end, CHUNK_BYTES):
-                yield part[start : min(start + CHUNK_BYTES, end)]
-            offset -= len(part)
+        for part in self.cut(offset, size).parts:
+            for start in range(0, len(part), CHUNK_BYTES):
+                yield part[start : min(start + CHUNK_BYTES, len(part))]
 
     def cut(self, offset: int, size: int) -> Content:
         kept: list[Blob | bytes] = []

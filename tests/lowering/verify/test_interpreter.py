@@ -11,7 +11,8 @@ import pytest
 from lowering.emit import serialize
 from lowering.graph.builder import Builder
 from lowering.runtimes import worker
-from lowering.runtimes.interpreter import InterpreterError, Session, load, run
+from lowering.runtimes.interpreter import InterpreterError, Session, load
+from tests.support.graphs import run_once as run
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 
