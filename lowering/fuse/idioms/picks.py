@@ -37,20 +37,39 @@ class Picks(NamedTuple):
 
 def picks_of(graph: Editor, x: Tensor, rows: Runs, scores: Tensor, powers: Powers) -> Picks | None:
     """How x, which has these `rows`, is taken from the `scores` that `powers` sums."""
-    x, scores, ops = graph.before_reshapes(x), graph.before_reshapes(scores), list[Op]()
-    source = _from_scores(graph, x, scores)
-    while source is not scores and (op := graph.made_by(source, *PICKING)):
-        ops.insert(0, op)
-        source = graph.before_reshapes(op.operands[0])
+    x, scores = graph.before_reshapes(x), graph.before_reshapes(scores)
+    source, ops = _picked_from(graph, _from_scores(graph, x, scores), scores)
+    if source is not scores:
+        source, ops = _picked_from(graph, _gathered(graph, x, scores), scores)
     keeps = powers.mask.keeps if powers.mask else np.array(True)
     if source is not scores or keeps is None:
         return None
-    numbers: np.ndarray | None = _row_numbers(powers.rows) * keeps.ravel()
-    for op in ops:
-        numbers = None if numbers is None else _picked(graph, op, numbers)
+    numbers = _picked(graph, ops, _row_numbers(powers.rows) * keeps.ravel())
     if numbers is None or np.any((numbers != _row_numbers(rows)) & (numbers > 0)):
         return None
     return Picks(ops, None if numbers.all() else Mask(graph.constant(numbers > 0), True, (x.size,)))
+
+
+def _picked_from(graph: Editor, x: Tensor, stop: Tensor | None = None) -> tuple[Tensor, list[Op]]:
+    ops = list[Op]()
+    while x is not stop and (op := graph.made_by(x, *PICKING)):
+        ops.insert(0, op)
+        x = graph.before_reshapes(op.operands[0])
+    return x, ops
+
+
+def _gathered(graph: Editor, x: Tensor, scores: Tensor) -> Tensor:
+    """x, or if it and the scores are parts of one tensor, and they cover it, a gather from them."""
+    (source, mine), (other, theirs) = _picked_from(graph, x), _picked_from(graph, scores)
+    if source is not other:
+        return x
+    numbers = np.arange(1, source.size + 1, dtype=np.int32)
+    wanted, held = _picked(graph, mine, numbers), _picked(graph, theirs, numbers)
+    if wanted is None or held is None or not np.isin(wanted, held).all():
+        return x
+    places = np.zeros(source.size + 1, np.int32)
+    places[held] = np.arange(held.size)
+    return graph.op("GATHER", graph.reshape(scores, (held.size,)), places[wanted])
 
 
 def _from_scores(graph: Editor, x: Tensor, scores: Tensor) -> Tensor:
@@ -72,8 +91,14 @@ def _row_numbers(rows: Runs) -> np.ndarray:
     return np.broadcast_to(numbers, extents_of(rows)).ravel()
 
 
-def _picked(graph: Editor, op: Op, numbers: np.ndarray) -> np.ndarray | None:
+def _picked(graph: Editor, ops: list[Op], numbers: np.ndarray | None) -> np.ndarray | None:
     """None if the number that an element gets depends on the data."""
+    for op in ops:
+        numbers = None if numbers is None else _picked_by(graph, op, numbers)
+    return numbers
+
+
+def _picked_by(graph: Editor, op: Op, numbers: np.ndarray) -> np.ndarray | None:
     numbers, reference = numbers.reshape(op.operands[0].shape), OPERATIONS[op.kind].reference
     if all(tensor.data is not None for tensor in op.operands[1:]):
         return reference(op, numbers, *(tensor.data for tensor in op.operands[1:])).ravel()

@@ -13,14 +13,14 @@ SHARES, CAUSAL = softmax(X), softmax(np.where(np.tri(6, 11), X, -np.inf))
 MAXIMA, SUMS = X.max(1), np.exp(X - X.max(1, keepdims=True)).sum(1)
 
 
-def rows(last, count="11u"):
+def rows(last, count="11u", shape=X.shape):
     return each(
         6,
         f"""let b = i * 11u; var m = x[b]; var s = 0.0;
         for (var k = 0u; k < {count}; k++) {{ m = max(m, x[b + k]); }}
         for (var k = 0u; k < {count}; k++) {{ s += exp(x[b + k] - m); }} {last}""",
         "x label:u32 y!",
-        shapes={"x": X.shape},
+        shapes={"x": shape},
     )
 
 
@@ -67,6 +67,14 @@ def test_only_a_score_that_stays_in_its_row_has_a_share(name):
     assert ("EXP" not in model.ops) == (name in PICKED)
     labels = {"label": LABELS.view(np.int32)} if "label" in last else {}
     model.check(expected, x=X, **labels)
+
+
+@pytest.mark.parametrize("start", [0, 6])
+def test_the_scores_and_the_picks_may_be_two_parts_of_a_buffer(start):
+    model, x = rows(f"y[i] = exp(x[b + i + {start}u] - m) / s;", shape=(84,)), 3 * floats(84)
+    powers = np.exp(x.astype("f8"))
+    assert ("SOFTMAX" in model.ops) == (start == 0)  # from 6 on, the last pick is past the scores
+    model.check(powers[start::12][:6] / powers[:66].reshape(6, 11).sum(1), x=x)
 
 
 def test_a_mask_may_leave_out_whole_columns():
