@@ -48,11 +48,6 @@ def test_a_runtime_exposes_an_op_that_it_computes_wrongly(device):
     assert (found.claimed, found.found) == (TAKEN, FAILED)
 
 
-def test_every_op_that_nxpu_writes_has_a_probe():
-    probed = {probe.op.kind for probe in (*probes(), *fault_probes())}
-    assert OPERATIONS.keys() - probed == {"WHILE"}, "add a probe to lowering/devices/probes.py"
-
-
 def test_the_cpu_takes_every_type_that_nxpu_may_write():
     contexts = [
         Survey().visit(probe.op) for probe in PROBES.values() if probe.op.kind in OPERATIONS

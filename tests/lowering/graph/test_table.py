@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
+from lowering.devices.fault_probes import fault_probes
+from lowering.devices.probes import probes
 from lowering.graph.arrays import CODES_IN_A_BYTE, integer_range, quantize
 from lowering.graph.check import check
 from lowering.graph.evaluate import evaluate
@@ -250,9 +252,21 @@ CASES = {
 }
 
 
-def test_every_operation_has_a_case_and_is_in_the_schema():
-    assert CASES.keys() == OPERATIONS.keys(), "each operation needs a case in this file"
-    assert OPERATIONS.keys() <= RELEASES.keys(), "and its first release in graph/releases.py"
+def test_every_operation_has_a_case_a_release_and_a_probe():
+    places = {
+        "a case in tests/lowering/graph/test_table.py": CASES,
+        "its first release in lowering/graph/releases.py": RELEASES,
+        "a probe in lowering/devices/probes.py": {
+            "WHILE",
+            *(probe.op.kind for probe in (*probes(), *fault_probes())),
+        },
+    }
+    lacks = [f"{kind} needs {at}" for kind in OPERATIONS for at in places if kind not in places[at]]
+    assert not lacks, "\n".join(lacks)
+    assert CASES.keys() == OPERATIONS.keys()
+
+
+def test_every_operation_is_in_the_schema():
     for kind, row in OPERATIONS.items():
         assert hasattr(schema.BuiltinOperator, kind)
         assert hasattr(schema, f"{row.table}T") if row.table else not row.defaults
