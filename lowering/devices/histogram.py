@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lowering.devices import records
 from lowering.launch.tables import Table
 
 REPORT_VERSION = 1
@@ -30,18 +29,18 @@ def histogram(reports: Iterable[Table]) -> tuple[list[Bar], int]:
     bars: dict[tuple[str, str, str], Bar] = {}
     keyless = 0
     for number, report in enumerate(reports):
-        records.expect_version(report, "schema_version", REPORT_VERSION)
-        for record in records.rows(report, "misses"):
-            if not (key := records.text(record, "key")):
+        report.expect_version("schema_version", REPORT_VERSION)
+        for record in report.rows("misses"):
+            if not (key := record.text("key")):
                 keyless += 1
                 continue
             count = record.integer("count", 1, 2**63)
-            identity = (key, records.text(record, "device"), records.text(record, "fallback"))
+            identity = (key, record.text("device"), record.text("fallback"))
             bar = bars.setdefault(identity, Bar(*identity))
             bar.count += count
             bar.reports.add(number)
             for name, tally in (("reason", bar.reasons), ("source", bar.sources)):
-                if text := records.text(record, name):
+                if text := record.text(name):
                     tally[text] += count
     order = sorted(bars.values(), key=lambda b: (-b.count, b.key, b.device, b.fallback))
     return order, keyless

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from grammar.frozen import frozen
-from lowering.devices import records
 from lowering.devices.partition import Partition
 from lowering.devices.placement import Placement
 from lowering.devices.report import device_records, transfer_record
@@ -92,19 +91,19 @@ def _copying(ops: Sequence[Op], outputs: Sequence[Tensor]) -> tuple[Op, ...]:
 
 def parse_plan(table: Table) -> Plan:
     """Refuses a plan in which a device reads a tensor that is not there by then."""
-    records.expect_version(table, "schema_version", SCHEMA_VERSION)
+    table.expect_version("schema_version", SCHEMA_VERSION)
     inputs, outputs = (
         {key: side.string(key) for key in side.items}
         for side in (table.table("inputs"), table.table("outputs"))
     )
     transfers = {
         tuple(row.string(key) for key in ("tensor", "from", "to"))
-        for row in records.rows(table, "transfers")
+        for row in table.rows("transfers")
     }
     given = set(inputs.values())
     home: dict[str, str] = {}
     steps = []
-    for row in records.rows(table, "partitions"):
+    for row in table.rows("partitions"):
         device = row.string("device")
         step = Step(device, row.string("model"), row.strings("inputs"), row.strings("outputs"))
         for name in (name for name in step.inputs if name not in given):
@@ -125,5 +124,5 @@ def parse_plan(table: Table) -> Plan:
 
 
 def unchecked_devices(table: Table) -> list[str]:
-    devices = records.rows(table, "devices")
+    devices = table.rows("devices")
     return [device.string("name") for device in devices if device.items.get("checked") is not True]

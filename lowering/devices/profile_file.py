@@ -11,7 +11,6 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 from grammar.diagnostics import BadInput
 from grammar.text import decode
-from lowering.devices import records
 from lowering.devices.op_attributes import FACTS, OPTION_PREFIX, TYPES
 from lowering.devices.profile import (
     HOST_MEMORY,
@@ -73,8 +72,8 @@ def _load(reference: str, folder: Path, depth: int) -> Profile:
     if _NAME.fullmatch(reference) and path.suffix != ".toml" and not path.exists():
         advice = suggest(reference, builtin_names(), "built-in devices")
         raise BadInput(f"there is no device or file `{reference}`", help=advice)
-    table = records.toml_table(decode(read_bytes(path, MAX_BYTES), str(path)), str(path))
-    records.expect_version(table, "format", FORMAT)
+    table = Table.of_toml(decode(read_bytes(path, MAX_BYTES), str(path)), str(path))
+    table.expect_version("format", FORMAT)
     table.allow(_KEYS)
     profile = _extended(_base(table, path.parent, depth), table)
     return profile if path.parent == _FOLDER else replace(profile, files=(*profile.files, path))
@@ -99,7 +98,7 @@ def _name(table: Table) -> str:
 
 
 def _blank(table: Table) -> Profile:
-    name, kind = _name(table), records.choice(table, "kind", KINDS)
+    name, kind = _name(table), table.choice("kind", KINDS)
     levels = table.strings("levels")
     if not all(map(_NAME.fullmatch, levels)):
         raise table.error("levels", "expected names of letters, digits, `.`, `-` or `_`")
@@ -113,17 +112,24 @@ def _extended(base: Profile, table: Table) -> Profile:
     profile = replace(
         base,
         name=_name(table),
-        kind=records.choice(table, "kind", KINDS) if "kind" in table.items else base.kind,
-        description=records.text(table, "description", base.description),
-        memory=records.text(table, "memory", base.memory),
-        folds_shapes=records.flag(table, "folds_shapes", base.folds_shapes),
+        kind=table.choice("kind", KINDS) if "kind" in table.items else base.kind,
+        description=table.text("description", base.description),
+        memory=table.text("memory", base.memory),
+        folds_shapes=table.flag("folds_shapes", base.folds_shapes),
         half_levels=_half_levels(table, base),
-        host=records.choice(table, "host", builtin_names()) if "host" in table.items else base.host,
+        host=table.choice("host", builtin_names()) if "host" in table.items else base.host,
         level=_level(table, "default_level", base.levels, base.level),
-        costs=replace(base.costs, **{key: records.positive(costs, key) for key in costs.items}),
+        costs=replace(base.costs, **{key: _positive(costs, key) for key in costs.items}),
         sources={**base.sources, **{key: sources.string(key) for key in sources.items}},
     )
     return _with_check(_with_partitions(_with_rules(profile, table), table), table)
+
+
+def _positive(table: Table, key: str) -> float:
+    value = table.items[key]
+    if type(value) not in (int, float) or not 1e-9 <= value <= 1e18:
+        raise table.error(key, "expected a number above zero")
+    return float(value)
 
 
 def _half_levels(table: Table, base: Profile) -> range:
@@ -132,12 +138,12 @@ def _half_levels(table: Table, base: Profile) -> range:
         return base.half_levels
     if isinstance(table.items["half"], str):
         return range(_level(table, "half", base.levels, 0) + 1)
-    return range(len(base.levels) + 1 if records.flag(table, "half", False) else 0)
+    return range(len(base.levels) + 1 if table.flag("half") else 0)
 
 
 def _with_rules(profile: Profile, table: Table) -> Profile:
     support, limits = (
-        records.rows(table, key) if key in table.items else [] for key in ("support", "limit")
+        table.rows(key) if key in table.items else [] for key in ("support", "limit")
     )
     if not support and not profile.support:
         raise table.error(None, "there is no [[support]], so the device takes nothing")
@@ -155,7 +161,7 @@ def _with_partitions(profile: Profile, table: Table) -> Profile:
     partitions = table.table("partitions")
     partitions.allow(("max", "fix", "source"))
     _source(partitions, profile)
-    most, fix = partitions.integer("max", 1, 2**31), records.text(partitions, "fix")
+    most, fix = partitions.integer("max", 1, 2**31), partitions.text("fix")
     return replace(profile, max_partitions=most, max_partitions_fix=fix)
 
 
@@ -164,19 +170,19 @@ def _with_check(profile: Profile, table: Table) -> Profile:
         return profile
     check = table.table("check")
     check.allow(("tool", "config", "checked_with"))
-    tool = records.choice(check, "tool", BACKENDS)
+    tool = check.choice("tool", BACKENDS)
     config = check.string("config") if tool in COMPILERS else ""
-    checked_with = records.text(check, "checked_with")
+    checked_with = check.text("checked_with")
     return replace(profile, tool=tool, tool_config=config, checked_with=checked_with)
 
 
 def _level(table: Table, key: str, levels: tuple[str, ...], default: int) -> int:
-    return levels.index(records.choice(table, key, levels)) if key in table.items else default
+    return levels.index(table.choice(key, levels)) if key in table.items else default
 
 
 def _scope(table: Table, levels: tuple[str, ...]) -> Scope:
-    ops = frozenset(records.choices(table, "ops", _OPS)) if "ops" in table.items else None
-    excluded = frozenset(records.choices(table, "except", _OPS))
+    ops = frozenset(table.choices("ops", _OPS)) if "ops" in table.items else None
+    excluded = frozenset(table.choices("except", _OPS))
     first = _level(table, "since", levels, 0)
     return Scope(ops, excluded, range(first, _level(table, "until", levels, len(levels)) + 1))
 
@@ -190,15 +196,15 @@ def _source(table: Table, profile: Profile) -> str:
 
 def _support(table: Table, profile: Profile) -> Support:
     table.allow((*_SCOPE_KEYS, "types"))
-    types = records.choices(table, "types", TYPES) if "types" in table.items else None
+    types = table.choices("types", TYPES) if "types" in table.items else None
     return Support(_scope(table, profile.levels), types, _source(table, profile))
 
 
 def _limit(table: Table, profile: Profile) -> Limit:
     table.allow((*_SCOPE_KEYS, "name", "when", "require", "reason", "fix", "fatal"))
     name, reason = table.string("name"), table.string("reason")
-    fatal = records.flag(table, "fatal", False)
-    decline = Decline(name, reason, _source(table, profile), records.text(table, "fix"), fatal)
+    fatal = table.flag("fatal")
+    decline = Decline(name, reason, _source(table, profile), table.text("fix"), fatal)
     when, require = (
         tuple(_condition(side, key) for key in side.items)
         for side in (table.table("when"), table.table("require"))
@@ -211,7 +217,7 @@ def _condition(table: Table, name: str) -> Condition:
         raise table.error(name, "unknown fact", suggest(name, FACTS, "facts"))
     given, values = table.items[name], FACTS[name].values if name in FACTS else None
     if isinstance(values, tuple):
-        return Condition(name, records.choices(table, name, values))
+        return Condition(name, table.choices(name, values))
     if isinstance(given, dict) and values is not bool:
         return _range(table.table(name), name)
     allowed = tuple(given) if isinstance(given, list) else (given,)

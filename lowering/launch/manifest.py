@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from grammar.diagnostics import Unsupported
 from grammar.ir import EntryPoint
 from lowering.launch.files.arrays import open_arrays
-from lowering.launch.files.reading import parse_toml, read_text
+from lowering.launch.files.reading import read_text
 from lowering.launch.given import (
     MAX_WORKGROUPS,
     Launch,
@@ -51,7 +50,6 @@ TOP_KEYS = (
 DISPATCH_KEYS = ("kernel", "entry", "dispatch", "params", "overrides", "defines", "bind", "name")
 RANGE_KEYS = ("buffer", "offset", "size")
 COPY_KEYS = ("from", "from_offset", "to", "to_offset", "size")
-_STEP_HEADER = re.compile(r"\s*\[\[\s*[\"']?step[\"']?\s*\]\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +62,7 @@ class Source:
 
 def read_manifest(path: Path, launch: Launch) -> Pipeline:
     """The pipeline at `path`. The values of `launch` fill in what it leaves out."""
-    text = read_text(path)
-    lines = [line.rstrip("\r") for line in text.split("\n")]
-    return pipeline_from(Table(parse_toml(text, str(path)), str(path), lines), path.parent, launch)
+    return pipeline_from(Table.of_toml(read_text(path), str(path)), path.parent, launch)
 
 
 def pipeline_from(top: Table, folder: Path, launch: Launch) -> Pipeline:
@@ -122,22 +118,12 @@ def _path(folder: Path, name: str) -> Path:
 
 
 def _steps(top: Table) -> list[Table]:
-    steps = top.items.get("step", [])
-    if not isinstance(steps, list) or not all(isinstance(step, Mapping) for step in steps):
-        raise top.error("step", "expected a list of tables", "begin each step with `[[step]]`")
-    if not steps:
-        raise top.error(None, "the manifest has no steps", "begin each step with `[[step]]`")
+    advice = "begin each step with `[[step]]`"
+    if not (steps := top.rows("step", advice) if "step" in top.items else []):
+        raise top.error(None, "the manifest has no steps", advice)
     if len(steps) > MAX_COMMANDS:
         raise Unsupported(f"{top.file} has {len(steps)} steps; the limit is {MAX_COMMANDS}")
-    starts = [row for row, line in enumerate(top.lines) if _STEP_HEADER.match(line)]
-    labels = [_label(number, step) for number, step in enumerate(steps, 1)]
-    if len(starts) != len(steps):
-        return [replace(top, items=s, label=label) for s, label in zip(steps, labels, strict=True)]
-    ends = [*starts[1:], len(top.lines)]
-    return [
-        Table(step, top.file, top.lines[start:end], start + 1, label)
-        for step, label, start, end in zip(steps, labels, starts, ends, strict=True)
-    ]
+    return [replace(step, label=_label(number, step.items)) for number, step in enumerate(steps, 1)]
 
 
 def _label(number: int, step: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Typed access to the tables of a manifest. A mistake names the step, the key and its line."""
+"""Typed access to manifests, profiles, plans and reports. A mistake names the key and its line."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from grammar.diagnostics import BadInput, CompileError, Span
 from grammar.frozen import frozen
+from lowering.launch.files.reading import parse_json, parse_toml, read_text
 from lowering.launch.names import suggest
 from lowering.launch.values import spelled_number
 
 
 @frozen
 class Table:
-    """`lines` are those of the top level or step that it is in, from line number `first`."""
+    """`lines` are those of the top level or row that it is in, from line number `first`."""
 
     items: Mapping[str, Any]
     file: str
@@ -24,6 +27,16 @@ class Table:
     first: int = 1
     label: str = ""
     path: tuple[str, ...] = ()
+
+    @staticmethod
+    def of_toml(text: str, file: str) -> Table:
+        return Table(parse_toml(text, file), file, [line.rstrip("\r") for line in text.split("\n")])
+
+    @staticmethod
+    def of_json(path: Path) -> Table:
+        if not isinstance(items := parse_json(read_text(path), str(path)), dict):
+            raise BadInput(f"{path}: expected a JSON object")
+        return Table(items, str(path), label=str(path))
 
     def __post_init__(self) -> None:
         for key, item in self.items.items():
@@ -88,6 +101,28 @@ class Table:
             raise self.error(key, f"expected a list of names, found {_shown(self.items[key])}")
         return tuple(dict.fromkeys(items))
 
+    def text(self, key: str, default: str = "") -> str:
+        """A string that may be left out, or be null."""
+        return default if self.items.get(key) in (None, "") else self.string(key)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._get(key, bool, "true or false") if key in self.items else default
+
+    def choice(self, key: str, known: Collection[str]) -> str:
+        return self._known(key, self.string(key), known)
+
+    def choices(self, key: str, known: Collection[str]) -> tuple[str, ...]:
+        return tuple(self._known(key, name, known) for name in self.strings(key))
+
+    def _known(self, key: str, name: str, known: Collection[str]) -> str:
+        if name not in known:
+            raise self.error(key, f"`{name}` is not known", suggest(name, known, "choices"))
+        return name
+
+    def expect_version(self, key: str, version: int) -> None:
+        if (found := self.integer(key, 0, 2**31)) != version:
+            raise self.error(key, f"this is version {found}, and nxpu reads version {version}")
+
     def integer(self, key: str, low: int, high: int) -> int:
         return self._whole(key, self._get(key, object, ""), low, high)
 
@@ -108,6 +143,24 @@ class Table:
         """The table at `key`, or an empty one."""
         items = self._get(key, Mapping, "a table") if key in self.items else {}
         return replace(self, items=items, path=(*self.path, key))
+
+    def rows(self, key: str, advice: str = "") -> list[Table]:
+        """The tables in the list at `key`. One with a `[[key]]` heading gets its own lines."""
+        if not isinstance(items := self.items.get(key), list):
+            raise self.error(key, "expected a list of tables", advice)
+        for number, item in enumerate(items, 1):
+            if not isinstance(item, Mapping):
+                raise self.error(key, f"entry {number} is not a table", advice)
+        heading = re.compile(rf"\s*\[\[\s*[\"']?{key}[\"']?\s*\]\]")
+        starts = [row for row, line in enumerate(self.lines) if heading.match(line)]
+        parts = list(pairwise([*starts, len(self.lines)]))
+        if len(parts) != len(items):
+            parts = [(0, len(self.lines))] * len(items)
+        label = f"{self._subject(None)}`{key}` entry"
+        return [
+            Table(item, self.file, self.lines[start:end], self.first + start, f"{label} {number}")
+            for number, (item, (start, end)) in enumerate(zip(items, parts, strict=True), 1)
+        ]
 
     def flattened(self, keep: Collection[str] = ()) -> Table:
         """With `a.b = 1` under the key "a.b". A table that has one of `keep` is left whole."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from grammar.diagnostics import Diagnostic
-from lowering.launch.files.reading import read_text
 from nxpu_cli.columns import columns
 from nxpu_cli.console import Console
 from nxpu_cli.options.common import PATH, console_options
@@ -30,9 +29,9 @@ def command(reports: tuple[Path, ...], console: Console) -> None:
     Each REPORT is a JSON file from `nxpu compile --report`.
     """
     from lowering.devices.histogram import histogram
-    from lowering.devices.records import json_table
+    from lowering.launch.tables import Table
 
-    bars, keyless = histogram(json_table(read_text(path), str(path)) for path in reports)
+    bars, keyless = histogram(Table.of_json(path) for path in reports)
     if keyless:
         console.show(Diagnostic("warning", f"records left out for lack of a key: {keyless}"))
     if console.format == "json":

@@ -12,10 +12,10 @@ import numpy as np
 from grammar.diagnostics import BadInput
 from lowering.devices.advice import never_checked
 from lowering.devices.plan import parse_plan, unchecked_devices
-from lowering.devices.records import json_table
 from lowering.emit import DEFAULT_SIGNATURE
-from lowering.launch.files.reading import read_bytes, read_text
+from lowering.launch.files.reading import read_bytes
 from lowering.launch.names import quoted
+from lowering.launch.tables import Table
 from lowering.runtimes.interpreter import InterpreterError, Port, Session, Signature
 
 Arrays = Mapping[str, np.ndarray]
@@ -28,7 +28,7 @@ class PlanSession:
     """
 
     def __init__(self, path: Path, **options: Any) -> None:
-        table = json_table(read_text(path), str(path))
+        table = Table.of_json(path)
         self._path, self._options, self._plan = path, options, parse_plan(table)
         self._models = [read_bytes(path.parent / step.model) for step in self._plan.steps]
         self.diagnostics = tuple(map(never_checked, unchecked_devices(table)))
