@@ -57,8 +57,8 @@ def reach_of(accesses: Sequence[Access], buffer: Input, resolver: Resolver) -> R
 def _stores(version: Version) -> Iterator[Store]:
     while True:
         if isinstance(version, Closed):
-            version = version.as_stores() or version.head.previous
-        elif isinstance(version, Store) and isinstance(rolled := version.rolled(), Store):
+            version = version.as_stores or version.head.previous
+        elif isinstance(version, Store) and isinstance(rolled := version.rolled, Store):
             yield rolled
             version = rolled.previous
         else:

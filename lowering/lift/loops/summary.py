@@ -19,7 +19,6 @@ from lowering.lift.loops.turns import assign, run_turn_to_its_end, scalars_of
 from lowering.lift.machine.machine import Machine
 from lowering.lift.memory.accesses import Repeat
 from lowering.lift.memory.carried import Closed, Head
-from lowering.lift.recurrences.rescaling import solve_cell
 from lowering.lift.recurrences.slots import Slot, Update, reduced
 from lowering.lift.recurrences.solving import solve
 from lowering.lift.reduction_trees.load_resolver import TreeResolver
@@ -52,9 +51,7 @@ def summarize(machine: Machine, loop: ir.Loop, shape: Shape, plan: Plan) -> None
     state.epoch += 1 if repeat.events else 0
     for head in heads:
         head.end = state.versions[head.memory]
-        state.versions[head.memory] = (
-            head.previous if head.end is head else Closed(head, functools.partial(solve_cell, turn))
-        )
+        state.versions[head.memory] = head.previous if head.end is head else Closed(head)
     for slot, old, new in zip(slots, current, scalars_of(machine, shape.keys), strict=True):
         slot.following = new
         if old is not slot.term:

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from dataclasses import replace
 
 from lowering.formula.core.linear import coefficient_of, combine, minus, shifted
 from lowering.formula.core.logic import all_of, at_least_zero, less, without
 from lowering.formula.core.ranges import Facts, conjuncts
-from lowering.formula.core.rewrite import Substitution, reduction, substitute, transform
+from lowering.formula.core.rewrite import Substitution, reduction, substitute
 from lowering.formula.core.scalar import join, select
-from lowering.formula.core.terms import FALSE, ZERO, Term, extent, unknown, variable, walk
+from lowering.formula.core.terms import FALSE, ZERO, Term, extent, variable, walk
 from lowering.formula.indices.counting import interval
 from lowering.formula.indices.tabulate import Answer, holds_somewhere
 from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn, lazy
-from lowering.lift.memory.versions import (
-    Contents,
-    Reader,
-    Store,
-    Version,
-    reads_memory,
-    version_read,
-)
+from lowering.lift.memory.versions import Reader, Store, Version, reads_memory
 from lowering.lift.memory.writes import Write
-from lowering.lift.recurrences.slots import Slot, as_reduction, assignment, mentions
-
-SolveCell = Callable[[Term, Term, Term, Resolver, Facts], Term | None]
-"""(the cell at the top of a turn, at its end, before the loop) to the cell after the loop."""
+from lowering.lift.recurrences.slots import Slot, as_reduction
 
 
 class Head(Version):
@@ -52,9 +42,9 @@ class Head(Version):
             version = self.end
             while version is not self:
                 if isinstance(version, Closed):
-                    version = version.as_stores() or version
+                    version = version.as_stores or version
                 if isinstance(version, Store):
-                    version = version.rolled()
+                    version = version.rolled
                 if not isinstance(version, Store):
                     return None
                 found.append(version.write)
@@ -151,20 +141,14 @@ def is_possible(test: Term, resolver: Resolver, facts: Facts) -> bool:
 class Closed(Version):
     """The contents after the loop."""
 
-    def __init__(self, head: Head, solve: SolveCell) -> None:
+    def __init__(self, head: Head) -> None:
         scope = frozenset((*head.scope, *head.end.scope)) - {head.turn.counter}
         super().__init__(head.memory, scope)
-        self.head, self._solve = head, solve
-        self._stores: list[Version | None] = []
-        self._cells: Version | None = None
+        self.head = head
 
+    @functools.cached_property
     def as_stores(self) -> Version | None:
         """The loop's counter as one more axis of each write, where the order allows it."""
-        if not self._stores:
-            self._stores.append(self._with_counter_as_axis())
-        return self._stores[0]
-
-    def _with_counter_as_axis(self) -> Version | None:
         head, turn = self.head, self.head.turn
         writes = head.writes()
         if writes is None:
@@ -193,48 +177,9 @@ class Closed(Version):
         return any(reads_memory(term, self.memory) for term in walk(write.value))
 
     def read(self, reader: Reader) -> Term:
-        if self._cells is None:
-            self._cells = self.as_stores() or self._cell_by_cell()
-        return reader.resolved(reader.older(self._cells))
-
-    def _cell_by_cell(self) -> Version:
-        """Each cell as a recurrence of its own, if a turn mixes no two of them."""
-        head, turn = self.head, self.head.turn
-        resolver, cell = turn.frozen(), variable(self.memory.measure())
-        shared = frozenset(head.scope)
-        path = all_of(*(test for test in conjuncts(turn.path) if test.free <= shared))
-        inside = all_of(*(test for test in conjuncts(turn.guard) if test.free <= shared))
-        facts = resolver.no_facts.given(path, inside)
-        top, mixed = unknown(self.memory.kind), []
-
-        def own_cell(term: Term) -> Term | None:
-            if version_read(term) is head:
-                if term.args != (cell, *head.scope) and term.args != tuple(
-                    resolver(x, facts) for x in (cell, *head.scope)
-                ):
-                    mixed.append(term)
-                return top
-            return None if term.is_lazy else term
-
-        following = transform(resolver(head.end.at(cell), facts), own_cell)
-        before = head.previous.at(cell)
-        after = (
-            None
-            if mixed or inside is not turn.guard
-            else self._solve(top, following, before, resolver, facts)
-        )
-        if after is None:
-            raise head.failure()
-        # A cell that is only ever assigned is, where no turn does so, one that nobody wrote.
-        assigned, unwritten = assignment(following, top), head.previous.at(cell, is_result=True)
-        is_only_assigned = assigned and not mentions(assigned[0], top)
-        last = transform(after, {before: unwritten}.get) if is_only_assigned else after
-        values = {False: select(path, after, before), True: select(path, last, unwritten)}
-        return Contents(
-            self.memory,
-            lambda at, is_result: substitute(values[is_result], {cell: at}),
-            values[False].free - {cell},
-        )
+        if self.as_stores is None:  # the next attempt promotes its cells
+            raise self.head.failure()
+        return reader.resolved(reader.older(self.as_stores))
 
 
 def _accumulating(write: Write) -> Write:

@@ -140,15 +140,11 @@ class Store(Version):
         mentioned = write.guard.free | write.address.free | write.value.free
         super().__init__(previous.memory, mentioned.difference(write.axes).union(previous.scope))
         self.previous, self.write = previous, write
-        self.is_rolled = False
 
     @functools.cached_property
-    def _rolled(self) -> Version:
-        return self if self.is_rolled else _with_lanes_rolled(self)
-
     def rolled(self) -> Version:
         """This version, with neighbouring stores that are lanes of one store made one."""
-        return self._rolled
+        return _with_lanes_rolled(self)
 
     def place(self, resolver: Resolver) -> tuple[Term, Term]:
         """The guard and the address, with their loads resolved."""
@@ -183,8 +179,8 @@ class Store(Version):
         return resolver.once((self, "inverse"), solve)
 
     def read(self, reader: Reader) -> Term:
-        if self.rolled() is not self:
-            return reader.resolved(reader.older(self.rolled()))
+        if self.rolled is not self:
+            return reader.resolved(reader.older(self.rolled))
         if (found := reader.resolver.shortcut(self, reader)) is not None:
             return reader.resolved(found)
         named = reader.resolver.once((self, "named", reader.is_result), lambda: self._named(reader))
@@ -349,7 +345,7 @@ def _with_lanes_rolled(top: Store) -> Version:
     version = run[-1].previous
     for write in itertools.chain.from_iterable(map(as_lanes, groups.values())):
         version = store = Store(version, write)
-        store.is_rolled = True
+        store.rolled = store
     return version
 
 

@@ -39,8 +39,6 @@ from lowering.lift.recurrences.slots import (
     Slot,
     Update,
     as_reduction,
-    assignment,
-    last_written,
     mentions,
     reads_in,
     reduced,
@@ -65,21 +63,6 @@ def solve_rescaled_slot(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     slot.after = rescaled_sum(turn, own, following, slot.initial, resolver, inside)
     slot.op = _RESCALED if slot.after else ""
     return slot.after is not None
-
-
-def solve_cell(
-    turn: Turn, old: Term, following: Term, initial: Term, resolver: Resolver, facts: Facts
-) -> Term | None:
-    """The closed form of one cell of an array that a loop carries."""
-    if update := as_reduction(following, old):
-        return reduced(turn, update, initial, turn.guard)
-    if (assigned := assignment(following, old)) and not mentions(assigned[0], old):
-        return last_written(turn, initial, *assigned, turn.guard)
-    return (
-        rescaled_sum(turn, old, following, initial, resolver, facts)
-        if old.kind == "float"
-        else None
-    )
 
 
 def rescaled_sum(

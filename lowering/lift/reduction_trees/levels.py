@@ -146,8 +146,8 @@ def level_of(store: Store, reader: Reader) -> Level:
 
 def open_version(version: Version) -> Version:
     if isinstance(version, Closed):
-        version = version.as_stores() or version
-    return version.rolled() if isinstance(version, Store) else version
+        version = version.as_stores or version
+    return version.rolled if isinstance(version, Store) else version
 
 
 def past_head(version: Version, term: Term, level: Level, reader: Reader) -> Version:
