@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Iterable, Sequence
 
@@ -115,39 +114,29 @@ def witness(condition: Term) -> dict[Term, int] | None:
     return point
 
 
-class Answer(enum.Enum):
-    YES = enum.auto()
-    NO = enum.auto()
-    UNKNOWN = enum.auto()
+def may_hold(condition: Term) -> bool:
+    """Is there a point where an index condition holds? False is proved, by ranges or on tables."""
+    groups = (all_of(*members) for _, members in components(conjuncts(condition)))
+    return witness(condition) is not None or all(map(_may_hold, groups))
 
 
-def holds_somewhere(condition: Term) -> Answer:
-    """Is there a point where an index condition holds? NO is proved, by ranges or on tables."""
-    if witness(condition) is not None:
-        return Answer.YES
-    answers = [_searched(all_of(*members)) for _, members in components(conjuncts(condition))]
-    if Answer.NO in answers:
-        return Answer.NO
-    return Answer.UNKNOWN if Answer.UNKNOWN in answers else Answer.YES
-
-
-def _searched(condition: Term) -> Answer:
+def _may_hold(condition: Term) -> bool:
     """Halves the longest axis until each part simplifies to FALSE, or fits a table."""
     parts = [condition]
     for _ in range(_MOST_PARTS):
         if not parts:
-            return Answer.NO
+            return False
         part = parts.pop()
         axes, facts = by_age(part.free), Facts().given(part)
         if volume(axes) <= MOST_POINTS:
             if table_of(part, axes).any():
-                return Answer.YES
+                return True
         elif not any(t.op == "ge0" and facts.bounds(t.args[0])[1] < 0 for t in conjuncts(part)):
             axis = max(axes, key=extent)
             half = extent(axis) // 2
             halves = variable(half), shifted(variable(extent(axis) - half), half)
             parts += [substitute(part, {axis: each}) for each in halves]
-    return Answer.UNKNOWN
+    return True
 
 
 def _sample(axes: Sequence[Term]) -> dict[Term, np.ndarray]:

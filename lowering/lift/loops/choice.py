@@ -9,7 +9,7 @@ from grammar.diagnostics import Unsupported
 from lowering.formula.core.logic import all_of
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.terms import FALSE, Term, extent, integer
-from lowering.formula.indices.tabulate import Answer, holds_somewhere
+from lowering.formula.indices.tabulate import may_hold
 from lowering.lift.lazy_loads import NoClosedForm
 from lowering.lift.loops.bisection import turns_of_any_outcome
 from lowering.lift.loops.effects import EffectFinder
@@ -128,7 +128,7 @@ def _refuse_if_endless(loop: ir.Loop, shape: Shape, path: Term) -> None:
     if shape.turns is None and shape.is_complete:
         last = extent(shape.counter) - 1
         still_running = all_of(path, substitute(shape.guard, {shape.counter: integer(last)}))
-        if not still_running.is_data and holds_somewhere(still_running) is not Answer.NO:
+        if not still_running.is_data and may_hold(still_running):
             message = f"this loop never ends, or runs for more than {last:,} turns"
             raise Unsupported(message, loop.span, help="check its condition and its step")
 

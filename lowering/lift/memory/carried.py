@@ -12,7 +12,7 @@ from lowering.formula.core.rewrite import Substitution, reduction, substitute
 from lowering.formula.core.scalar import join, select
 from lowering.formula.core.terms import FALSE, ZERO, Term, extent, variable, walk
 from lowering.formula.indices.counting import interval
-from lowering.formula.indices.tabulate import Answer, holds_somewhere
+from lowering.formula.indices.tabulate import may_hold
 from lowering.lift.lazy_loads import NoClosedForm, Resolver, Turn, lazy
 from lowering.lift.memory.versions import Reader, Store, Version, reads_memory
 from lowering.lift.memory.writes import Write
@@ -135,7 +135,7 @@ def is_possible(test: Term, resolver: Resolver, facts: Facts) -> bool:
     if test is FALSE:
         return False
     static = (part for part in (*conjuncts(test), *facts.ordered) if not part.is_data)
-    return holds_somewhere(all_of(*static)) is not Answer.NO
+    return may_hold(all_of(*static))
 
 
 class Closed(Version):

@@ -10,11 +10,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
-from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.rewrite import transform
 from lowering.formula.core.terms import Term, constant, walk
 from lowering.formula.floats.proofs import Prover, is_proved
@@ -86,24 +86,20 @@ class Induction:
         component = version.memory, cell % self._tree.strides[version.memory]
         return self._positions.get(component, len(self._positions))
 
-    def _at_every_point(self, level: Level) -> tuple[list[Term], list[Term], Evaluator]:
-        """The parts of a level's value that need no data, its reads, and their values by cell."""
-        parts = list(walk(level.value, into=lambda term: term.is_data and term.op != "lazy"))
-        points = level.points(np.maximum(level.writers, 0))
+    def _at_every_point(self, level: Level) -> dict[Term, np.ndarray]:
+        """By cell, the parts of a level's value that need no data, and the addresses it reads."""
+        parts = walk(level.value, into=lambda term: term.is_data and term.op != "lazy")
         known = [part for part in parts if not part.is_data and part.op != "const"]
-        return known, [part for part in parts if part.op == "lazy"], Evaluator(points)
+        known += (read.args[0] for read in level.reads)
+        return {part: level.at(part, np.maximum(level.writers, 0)) for part in known}
 
     def _stored(self, level: Level, cell: int) -> tuple[Term, dict[Term, tuple[Version, int]]]:
         """The value that one cell gets, and the place of each read that is left in it."""
-        known, reads, evaluate = self._points(level)
-
-        def here(term: Term) -> np.generic:
-            return np.broadcast_to(evaluate(term), level.writers.shape)[cell]
-
-        values = {part: constant(here(part), part.kind) for part in known}
-        value = transform(level.value, (values | {read: read for read in reads}).get)
-        left = (t for t in walk(value, into=lambda term: term.op != "lazy") if t.op == "lazy")
-        return value, {read: (self._tree.sources[read], int(here(read.args[0]))) for read in left}
+        tables = self._points(level)
+        values = {part: constant(table[cell], part.kind) for part, table in tables.items()}
+        value = transform(level.value, (values | {read: read for read in level.reads}).get)
+        left = replace(level, value=value).reads
+        return value, {x: (self._tree.sources[x], int(tables[x.args[0]][cell])) for x in left}
 
     def _operands(self, sets: set[LaneSet], ranks: Mapping[int, int] | None) -> list[LaneSet]:
         """The sets that are merged, in order. A store may also read what is merged already."""

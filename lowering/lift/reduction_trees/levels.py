@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from grammar.frozen import frozen, frozen_by_identity
+from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import combine, minus, plus, volume
 from lowering.formula.core.logic import all_of, at_least_zero, without
@@ -114,11 +116,39 @@ class Level:
     value: Term
     guard: Term
 
+    @property
+    def cells(self) -> np.ndarray:
+        return np.flatnonzero(self.writers >= 0)
+
+    @functools.cached_property
+    def reads(self) -> list[Term]:
+        return [t for t in walk(self.value, into=lambda t: t.op != "lazy") if t.op == "lazy"]
+
     def points(self, positions: np.ndarray) -> dict[Term, Any]:
-        shape = [extent(axis) for axis in self.axes]
-        return dict(
-            zip(self.axes, np.unravel_index(positions, shape) if shape else (), strict=True)
-        )
+        shape = [extent(axis) for axis in self.axes] or [1]
+        return dict(zip(self.axes, np.unravel_index(positions, shape), strict=False))
+
+    def knows(self, index: Term) -> bool:
+        return not index.is_data and index.free.issubset(self.axes)
+
+    def at(self, index: Term, positions: np.ndarray) -> np.ndarray:
+        """The values of a term that it `knows`, at these row-major points."""
+        return np.broadcast_to(Evaluator(self.points(positions))(index), positions.shape)
+
+    def source(self, read: Term, reader: Reader) -> Version:
+        """The workgroup memory that `read` sees. In a loop over rows, what the loop found there."""
+        version, address = shared_read(read), read.args[0] if read.args else read
+        if version is None or not self.knows(address):
+            raise NoTree
+        if not isinstance(version, Head) or version.turn.counter not in self.axes:
+            if version.scope != read.args[1:] or not set(version.scope).isdisjoint(self.axes):
+                raise NoTree
+            return version
+        place = Substitution({version.memory.cell: address})
+        facts = reader.resolver.no_facts.given(self.guard)
+        if not version.is_untouched(replace(reader, address=address, place=place, facts=facts)):
+            raise NoTree
+        return version.previous
 
 
 def level_of(store: Store, reader: Reader) -> Level:
@@ -148,24 +178,3 @@ def open_version(version: Version) -> Version:
     if isinstance(version, Closed):
         version = version.as_stores or version
     return version.rolled if isinstance(version, Store) else version
-
-
-def past_head(version: Version, term: Term, level: Level, reader: Reader) -> Version:
-    """Inside a loop over rows, a level reads what the loop found there."""
-    resolver = reader.resolver
-    if not isinstance(version, Head) or version.turn.counter not in level.axes:
-        if any(a is not b for a, b in zip(version.scope, term.args[1:], strict=True)) or not set(
-            version.scope
-        ).isdisjoint(level.axes):
-            raise NoTree
-        return version
-    place = Substitution({version.memory.cell: term.args[0]})
-    own = replace(
-        reader,
-        address=term.args[0],
-        place=place,
-        facts=resolver.no_facts.given(level.guard),
-    )
-    if not version.is_untouched(own):
-        raise NoTree
-    return version.previous

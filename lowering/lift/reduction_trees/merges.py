@@ -1,4 +1,4 @@
-"""The merges that a tree over tuples may be: how to guess each, prove it, and write its formula."""
+"""The merges that a tree over tuples may be: how to prove each, and write its formula."""
 
 from __future__ import annotations
 
@@ -22,22 +22,18 @@ from lowering.formula.floats.sentinels import beats_its_seed, sentinel_cases
 from lowering.formula.reductions import monoids
 from lowering.lift.reduction_trees.levels import Lanes
 
-Random = np.random.Generator
-Shape = tuple[int, int]
 State = tuple[Term, ...]
 _MOST_SAMPLES = 1 << 24
 
 
 @frozen
 class Merge:
-    """A monoid. `draw` and `expect` try it on numbers, which rules out most trees quickly.
+    """A monoid, whose result over some lanes is `formula`.
 
     For the proof, `combine` merges two states, and `cases(leaves, tested sentinels)` gives
     symbols for every kind of state that can occur. `priority` ranks the lanes where order matters.
     """
 
-    draw: Callable[[Random, Shape], Sequence[np.ndarray]]
-    expect: Callable[..., np.ndarray]
     formula: Callable[..., Term]
     combine: Callable[[State, State], State]
     cases: Callable[[Sequence[Term], set[float]], list[State]]
@@ -77,20 +73,7 @@ def _contest(
     return select(wins, second[0], first[0]), select(wins, second[1], first[1])
 
 
-def _draw_contest(random: Random, shape: Shape) -> Sequence[np.ndarray]:
-    levels = random.integers(2, 2 * shape[1], (shape[0], 1))  # from all ties to nearly none
-    near_ties = random.integers(0, 2, shape) * random.integers(0, 2, (shape[0], 1)) * 1e-10
-    indices = random.permuted(np.tile(np.arange(shape[1]), (shape[0], 1)), axis=1)
-    below_zero = random.integers(0, 2, (shape[0], 1)) * (shape[1] // 2)
-    return random.integers(-levels, levels, shape) / 4 + near_ties, indices - below_zero
-
-
 def _ranked(value_sign: int, index_sign: int, signed: bool) -> Merge:
-
-    def expect(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        wins = value_sign * values == (value_sign * values).max(-1, keepdims=True)
-        ranks = np.where(wins, index_sign * (indices if signed else indices % WORD), np.inf)
-        return np.take_along_axis(indices, ranks.argmin(-1, keepdims=True), -1)[..., 0]
 
     def formula(lanes: Lanes, value: Term, index: Term) -> Term:
         ranked = monoids.state(
@@ -101,18 +84,11 @@ def _ranked(value_sign: int, index_sign: int, signed: bool) -> Merge:
         )
 
     combine = functools.partial(_contest, value_sign, lambda *two: less(*two[::-index_sign]))
-    return Merge(
-        _draw_contest, expect, formula, combine, _any_state, is_idempotent=True, signed=signed
-    )
+    return Merge(formula, combine, _any_state, is_idempotent=True, signed=signed)
 
 
 def _first_in_tree(value_sign: int, priority: Callable[[int], np.ndarray]) -> Merge:
     """A tree that compares only values leaves a tie to the lane that comes first by `priority`."""
-
-    def expect(values: np.ndarray, payloads: np.ndarray) -> np.ndarray:
-        order = priority(values.shape[-1]).argsort()
-        winners = (value_sign * values)[..., order].argmax(-1, keepdims=True)
-        return np.take_along_axis(payloads[..., order], winners, -1)[..., 0]
 
     def formula(lanes: Lanes, value: Term, payload: Term) -> Term:
         rank = lookup(priority(volume(lanes.axes)), row_major(lanes.axes))
@@ -121,15 +97,11 @@ def _first_in_tree(value_sign: int, priority: Callable[[int], np.ndarray]) -> Me
         return monoids.part("pick", 2, states, payload.kind)
 
     combine = functools.partial(_contest, value_sign, lambda *_: FALSE)
-    return Merge(_draw_contest, expect, formula, combine, _any_state, priority=priority)
+    return Merge(formula, combine, _any_state, priority=priority)
 
 
 def _over_integers(merge: Merge, signed: bool) -> Merge:
     """A contest over floats, as one over i32 or u32 values."""
-
-    def draw(random: Random, shape: Shape) -> Sequence[np.ndarray]:
-        values, indices = merge.draw(random, shape)
-        return np.abs(np.rint(4 * values)), indices
 
     def formula(lanes: Lanes, value: Term, payload: Term) -> Term:
         return merge.formula(lanes, wrap(value, signed), payload)
@@ -137,7 +109,7 @@ def _over_integers(merge: Merge, signed: bool) -> Merge:
     def cases(leaves: Sequence[Term], _: set[float]) -> list[State]:
         return [(shifted(variable(WORD), -WORD // 2 * signed), unknown(leaves[1].kind))]
 
-    return replace(merge, draw=draw, formula=formula, cases=cases)
+    return replace(merge, formula=formula, cases=cases)
 
 
 def _bits_reversed(count: int) -> np.ndarray:
@@ -153,22 +125,12 @@ _PRIORITIES: tuple[Callable[[int], np.ndarray], ...] = (
 )
 
 
-def _draw_moments(random: Random, shape: Shape) -> Sequence[np.ndarray]:
-    counts = random.integers(0, 4, shape)
-    counts[:, : -(-shape[1] // 2)] += 1  # the later lanes may be empty
-    return counts, random.normal(size=shape) * (counts > 0), random.random(shape) * (counts > 1)
-
-
-def _mean(counts: np.ndarray, means: np.ndarray) -> np.ndarray:
-    return (counts * means).sum(-1) / counts.sum(-1)
-
-
-def _merged_moments(
-    position: int, lanes: Lanes, count: Term, mean: Term, squares: Term = REAL_ZERO
-) -> Term:
+def _merged_moments(position: int, lanes: Lanes, count: Term, *moments: Term) -> Term:
+    if not position:
+        return reduction("add", lanes.axes, lanes.guard, count)
     size = count if count.kind == "float" else apply("to_float", count)
-    merged = reduction("moments", lanes.axes, lanes.guard, monoids.state(size, mean, squares))
-    return monoids.part("moments", position, merged)
+    state = monoids.state(*(size, *moments, REAL_ZERO)[:3])
+    return monoids.part("moments", position, reduction("moments", lanes.axes, lanes.guard, state))
 
 
 def counting_up_to(merge: Merge, most: float) -> Merge:
@@ -202,28 +164,6 @@ def _combined_moments(first: State, second: State) -> State:
     return (count, *monoids.merged_moments(*states)[1:])[: len(first)]
 
 
-_MEAN = Merge(
-    lambda *draw: _draw_moments(*draw)[:2],
-    _mean,
-    functools.partial(_merged_moments, 1),
-    _combined_moments,
-    _counted_states,
-    counts=True,
-)
-
-
-_SQUARES = Merge(
-    _draw_moments,
-    lambda counts, means, squares: (
-        squares + counts * (means - _mean(counts, means)[..., None]) ** 2
-    ).sum(-1),
-    functools.partial(_merged_moments, 2),
-    _combined_moments,
-    _counted_states,
-    counts=True,
-)
-
-
 def _softmax_formula(lanes: Lanes, top: Term, mass: Term) -> Term:
     rescale = apply("exp", subtract(top, reduction("max", lanes.axes, lanes.guard, top)))
     return reduction("add", lanes.axes, lanes.guard, apply("mul", mass, rescale))
@@ -244,26 +184,12 @@ def _softmax_states(leaves: Sequence[Term], tested: set[float]) -> list[State]:
     return [live, *((low, REAL_ZERO if is_empty else live[1]) for low in lows)]
 
 
-_SOFTMAX = Merge(
-    lambda random, shape: (
-        random.normal(size=shape) * 4,
-        random.normal(size=shape) * random.integers(0, 2, shape),
-    ),
-    lambda tops, masses: (masses * np.exp(tops - tops.max(-1, keepdims=True))).sum(-1),
-    _softmax_formula,
-    _combined_masses,
-    _softmax_states,
-    has_peaks=True,
-)
+_SOFTMAX = Merge(_softmax_formula, _combined_masses, _softmax_states, has_peaks=True)
 
 
-_COUNT = Merge(
-    lambda random, shape: (random.integers(0, 4, shape),),
-    lambda counts: counts.sum(-1),
-    lambda lanes, count: reduction("add", lanes.axes, lanes.guard, count),
-    _combined_moments,
-    _counted_states,
-    counts=True,
+_COUNT, _MEAN, _SQUARES = (
+    Merge(functools.partial(_merged_moments, n), _combined_moments, _counted_states, counts=True)
+    for n in range(3)
 )
 
 
@@ -271,6 +197,8 @@ def hypotheses(kinds: list[str]) -> list[Merge]:
     """For components of these kinds, of which the last is the one that is read."""
     by_order = [_first_in_tree(sign, p) for p in _PRIORITIES for sign in (1, -1)]
     match kinds:
+        case _ if "bool" in kinds:
+            return []
         case [_]:
             return [_COUNT]
         case [first, "int"]:

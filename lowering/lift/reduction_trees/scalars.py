@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import coordinates
 from lowering.formula.core.linear import row_major
 from lowering.formula.core.nodes import Lin
@@ -27,7 +26,6 @@ from lowering.lift.reduction_trees.levels import (
     Readers,
     level_of,
     open_version,
-    past_head,
     shared_read,
 )
 
@@ -107,24 +105,17 @@ class _Walk:
             self._visit(term, level, np.concatenate(self._pending.pop((term, level)), axis=1))
 
     def _visit(self, term: Term, level: Level, pairs: np.ndarray) -> None:
-        def at_points(index: Term) -> np.ndarray | None:
-            if index.is_data or not index.free.issubset(level.axes):
-                return None
-            return np.broadcast_to(Evaluator(level.points(pairs[1]))(index), pairs[1].shape)
 
         op = (
             "add"
             if isinstance(term, Lin) and set(term.factors) == {1} and not term.offset
             else term.op
         )
-        version = shared_read(term)
-        if version is not None and (cells := at_points(term.args[0])) is not None:
-            self.read(past_head(version, term, level, self._reader), np.stack([pairs[0], cells]))
-        elif (
-            op == "select"
-            and self._passes_on(term)
-            and (holds := at_points(term.args[0])) is not None
-        ):
+        if shared_read(term) and level.knows(term.args[0]):
+            cells = level.at(term.args[0], pairs[1])
+            self.read(level.source(term, self._reader), np.stack([pairs[0], cells]))
+        elif op == "select" and self._passes_on(term) and level.knows(term.args[0]):
+            holds = level.at(term.args[0], pairs[1])
             self.visit_later(term.args[1], level, pairs[:, holds])
             self.visit_later(term.args[2], level, pairs[:, ~holds])
         elif op in _OPS and self._passes_on(term) and self.op in ("", op):
@@ -140,12 +131,9 @@ class _Walk:
 
 def tree_value(store: Store, reader: Reader) -> Term | None:
     """What `reader` reads as a reduction over lanes, if `store` is the last level of a tree."""
-    try:
-        readers, found = Readers(reader), _Walk(reader)
-        found.read(store, readers.pairs)
-        return _reduction_of(found, readers, reader, store.memory.kind)
-    except NoTree:
-        return None
+    readers, found = Readers(reader), _Walk(reader)
+    found.read(store, readers.pairs)
+    return _reduction_of(found, readers, reader, store.memory.kind)
 
 
 def register_tree_value(term: Term, resolver: Resolver, facts: Facts) -> Term | None:
@@ -153,26 +141,17 @@ def register_tree_value(term: Term, resolver: Resolver, facts: Facts) -> Term | 
     if term.op not in _OPS and term.op != "lin":
         return None
     reads = [part for part in walk(term, into=lambda part: part.op == term.op) if shared_read(part)]
-    source = next(
-        (
-            version
-            for part in reads
-            if isinstance(version := shared_read(part), Store) and version.write.value.is_lazy
-        ),
-        None,
-    )
+    stores = (version for version in map(shared_read, reads) if isinstance(version, Store))
+    source = next((store for store in stores if store.write.value.is_lazy), None)
     if source is None or not all(
         part.args[0].free and part.args[0].free.issubset(source.memory.sharers) for part in reads
     ):
         return None
     lanes = source.memory.sharers
     reader = Reader(row_major(lanes), {}, Substitution({}), resolver, facts, False)
-    try:
-        readers, found = Readers(reader), _Walk(reader)
-        found.visit_later(term, Level(source, lanes, readers.addresses, term, TRUE), readers.pairs)
-        return _reduction_of(found, readers, reader, term.kind)
-    except NoTree:
-        return None
+    readers, found = Readers(reader), _Walk(reader)
+    found.visit_later(term, Level(source, lanes, readers.addresses, term, TRUE), readers.pairs)
+    return _reduction_of(found, readers, reader, term.kind)
 
 
 def _reduction_of(found: _Walk, readers: Readers, reader: Reader, kind: Kind) -> Term:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from grammar.frozen import frozen_by_identity
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.linear import coefficient_of, combine
 from lowering.formula.core.ranges import INT32, within
@@ -29,7 +30,6 @@ from lowering.lift.reduction_trees.levels import (
     Readers,
     level_of,
     open_version,
-    past_head,
     shared_read,
 )
 
@@ -120,8 +120,7 @@ class _Network:
             if isinstance(version, Store) and _compares(version):
                 wires = self.wires(version.previous).copy()
                 level = level_of(version, self._reader)
-                cells = np.flatnonzero(level.writers >= 0)
-                wires[cells] = self._written(level, cells)
+                wires[level.cells] = self._written(level)
             else:
                 wires = np.arange(version.memory.measure())
                 is_other = self.bases.setdefault(version.memory.kind, version) is not version
@@ -130,22 +129,19 @@ class _Network:
             self._wires[version] = wires
         return self._wires[version]
 
-    def _written(self, level: Level, cells: np.ndarray) -> list[int]:
-        points = level.points(level.writers[cells])
+    def _written(self, level: Level) -> list[int]:
+        positions, held = level.writers[level.cells], dict[Term, np.ndarray]()
+        parts = walk(level.value, into=lambda term: term.op != "lazy")
+        if any(term.op == "var" and term not in level.axes for term in parts):
+            raise NoTree
         if not only_compares(level.value, lambda term: shared_read(term) is not None):
             raise NoTree
-        held: dict[Term, np.ndarray] = {}
-        for term in walk(level.value, into=lambda term: term.op != "lazy"):
-            if source := shared_read(term):
-                if term.args[0].is_data or not term.args[0].free.issubset(level.axes):
-                    raise NoTree
-                wires = self.wires(past_head(source, term, level, self._reader))
-                at = np.broadcast_to(Evaluator(points)(term.args[0]), cells.shape)
-                if ((at < 0) | (at >= len(wires))).any():
-                    raise NoTree
-                held[term] = wires[at]
-            elif term.op == "var" and term not in level.axes:
+        for term in level.reads:
+            wires = self.wires(level.source(term, self._reader))
+            at = level.at(term.args[0], positions)
+            if ((at < 0) | (at >= len(wires))).any():
                 raise NoTree
+            held[term] = wires[at]
         first, second = np.min([*held.values()], 0), np.max([*held.values()], 0)
         if not all(((wires == first) | (wires == second)).all() for wires in held.values()):
             raise NoTree
@@ -153,8 +149,9 @@ class _Network:
         def read(term: Term, _: Sequence[Any]) -> np.ndarray:
             return 2 + (held[term] != first) * _ORDERS[:, int(term.kind == "int"), None]
 
-        result = Evaluator(dict.fromkeys(level.value.free, 0) | points, read)(level.value)
-        takes_second = np.broadcast_to(result, (len(_ORDERS), len(cells))) != 2
+        points = dict.fromkeys(level.value.free, 0) | level.points(positions)
+        result = Evaluator(points, read)(level.value)
+        takes_second = np.broadcast_to(result, (len(_ORDERS), len(positions))) != 2
         if not np.isfinite(result).all():
             raise NoTree
         is_index = level.store.memory.kind == "int"
@@ -179,15 +176,13 @@ class _Network:
         return self.gates.setdefault((is_greater, first, second), _MOST_INPUTS + len(self.gates))
 
 
+@frozen_by_identity
 class _States:
     """What linked wires can hold together. Bit n of a column is its value in the n-th state."""
 
-    def __init__(self, columns: dict[int, np.ndarray], ones: np.ndarray, inputs: list[int]) -> None:
-        self.columns, self.ones, self.inputs = (
-            columns,
-            ones,
-            inputs,
-        )  # `ones` counts the inputs' ones
+    columns: dict[int, np.ndarray]
+    ones: np.ndarray  # how many of the inputs are 1
+    inputs: list[int]
 
     def distinct(self) -> tuple[np.ndarray, np.ndarray]:
         """[wire, state], and the ones of each state, with no state twice."""

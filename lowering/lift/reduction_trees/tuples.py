@@ -1,19 +1,17 @@
 """Trees over tuples, such as (value, index), however their merge is spelled.
 
-The tree is run on numbers to guess which monoid it computes, and `induction.py` then proves that.
+The cells that feed a reader give its lanes and the tuple's components. `induction.py` then tries to
+prove each monoid that takes such components.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import modulo
 from lowering.formula.core.linear import coefficient_of, minus, plus, scaled, volume
 from lowering.formula.core.logic import is_zero
@@ -31,12 +29,10 @@ from lowering.lift.reduction_trees.levels import (
     Readers,
     level_of,
     open_version,
-    past_head,
     shared_read,
 )
-from lowering.lift.reduction_trees.merges import Merge, counting_up_to, hypotheses
+from lowering.lift.reduction_trees.merges import counting_up_to, hypotheses
 
-_TRIALS = 48
 _PLAIN_OPS = (
     "add", "mul", "neg", "divide", "exp", "lin", "wrap", "to_float", "select", "and", "or", "not",
     "lt", "le", "eq", "min", "max", "ge0", "eq0",
@@ -67,42 +63,28 @@ class _Tree:
         assert isinstance(version, Store)
         level, memory = level_of(version, self._reader), version.memory
         self._add(version.previous)
-        for term in walk(level.value, into=lambda term: term.op != "lazy"):
-            source = shared_read(term)
-            if source and not term.args[0].is_data and term.args[0].free.issubset(level.axes):
-                self.sources[term] = self._add(past_head(source, term, level, self._reader))
-            elif not _is_plain(term, level):
-                raise NoTree
+        self.sources |= {read: self._add(level.source(read, self._reader)) for read in level.reads}
+        parts = walk(level.value, into=lambda term: term.op != "lazy")
+        if not all(part.op == "lazy" or _is_plain(part, level) for part in parts):
+            raise NoTree
         steps = (coefficient_of(version.write.address, lane) for lane in memory.sharers)
         self.strides[memory] = math.gcd(self.strides.get(memory, 0), *steps)
         self.levels[version] = level
         return version
 
-    def run(
-        self, contents: dict[Memory, np.ndarray], top: Version, *, links: bool = False
-    ) -> np.ndarray:
-        """[trial, cell] of `top`. With `links`, whether the cell depends on the trial's leaf."""
+    def feeds(self, leaves: dict[Memory, np.ndarray], top: Version) -> np.ndarray:
+        """[leaf, cell]: whether a cell of `top` depends on a leaf. `leaves` says so of `bases`."""
         states: dict[Version, np.ndarray] = {}
 
         def state(version: Version) -> np.ndarray:
-            return states.get(version, contents[version.memory])
-
-        def look_up(term: Term, args: Sequence[Any]) -> np.ndarray:
-            return state(self.sources[term]).take(np.atleast_1d(args[0]), axis=1, mode="clip")
+            return states.get(version, leaves[version.memory])
 
         for version, level in self.levels.items():
-            cells = np.flatnonzero(level.writers >= 0)
-            points = dict.fromkeys(level.value.free, 0) | level.points(level.writers[cells])
-            evaluate, after = (
-                Evaluator(points, look_up, np.float64),
-                state(open_version(level.store.previous)).copy(),
-            )
-            reads = (t for t in walk(level.value, into=lambda t: t.op != "lazy") if t.op == "lazy")
-            after[:, cells] = (
-                functools.reduce(np.logical_or, map(evaluate, reads))
-                if links
-                else evaluate(level.value)
-            )
+            cells, after = level.cells, state(open_version(level.store.previous)).copy()
+            after[:, cells] = False
+            for read in level.reads:
+                at = level.at(read.args[0], level.writers[cells])
+                after[:, cells] |= state(self.sources[read]).take(at, axis=1, mode="clip")
             states[version] = after
         return states[top]
 
@@ -134,7 +116,7 @@ def _reads_itself(version: Version) -> bool:
 
 
 def _is_plain(term: Term, level: Level) -> bool:
-    """Can it be run with no data but the tree's own? No merge weighs its lanes, as an FFT does."""
+    """Does it need no data but the tree's own? No merge weighs its lanes, as an FFT does."""
     if term.kind == "float" and term.free and not term.is_data:
         return False
     return term.op in _PLAIN_OPS if term.is_data else term.op != "var" or term in level.axes
@@ -159,13 +141,8 @@ def _most(count: Term) -> float:
 
 
 def tuple_tree_value(store: Store, reader: Reader) -> Term | None:
-    try:
-        return _merged(store, reader) if _reads_itself(store) else None
-    except NoTree:
+    if not _reads_itself(store):
         return None
-
-
-def _merged(store: Store, reader: Reader) -> Term | None:
     readers, tree, own = Readers(reader), _Tree(store, reader), store.memory
     sizes = {memory: memory.measure() for memory in tree.bases}
     if sum(sizes.values()) > _MOST_CELLS or not all(tree.strides.get(memory) for memory in sizes):
@@ -178,9 +155,7 @@ def _merged(store: Store, reader: Reader) -> Term | None:
     each_leaf = np.split(
         np.eye(len(leaves), dtype=bool), np.cumsum(list(sizes.values()))[:-1], axis=1
     )
-    feeds = tree.run(dict(zip(sizes, each_leaf, strict=True)), store, links=True)[
-        :, readers.addresses
-    ]
+    feeds = tree.feeds(dict(zip(sizes, each_leaf, strict=True)), store)[:, readers.addresses]
     sources, others = [], set[Component]()
     for address, column in zip(readers.addresses, feeds.T, strict=True):
         found = [leaves[number] for number in np.flatnonzero(column)]
@@ -193,26 +168,15 @@ def _merged(store: Store, reader: Reader) -> Term | None:
     in_order = sorted(others, key=lambda component: (list(sizes).index(component[0]), component[1]))
     lane_count = max(lane for _, lane, _ in leaves) + 1
 
-    def seems_to_fit(merge: Merge, order: Sequence[Component]) -> bool:
-        def trial() -> tuple[Sequence[np.ndarray], np.ndarray]:
-            drawn = merge.draw(np.random.default_rng(0), (_TRIALS, lane_count))
-            return drawn, tree.run(_laid_out(tree, sizes, order, drawn), store)
-
-        drawn, cells = reader.resolver.once((store, merge.draw, order, *sizes), trial)
-        got = cells[:, readers.addresses]
-        with np.errstate(all="ignore"):
-            return np.allclose(got, merge.expect(*(x[:, table] for x in drawn)), 1e-9, 1e-9)
-
     def leaf(memory: Memory, part: Term) -> Term:
         cell = plus(scaled(lanes.lane, tree.strides[memory]), part)
         return substitute(tree.bases[memory].at(memory.cell), reader.scope | {memory.cell: cell})
 
+    cases = dict(zip(readers.addresses.tolist(), sources, strict=True))
     for order in itertools.permutations(in_order):
-        for merge in hypotheses([*(memory.kind for memory, _ in order), own.kind]):
-            if not seems_to_fit(merge, order):
-                continue
-            parts = [leaf(memory, integer(part)) for memory, part in order]
-            parts.append(leaf(own, modulo(reader.address, tree.strides[own])))
+        parts = [leaf(memory, integer(part)) for memory, part in order]
+        parts.append(leaf(own, modulo(reader.address, tree.strides[own])))
+        for merge in hypotheses([part.kind for part in parts]):
             values = [reader.resolved(part) for part in parts]
             if merge.counts and not (
                 _is_natural(values[0]) and _is_zero_when_empty(values, reader)
@@ -221,7 +185,6 @@ def _merged(store: Store, reader: Reader) -> Term | None:
             if merge.counts:
                 merge = counting_up_to(merge, _most(values[0]) * lane_count)
             proof = Induction(tree, merge, {part: n for n, part in enumerate(order)}, values)
-            cases = dict(zip(readers.addresses.tolist(), sources, strict=True))
             if all(proof.holds(open_version(store), *case) for case in cases.items()):
                 return merge.formula(lanes, *parts)
     return None
@@ -235,18 +198,3 @@ def _is_zero_when_empty(state: Sequence[Term], reader: Reader) -> bool:
         return True
     facts = reader.facts.given(is_empty)
     return all(x.op == "part" or reader.resolver(x, facts) is REAL_ZERO for x in state[1:])
-
-
-def _laid_out(
-    tree: _Tree, sizes: dict[Memory, int], order: Sequence[Component], drawn: Sequence[np.ndarray]
-) -> dict[Memory, np.ndarray]:
-    """The drawn components in their memories. The last fills every part that is left."""
-    contents = {}
-    for memory, size in sizes.items():
-        lanes, parts = np.divmod(np.arange(size), tree.strides[memory])
-        values = drawn[-1][:, lanes].astype(float)
-        for (holder, part), component in zip(order, drawn, strict=False):
-            if holder is memory:
-                values[:, parts == part] = component[:, lanes[parts == part]]
-        contents[memory] = values if memory.kind == "float" else values.astype(int)
-    return contents
