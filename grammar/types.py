@@ -227,6 +227,17 @@ def scalar_types(type_: Type | None) -> tuple[Scalar, ...]:
     return ()
 
 
+def scalar_type(type_: Type | None) -> Scalar:
+    """Of a type that has just one."""
+    return scalar_types(type_)[0]
+
+
+def has_array(type_: Type) -> bool:
+    if isinstance(type_, Struct):
+        return any(has_array(member.type) for member in type_.members)
+    return isinstance(type_, Array)
+
+
 def is_byte_buffer(type_: Type | None) -> bool:
     return isinstance(type_, Array) and type_.element == BYTE
 

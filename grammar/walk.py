@@ -1,10 +1,12 @@
 """Traversal of the typed program. It is iterative, so depth does not matter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from grammar import ir
 
 Node = ir.Expression | ir.Statement | ir.Function
+Item = TypeVar("Item")
 
 
 def children(node: Node) -> tuple[Node, ...]:
@@ -60,3 +62,15 @@ def reachable(*roots: Node) -> Iterator[Node]:
             if isinstance(node, ir.Call) and node.function not in seen:
                 seen.add(node.function)
                 pending.append(node.function)
+
+
+def closure(roots: Iterable[Item], following: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """Of any graph: `roots`, and all that `following` leads to from them, nearest first."""
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for item in found:
+        for other in following(item):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found

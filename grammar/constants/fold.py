@@ -12,7 +12,7 @@ from grammar.constants import functions, numbers
 from grammar.constants.functions import CONSTANT_FUNCTIONS, dot, transpose
 from grammar.constants.numbers import NoValue, flatten, lanewise, scalar_of
 from grammar.diagnostics import InvalidSource
-from grammar.types import BOOL, I32, Array, Matrix, Scalar, Struct, Type, Vector
+from grammar.types import BOOL, I32, Array, Matrix, Scalar, Struct, Type, Vector, scalar_type
 from grammar.walk import children
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -83,7 +83,7 @@ def _evaluate(node: ir.Expression, values: list[Any]) -> Any:
         case ir.Swizzle():
             return tuple(values[0][lane] for lane in node.lanes)
         case ir.Builtin(name="bitcast"):
-            return _bitcast(values[0], _scalar(node.arguments[0]), _scalar(node))
+            return _bitcast(values[0], scalar_type(node.arguments[0].type), scalar_type(node.type))
         case ir.Unary(op="-") if scalar_of(node.type) in numbers.FLOATS:
             return lanewise(operator.neg, values[0])
     if not all(map(math.isfinite, flatten(tuple(values)))):
@@ -94,7 +94,7 @@ def _evaluate(node: ir.Expression, values: list[Any]) -> Any:
 def _compute(node: ir.Expression, values: list[Any]) -> Any:
     match node:
         case ir.Convert():
-            source, target = _scalar(node.operand), _scalar(node)
+            source, target = scalar_type(node.operand.type), scalar_type(node.type)
             return lanewise(partial(numbers.convert, source=source, target=target), values[0])
         case ir.Unary():
             return lanewise(_PREFIXES[node.op], values[0])
@@ -102,12 +102,6 @@ def _compute(node: ir.Expression, values: list[Any]) -> Any:
             return _binary(node, *values)
     assert isinstance(node, ir.Builtin)
     return functions.call(node.name, values, signed=scalar_of(node.type) == I32)
-
-
-def _scalar(node: ir.Expression) -> Scalar:
-    scalar = scalar_of(node.type)
-    assert scalar is not None
-    return scalar
 
 
 def _round(value: Any, type_: Type | None) -> Any:
@@ -138,9 +132,9 @@ def _bitcast(value: Any, source: Scalar, target: Scalar) -> Any:
 
 def _binary(node: ir.Binary, left: Any, right: Any) -> Any:
     if node.op in ("/", "%"):
-        return lanewise(partial(_divide, node.op, _scalar(node)), left, right)
+        return lanewise(partial(_divide, node.op, scalar_type(node.type)), left, right)
     if node.op in ("<<", ">>"):
-        return lanewise(partial(_shift, node.op, _scalar(node)), left, right)
+        return lanewise(partial(_shift, node.op, scalar_type(node.type)), left, right)
     match node.op, node.left.type, node.right.type:
         case "*", Matrix(), Matrix():
             return tuple(tuple(dot(row, column) for row in transpose(left)) for column in right)

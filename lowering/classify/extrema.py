@@ -44,8 +44,7 @@ def _position(
     lowerer: Lowerer, kind: str, value: Labelled, axis: Term, is_last: bool = False
 ) -> Labelled:
     layout, builder = lowerer.layout, lowerer.builder
-    order = value.axes if axis in value.axes else (*value.axes, axis)
-    tensor, dimension = layout.around(Labelled(layout.spread(value, order), order), axis)
+    tensor, dimension, order = layout.around(value, axis)
     if is_last:
         tensor = builder.op("REVERSE_V2", tensor, [dimension])
     rows = tuple(other for other in order if other is not axis)

@@ -17,19 +17,18 @@ from lowering.classify.tensors.labelled import Labelled
 from lowering.classify.tensors.sources import Sources, declared_dtype, dtype_of, retyped
 from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.budget import Budget
-from lowering.formula.contexts import arrays_behind, definition, loads_in
+from lowering.formula.contexts import loads_in, with_definitions
 from lowering.formula.core.arrays import Cell, Final, Output
 from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.rewrite import transform
+from lowering.formula.core.scalar import STEPS
 from lowering.formula.core.terms import REAL_ZERO, extent, walk
 from lowering.formula.formulas import Formulas
 from lowering.formula.simplify import Simplifier
-from lowering.graph.builder import Builder, prune
-from lowering.graph.ir import Graph, Op, Shape, Tensor
+from lowering.graph.builder import Builder
+from lowering.graph.ir import Graph, Op, Shape, Tensor, prune
 from lowering.graph.tape import Tape
 from lowering.misses import Miss
-
-_STEPS = ("floor", "ceil", "round", "to_int", "lt", "le", "eq")
 
 
 @frozen
@@ -98,9 +97,8 @@ def classify(
 
 def _stepped(formulas: Formulas) -> set[str]:
     """The kinds of term under a rounding or a comparison. No rounding changes a sign."""
-    roots = [output.value for output in formulas.outputs]
-    roots += [term for array in arrays_behind(roots) for term, _ in definition(array)]
-    steps = (t for t in walk(*roots) if t.op in _STEPS and REAL_ZERO not in t.args)
+    roots = with_definitions([output.value for output in formulas.outputs])
+    steps = (t for t in walk(*roots) if t.op in STEPS and REAL_ZERO not in t.args)
     return {term.op for term in walk(*steps)}
 
 

@@ -9,16 +9,15 @@ import numpy as np
 from lowering.classify.context import Lowerer
 from lowering.classify.elementwise import integers
 from lowering.classify.movement.scatters import scatter_sum
-from lowering.classify.running import running
+from lowering.classify.running import prefix_sum, running
 from lowering.classify.summing.pools import max_pool
-from lowering.classify.summing.scans import prefix_sum
 from lowering.classify.summing.sums import lower_sum
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.index import WORD, modulo
 from lowering.formula.core.linear import volume
 from lowering.formula.core.nodes import Binder
-from lowering.formula.core.ranges import bounds, within
+from lowering.formula.core.ranges import EXACT_IN_FLOAT, bounds, within
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, identity, select
 from lowering.formula.core.terms import TRUE, Term, extent, variable
@@ -42,7 +41,7 @@ def lower_reduction(lowerer: Lowerer, term: Binder) -> Labelled:
             lowerer, axes, guard, body
         ):
             return found
-        if integers.is_dot_product(term) and within(bounds(term), integers.EXACT_IN_FLOAT):
+        if integers.is_dot_product(term) and within(bounds(term), EXACT_IN_FLOAT):
             return lowerer.layout.cast(integers.dot_product(lowerer, term), "int32")
         if integers.is_dot_product(term) and (
             found := integers.dot_product_by_bytes(lowerer, term)

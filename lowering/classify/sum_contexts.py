@@ -7,11 +7,10 @@ In `select(i < n, sum{k | k <= i} w[i, k] * v[k], 0)`, the sum learns of `i < n`
 from __future__ import annotations
 
 from lowering.classify.summing.unread import used_where
-from lowering.formula.core.logic import negate
 from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import bind, opened, rebuild
-from lowering.formula.core.scalar import apply, select
+from lowering.formula.core.scalar import apply, branches, select
 from lowering.formula.core.terms import TRUE, Term, located
 
 _MOST_DATA_FACTS = 3
@@ -26,7 +25,7 @@ class SumContexts:
             return term
         facts = facts.about(term)
         if len(facts.items) > _MOST_DATA_FACTS:  # or a chain of selects would explode
-            facts = facts.none().given(*(fact for fact in facts.ordered if fact.op == "ge0"))
+            facts = facts.only(lambda fact: fact.op == "ge0")
         if (term, facts) not in self._done:
             self._done[term, facts] = located(self._with_contexts(term, facts), term.span)
         return self._done[term, facts]
@@ -40,6 +39,5 @@ class SumContexts:
             return bind(term.op, term.name, axes, (self(guard, facts), body, *rest))
         if term.op != "select":
             return rebuild(term, [self(arg, facts) for arg in term.args])
-        test, then, otherwise = term.args
-        sides = self(then, facts.given(test)), self(otherwise, facts.given(negate(test)))
-        return select(self(test, facts), *sides)
+        sides = [self(value, facts.given(test)) for test, value, _ in branches(term)]
+        return select(self(term.args[0], facts), *sides)

@@ -22,21 +22,15 @@ from lowering.classify.placed_rows import PlacedRows, read
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Array, Mapped, Recurrence, Scattered, State
 from lowering.formula.core.index import coordinates, lookup
-from lowering.formula.core.linear import (
-    exact_quotient,
-    linear,
-    plus,
-    row_major,
-    shifted,
-    volume,
-)
-from lowering.formula.core.logic import in_range, negate
+from lowering.formula.core.linear import exact_quotient, linear, plus, row_major, shifted, volume
+from lowering.formula.core.logic import in_range
 from lowering.formula.core.nodes import Binder, Load, is_reduction, loads_of
 from lowering.formula.core.ranges import bounds
-from lowering.formula.core.rewrite import bind, opened, substitute, transform
-from lowering.formula.core.scalar import select
+from lowering.formula.core.rewrite import at_each_point, bind, opened, substitute, transform
+from lowering.formula.core.scalar import guarded, select
 from lowering.formula.core.terms import (
     REAL_ZERO,
+    TRUE,
     ZERO,
     Term,
     by_age,
@@ -264,9 +258,8 @@ def _rows(
 ) -> tuple[Term, list[int], int]:
     """(axis, each turn's start on it, height) of the rows outside which `value` keeps `state`."""
     old = read(state, row_major(axes))
-    if value.op == "select" and old in value.args[1:]:
-        written = value.args[0] if value.args[2] is old else negate(value.args[0])
-        boxes = [box_of(substitute(written, {turn: integer(n)}))[0] for n in range(extent(turn))]
+    if (written := guarded(value, old)[0]) is not TRUE:
+        boxes = [box_of(at(written))[0] for at in at_each_point([turn])]
         for axis in axes:
             spans = [box.get(axis, (0, extent(axis))) for box in boxes]
             heights = {end - start for start, end in spans}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import graphlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from lowering.formula.core.arrays import Array, Final, Mapped, Scattered, State
 from lowering.formula.core.linear import data_part, minus, shifted
 from lowering.formula.core.logic import at_least_zero, negate
 from lowering.formula.core.nodes import Binder, Lin, Load, loads_of
 from lowering.formula.core.ranges import Facts, bounds
+from lowering.formula.core.scalar import branches
 from lowering.formula.core.terms import TRUE, Term
 
 _MOST_CONTEXTS = 64
@@ -68,6 +69,11 @@ def arrays_behind(roots: Iterable[Term]) -> dict[Array, list[Array]]:
     return sources
 
 
+def with_definitions(roots: Sequence[Term]) -> list[Term]:
+    """`roots`, and the terms of each array that they depend on."""
+    return [*roots, *(term for array in arrays_behind(roots) for term, _ in definition(array))]
+
+
 def arrays_in_a_cycle(roots: Iterable[Term]) -> list[Array]:
     """Some that are defined in terms of each other. Within its loop, a state is simply given."""
     behind = arrays_behind(roots)
@@ -93,19 +99,12 @@ def operands(term: Term, facts: Facts) -> Iterator[tuple[Term, Facts]]:
     """Each operand of `term`, with what holds wherever it matters."""
     first, *rest = term.args or (term,)
     if term.op == "select":
-        yield from (
-            (first, facts),
-            (rest[0], facts.given(first)),
-            (rest[1], facts.given(negate(first))),
-        )
-    elif isinstance(term, Binder):
-        bound = frozenset(term.variables)  # a sibling's facts may use the same names
-        outer = facts.none().given(*(fact for fact in facts.ordered if bound.isdisjoint(fact.free)))
-        yield from (
-            (first, outer),
-            (rest[0], outer.given(first)),
-            *((arg, facts) for arg in rest[1:]),
-        )
+        yield first, facts
+        yield from ((value, facts.given(test)) for test, value, _ in branches(term))
+    elif isinstance(term, Binder):  # a sibling's facts may use the same names
+        outer = facts.only(lambda fact: fact.free.isdisjoint(term.variables))
+        yield from ((first, outer), (rest[0], outer.given(first)))
+        yield from ((arg, facts) for arg in rest[1:])
     elif term.op in ("and", "or"):
         for part in term.args:
             others = [

@@ -9,20 +9,11 @@ from dataclasses import replace
 
 from lowering.formula.core.index import coordinates
 from lowering.formula.core.linear import volume
-from lowering.formula.core.logic import all_of, negate
+from lowering.formula.core.logic import all_of
 from lowering.formula.core.nodes import Binder
-from lowering.formula.core.rewrite import Substitution, substitute, transform
-from lowering.formula.core.scalar import select
-from lowering.formula.core.terms import (
-    FALSE,
-    REAL_ZERO,
-    TRUE,
-    Term,
-    extent,
-    integer,
-    variable,
-    walk,
-)
+from lowering.formula.core.rewrite import Substitution, at_each_point, substitute, transform
+from lowering.formula.core.scalar import guarded, is_index_choice, select
+from lowering.formula.core.terms import FALSE, REAL_ZERO, TRUE, Term, extent, variable, walk
 from lowering.formula.indices.domain import normalize
 from lowering.formula.indices.lanes import without_lanes
 from lowering.formula.reductions.edge_lanes import with_lanes_rejoined
@@ -108,9 +99,8 @@ def _with_parts_chosen(value: Term) -> Term:
 
     @functools.cache
     def parts(term: Term) -> list[tuple[Term, Term]]:
-        if term.op == "select" and REAL_ZERO in term.args[1:] and not term.args[0].is_data:
-            test, then, otherwise = term.args
-            return [(test, then) if otherwise is REAL_ZERO else (negate(test), otherwise)]
+        if is_index_choice(term) and REAL_ZERO in term.args[1:]:
+            return [guarded(term, REAL_ZERO)]
         if term.op != "add" or not all(sides := [*map(parts, term.args)]):
             return []
         overlaps = (all_of(a[0], b[0]) for a, b in itertools.product(*sides))
@@ -129,10 +119,10 @@ def _with_parts_chosen(value: Term) -> Term:
 def _with_cases_merged(axes: Sequence[Term], value: Term, simplify: Simplifier) -> Term:
     """Lanes that were stored one by one, and are one function of the lane after all."""
     terms = list(walk(value))
-    tested = {t.args[0].free for t in terms if t.op == "select" and not t.args[0].is_data}
+    tested = {t.args[0].free for t in terms if is_index_choice(t)}
     for axis in axes if len(terms) <= _MOST_TERMS else ():
         if extent(axis) <= _MOST_CASES and frozenset((axis,)) in tested:
-            cases = [simplify(substitute(value, {axis: integer(n)})) for n in range(extent(axis))]
+            cases = [simplify(at(value)) for at in at_each_point([axis])]
             if all(case.is_data for case in cases) and (found := as_function(cases)):
                 value = simplify(substitute(found[1], {found[0]: axis}))
     return value

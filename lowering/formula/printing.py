@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from lowering.formula.contexts import arrays_behind, definition
+from lowering.formula.contexts import with_definitions
 from lowering.formula.core.arrays import Array, Computed, Final, Mapped, Output, Scattered, State
 from lowering.formula.core.linear import affine, exact_quotient, linear, row_major, shifted
 from lowering.formula.core.nodes import Binder, Div, Load
@@ -25,8 +25,7 @@ class _Printer:
     def __init__(self, roots: Sequence[Term]) -> None:
         self.lines: list[str] = []
         self._names: dict[Term, str] = {}
-        terms = [*roots, *(term for array in arrays_behind(roots) for term, _ in definition(array))]
-        self._uses = Counter(arg for term in walk(*terms) for arg in term.args)
+        self._uses = Counter(arg for term in walk(*with_definitions(roots)) for arg in term.args)
         self._arrays: dict[Array, str] = {}
         self._temporaries = itertools.count()
         self._letters = {"klmn": itertools.count(), "ijpqrs": itertools.count()}

@@ -17,13 +17,7 @@ _MOST_PLACED_CELLS = 1 << 22
 
 def reachable(*wanted: State) -> list[State]:
     """The states of one loop that are needed to compute the `wanted` ones."""
-    seen: set[Array] = set(wanted)
-    stack: list[Array] = list(wanted)
-    while stack:
-        for term in walk(*(term for term, _ in definition(stack.pop()))):
-            if isinstance(term, Load) and term.cell.array not in seen:
-                seen.add(term.cell.array)
-                stack.append(term.cell.array)
+    seen = {*wanted, *arrays_behind(term for state in wanted for term, _ in definition(state))}
     return [state for state in wanted[0].loop.states if state in seen]
 
 

@@ -12,7 +12,7 @@ from lowering.formula.core.logic import all_of, any_of, choose, negate
 from lowering.formula.core.nodes import Binder, Part
 from lowering.formula.core.ranges import Facts, conjuncts, is_magnitude
 from lowering.formula.core.rewrite import bind, opened, rebuild, reduction
-from lowering.formula.core.scalar import guarded, identity, select
+from lowering.formula.core.scalar import guarded, identity, is_index_choice, select
 from lowering.formula.core.terms import FALSE, TRUE, Term, located
 from lowering.formula.indices.bounds_checks import as_bounds_checks
 from lowering.formula.indices.tabulate import decided
@@ -169,7 +169,7 @@ class Simplifier:
             self(general, known), special, known
         ):
             return general
-        if special.op == "select" and not special.args[0].is_data:
+        if is_index_choice(special):
             test, tail, rest = special.args
             known = known.given(test)
             if skeleton(tail) == skeleton(general) and _agree(self(general, known), tail, known):
@@ -200,14 +200,11 @@ class Simplifier:
 
     def _either_load(self, when: Term, then: Term, otherwise: Term, facts: Facts) -> Term | None:
         """The one of two loads that is both."""
-        if then.op == otherwise.op == "load":
-            for special, general, holds in (
-                (then, otherwise, when),
-                (otherwise, then, negate(when)),
-            ):
-                if _agree(special, general, facts.given(holds)):
-                    return general
-        return None
+        if not then.op == otherwise.op == "load":
+            return None
+        if _agree(then, otherwise, facts.given(when)):
+            return otherwise
+        return then if _agree(then, otherwise, facts.given(negate(when))) else None
 
     def condition(self, test: Term, facts: Facts) -> Term:
         """`test`, simplified, with the parts that a table decides taken out."""
@@ -280,5 +277,5 @@ def _affordable(term: Term, facts: Facts, visits: int) -> Facts:
     if visits > _MOST_CONTEXTS * (8 if term.is_lazy or term.op == "load" else 1):
         return facts.none()
     if visits > _MOST_DATA_CONTEXTS:
-        return facts.none().given(*(fact for fact in facts.ordered if not fact.is_data))
+        return facts.of_indices()
     return facts

@@ -10,7 +10,16 @@ from functools import lru_cache
 
 from grammar.diagnostics import BadInput
 from grammar.ir import Override, Variable
-from grammar.types import Array, Struct, Type, is_runtime_sized, scalars_of, size_of, stride_of
+from grammar.types import (
+    Array,
+    Struct,
+    Type,
+    has_array,
+    is_runtime_sized,
+    scalars_of,
+    size_of,
+    stride_of,
+)
 from lowering.launch.names import suggest
 from lowering.launch.step import Parameter
 from lowering.launch.values import FORMATS, Number, Value, fit
@@ -52,14 +61,8 @@ def _innermost(type_: Type) -> Type:
 def holds_parameters(variable: Variable) -> bool:
     """Is `variable` read through fields even when none is given? A storage table is a buffer."""
     type_ = variable.type
-    is_record = isinstance(type_, Struct) and not _has_array(type_)
+    is_record = isinstance(type_, Struct) and not has_array(type_)
     return (variable.space == "uniform" or is_record) and bool(fields_of(variable))
-
-
-def _has_array(type_: Type) -> bool:
-    if isinstance(type_, Struct):
-        return any(_has_array(member.type) for member in type_.members)
-    return isinstance(type_, Array)
 
 
 @lru_cache(maxsize=4096)

@@ -55,8 +55,7 @@ class Finisher(TreeResolver):
         match term.op:
             case "max" | "min" if term.kind == "float":
                 # A test on data would drop the seed in one use of a maximum, and not in the next.
-                static = facts.none().given(*(fact for fact in facts.ordered if not fact.is_data))
-                return self._floored_mass(term, facts) or without_seed(term, static)
+                return self._floored_mass(term, facts) or without_seed(term, facts.of_indices())
             case "add" if term.kind == "float":
                 return self._floored_mass(term, facts) or term
             case "part" if isinstance(term, Part):

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from grammar.diagnostics import Unsupported
 from lowering.formula.budget import Budget
-from lowering.formula.contexts import arrays_behind, arrays_in, definition
+from lowering.formula.contexts import arrays_behind, arrays_in, with_definitions
 from lowering.formula.core.arrays import Final, State
 from lowering.formula.core.terms import walk
 from lowering.formula.formulas import Formulas
@@ -39,8 +39,7 @@ def _is_spelled_out(formulas: Formulas, plan: Plan) -> bool:
     turns = max((plan.turns[loop] for loop in plan.recurrent), default=0)
     if turns < _FEWEST_TURNS or plan.generic:
         return False
-    roots = [output.value for output in formulas.outputs]
-    roots += [term for array in arrays_behind(roots) for term, _ in definition(array)]
+    roots = with_definitions([output.value for output in formulas.outputs])
     return sum(term.kind == "float" for term in walk(*roots)) >= _TERMS_PER_TURN * turns
 
 

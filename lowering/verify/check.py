@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, zip_longest
+from itertools import chain
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from lowering.runtimes.interpreter import InterpreterError, Loaded, Model, opene
 from lowering.verify.coverage import require_covered
 from lowering.verify.drawing import poison
 from lowering.verify.drawing.domain import LONGEST_LOOP, Setting, find_domain
-from lowering.verify.drawing.edge_cases import Edges
+from lowering.verify.drawing.edge_cases import Edges, interleaved
 from lowering.verify.drawing.input_uses import find_landmarks
 from lowering.verify.drawing.magnitudes import magnitudes
 from lowering.verify.drawing.random_inputs import MIDDLE, OTHER_STYLES, Domain, Style
@@ -113,7 +113,7 @@ def _setting(
     kernel: Kernel, ports: Ports, constants: Mapping[str, np.ndarray], keep: Collection[str]
 ) -> Setting:
     """Whatever the kernel reads is drawn, even if the model does not take it."""
-    step, names = kernel.step, [variable.name for variable in kernel.flow.buffers]
+    step, names = kernel.step, list(kernel.flow.types)
     fields = [parameter.name for parameter in step.parameters if parameter.values is None]
     strays = [f"an input `{name}`" for name in ports.inputs if name not in names + fields]
     strays += [f"an output `{name}`" for name in ports.outputs if name not in names]
@@ -275,9 +275,7 @@ def _hard_trials(
     series = edges.of_values(), sizes, edges.of_places()
     guards = edges.of_guards() if is_idle else ()
     spent = 0.0
-    for number, variation in enumerate(
-        filter(None, chain.from_iterable(zip_longest(guards, *series))), 1
-    ):
+    for number, variation in enumerate(interleaved(guards, *series), 1):
         trial = first.varied(variation)
         if trial.is_as_defined_as(first):
             yield trial

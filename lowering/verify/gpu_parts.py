@@ -36,12 +36,12 @@ def gpu_parts(
         before = buffers.get(name, NO_BYTES)
         buffers[name] = fitted(before, max(end, len(before), len(outputs.get(name, NO_BYTES))))
     results = gpu.run_on_gpu(shader, kernel.step, replace(data, buffers=buffers))
-    types, parts = {variable.name: variable.type for variable in kernel.flow.buffers}, []
+    parts = []
     for written in outcome.written:
         name, dtype = written.buffer, written.values.dtype
         after, output = results[name], outputs.get(name, NO_BYTES)
         cells = np.arange(len(after) // dtype.itemsize)
-        cells = cells[cells_of(types[name], written.scalar, len(after))]
+        cells = cells[cells_of(kernel.flow.types[name], written.scalar, len(after))]
         cells = np.setdiff1d(cells, written.cells[written.causes != 0], assume_unique=True)
         expected = scalars_at(after, dtype, cells)
         untouched = expected == scalars_at(buffers[name], dtype, cells)

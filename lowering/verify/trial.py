@@ -232,8 +232,7 @@ class Trial:
 
     def _strays(self, name: str, output: np.ndarray, is_kept: bool) -> Part:
         """The cells that nothing writes, but that the model has changed."""
-        variable = next(each for each in self.kernel.flow.buffers if each.name == name)
-        dtype = STORED[min(scalar_types(variable.type), key=size_of)]
+        dtype = STORED[min(scalar_types(self.kernel.flow.types[name]), key=size_of)]
         before = self.data.buffers.get(name, NO_BYTES) if is_kept else NO_BYTES
         size = round_up(len(output), 4)
         expected, got = fitted(before[: len(output)], size), fitted(output, size)

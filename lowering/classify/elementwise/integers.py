@@ -18,10 +18,26 @@ from lowering.classify.running import running
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.index import WORD, extreme, lookup, multiply, wrap
-from lowering.formula.core.linear import affine, combine, linear, minus, plus, scaled, shifted
+from lowering.formula.core.linear import (
+    affine,
+    combine,
+    data_part,
+    linear,
+    minus,
+    plus,
+    scaled,
+    shifted,
+)
 from lowering.formula.core.logic import all_of, any_of, equal, is_zero, less, negate
 from lowering.formula.core.nodes import Binder, Div, Field, Lin, Load, Signed, is_reduction
-from lowering.formula.core.ranges import INFINITY_BITS, INT32, UINT32, bounds, within
+from lowering.formula.core.ranges import (
+    EXACT_IN_FLOAT,
+    INFINITY_BITS,
+    INT32,
+    UINT32,
+    bounds,
+    within,
+)
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, identity, select
 from lowering.formula.core.terms import (
@@ -36,8 +52,6 @@ from lowering.formula.core.terms import (
     real,
     variable,
 )
-
-EXACT_IN_FLOAT = (-(2**24), 2**24)
 
 
 def _number(lowerer: Lowerer, value: int, dtype: str = "int32") -> Labelled:
@@ -102,10 +116,10 @@ def comparison(lowerer: Lowerer, term: Term) -> Labelled:
     """x >= 0 or x == 0, with the positive part of x on one side and the negative on the other."""
     if (test := _as_test_for_nan(term)) is not None:
         return lowerer.value(test)
-    offset, coefficients = linear(term.args[0])
+    coefficients = linear(term.args[0])[1]
     left = affine(0, {a: k for a, k in coefficients.items() if k > 0 and a.is_data})
     right = affine(0, {a: -k for a, k in coefficients.items() if k < 0 and a.is_data})
-    known = affine(offset, {a: k for a, k in coefficients.items() if not a.is_data})
+    known = minus(term.args[0], data_part(term.args[0]))
     sides = (plus(left, known), right) if left is ZERO else (left, minus(right, known))
     if term.op == "eq0" and within(bounds(term.args[0]), (1 - WORD, WORD - 1)):
         return lowerer.layout.apply("EQUAL", *map(lowerer.value, sides))

@@ -22,7 +22,7 @@ from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.evaluate import Evaluator, grid
 from lowering.formula.core.index import coordinates, lookup
-from lowering.formula.core.linear import affine, combine, linear, row_major, volume
+from lowering.formula.core.linear import combine, linear, part_of, row_major, volume
 from lowering.formula.core.nodes import Binder, Load, is_reduction
 from lowering.formula.core.rewrite import reduction, substitute, transform
 from lowering.formula.core.scalar import apply
@@ -92,7 +92,7 @@ def resampled(lowerer: Lowerer, term: Term) -> Labelled | None:
     loads = {other: bits.load(cell, its.args[0]) for other, its in pixels.items()}
     term = transform(term, loads.get)
     moving = term.free & frozenset().union(*(part.free for part in _odd_parts(term)))
-    others = {_part_in(load.args[0], term.free - moving) for load in loads.values()}
+    others = {part_of(load.args[0], (term.free - moving).__contains__) for load in loads.values()}
     if not moving or len(others) > 1 or volume(moving) > _MOST_PIXELS:
         return None
     # At a scale that is a simple fraction, each side of the output is split into several axes.
@@ -276,10 +276,6 @@ def _odd_parts(term: Term) -> list[Term]:
         elif not part.is_data:
             odd.append(part)
     return odd
-
-
-def _part_in(address: Term, axes: frozenset[Term]) -> Term:
-    return affine(0, {atom: k for atom, k in linear(address)[1].items() if atom in axes})
 
 
 def _run(term: Term, axes: Sequence[Term], read: Callable[[Any], Any]) -> np.ndarray:

@@ -19,6 +19,7 @@ from lowering.formula.core.linear import (
     scaled,
     shifted,
     volume,
+    without_atom,
 )
 from lowering.formula.core.logic import all_of, in_range, without
 from lowering.formula.core.ranges import INT32, bounds, conjuncts
@@ -77,7 +78,7 @@ def scattered(lowerer: Lowerer, array: Scattered) -> Tensor:
     columns: Axes = ()
     row, axes = address, list(array.axes)
     while inner := [a for a in axes if coefficient_of(row, a) == 1 and a not in guard.free]:
-        rest = combine(0, ((row, 1), (inner[0], -1)))
+        rest = without_atom(row, inner[0])
         outer = exact_quotient(rest, extent(inner[0]))
         if outer is None or inner[0] in outer.free or array.length % volume((inner[0], *columns)):
             break

@@ -16,7 +16,7 @@ from lowering.formula.core.linear import coefficient_of, combine, minus, plus, r
 from lowering.formula.core.logic import all_of, in_range, negate, without
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.scalar import select
+from lowering.formula.core.scalar import branches, select
 from lowering.formula.core.terms import (
     FALSE,
     REAL_ZERO,
@@ -61,8 +61,7 @@ def restricted(lowerer: Lowerer, term: Term, box: Box) -> tuple[dict[Term, Term]
 
 
 def lower_select(lowerer: Lowerer, term: Term) -> Labelled:
-    condition, then, otherwise = term.args
-    cases = ((condition, then, otherwise), (negate(condition), otherwise, then))
+    (condition, then, otherwise), cases = term.args, branches(term)
     for test, inside, outside in cases:
         box, rest = box_of(test)
         if box and outside.op == "const" and lowerer.may_cut(term):

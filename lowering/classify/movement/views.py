@@ -144,7 +144,7 @@ def _mirror(axis: Term, position: Term, mode: Literal["reflect", "symmetric"]) -
 def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name: str) -> Labelled:
     """`value` with `axis` taken at `position`."""
     layout, builder = lowerer.layout, lowerer.builder
-    tensor, dimension = layout.around(value, axis)
+    tensor, dimension, _ = layout.around(value, axis)
     at = value.axes.index(axis)
     others = value.axes[:at], value.axes[at + 1 :]
     if (
@@ -158,11 +158,7 @@ def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name
         return Labelled(joined, (*others[0], *axes, *others[1]))
     last = extent(axis) - 1
     if lowerer.is_masked or not position.is_data:
-        # An index that matters is in range, so it does not matter how the others wrap.
-        word = (
-            position if within(bounds(position), INT32) else node(Signed, (position,), "wrap", True)
-        )
-        position = extreme("min", extreme("max", word, ZERO), integer(last))
+        position = clamped_index(position, last)
     indices = lowerer.value(position)
     if (
         position.is_data
@@ -176,6 +172,12 @@ def _indexed(lowerer: Lowerer, value: Labelled, axis: Term, position: Term, name
         "GATHER", tensor, builder.reshape(indices.tensor, (indices.tensor.size,)), axis=dimension
     )
     return Labelled(gathered, (*others[0], *indices.axes, *others[1]))
+
+
+def clamped_index(index: Term, last: int) -> Term:
+    """An index that matters is in range, so it does not matter how the others wrap."""
+    word = index if within(bounds(index), INT32) else node(Signed, (index,), "wrap", True)
+    return extreme("min", extreme("max", word, ZERO), integer(last))
 
 
 def _as_slices(

@@ -12,7 +12,7 @@ from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import coefficient_of, combine, linear, scaled, shifted
-from lowering.formula.core.logic import all_of, at_least_zero
+from lowering.formula.core.logic import all_of, at_least_zero, index_tests
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.terms import Term, by_age, extent, walk
@@ -57,7 +57,7 @@ def load_dimensions(lowerer: Lowerer, guard: Term, value: Term) -> Iterator[list
         yield dimensions(linear(load.args[0])[1], facts)
 
 
-def _window(form: Term, outputs: frozenset[Term], taps: Sequence[Term]) -> Window | None:
+def window_of(form: Term, outputs: frozenset[Term], taps: Sequence[Term]) -> Window | None:
     coefficients = linear(form)[1]
     output, tap = (next((a for a in coefficients if a in among), None) for among in (outputs, taps))
     if len(coefficients) != 2 or output is None or tap is None or output is tap:
@@ -95,7 +95,7 @@ def find_windows(
     tiling.sort(key=lambda form: -max(linear(form)[1].values()))
     for candidates, least in ((overlapping, 1), (tiling[::-1], 2)):
         found: list[Window] = []
-        for window in filter(None, (_window(form, outputs, taps) for form in candidates)):
+        for window in filter(None, (window_of(form, outputs, taps) for form in candidates)):
             is_new = all(window.output is not w.output and window.tap is not w.tap for w in found)
             if (
                 is_new
@@ -115,11 +115,7 @@ def _is_address(form: Term, value: Term) -> bool:
 def _guard_along(window: Window, guard: Term, along: Term) -> Term | None:
     """`guard`, with its tests on the window's axes as tests on `along`, the position."""
     axes = (window.output, window.tap)
-    own = [
-        test
-        for test in conjuncts(guard)
-        if not test.is_data and test.free and test.free <= set(axes)
-    ]
+    own = [test for test in conjuncts(index_tests(guard, axes)) if test.free]
     own = [test for test in own if not all(map(window.fits, index_forms((test,), axes)))]
     others = [test for test in conjuncts(guard) if test not in own]
     if not all(map(window.fits, index_forms(others, axes))):

@@ -29,7 +29,7 @@ from lowering.classify.packed.cells import (
     widened,
 )
 from lowering.formula.core.evaluate import OPERATIONS
-from lowering.formula.core.linear import affine, linear, volume
+from lowering.formula.core.linear import Coefficients, linear, minus, part_of, volume
 from lowering.formula.core.nodes import Binder, Div, Lin, Load
 from lowering.formula.core.ranges import bounds
 from lowering.formula.core.terms import Term, extent, walk
@@ -101,10 +101,9 @@ class Runs:
             return math.gcd(run_length(coarse), self.length(*others))
         return self.length(*term.args)
 
-    def _parts(self, index: Term) -> tuple[Term, dict[Term, int]]:
-        offset, coefficients = linear(index)
-        own = {atom: k for atom, k in coefficients.items() if atom.free <= self._axes}
-        return affine(offset, own), {a: k for a, k in coefficients.items() if a not in own}
+    def _parts(self, index: Term) -> tuple[Term, Coefficients]:
+        others = part_of(index, lambda atom: not atom.free <= self._axes)
+        return minus(index, others), linear(others)[1]
 
 
 @frozen
@@ -257,12 +256,9 @@ def _key_of(term: Term) -> Term | None:
 
 def _by_row_and_column(load: Load, matrix: Matrix) -> tuple[Term, Term] | None:
     """The address as the sum of a part for the row and one for the column, if it is one."""
-    offset, coefficients = linear(load.args[0])
-    by_column = {a: k for a, k in coefficients.items() if a.free.issubset(matrix.columns.axes)}
-    by_row = {a: k for a, k in coefficients.items() if a not in by_column}
-    if not by_row or not all(atom.free.issubset(matrix.rows.axes) for atom in by_row):
-        return None
-    return affine(0, by_row), affine(offset, by_column)
+    by_row = part_of(load.args[0], lambda atom: not atom.free.issubset(matrix.columns.axes))
+    is_apart = by_row.free and by_row.free.issubset(matrix.rows.axes)
+    return (by_row, minus(load.args[0], by_row)) if is_apart else None
 
 
 def can_decode(term: Term) -> bool:

@@ -14,16 +14,16 @@ import functools
 import numpy as np
 
 from lowering.classify.context import Lowerer
+from lowering.classify.movement.views import clamped_index
 from lowering.classify.packed.decoding import Matrix
 from lowering.classify.packed.matrices import Stored, is_packed, stored, with_matrix
 from lowering.classify.tensors.labelled import Labelled
-from lowering.formula.core.index import extreme
 from lowering.formula.core.linear import combine, linear, scaled, shifted, volume
 from lowering.formula.core.logic import less
-from lowering.formula.core.nodes import Lin, Load, Signed, loads_of
-from lowering.formula.core.ranges import INT32, bounds, within
+from lowering.formula.core.nodes import Lin, Load, loads_of
+from lowering.formula.core.ranges import bounds, within
 from lowering.formula.core.rewrite import transform
-from lowering.formula.core.terms import FALSE, ZERO, Term, integer, node, variable, walk
+from lowering.formula.core.terms import FALSE, ZERO, Term, integer, variable, walk
 from lowering.graph.arrays import unit_grid
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
@@ -48,8 +48,7 @@ def looked_up(lowerer: Lowerer, term: Term) -> Labelled | None:
     if axis not in table.free or not is_packed(lowerer, table):
         return None
     if lowerer.is_masked or defaults:
-        word = row if within(bounds(row), INT32) else node(Signed, (row,), "wrap", True)
-        row = extreme("min", extreme("max", word, ZERO), integer(rows - 1))
+        row = clamped_index(row, rows - 1)
     chosen = lowerer.value(row)
     values = with_matrix(lowerer, table, (axis,), columns, _rows_of, chosen.tensor)
     if values and not within(bounds(row), (0, rows - 1)):
@@ -156,11 +155,7 @@ def _row(lowerer: Lowerer, term: Term) -> Term | None:
 
 
 def _with(lowerer: Lowerer, term: Term, row: Term, other: Term) -> Term:
-    return lowerer.simplify(_replaced(term, row, other))
-
-
-def _replaced(term: Term, row: Term, other: Term) -> Term:
-    return transform(term, lambda part: other if part is row else None)
+    return lowerer.simplify(transform(term, {row: other}.get))
 
 
 def _rows(lowerer: Lowerer, term: Term, row: Term) -> range | None:
@@ -171,7 +166,7 @@ def _rows(lowerer: Lowerer, term: Term, row: Term) -> range | None:
 
     def is_inside(number: int) -> bool:
         def may_fit(load: Load) -> bool:
-            start = bounds(_replaced(floors[load], row, integer(number)))[0]
+            start = bounds(transform(floors[load], {row: integer(number)}.get))[0]
             is_before = start < 0 and number < 0 and floors[load] is load.args[0]
             return start < lowerer.constant_bits(load) and not is_before
 

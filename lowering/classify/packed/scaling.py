@@ -13,22 +13,19 @@ The level may be any formula at all: `levels.py` goes by its values.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from grammar.frozen import frozen
-from lowering.formula.core.linear import affine, linear
-from lowering.formula.core.logic import all_of, any_of, negate
+from lowering.formula.core.linear import minus, part_of
+from lowering.formula.core.logic import all_of, any_of
 from lowering.formula.core.nodes import is_reduction
-from lowering.formula.core.ranges import bounds, within
-from lowering.formula.core.rewrite import opened, substitute
-from lowering.formula.core.scalar import apply, select
-from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, TRUE, Term, extent, integer
+from lowering.formula.core.ranges import EXACT_IN_FLOAT, bounds, within
+from lowering.formula.core.rewrite import spelled_out
+from lowering.formula.core.scalar import apply, branches, is_index_choice, select
+from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, TRUE, Term
 from lowering.formula.floats.algebra import factors, product
-
-_EXACT_IN_FLOAT = (-(2**24), 2**24)
 
 
 @frozen
@@ -83,13 +80,7 @@ def _form_of_operation(
                 return found
             return _choice_of_each_part(condition, *forms)
         case "reduce" if is_reduction(term, "add"):  # a short one, such as over planes of bits
-            axes, (guard, body) = opened(term)
-            points = itertools.product(*(map(integer, range(extent(axis))) for axis in axes))
-            parts = (
-                substitute(select(guard, body, REAL_ZERO), dict(zip(axes, point, strict=True)))
-                for point in points
-            )
-            return split(functools.reduce(functools.partial(apply, "add"), parts))
+            return split(spelled_out(term))
         case "to_float":
             floats = _in_floats(term.args[0], is_coarse)
             return None if floats in (None, term) else split(floats)
@@ -99,17 +90,15 @@ def _form_of_operation(
 def _in_floats(whole: Term, is_coarse: Callable[[Term], bool]) -> Term | None:
     """The outermost step of an integer formula as one on floats, where that is exact."""
     if whole.op == "lin":
-        offset, coefficients = linear(whole)
-        fine = {atom: k for atom, k in coefficients.items() if not is_coarse(atom)}
-        coarse = affine(offset, {a: k for a, k in coefficients.items() if a not in fine})
-        if not coarse.is_data:
+        fine = part_of(whole, lambda atom: not is_coarse(atom))
+        op, operands = "add", (fine, minus(whole, fine))
+        if not operands[1].is_data:
             return None
-        op, operands = "add", (affine(0, fine), coarse)
     elif whole.op == "mul":
         op, operands = "mul", (whole.args[0], whole.args[1])
     else:
         return None
-    if not all(within(bounds(part), _EXACT_IN_FLOAT) for part in (whole, *operands)):
+    if not all(within(bounds(part), EXACT_IN_FLOAT) for part in (whole, *operands)):
         return None
     return apply(op, *(apply("to_float", part) for part in operands))
 
@@ -172,10 +161,8 @@ def _with_cases_joined(term: Term) -> Term:
     waiting = [(TRUE, term)]
     while waiting:
         path, part = waiting.pop()
-        if part.op == "select" and not (test := part.args[0]).is_data:
-            waiting += zip(
-                (all_of(path, test), all_of(path, negate(test))), part.args[1:], strict=True
-            )
+        if is_index_choice(part):
+            waiting += ((all_of(path, test), value) for test, value, _ in branches(part))
         else:
             cases.setdefault(part, []).append(path)
     result, *others = cases

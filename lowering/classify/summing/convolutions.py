@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.selects import box_of, pad, restricted
-from lowering.classify.movement.windows import (
-    Window,
-    find_windows,
-    load_dimensions,
-    unfolded,
-)
+from lowering.classify.movement.windows import Window, find_windows, load_dimensions, unfolded
 from lowering.classify.packed.matrices import packed_weights
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.linear import combine, linear, volume
@@ -24,6 +19,8 @@ from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import guarded, select
 from lowering.formula.core.terms import REAL_ZERO, Term, extent, variable
 from lowering.graph.ir import Tensor
+
+Side = TypeVar("Side")
 
 
 @frozen
@@ -39,6 +36,10 @@ class Image:
     @property
     def dimensions(self) -> tuple[Axes, ...]:
         return self.batch, self.height, self.width, (*self.groups, *self.channels)
+
+    def per_side(self, by_position: Mapping[Term, Side]) -> list[Side | None]:
+        """What `by_position` has for the height, and for the width."""
+        return [by_position.get(axes[0]) if axes else None for axes in (self.height, self.width)]
 
     def result(self, tensor: Tensor, outputs: dict[Term, Term], features: Axes) -> Labelled:
         axes = (*self.batch, *self.height, *self.width, *self.groups, *features)
@@ -67,11 +68,6 @@ def image_of(
     )
 
 
-def per_dimension(image: Image, windows: dict[Term, Window]) -> list[Window | None]:
-    """The window along the height and along the width."""
-    return [windows.get(axes[0]) if axes else None for axes in (image.height, image.width)]
-
-
 def convolution(
     lowerer: Lowerer, summed: Sequence[Term], data: Term, weights: Term
 ) -> Labelled | None:
@@ -87,40 +83,27 @@ def convolution(
     windows = find_windows(lowerer, guard, value, outputs, summed)
     if not windows:
         return None
-    bare = unpadded(lowerer, *unfolded(lowerer, windows, guard, value), REAL_ZERO)
-    source, positions = bare.value, bare.positions
+    bare = unpadded(lowerer, windows, guard, value, REAL_ZERO)
+    source = bare.value
     channels = [axis for axis in summed if all(axis is not window.tap for window in windows)]
     groups = lowerer.layout.in_order((data.free & weights.free).difference(summed))
     features = lowerer.layout.in_order(weights.free - data.free)
-    if (
-        not channels
-        and not groups
-        and not features
-        and source.axes[-1:]
-        and source.axes[-1] in outputs
-    ):
+    if not (channels or groups or features) and not outputs.isdisjoint(source.axes[-1:]):
         groups = source.axes[-1:]  # one stencil for every channel
-    image = image_of(source, positions, groups, channels)
-    along = per_dimension(image, dict(zip(positions, windows, strict=True)))
+    image = image_of(source, list(bare.windows), groups, channels)
+    along = image.per_side(bare.windows)
     flips = {w.tap: combine(extent(w.tap) - 1, ((w.tap, -1),)) for w in windows if w.dilation < 0}
     weights = lowerer.simplify(substitute(weights, flips))
     taps = [(window.tap,) if window else () for window in along]
-    options: dict[str, Any] = {}
-    for side, window in zip("hw", along, strict=True):
-        options[f"stride_{side}"] = window.stride if window else 1
-        options[f"dilation_{side}_factor"] = abs(window.dilation) if window else 1
     outer = (*image.groups, *features)
     if image.groups and not image.channels:
         kind, kernel = "DEPTHWISE_CONV_2D", filter_of(lowerer, weights, ((), *taps, outer))
     else:
         kind, kernel = "CONV_2D", filter_of(lowerer, weights, (outer, *taps, image.channels))
+    down, across = (abs(window.dilation) if window else 1 for window in along)
+    options = {"dilation_h_factor": down, "dilation_w_factor": across}
     bias = np.zeros(volume(outer), np.float32)
-    tensor = lowerer.builder.op(
-        kind, bare.padded(lowerer, image, REAL_ZERO), kernel, bias, **options
-    )
-    return image.result(
-        tensor, {p: w.output for p, w in zip(positions, windows, strict=True)}, features
-    )
+    return bare.windowed(lowerer, kind, image, kernel, bias, features=features, **options)
 
 
 def filter_of(lowerer: Lowerer, weights: Term, groups: Sequence[Axes]) -> Tensor:
@@ -151,26 +134,42 @@ def _channels_split_off(
 
 @frozen
 class Unpadded:
-    """The input of a window without its padding, which is added once it is an NHWC image."""
+    """The input of some windows without its padding, which is added once it is an NHWC image.
+
+    `windows` and `pads` are by the axis of `value` along which each window moves.
+    """
 
     value: Labelled
-    positions: list[Term]
+    windows: dict[Term, Window]
     pads: dict[Term, list[int]]
+    fill: Term
 
-    def padded(self, lowerer: Lowerer, image: Image, fill: Term) -> Tensor:
+    def windowed(
+        self,
+        lowerer: Lowerer,
+        kind: str,
+        image: Image,
+        *more: Any,
+        features: Axes = (),
+        **options: Any,
+    ) -> Labelled:
+        """A convolution or a pool."""
         tensor = lowerer.layout.grouped(self.value, image.dimensions)
-        amounts = [self.pads.get(axes[0], [0, 0]) if axes else [0, 0] for axes in image.dimensions]
-        return pad(lowerer, tensor, amounts, fill) if self.pads else tensor
+        if self.pads:
+            amounts = [[0, 0], *(pads or [0, 0] for pads in image.per_side(self.pads)), [0, 0]]
+            tensor = pad(lowerer, tensor, amounts, self.fill)
+        down, across = (window.stride if window else 1 for window in image.per_side(self.windows))
+        tensor = lowerer.builder.op(kind, tensor, *more, stride_h=down, stride_w=across, **options)
+        return image.result(tensor, {at: w.output for at, w in self.windows.items()}, features)
 
 
 def unpadded(
-    lowerer: Lowerer, positions: list[Term], guard: Term, value: Term, fill: Term
+    lowerer: Lowerer, windows: list[Window], guard: Term, value: Term, fill: Term
 ) -> Unpadded:
-    box = {
-        axis: span
-        for axis, span in box_of(guard)[0].items()
-        if axis in positions and span[1] - span[0] > 1
-    }
+    positions, guard, value = unfolded(lowerer, windows, guard, value)
+    spans = box_of(guard)[0].items()
+    box = {axis: span for axis, span in spans if axis in positions and span[1] - span[0] > 1}
     short, inside = restricted(lowerer, select(guard, value, fill), box)
     pads = {short[axis]: [start, extent(axis) - end] for axis, (start, end) in box.items()}
-    return Unpadded(lowerer.reframed(inside), [short.get(axis, axis) for axis in positions], pads)
+    moving = {short.get(axis, axis): w for axis, w in zip(positions, windows, strict=True)}
+    return Unpadded(lowerer.reframed(inside), moving, pads, fill)

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from lowering.classify.context import Lowerer
-from lowering.classify.movement.windows import Window, find_windows, load_dimensions, unfolded
-from lowering.classify.summing.convolutions import (
-    Unpadded,
-    convolution,
-    image_of,
-    per_dimension,
-    unpadded,
-)
+from lowering.classify.movement.windows import Window, find_windows, load_dimensions
+from lowering.classify.summing.convolutions import Unpadded, convolution, image_of, unpadded
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import linear, shifted, volume
 from lowering.formula.core.logic import all_of, in_range
@@ -38,45 +32,25 @@ def _channels(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) 
     """Columns and channels that were merged into one axis: a tap then steps over a whole pixel."""
     for found in filter(None, load_dimensions(lowerer, guard, value)):
         coefficients = linear(found[-1].index)[1]
-        merged = [
-            axis
-            for axis, k in coefficients.items()
-            if k == 1 and axis not in taps and axis.op == "var"
-        ]
+        merged = [a for a, k in coefficients.items() if k == 1 and a not in taps and a.op == "var"]
         steps = [abs(k) for axis, k in coefficients.items() if axis in taps]
         if merged and len(steps) == 1 and 1 < steps[0] < extent(merged[0]):
             sizes = extent(merged[0]) // steps[0], steps[0]
-            split = Split(
-                merged[0],
-                lowerer.stand_in(merged[0], sizes[0]),
-                lowerer.stand_in(merged[0], sizes[1]),
-            )
+            outer, inner = (lowerer.stand_in(merged[0], size) for size in sizes)
+            split = Split(merged[0], outer, inner)
             return split if split.is_exact else None
     return None
 
 
-def _pooled(
-    lowerer: Lowerer, kind: str, windows: list[Window], bare: Unpadded, fill: Term, **options: Any
-) -> Labelled:
-    source, positions = bare.value, bare.positions
-    others = [axis for axis in source.axes if axis not in positions]
-    after = [
-        axis
-        for axis in others
-        if all(
-            source.axes.index(axis) > source.axes.index(p) for p in positions if p in source.axes
-        )
-    ]
-    image = image_of(source, positions, after or (others[-1:] if len(windows) == 2 else []), ())
-    for side, window in zip(
-        ("h", "w"), per_dimension(image, dict(zip(positions, windows, strict=True))), strict=True
-    ):
-        options[f"stride_{side}"] = window.stride if window else 1
-        options["filter_height" if side == "h" else "filter_width"] = (
-            extent(window.tap) if window else 1
-        )
-    tensor = lowerer.builder.op(kind, bare.padded(lowerer, image, fill), **options)
-    return image.result(tensor, {p: w.output for p, w in zip(positions, windows, strict=True)}, ())
+def _pooled(lowerer: Lowerer, kind: str, bare: Unpadded, padding: str = "VALID") -> Labelled:
+    others = [axis for axis in bare.value.axes if axis not in bare.windows]
+    after = list(itertools.takewhile(lambda axis: axis in others, reversed(bare.value.axes)))
+    channels = after or (others[-1:] if len(bare.windows) == 2 else [])
+    image = image_of(bare.value, list(bare.windows), channels, ())
+    down, across = (extent(window.tap) if window else 1 for window in image.per_side(bare.windows))
+    return bare.windowed(
+        lowerer, kind, image, filter_height=down, filter_width=across, padding=padding
+    )
 
 
 def _resplit(
@@ -104,8 +78,7 @@ def max_pool(lowerer: Lowerer, taps: Sequence[Term], guard: Term, value: Term) -
     windows = _windows(lowerer, taps, guard, value)
     if not windows:
         return _resplit(lowerer, "max", taps, guard, value)
-    bare = unpadded(lowerer, *unfolded(lowerer, windows, guard, value), LOWEST)
-    return _pooled(lowerer, "MAX_POOL_2D", windows, bare, LOWEST)
+    return _pooled(lowerer, "MAX_POOL_2D", unpadded(lowerer, windows, guard, value, LOWEST))
 
 
 def average_pool(
@@ -117,8 +90,8 @@ def average_pool(
         if guard is TRUE and (found := _resplit(lowerer, "mean", taps, guard, value)):
             return found, product(volume(taps), (scale,))
         return None
-    bare = unpadded(lowerer, *unfolded(lowerer, windows, guard, value), REAL_ZERO)
-    pads = [bare.pads.get(position, [0, 0]) for position in bare.positions]
+    bare = unpadded(lowerer, windows, guard, value, REAL_ZERO)
+    pads = [bare.pads.get(position, [0, 0]) for position in bare.windows]
     if bare.pads and not guard.is_data and all(map(_is_same, windows, pads)):
         # SAME padding leaves the padded cells out of the divisor.
         inside = all_of(
@@ -130,18 +103,9 @@ def average_pool(
         left = product(1, (scale, reduction("add", taps, inside, REAL_ONE)))
         values = np.ravel(table_of(left, by_age(left.free)))
         if np.allclose(values, values[0], 1e-6, 0):
-            pooled = _pooled(
-                lowerer,
-                "AVERAGE_POOL_2D",
-                windows,
-                replace(bare, pads={}),
-                REAL_ZERO,
-                padding="SAME",
-            )
+            pooled = _pooled(lowerer, "AVERAGE_POOL_2D", replace(bare, pads={}), "SAME")
             return pooled, real(np.median(values))
-    return _pooled(lowerer, "AVERAGE_POOL_2D", windows, bare, REAL_ZERO), product(
-        volume(taps), (scale,)
-    )
+    return _pooled(lowerer, "AVERAGE_POOL_2D", bare), product(volume(taps), (scale,))
 
 
 def _is_same(window: Window, pads: list[int]) -> bool:

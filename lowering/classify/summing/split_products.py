@@ -28,11 +28,10 @@ from lowering.classify.summing.matmuls import matmul
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core.index import floor_divide, lookup, modulo
 from lowering.formula.core.linear import linear, row_major, shifted, volume
-from lowering.formula.core.logic import all_of, any_of, is_zero, negate
+from lowering.formula.core.logic import all_of, any_of, index_tests, is_zero, without
 from lowering.formula.core.nodes import is_reduction, loads_of
-from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import Substitution, opened
-from lowering.formula.core.scalar import apply, select
+from lowering.formula.core.scalar import apply, branches, join_all, select
 from lowering.formula.core.terms import REAL_ONE, REAL_ZERO, TRUE, ZERO, Term, real
 from lowering.formula.floats.algebra import factors, product, with_factors
 from lowering.formula.floats.float_ranges import is_finite
@@ -53,6 +52,10 @@ class Piece:
     weight: Term = REAL_ONE
     axes: tuple[Term, ...] = ()
     guard: Term = TRUE
+
+    @property
+    def column_tests(self) -> Term:
+        return index_tests(self.guard, self.axes)
 
 
 @frozen
@@ -161,8 +164,7 @@ class _Expansion:
             case "add" | "to_float":
                 return [piece for operand in term.args for piece in self.multiplied_out(operand)]
             case "select":
-                test, then, otherwise = term.args
-                return [*self._guarded(test, then), *self._guarded(negate(test), otherwise)]
+                return [p for test, x, _ in branches(term) for p in self._guarded(test, x)]
             case "lin" if not linear(term)[0]:
                 parts = linear(term)[1].items()
                 return [
@@ -240,7 +242,7 @@ def _products(lowerer: Lowerer, rows: frozenset[Term], pieces: list[Piece]) -> l
     """One for each input, if every piece fits."""
     groups: dict[Term, list[tuple[Piece, Pattern]]] = {}
     for piece in pieces[: _MOST_PIECES + 1]:
-        pattern = pattern_of(piece.axes, _column_tests(piece), (piece.value,))
+        pattern = pattern_of(piece.axes, piece.column_tests, (piece.value,))
         if pattern is None or not (piece.weight.free | piece.guard.free) <= rows.union(piece.axes):
             return None
         if pattern.size:
@@ -280,11 +282,6 @@ def _reads_every_column(_: Builder, read: Matrix) -> bool:
     return not len(read.columns)
 
 
-def _column_tests(piece: Piece) -> Term:
-    tests = conjuncts(piece.guard)
-    return all_of(*(test for test in tests if not test.is_data and test.free.issubset(piece.axes)))
-
-
 def _as_one_product(group: list[tuple[Piece, Pattern]]) -> _Joined | None:
     template = group[0][1].template
     points = np.concatenate([np.stack(pattern.columns, axis=1) for _, pattern in group])
@@ -301,13 +298,12 @@ def _as_one_product(group: list[tuple[Piece, Pattern]]) -> _Joined | None:
             return None
         piece = group[n][0]
         rename = Substitution(_axes_by_column(piece, own, rolled.axes))
-        skipped = set(conjuncts(_column_tests(piece)))
-        guards.append(rename(all_of(*(t for t in conjuncts(piece.guard) if t not in skipped))))
+        guards.append(rename(without(piece.guard, piece.column_tests)))
         weights.append(select(guards[-1], rename(piece.weight), REAL_ZERO))
     kinds, kind_of = np.unique(covers, axis=0, return_inverse=True)
     weight, is_read = None, TRUE
     for n, members in enumerate(map(np.flatnonzero, kinds)):
-        total = functools.reduce(functools.partial(apply, "add"), (weights[m] for m in members))
+        total = join_all("add", (weights[m] for m in members))
         test = is_zero(lookup((kind_of.ravel() != n).astype(np.int64), column))
         weight = total if weight is None else select(test, total, weight)
         is_read = select(test, any_of(*(guards[m] for m in members)), is_read)
@@ -322,7 +318,7 @@ def _axes_by_column(piece: Piece, own: np.ndarray, axes: Sequence[Term]) -> dict
     Digits of the column are tried first: with those, pieces that share a scale still do.
     """
     column = row_major(axes)
-    points = np.nonzero(np.atleast_1d(table_of(_column_tests(piece), piece.axes)))
+    points = np.nonzero(np.atleast_1d(table_of(piece.column_tests, piece.axes)))
     indices = dict(zip(piece.axes, points, strict=False))
     strides = {
         axis: int(own[index > index[0]][0] - own[0])

@@ -11,10 +11,10 @@ from dataclasses import replace
 from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.scatters import scatter_sum
+from lowering.classify.running import prefix_sum
 from lowering.classify.summing.convolutions import convolution
 from lowering.classify.summing.matmuls import matmul
 from lowering.classify.summing.pools import average_pool, sum_of_window
-from lowering.classify.summing.scans import prefix_sum
 from lowering.classify.summing.transposed import transposed_convolution
 from lowering.classify.summing.unread import read_where
 from lowering.classify.tensors.labelled import Labelled

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
+from lowering.classify.movement.windows import Window, window_of
 from lowering.classify.summing.convolutions import filter_of, image_of
 from lowering.classify.tensors.labelled import Labelled
-from lowering.formula.core.linear import combine, linear, volume
-from lowering.formula.core.logic import all_of
+from lowering.formula.core.linear import combine, volume
+from lowering.formula.core.logic import index_tests, without
 from lowering.formula.core.nodes import Div
-from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import guarded, select
 from lowering.formula.core.terms import REAL_ZERO, Term, extent, walk
@@ -32,15 +31,12 @@ class _Spread:
 
 
 def _spread(
-    lowerer: Lowerer, guard: Term, output: Term, tap: Term, stride: int, sign: int
+    lowerer: Lowerer, guard: Term, window: Window, stride: int
 ) -> tuple[_Spread, Term] | None:
-    """The spread that the guard's tests on (output, tap) describe, and its other tests."""
-    own = [
-        test
-        for test in conjuncts(guard)
-        if not test.is_data and test.free and test.free <= {output, tap}
-    ]
-    holds = table_of(all_of(*own), (output, tap))
+    """The spread that the guard's tests on the window's axes describe, and its other tests."""
+    output, tap, sign = window.output, window.tap, window.dilation
+    own = index_tests(guard, (output, tap))
+    holds = table_of(own, (output, tap))
     offsets = np.arange(extent(output))[:, None] - np.arange(extent(tap))[::-sign]
     if not holds.any():
         return None
@@ -48,8 +44,7 @@ def _spread(
     if (holds != (offsets >= first) & (offsets <= last) & ((offsets - first) % stride == 0)).any():
         return None
     source = lowerer.stand_in(output, (last - first) // stride + 1)
-    others = all_of(*(test for test in conjuncts(guard) if test not in own))
-    return _Spread(output, tap, source, stride, -first, sign > 0), others
+    return _Spread(output, tap, source, stride, -first, sign > 0), without(guard, own)
 
 
 def transposed_convolution(
@@ -58,21 +53,11 @@ def transposed_convolution(
     guard, value = guarded(data, REAL_ZERO)
     outputs, spreads = data.free - weights.free, list[_Spread]()
     for division in [term for term in walk(data) if isinstance(term, Div)]:
-        coefficients = linear(division.args[0])[1]
-        output, tap = (
-            next((a for a in coefficients if a in among), None) for among in (outputs, summed)
-        )
-        if (
-            len(coefficients) != 2
-            or not output
-            or not tap
-            or any(s.output is output for s in spreads)
-        ):
+        window = window_of(division.args[0], outputs, summed)
+        if window is None or any(spread.output is window.output for spread in spreads):
             continue
-        sign = coefficients[output] * coefficients[tap]
-        if abs(sign) == 1 and (
-            found := _spread(lowerer, guard, output, tap, division.divisor, sign)
-        ):
+        is_dense = window.stride == abs(window.dilation) == 1
+        if is_dense and (found := _spread(lowerer, guard, window, division.divisor)):
             spreads.append(found[0])
             guard = found[1]
     if not 0 < len(spreads) <= 2 or (data.free & weights.free).difference(summed):
@@ -118,7 +103,7 @@ def _emit(
     image = image_of(
         source, positions, (), [axis for axis in summed if all(axis is not s.tap for s in spreads)]
     )
-    along = [by_source.get(axes[0]) if axes else None for axes in (image.height, image.width)]
+    along = image.per_side(by_source)
     kernel = filter_of(
         lowerer, weights, (features, *((s.tap,) if s else () for s in along), image.channels)
     )
@@ -136,21 +121,11 @@ def _emit(
         for n, s in enumerate(along, 1)
         if s
     )
-    strides: dict[str, Any] = {
-        f"stride_{side}": spread.stride if spread else 1
-        for side, spread in zip("hw", along, strict=True)
-    }
-    operands = (
-        kernel,
-        lowerer.layout.grouped(source, image.dimensions),
-        np.zeros(full[3], np.float32),
-    )
+    down, across = (spread.stride if spread else 1 for spread in along)
+    operands = kernel, lowerer.layout.grouped(source, image.dimensions), np.zeros(full[3], "f")
+    shape, padding = (wanted, "SAME") if is_same else (full, "VALID")
     tensor = builder.op(
-        "TRANSPOSE_CONV",
-        wanted if is_same else full,
-        *operands,
-        padding="SAME" if is_same else "VALID",
-        **strides,
+        "TRANSPOSE_CONV", shape, *operands, padding=padding, stride_h=down, stride_w=across
     )
     if not is_same:
         pads = [

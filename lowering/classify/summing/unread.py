@@ -19,7 +19,7 @@ from lowering.formula.core.rewrite import reduction
 from lowering.formula.core.terms import REAL_ONE, TRUE, Operation, Term, by_age, node, walk
 from lowering.formula.indices.counting import is_never_empty
 from lowering.formula.indices.dimensions import dimensions
-from lowering.formula.indices.tabulate import table_of
+from lowering.formula.indices.tabulate import components, table_of
 from lowering.formula.simplify import Simplifier
 
 _MOST_POINTS = 1 << 26
@@ -49,10 +49,10 @@ def read_where(
     """
     variables = side.free.union(*(test.free for test in own))
     found = []
-    for others, tests in _linked([*missing, *context], variables):
+    for free, tests in components([*missing, *context], variables):
         if not any(test in missing for test in tests):
             continue
-        guard = all_of(*tests)
+        guard, others = all_of(*tests), by_age(free)
         if (by_cell := _cells_read(side, own, guard)) is not None:
             found.append(by_cell)
         elif not others or not is_never_empty(others, guard, simplify.no_facts.given(*own)):
@@ -60,20 +60,6 @@ def read_where(
                 simplify.condition(reduction("or", others, guard, TRUE), simplify.no_facts)
             )
     return [test for test in found if test is not TRUE]
-
-
-def _linked(
-    tests: Sequence[Term], variables: frozenset[Term]
-) -> list[tuple[list[Term], list[Term]]]:
-    """`tests` in groups that share no variable but `variables`, each with its other variables."""
-    groups: list[tuple[frozenset[Term], list[Term]]] = []
-    for test in tests:
-        others, members = test.free - variables, [test]
-        for group in [group for group in groups if not group[0].isdisjoint(others)]:
-            groups.remove(group)
-            others, members = others | group[0], members + group[1]
-        groups.append((others, members))
-    return [(by_age(others), members) for others, members in groups]
 
 
 def _cells_read(side: Term, own: Sequence[Term], guard: Term) -> Term | None:

@@ -12,6 +12,7 @@ import numpy as np
 from grammar.frozen import frozen
 from lowering.formula.core.linear import volume
 from lowering.formula.core.terms import Term, extent
+from lowering.formula.indices.tabulate import where_varying
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
 from lowering.graph.lazy import deferred, reshaped
@@ -67,13 +68,8 @@ class Layout:
 
     def constant(self, values: np.ndarray, axes: Sequence[Term]) -> Labelled:
         """`values`, without the axes along which they do not vary."""
-        is_nan = np.all(values != values)
-        differ = ((values != values.take([0], axis=n)) & ~is_nan for n in range(values.ndim))
-        varying = [n for n, changes in enumerate(differ) if changes.any()]
-        kept = values[tuple(slice(None) if n in varying else 0 for n in range(values.ndim))]
-        return Labelled(
-            self.builder.constant(np.array(kept, order="C")), tuple(axes[n] for n in varying)
-        )
+        values, varying = where_varying(values, axes)
+        return Labelled(self.builder.constant(np.array(values, order="C")), tuple(varying))
 
     def scalar(self, value: Any, dtype: str) -> Labelled:
         return Labelled(self.builder.constant(np.array(value, dtype)), ())
@@ -201,13 +197,9 @@ class Layout:
         result = self.builder.op(_REDUCTIONS[op], tensor, positions, keep_dims=True)
         return Labelled(result, tuple(axis for axis in value.axes if axis not in axes))
 
-    def around(self, value: Labelled, axis: Term) -> tuple[Tensor, int]:
-        """The tensor with `axis` as a dimension of its own, and that dimension."""
-        at = value.axes.index(axis)
-        before, after = value.axes[:at], value.axes[at + 1 :]
-        shape = (
-            *([volume(before)] if before else []),
-            extent(axis),
-            *([volume(after)] if after else []),
-        )
-        return self.builder.reshape(value.tensor, shape), int(bool(before))
+    def around(self, value: Labelled, axis: Term) -> tuple[Tensor, int, Axes]:
+        """The tensor with `axis` as a dimension of its own, that dimension, and all of its axes."""
+        order = value.axes if axis in value.axes else (*value.axes, axis)
+        before, after = order[: order.index(axis)], order[order.index(axis) + 1 :]
+        groups = [group for group in (before, (axis,), after) if group]
+        return self.grouped(value, groups), int(bool(before)), order

@@ -29,19 +29,17 @@ class _Cut:
         return self.count == self.size and self.begin == 0
 
 
-def fitted_range(builder: Builder, tensor: Tensor, start: int, end: int) -> Tensor:
-    """Cells `start` to `end` of the last dimension, with zeros where it has none."""
-    *outer, size = tensor.shape
-    first, last = min(max(start, 0), size - 1), max(min(end, size), 1)
-    if last - first < size:
-        tensor = builder.op(
-            "SLICE", tensor, [0] * len(outer) + [first], [*outer, max(last - first, 1)]
-        )
-    missing = end - start - tensor.shape[-1]
-    if missing:
-        before = min(max(first - start, 0), missing)
-        tensor = builder.op("PAD", tensor, [[0, 0]] * len(outer) + [[before, missing - before]])
-    return tensor
+def fitted_range(builder: Builder, tensor: Tensor, start: int, end: int, at: int = -1) -> Tensor:
+    """Cells `start` to `end` of the dimension `at`, with zeros where it has none."""
+    begins, sizes, pads = [0] * tensor.rank, list(tensor.shape), [[0, 0]] * tensor.rank
+    begins[at] = min(max(start, 0), sizes[at] - 1)
+    sizes[at] = max(min(end, sizes[at]) - begins[at], 1)
+    if sizes[at] < tensor.shape[at]:
+        tensor = builder.op("SLICE", tensor, begins, sizes)
+    missing = end - start - sizes[at]
+    before = min(max(begins[at] - start, 0), missing)
+    pads[at] = [before, missing - before]
+    return builder.op("PAD", tensor, pads) if missing else tensor
 
 
 def strided(builder: Builder, flat: Tensor, start: int, steps: Sequence[tuple[int, int]]) -> Tensor:

@@ -17,10 +17,9 @@ from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import extreme, floor_divide, multiply
 from lowering.formula.core.linear import combine, plus, scaled, shifted
 from lowering.formula.core.logic import equal, less, negate
-from lowering.formula.core.ranges import Facts, bounds, within
+from lowering.formula.core.ranges import EXACT_IN_FLOAT, Facts, bounds, within
 from lowering.formula.core.terms import Const, Term, integer
 
-_EXACT = (-(2**24), 2**24)
 _MOST_VALUES = 1 << 22
 _FIRST_VALUES = 1 << 10  # on which most terms are seen to be no division
 _MOST_DEPTH, _MOST_TERMS = 24, 64
@@ -39,7 +38,7 @@ def as_index_test(op: str, left: Term, right: Term) -> Term | None:
         opposite = as_index_test("le" if op == "lt" else "lt", right, left) if is_number else None
         return opposite and negate(opposite)
     first, second = as_index(left), as_index(right)
-    if op != "eq" and isinstance(right, Const) and abs(right.value) <= _EXACT[1]:
+    if op != "eq" and isinstance(right, Const) and abs(right.value) <= EXACT_IN_FLOAT[1]:
         second = integer(math.ceil(right.value) if op == "lt" else math.floor(right.value))
     if first is None or second is None:
         return None
@@ -62,7 +61,7 @@ class _Reader:
             found = self._combined(term, depth - 1)
         else:
             return None
-        return found if found and within(bounds(found, self._facts), _EXACT) else None
+        return found if found and within(bounds(found, self._facts), EXACT_IN_FLOAT) else None
 
     def _combined(self, term: Term, depth: int) -> Term | None:
         found = (self.whole(arg, depth) for arg in term.args if arg.kind == "float")
@@ -123,7 +122,7 @@ class _Reader:
 
 def _staircase(values: np.ndarray, n: Term) -> Term | None:
     """values[n], as `start + slope * n + step * ((n + shift) // period)`."""
-    if not (np.abs(values) <= _EXACT[1]).all() or (values % 1).any():
+    if not (np.abs(values) <= EXACT_IN_FLOAT[1]).all() or (values % 1).any():
         return None
     start, changes = int(values[0]), np.diff(values.astype(np.int64))
     for slope in sorted(np.unique(changes)[:3].tolist(), key=lambda slope: (abs(slope), -slope)):

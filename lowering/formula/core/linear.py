@@ -73,6 +73,15 @@ def data_part(term: Term) -> Term:
     return part_of(term, lambda atom: atom.is_data)
 
 
+def without_atom(term: Term, atom: Term) -> Term:
+    return combine(0, ((term, 1), (atom, -coefficient_of(term, atom))))
+
+
+def stride_along(term: Term, axis: Term) -> int:
+    """The coefficient of `axis`, or 0 if `term` depends on it in any other way too."""
+    return 0 if axis in without_atom(term, axis).free else coefficient_of(term, axis)
+
+
 def common_divisor(term: Term) -> int:
     """A number that divides every value of `term`; 0 for the constant 0."""
     offset, coefficients = linear(term)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from lowering.formula.core.index import WORD
 from lowering.formula.core.linear import (
@@ -169,10 +169,20 @@ def choose(condition: Term, then: Term, otherwise: Term) -> Term:
     return any_of(all_of(condition, then), all_of(negate(condition), otherwise))
 
 
+def tests_of(condition: Term, is_kept: Callable[[Term], object]) -> Term:
+    """Some of the conjuncts of `condition`."""
+    return all_of(*filter(is_kept, conjuncts(condition)))
+
+
+def index_tests(condition: Term, axes: Collection[Term]) -> Term:
+    """The conjuncts that need nothing but `axes`."""
+    return tests_of(condition, lambda test: not test.is_data and test.free.issubset(axes))
+
+
 def without(condition: Term, known: Term) -> Term:
     """`condition`, less the conjuncts that `known` has too."""
     shared = set(conjuncts(known))
-    return all_of(*(part for part in conjuncts(condition) if part not in shared))
+    return tests_of(condition, lambda test: test not in shared)
 
 
 def either(first: Term, second: Term) -> Term:

@@ -24,6 +24,7 @@ from lowering.formula.core.terms import TRUE, Const, Integer, Term, Var, by_age,
 Range = tuple[int, int]
 INT32: Range = (-(2**31), 2**31 - 1)
 UINT32: Range = (0, 2**32 - 1)
+EXACT_IN_FLOAT: Range = (-(2**24), 2**24)
 _ANY_WORD: Range = (INT32[0], UINT32[1])
 _FACTS_PER_BOUND = 3
 INFINITY_BITS = 0x7F800000
@@ -72,6 +73,12 @@ class Facts:
 
     def none(self) -> Facts:
         return self._with(frozenset())
+
+    def only(self, is_kept: Callable[[Term], object]) -> Facts:
+        return self._with(frozenset(filter(is_kept, self.items)))
+
+    def of_indices(self) -> Facts:
+        return self.only(lambda fact: not fact.is_data)
 
     def about(self, term: Term) -> Facts:
         """The facts that can bear on `term`."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from lowering.formula.core import bits, index, logic, scalar
 from lowering.formula.core.evaluate import OPERATIONS
@@ -15,6 +16,7 @@ from lowering.formula.core.terms import (
     Term,
     Var,
     extent,
+    integer,
     located,
     node,
     variable,
@@ -150,3 +152,15 @@ def reduction(op: str, variables: Sequence[Term], guard: Term, body: Term) -> Te
     if not variables:
         return scalar.select(guard, body, nothing)
     return located(bind("reduce", op, variables, (guard, body)), body.span)
+
+
+def at_each_point(axes: Sequence[Term]) -> Iterator[Substitution]:
+    for point in itertools.product(*(range(extent(axis)) for axis in axes)):
+        yield Substitution(dict(zip(axes, map(integer, point), strict=True)))
+
+
+def spelled_out(term: Binder) -> Term:
+    """A short reduction as a tree of its operation."""
+    axes, (guard, body) = opened(term)
+    each = scalar.select(guard, body, scalar.identity(term.name, term.kind))
+    return scalar.join_all(term.name, (at(each) for at in at_each_point(axes)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterable
 
 from lowering.formula.core.evaluate import fold, identity_value
 from lowering.formula.core.float_formats import is_whole
@@ -28,6 +30,7 @@ from lowering.formula.core.terms import (
 )
 
 COMMUTATIVE = ("add", "mul", "min", "max")
+STEPS = ("floor", "ceil", "round", "to_int", "lt", "le", "eq")  # a last bit may decide these
 LOG2_OF_E = real(1 / math.log(2))
 _FLOAT_UNITS = {op: real(identity_value(op, "float")) for op in COMMUTATIVE}
 _RESULT_KINDS: dict[str, Kind] = {"lt": "bool", "le": "bool", "eq": "bool", "to_float": "float"}
@@ -58,8 +61,8 @@ def apply(op: str, *args: Term) -> Term:
         return test
     for padded, number in (args, args[::-1]) if term.kind == "bool" else ():
         if number.op == "const" and _is_padded(padded):  # a test of padding is known
-            test, *branches = padded.args
-            outcomes = (apply(op, *(x if arg is padded else arg for arg in args)) for x in branches)
+            test, *cases = padded.args
+            outcomes = (apply(op, *(x if arg is padded else arg for arg in args)) for x in cases)
             return choose(test, *outcomes)
     match op:
         case "mul" if REAL_ZERO in args:  # or else the kernel has NaN, which binds no model
@@ -90,8 +93,7 @@ def apply(op: str, *args: Term) -> Term:
 
 
 def _is_padded(term: Term) -> bool:
-    is_choice = term.op == "select" and not term.args[0].is_data
-    return is_choice and term.args[1].op == "load" and term.args[2].op == "const"
+    return is_index_choice(term) and term.args[1].op == "load" and term.args[2].op == "const"
 
 
 def _power(base: Term, exponent: Term) -> Term | None:
@@ -140,12 +142,26 @@ def join(op: str, left: Term, right: Term, facts: Facts | None = None) -> Term:
     return folded(node(Operation, (left, right), op, left.kind))
 
 
+def join_all(op: str, terms: Iterable[Term]) -> Term:
+    """From left to right. There is at least one."""
+    return functools.reduce(functools.partial(join, op), terms)
+
+
+def branches(choice: Term) -> list[tuple[Term, Term, Term]]:
+    """(test, what a select gives where that holds, what it gives elsewhere), both ways round."""
+    if choice.op != "select":
+        return []
+    test, then, otherwise = choice.args
+    return [(test, then, otherwise), (negate(test), otherwise, then)]
+
+
+def is_index_choice(term: Term) -> bool:
+    return term.op == "select" and not term.args[0].is_data
+
+
 def guarded(term: Term, fill: Term) -> tuple[Term, Term]:
     """(guard, value) such that `term` is `fill` wherever the guard fails."""
-    if term.op == "select" and fill in term.args[1:]:
-        is_first = term.args[2] is fill
-        return (term.args[0] if is_first else negate(term.args[0])), term.args[2 - is_first]
-    return TRUE, term
+    return next(((test, x) for test, x, other in branches(term) if other is fill), (TRUE, term))
 
 
 def select(condition: Term, then: Term, otherwise: Term) -> Term:

@@ -6,7 +6,6 @@ matters, and a sum of exponentials can be zero, unless the scores are known to b
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from lowering.formula.core.logic import any_of
 from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import Substitution, opened, reduction
-from lowering.formula.core.scalar import apply, select
+from lowering.formula.core.scalar import join_all, select
 from lowering.formula.core.terms import FALSE, TRUE, Term, extent, real, walk
 from lowering.formula.floats.algebra import LOWEST, addends, is_sentinel
 from lowering.formula.floats.float_ranges import may_be_mask
@@ -53,7 +52,7 @@ def without_seed(peak: Term, facts: Facts) -> Term:
         return peak
     if not is_above_sentinels(peak, facts, peak.op):
         return peak
-    return functools.reduce(functools.partial(apply, peak.op), values)
+    return join_all(peak.op, values)
 
 
 def beats_its_seed(peak: Term) -> Term | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from grammar.frozen import frozen
 from lowering.formula.core.index import extreme, floor_divide
-from lowering.formula.core.linear import combine, linear, minus, scaled, shifted, volume
+from lowering.formula.core.linear import minus, scaled, shifted, stride_along, volume, without_atom
 from lowering.formula.core.logic import all_of, at_least_zero
 from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.scalar import join_all
 from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, by_age, extent, integer
 from lowering.formula.indices.tabulate import MOST_POINTS, decided, table_of
 
@@ -21,11 +22,11 @@ class Interval:
 
     @property
     def first(self) -> Term:
-        return _fold("max", self.lows)
+        return join_all("max", self.lows)
 
     @property
     def last(self) -> Term:
-        return _fold("min", self.highs)
+        return join_all("min", self.highs)
 
     @property
     def size(self) -> Term:
@@ -38,24 +39,15 @@ class Interval:
         )
 
 
-def _fold(op: str, ends: list[Term]) -> Term:
-    result = ends[0]
-    for end in ends[1:]:
-        result = extreme(op, result, end)
-    return result
-
-
 def interval(axis: Term, guard: Term) -> Interval | None:
     lows, highs, rest = [ZERO], [integer(extent(axis) - 1)], []
     for test in conjuncts(guard):
         if axis not in test.free:
             rest.append(test)
             continue
-        coefficients = linear(test.args[0])[1] if test.op == "ge0" else {}
-        k = coefficients.pop(axis, 0)
-        if not k or any(axis in atom.free for atom in coefficients):
+        if test.op != "ge0" or not (k := stride_along(test.args[0], axis)):
             return None
-        reach = floor_divide(combine(0, ((test.args[0], 1), (axis, -k))), abs(k))
+        reach = floor_divide(without_atom(test.args[0], axis), abs(k))
         (lows if k > 0 else highs).append(scaled(reach, -1) if k > 0 else reach)
     return Interval(lows, highs, all_of(*rest))
 

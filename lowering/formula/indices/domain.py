@@ -15,8 +15,18 @@ from dataclasses import replace
 
 from grammar.frozen import frozen
 from lowering.formula.core.index import floor_divide, modulo
-from lowering.formula.core.linear import affine, coefficient_of, combine, linear, scaled, shifted
-from lowering.formula.core.logic import all_of, in_range, is_zero, less, without
+from lowering.formula.core.linear import (
+    coefficient_of,
+    combine,
+    data_part,
+    linear,
+    minus,
+    scaled,
+    shifted,
+    stride_along,
+    without_atom,
+)
+from lowering.formula.core.logic import all_of, in_range, is_zero, less, tests_of, without
 from lowering.formula.core.nodes import Div, loads_of
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution
@@ -104,9 +114,8 @@ def _outermost_indices(terms: Iterable[Term], axes: frozenset[Term]) -> Iterator
             continue
         seen.add(term)
         if term.kind == "int" and (term.op == "lin" or not term.is_data):
-            offset, coefficients = linear(term)
-            yield affine(offset, {atom: k for atom, k in coefficients.items() if not atom.is_data})
-            stack += [atom for atom in coefficients if atom.is_data]
+            yield minus(term, data_part(term))
+            stack += [atom for atom in linear(term)[1] if atom.is_data]
         else:
             stack += term.args
 
@@ -132,7 +141,7 @@ def _clip(domain: Domain, facts: Facts) -> _Change | None:
         for axis, k in linear(condition.args[0])[1].items():
             if axis not in domain.axes:
                 continue
-            rest = combine(0, ((condition.args[0], 1), (axis, -k)))
+            rest = without_atom(condition.args[0], axis)
             reach = facts.bounds(rest)[1] // abs(k)
             low, high = (0, min(reach, extent(axis) - 1)) if k < 0 else (-reach, extent(axis) - 1)
             if high < max(low, 0):
@@ -158,17 +167,12 @@ def equalities(guard: Term) -> list[Term]:
 def _pin(domain: Domain) -> _Change | None:
     for form in equalities(domain.guard):
         coefficients = linear(form)[1]
-        candidates = [
-            axis
-            for axis in domain.axes
-            if axis in coefficients
-            and not any(axis in a.free for a in coefficients if a is not axis)
-        ]
+        candidates = [axis for axis in domain.axes if stride_along(form, axis)]
         if candidates:
             # The largest stride first: that reads the variables off as digits.
             axis = max(candidates, key=lambda axis: extent(axis) * abs(coefficients[axis]))
             k = coefficients[axis]
-            rest = scaled(combine(0, ((form, 1), (axis, -k))), -1 if k > 0 else 1)
+            rest = scaled(without_atom(form, axis), -1 if k > 0 else 1)
             value = floor_divide(rest, abs(k))
             exact = is_zero(modulo(rest, abs(k)))
             return _Change({axis: value}, (), all_of(exact, in_range(value, extent(axis))))
@@ -222,20 +226,18 @@ def _split(domain: Domain, forms: list[Term], ragged: bool) -> _Change | None:
             if (k := coefficient_of(term.args[0], axis))
         }
         for period in sorted(periods):
-            if not 1 < period < extent(axis) or (extent(axis) % period != 0) != ragged:
-                continue
-            outer, inner = variable(-(-extent(axis) // period)), variable(period)
-            value = combine(0, ((outer, period), (inner, 1)))
-            after = map(Substitution({axis: value}), divisions)
-            if len(_divisions(after, (outer, inner))) < len(divisions):
-                return _Change({axis: value}, (outer, inner), less(value, integer(extent(axis))))
+            if 1 < period < extent(axis) and (extent(axis) % period != 0) == ragged:
+                split = Split(axis, variable(-(-extent(axis) // period)), variable(period))
+                if split.removes_any(divisions):
+                    value, size = split(axis), integer(extent(axis))
+                    return _Change({axis: value}, (split.outer, split.inner), less(value, size))
     return None
 
 
 def split_guard(guard: Term, axes: Iterable[Term]) -> tuple[Term, Term]:
     """The conjuncts that mention `axes`, and the others."""
     variables = frozenset(axes)
-    inner = all_of(*(part for part in conjuncts(guard) if not variables.isdisjoint(part.free)))
+    inner = tests_of(guard, lambda test: not variables.isdisjoint(test.free))
     return inner, without(guard, inner)
 
 
@@ -255,6 +257,9 @@ class Split:
     def __call__(self, term: Term) -> Term:
         index = combine(-self.offset, ((self.outer, extent(self.inner)), (self.inner, 1)))
         return Substitution({self.axis: index})(term)
+
+    def removes_any(self, divisions: Sequence[Term]) -> bool:
+        return len(_divisions(map(self, divisions), (self.outer, self.inner))) < len(divisions)
 
 
 def split_only(term: Term, new_axis: Callable[[Term, int], Term]) -> tuple[list[Split], Term]:
@@ -298,11 +303,7 @@ def _splits(
         period = division.divisor // math.gcd(division.divisor, k)
         shifts = (0, offset % period if k > 0 else (-offset - 1) % period) if abs(k) == 1 else (0,)
         for shift in dict.fromkeys(shifts) if 1 < period < extent(axis) else ():
-            split = Split(
-                axis,
-                new_axis(axis, -(-(extent(axis) + shift) // period)),
-                new_axis(axis, period),
-                shift,
-            )
-            if len(_divisions(map(split, divisions), (split.outer, split.inner))) < len(divisions):
+            rows = -(-(extent(axis) + shift) // period)
+            split = Split(axis, new_axis(axis, rows), new_axis(axis, period), shift)
+            if split.removes_any(divisions):
                 yield split

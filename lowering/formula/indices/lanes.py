@@ -14,12 +14,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowering.formula.core.arrays import Cell
-from lowering.formula.core.index import floor_divide, modulo
-from lowering.formula.core.linear import combine, volume
+from lowering.formula.core.linear import volume
 from lowering.formula.core.nodes import Binder, Div, Load, loads_of
-from lowering.formula.core.rewrite import rebuild, substitute, transform
-from lowering.formula.core.terms import ZERO, Term, extent, integer, variable, walk
-from lowering.formula.indices.tabulate import table_of
+from lowering.formula.core.rewrite import at_each_point, rebuild, transform
+from lowering.formula.core.terms import ZERO, Term, variable, walk
+from lowering.formula.indices.tabulate import in_digits, table_of
 
 _MOST_LANES = 4
 _MOST_POINTS = 1 << 23
@@ -39,8 +38,7 @@ def without_lanes(axes: Sequence[Term], value: Term) -> tuple[Term, Term] | None
         return None
     if not any(isinstance(term, Div) and term.free for term in terms):
         return None
-    lanes = (map(integer, lane) for lane in np.ndindex(*map(extent, axes[cut:])))
-    cases = [substitute(value, dict(zip(axes[cut:], lane, strict=True))) for lane in lanes]
+    cases = [at(value) for at in at_each_point(axes[cut:])]
     columns: dict[Cell, list[np.ndarray]] = {}
     for case in cases:
         loads = loads_of(case)
@@ -69,13 +67,9 @@ def _readdressed(value: Term, addresses: dict[Cell, Term]) -> Term:
 
 def _in_digits(values: np.ndarray, number: Term) -> Term | None:
     """values[number], as an affine form in its digits. The first digit need not come out even."""
-    parts: list[tuple[Term, int]] = []
-    rest, period = values, 1
-    while len(rest) > 1 and len(parts) < _MOST_DIGITS:
-        steps, digit = np.diff(rest), floor_divide(number, period)
-        breaks = np.flatnonzero(steps != steps[0])
-        size = int(breaks[0]) + 1 if breaks.size else len(rest)
-        parts.append((modulo(digit, size), int(steps[0])))
-        rest, period = rest[::size], period * size
-    guess = combine(int(values[0]), parts)
-    return guess if (table_of(guess, (number,)) == values).all() else None
+    rest, sizes = values, list[int]()
+    while len(rest) > 1 and len(sizes) < _MOST_DIGITS:
+        breaks = np.flatnonzero(np.diff(rest, 2))
+        sizes.insert(0, int(breaks[0]) + 2 if breaks.size else len(rest))
+        rest = rest[:: sizes[0]]
+    return in_digits(values, number, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -39,13 +40,15 @@ def table_of(term: Term, axes: Sequence[Term]) -> np.ndarray:
     return np.broadcast_to(values, shape) if shape else np.asarray(values)
 
 
-def components(terms: Iterable[Term]) -> list[tuple[frozenset[Term], list[Term]]]:
-    """`terms` in groups that share no variable, each with its variables."""
+def components(
+    terms: Iterable[Term], common: frozenset[Term] = frozenset()
+) -> list[tuple[frozenset[Term], list[Term]]]:
+    """`terms` in groups that share no variable but `common` ones, each with its other variables."""
     groups: list[tuple[frozenset[Term], list[Term]]] = []
     for term in terms:
         touching = [group for group in groups if not group[0].isdisjoint(term.free)]
         groups = [group for group in groups if group[0].isdisjoint(term.free)]
-        variables = term.free.union(*(group[0] for group in touching))
+        variables = (term.free - common).union(*(group[0] for group in touching))
         groups.append((variables, [*(member for group in touching for member in group[1]), term]))
     return groups
 
@@ -175,9 +178,8 @@ def fitted(values: np.ndarray, axes: Sequence[Term]) -> Term:
     if (values == values.flat[0]).all():
         return constant(values.flat[0], "float" if values.dtype.kind == "f" else "int")
     if values.dtype.kind == "f":
-        varying = [n for n in range(values.ndim) if (values != values.take([0], axis=n)).any()]
-        kept = values[tuple(slice(None) if n in varying else 0 for n in range(values.ndim))]
-        return lookup(np.ravel(kept), row_major([axes[n] for n in varying]))
+        values, axes = where_varying(values, axes)
+        return lookup(np.ravel(values), row_major(axes))
     parts: list[tuple[Term, int]] = []
     tangled: list[Term] = []
     rest = values
@@ -186,11 +188,21 @@ def fitted(values: np.ndarray, axes: Sequence[Term]) -> Term:
         first = rest.take([0], axis=position)
         along = np.moveaxis(rest - first, position, -1).reshape(-1, extent(axis))
         if (along == along[0]).all():
-            parts.append((as_digits(along[0], axis), 1))
+            sizes = box_of(along[0][:, None])
+            digits = in_digits(along[0], axis, sizes) if 1 < len(sizes) <= _MOST_DIGITS else None
+            parts.append((digits or _tabled(along[0], axis), 1))
             rest = first.squeeze(position)
         else:
             tangled.append(axis)
     return combine(0, [*parts, (_tabled(np.ravel(rest), row_major(tangled)), 1)])
+
+
+def where_varying(values: np.ndarray, axes: Sequence[Term]) -> tuple[np.ndarray, list[Term]]:
+    """`values` and `axes`, without those along which nothing changes."""
+    is_nan = np.all(values != values)
+    varies = [not is_nan and (values != values.take([0], n)).any() for n in range(values.ndim)]
+    kept = values[tuple(slice(None) if is_kept else 0 for is_kept in varies)]
+    return kept, list(itertools.compress(axes, varies))
 
 
 def _tabled(values: np.ndarray, index: Term) -> Term:
@@ -226,23 +238,12 @@ def _repeats(rows: np.ndarray, period: int) -> bool:
     return bool((blocks - blocks[:, :1] == blocks[0] - blocks[0, 0]).all())
 
 
-def as_digits(values: np.ndarray, axis: Term) -> Term:
-    """values[axis], as an affine form in a few digits of `axis` where it is one."""
-    sizes = box_of(values[:, None])
-    if 1 < len(sizes) <= _MOST_DIGITS:
-        block = values.reshape(sizes)
-        steps = [
-            int(block[(*(0,) * n, 1, *(0,) * (len(sizes) - n - 1))] - values[0])
-            for n in range(len(sizes))
-        ]
-        digits = [
-            modulo(floor_divide(axis, math.prod(sizes[n + 1 :])), size)
-            for n, size in enumerate(sizes)
-        ]
-        guess = combine(int(values[0]), zip(digits, steps, strict=True))
-        if (table_of(guess, (axis,)) == values).all():
-            return guess
-    return _tabled(values, axis)
+def in_digits(values: np.ndarray, axis: Term, sizes: Sequence[int]) -> Term | None:
+    """values[axis], if that is affine in the digits of `axis`, whose `sizes` begin at the top."""
+    units = [math.prod(sizes[n + 1 :]) for n in range(len(sizes))]
+    digits = (modulo(floor_divide(axis, unit), n) for unit, n in zip(units, sizes, strict=True))
+    guess = combine(int(values[0]), zip(digits, (values[units] - values[0]).tolist(), strict=True))
+    return guess if (table_of(guess, (axis,)) == values).all() else None
 
 
 def refitted(index: Term) -> Term:

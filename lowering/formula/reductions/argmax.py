@@ -16,9 +16,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowering.formula.core.index import coordinates, in_ring, lookup
-from lowering.formula.core.linear import affine, linear, minus, plus, volume
+from lowering.formula.core.linear import minus, part_of, plus, volume
 from lowering.formula.core.logic import all_of, any_of, at_least_zero, equal, negate
-from lowering.formula.core.ranges import Facts, bounds, conjuncts
+from lowering.formula.core.ranges import Facts, bounds
 from lowering.formula.core.rewrite import Substitution, bind, reduction, substitute, transform
 from lowering.formula.core.scalar import apply, identity, join, select
 from lowering.formula.core.terms import (
@@ -35,13 +35,10 @@ from lowering.formula.core.terms import (
 )
 from lowering.formula.floats.sentinels import is_above_sentinels, is_seed
 from lowering.formula.indices.counting import is_never_empty
+from lowering.formula.indices.domain import split_guard
 from lowering.formula.indices.tabulate import refitted, table_of
 from lowering.formula.reductions import monoids
-from lowering.formula.reductions.contests import (
-    Entrant,
-    Simplify,
-    with_one_rank,
-)
+from lowering.formula.reductions.contests import Entrant, Simplify, with_one_rank
 from lowering.formula.reductions.rerolling import Pattern, pattern_of, roll
 
 # WGSL has no literal for infinity, so kernels write the largest float, to a few digits.
@@ -92,11 +89,9 @@ def _without_payload(value: Term, rank: Term, _: Term) -> Term:
 
 def _split_rank(entrant: Entrant) -> tuple[Term, Term] | None:
     """A term over the axes alone, and one without them, whose sum is the rank."""
-    offset, coefficients = linear(entrant.rank[0])
-    own = {atom: k for atom, k in coefficients.items() if not atom.free.isdisjoint(entrant.axes)}
-    if any(atom.free.difference(entrant.axes) for atom in own):
-        return None
-    return affine(offset, own), minus(entrant.rank[0], affine(offset, own))
+    others = part_of(entrant.rank[0], lambda atom: atom.free.isdisjoint(entrant.axes))
+    own = minus(entrant.rank[0], others)
+    return (own, others) if own.free.issubset(entrant.axes) else None
 
 
 def _own_ranks(entrant: Entrant) -> tuple[np.ndarray, Term] | None:
@@ -107,8 +102,7 @@ def _own_ranks(entrant: Entrant) -> tuple[np.ndarray, Term] | None:
 def _first_of(entrant: Entrant) -> Entrant:
     """Of entrants with one value, such as the seeds of all lanes, only the first can win."""
     axes, ranks = frozenset(entrant.axes), _own_ranks(entrant)
-    tests = [test for test in conjuncts(entrant.guard) if not axes.isdisjoint(test.free)]
-    own = all_of(*tests)
+    own = split_guard(entrant.guard, axes)[0]
     if not axes or ranks is None or axes & entrant.value.free or own.is_data or own.free - axes:
         return entrant
     points = np.flatnonzero(table_of(own, entrant.axes))

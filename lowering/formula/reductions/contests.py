@@ -17,11 +17,11 @@ from dataclasses import replace
 
 from grammar.frozen import frozen
 from lowering.formula.core.linear import combine, minus, scaled
-from lowering.formula.core.logic import all_of, negate, without
+from lowering.formula.core.logic import all_of, without
 from lowering.formula.core.nodes import Binder, Part, is_reduction
 from lowering.formula.core.ranges import Facts, bounds, conjuncts
 from lowering.formula.core.rewrite import opened, rebuild, reduction, transform
-from lowering.formula.core.scalar import apply, identity, join, select, when_ordered
+from lowering.formula.core.scalar import apply, branches, identity, join_all, select, when_ordered
 from lowering.formula.core.terms import FALSE, ONE, TRUE, ZERO, Term, walk
 from lowering.formula.floats.sentinels import operands
 from lowering.formula.reductions import monoids
@@ -77,7 +77,7 @@ def as_states(entrants: Sequence[Entrant]) -> Term:
         reduction("pick", e.axes, e.guard, monoids.state(e.value, *e.rank, e.payload))
         for e in entrants
     )
-    return functools.reduce(functools.partial(join, "pick"), states, identity("pick", "tuple"))
+    return join_all("pick", [identity("pick", "tuple"), *states])
 
 
 def is_winner(term: Term) -> bool:
@@ -86,8 +86,8 @@ def is_winner(term: Term) -> bool:
 
 def is_nested_choice(choice: Term) -> bool:
     """Does a select choose between the results of other searches?"""
-    branches = walk(*choice.args[1:], into=lambda term: term.op in ("lin", "wrap", "to_float"))
-    return any(is_winner(term) or term.op == "select" and term.is_data for term in branches)
+    parts = walk(*choice.args[1:], into=lambda term: term.op in ("lin", "wrap", "to_float"))
+    return any(is_winner(term) or term.op == "select" and term.is_data for term in parts)
 
 
 class Flattener:
@@ -114,9 +114,10 @@ class Flattener:
                 axes, (guard, body) = opened(combined, fresh=True)
                 return [e.within(axes, guard) for e in self.of_states(body, facts.given(guard))]
             case "select":
-                cases = _cases(combined)
                 return [
-                    e.within((), t) for t, x in cases for e in self.of_states(x, facts.given(t))
+                    entrant.within((), test)
+                    for test, branch, _ in branches(combined)
+                    for entrant in self.of_states(branch, facts.given(test))
                 ]
         return [entrant for arg in combined.args for entrant in self.of_states(arg, facts)]
 
@@ -175,7 +176,7 @@ class Flattener:
         if payload.op == "select" and payload.is_data:
             return [
                 entrant.within((), test)
-                for test, branch in _cases(payload)
+                for test, branch, _ in branches(payload)
                 for inside in [facts.given(test)]
                 for entrant in self.behind(self._simplify(value, inside), branch, inside)
             ]
@@ -220,14 +221,9 @@ class _Duel:
     wins_ties: bool
 
 
-def _cases(choice: Term) -> list[tuple[Term, Term]]:
-    return [(choice.args[0], choice.args[1]), (negate(choice.args[0]), choice.args[2])]
-
-
 def _duels(choice: Term) -> Iterator[_Duel]:
     """Each way to read a select as a duel: for the greater value, or for the greater negation."""
-    cases = _cases(choice) if choice.op == "select" else []
-    for (condition, taken), (_, kept) in zip(cases, cases[::-1], strict=True):
+    for condition, taken, kept in branches(choice):
         for test in conjuncts(condition):
             comparison = test.args[0] if test.op == "not" else test
             entered = without(condition, test)
@@ -257,17 +253,14 @@ def _outside(term: Term, part: Term) -> Iterator[Term]:
 
 def _as_maximum(term: Term) -> Term:
     """-min(a, b) as max(-a, -b)."""
-    if term.op in ("max", "select"):
-        parts = [_as_maximum(arg) for arg in term.args[-2:]]
-        return _greater(*parts) if term.op == "max" else select(term.args[0], *parts)
-    if is_reduction(term, "max"):
-        axes, (guard, body) = opened(term)
-        return reduction("max", axes, guard, _as_maximum(body))
-    inner = term.args[0] if term.op == "neg" else term
-    if term.op == "neg" and inner.op in ("min", "select"):
-        parts = [_as_maximum(apply("neg", arg)) for arg in inner.args[-2:]]
-        return _greater(*parts) if inner.op == "min" else select(inner.args[0], *parts)
-    if term.op == "neg" and is_reduction(inner, "min"):
+    op, inner = ("min", term.args[0]) if term.op == "neg" else ("max", term)
+
+    def inside(part: Term) -> Term:
+        return _as_maximum(part if inner is term else apply("neg", part))
+
+    if is_reduction(inner, op):
         axes, (guard, body) = opened(inner)
-        return reduction("max", axes, guard, _as_maximum(apply("neg", body)))
-    return term
+        return reduction("max", axes, guard, inside(body))
+    if inner.op == "select":
+        return select(inner.args[0], *map(inside, inner.args[1:]))
+    return _greater(*map(inside, inner.args)) if inner.op == op else term

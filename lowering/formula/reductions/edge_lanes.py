@@ -15,11 +15,11 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from lowering.formula.core.linear import linear, row_major, volume
-from lowering.formula.core.logic import all_of, any_of, equal, negate, without
+from lowering.formula.core.logic import all_of, any_of, equal, without
 from lowering.formula.core.nodes import Binder, is_reduction
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import opened, rebuild, reduction
-from lowering.formula.core.scalar import identity, join, select
+from lowering.formula.core.scalar import branches, identity, is_index_choice, join_all, select
 from lowering.formula.core.terms import FALSE, TRUE, Term, by_age, integer, located, variable, walk
 from lowering.formula.indices.bounds_checks import as_ranges
 from lowering.formula.indices.domain import index_forms, split_guard
@@ -54,13 +54,12 @@ class _Rejoiner:
     def _single(self, term: Term, known: Term) -> Term:
         if not term.height or not term.is_data:
             return term
-        if _is_choice(term):
-            test, *branches = term.args
-            cases = tuple(zip((test, negate(test)), branches, strict=True))
-            if all(branch.is_data for branch in branches) and (found := self._merged(cases, known)):
+        if is_index_choice(term):
+            cases = tuple(_branches(TRUE, term))
+            if all(branch.is_data for _, branch in cases) and (found := self._merged(cases, known)):
                 return found
             parts = (self.single(branch, all_of(known, guard)) for guard, branch in cases)
-            return located(select(self._as_ranges(test), *parts), term.span)
+            return located(select(self._as_ranges(term.args[0]), *parts), term.span)
         if (op := _window_op(term)) and (found := self._pooled(op, [(TRUE, term)], known)):
             return located(found, term.span)
         if isinstance(term, Binder):
@@ -96,7 +95,7 @@ class _Rejoiner:
             return found and select(inside, found, fills.pop())
         if op := next(filter(None, map(_window_op, terms)), None):
             return self._pooled(op, cases, known)
-        if any(map(_is_choice, terms)):
+        if any(map(is_index_choice, terms)):
             finer = tuple(part for case in cases for part in _branches(*case))
             return self._merged(finer, known) if len(finer) <= _MOST_CASES else None
         if len({(t.op, len(t.args), t.fields[1:]) for t in terms}) > 1 or isinstance(first, Binder):
@@ -128,7 +127,7 @@ class _Rejoiner:
                 return None
             else:
                 parts += [self._alone(op, piece, known) for piece in group]
-        return functools.reduce(functools.partial(join, op), parts) if is_changed else None
+        return join_all(op, parts) if is_changed else None
 
     def _alone(self, op: str, piece: Piece, known: Term) -> Term:
         if piece.axes:
@@ -207,21 +206,15 @@ def _is_plainly_transposed(group: Sequence[Piece]) -> bool:
     return len(group) == 1 and is_transposed(group[0]) and not has_table
 
 
-def _is_choice(term: Term) -> bool:
-    return term.op == "select" and not term.args[0].is_data
-
-
 def _branches(guard: Term, term: Term) -> _Cases:
-    if not _is_choice(term):
-        return [(guard, term)]
-    test, then, otherwise = term.args
-    return [(all_of(guard, test), then), (all_of(guard, negate(test)), otherwise)]
+    cases = branches(term) if is_index_choice(term) else [(TRUE, term, term)]
+    return [(all_of(guard, test), value) for test, value, _ in cases]
 
 
 def _window_op(term: Term) -> str | None:
     """The operation of a reduction, or of a tree that has such a reduction among its leaves."""
     op = term.name if isinstance(term, Binder) else term.op
-    leaves = walk(term, into=lambda part: part.op == op or _is_choice(part))
+    leaves = walk(term, into=lambda part: part.op == op or is_index_choice(part))
     is_window = op in _WINDOWS and term.kind == "float"
     return op if is_window and any(is_reduction(leaf, op) for leaf in leaves) else None
 
@@ -230,7 +223,7 @@ def _pieces(op: str, guard: Term, term: Term, taps: set[int]) -> Iterator[Piece]
     """An addition stays whole, as `x - base` must, unless it holds a sum or one of the `taps`."""
     if guard is FALSE or term is identity(op, "float"):
         return
-    if _is_choice(term):
+    if is_index_choice(term):
         for case in _branches(guard, term):
             yield from _pieces(op, *case, taps)
     elif term.op == op and (op != "add" or term.height or _has_tap(term, taps)):
@@ -244,5 +237,5 @@ def _pieces(op: str, guard: Term, term: Term, taps: set[int]) -> Iterator[Piece]
 
 
 def _has_tap(addition: Term, taps: set[int]) -> bool:
-    leaves = walk(addition, into=lambda part: part.op == "add" or _is_choice(part))
+    leaves = walk(addition, into=lambda part: part.op == "add" or is_index_choice(part))
     return any(leaf.is_data and skeleton(leaf) in taps for leaf in leaves)

@@ -12,9 +12,8 @@ all taps differ only in their indices. What is done alike to every band stays ou
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,8 +22,8 @@ from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import row_major, volume
 from lowering.formula.core.logic import all_of, equal
 from lowering.formula.core.nodes import Binder, is_reduction
-from lowering.formula.core.rewrite import Substitution, opened, rebuild, reduction, substitute
-from lowering.formula.core.scalar import apply, select
+from lowering.formula.core.rewrite import at_each_point, opened, rebuild, reduction, substitute
+from lowering.formula.core.scalar import STEPS, apply, is_index_choice, select
 from lowering.formula.core.terms import (
     FALSE,
     REAL_ZERO,
@@ -50,7 +49,6 @@ _MOST_POINTS = 1 << 22
 _LEAST_USES_OF_A_TAP = 1.5  # on average. Below it, the bands are separate sums or mere copies
 _LEAST_DENSITY = 1 / 8
 _LARGEST_BIAS = 256.0  # a larger constant may be a baseline, which must be taken away first
-_STEPS = ("floor", "ceil", "round", "to_int", "lt", "le", "eq")
 _Tap = tuple[Term, Term]  # a guard, and the value where it holds
 
 
@@ -63,10 +61,8 @@ def with_bands_mixed(
         return None
     parts = {a: (variable(extent(a) // size), variable(size)) for a, size in blocks.items()}
     bands = [parts[axis][0] for axis in axes if axis in parts]
-    cases = []
-    for point in _points(bands):
-        places = {axis: row_major(own, (point[own[0]], own[1])) for axis, own in parts.items()}
-        cases.append(simplify(substitute(value, places)))
+    blocked = substitute(value, {axis: row_major(own) for axis, own in parts.items()})
+    cases = [simplify(at(blocked)) for at in at_each_point(bands)]
     if (mixed := as_linear_map(cases, bands)) is None:
         return None
     split = (part for axis in axes for part in parts.get(axis, (axis,)))
@@ -95,11 +91,6 @@ def _blocks(value: Term) -> dict[Term, int]:
     count = math.prod(extent(axis) // size for axis, size in blocks.items())
     formulas = math.prod(len(own) + 1 for own in cuts.values())
     return blocks if count <= min(_MOST_BANDS, 2 * formulas) else {}
-
-
-def _points(axes: Sequence[Term]) -> Iterator[dict[Term, Term]]:
-    for point in itertools.product(*(range(extent(axis)) for axis in axes)):
-        yield dict(zip(axes, map(integer, point), strict=True))
 
 
 def as_linear_map(cases: Sequence[Term], bands: Sequence[Term]) -> Term | None:
@@ -132,7 +123,7 @@ def _shared(
         return whole
     args = []
     for column in zip(*(case.args for case in cases), strict=True):
-        if (arg := _shared(column, bands, found, is_stepped or first.op in _STEPS)) is None:
+        if (arg := _shared(column, bands, found, is_stepped or first.op in STEPS)) is None:
             return whole
         args.append(arg)
     return rebuild(first, args) if len(found) > known or not whole else whole
@@ -162,7 +153,7 @@ class _Band:
         scale, above, below = factors(term)
         if len(above) == 1 and not below and above[0] is not term:
             return self.take(above[0], weight * scale, guard)
-        if term.op == "select" and term.args[2] is REAL_ZERO and not term.args[0].is_data:
+        if is_index_choice(term) and term.args[2] is REAL_ZERO:
             return self.take(term.args[1], weight, all_of(guard, term.args[0]))
         shift = 0.0
         for other, number in (term.args, term.args[::-1]) if term.op == "add" else ():
@@ -185,7 +176,7 @@ def _summands(term: Term) -> list[_Tap]:
     axes, (guard, body) = opened(term)
     if guard.is_data or sum(factor.is_data for factor in factors(body)[1]) > 1:
         return []
-    return [(at(guard), at(body)) for at in map(Substitution, _points(axes))]
+    return [(at(guard), at(body)) for at in at_each_point(axes)]
 
 
 def _mixed(cases: Sequence[Term], axes: Sequence[Term], is_stepped: bool) -> Term | None:

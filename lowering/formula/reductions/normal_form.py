@@ -9,7 +9,14 @@ from dataclasses import replace
 
 from lowering.formula.core.evaluate import fold
 from lowering.formula.core.index import multiply
-from lowering.formula.core.linear import coefficient_of, combine, linear, minus, volume
+from lowering.formula.core.linear import (
+    coefficient_of,
+    combine,
+    linear,
+    minus,
+    volume,
+    without_atom,
+)
 from lowering.formula.core.logic import all_of, in_range
 from lowering.formula.core.nodes import is_reduction, loads_of
 from lowering.formula.core.ranges import Facts, conjuncts
@@ -132,7 +139,7 @@ class Normalizer:
         for axis in piece.axes:
             body = piece.body
             slope = coefficient_of(body, axis) if body.kind == "int" and op in ("min", "max") else 0
-            rest = combine(0, ((body, 1), (axis, -slope))) if slope else body
+            rest = without_atom(body, axis) if slope else body
             if axis in rest.free or op not in ("add", *_IDEMPOTENT):
                 continue
             if (span := interval(axis, piece.guard)) is None:

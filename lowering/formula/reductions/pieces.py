@@ -8,11 +8,11 @@ from functools import partial
 
 from grammar.frozen import frozen
 from lowering.formula.core.linear import linear, scaled
-from lowering.formula.core.logic import all_of, is_zero, less, negate, without
+from lowering.formula.core.logic import all_of, is_zero, less, negate, tests_of, without
 from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import Facts, bounds, conjuncts
 from lowering.formula.core.rewrite import opened, reduction, transform
-from lowering.formula.core.scalar import apply, identity, select
+from lowering.formula.core.scalar import apply, branches, identity, select
 from lowering.formula.core.terms import (
     BINDERS,
     ONE,
@@ -117,13 +117,7 @@ class Splitter:
 
     def _guarded(self, piece: Piece, term: Term) -> tuple[Term, Term] | None:
         """A select against the identity is a guard."""
-        if term.op != "select":
-            return None
-        condition, then, otherwise = term.args
-        for test, kept, other in (
-            (condition, then, otherwise),
-            (negate(condition), otherwise, then),
-        ):
+        for test, kept, other in branches(term):
             if other is identity(self.op, term.kind):
                 return test, kept
             is_tail = not test.is_data and piece.axes and test.free.issubset(piece.axes)
@@ -209,9 +203,7 @@ class Splitter:
         first, second = piece.body.args[:2]
         facts = self._facts.given(piece.guard)
         if self.op == "best" and first.op == "select" and any(map(is_sentinel, first.args)):
-            for test, value in zip(
-                (first.args[0], negate(first.args[0])), first.args[1:], strict=True
-            ):
+            for test, value, _ in branches(first):
                 case = monoids.state(value, self._simplify(second, facts.given(test)))
                 yield from self.split(replace(piece, guard=all_of(piece.guard, test), body=case))
         elif (
@@ -330,4 +322,4 @@ def _gathers(term: Term) -> bool:
 def _unless_zero(guard: Term, summand: Term) -> Term:
     """`guard`, less a test that only skips an integer summand of 0."""
     skips = [negate(is_zero(summand)), *([less(ZERO, summand)] if bounds(summand)[0] >= 0 else [])]
-    return all_of(*(test for test in conjuncts(guard) if test not in skips))
+    return tests_of(guard, lambda test: test not in skips)

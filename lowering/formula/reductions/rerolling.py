@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from grammar.frozen import frozen
-from lowering.formula.core.linear import affine, linear, plus, volume
+from lowering.formula.core.linear import Coefficients, affine, linear, minus, part_of, plus, volume
 from lowering.formula.core.logic import all_of, at_least_zero
 from lowering.formula.core.nodes import Lin
 from lowering.formula.core.ranges import bounds, conjuncts
@@ -58,10 +58,9 @@ class _Abstraction:
         self._done: dict[Term, Term] = {}
         self.fillers: list[Term] = []
 
-    def own_part(self, index: Term) -> tuple[Term, dict[Term, int]]:
-        offset, coefficients = linear(index)
-        own = {a: k for a, k in coefficients.items() if not a.is_data and a.free <= self._axes}
-        return affine(offset, own), {a: k for a, k in coefficients.items() if a not in own}
+    def own_part(self, index: Term) -> tuple[Term, Coefficients]:
+        others = part_of(index, lambda atom: atom.is_data or not atom.free <= self._axes)
+        return minus(index, others), linear(others)[1]
 
     def _hole(self, filler: Term) -> Term:
         self.fillers.append(filler)

@@ -21,9 +21,8 @@ import numpy as np
 
 from grammar.frozen import frozen
 from lowering.formula.core.linear import coefficient_of, combine, plus, row_major, volume
-from lowering.formula.core.logic import all_of
+from lowering.formula.core.logic import all_of, index_tests
 from lowering.formula.core.nodes import loads_of
-from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import reduction, substitute, transform
 from lowering.formula.core.terms import ZERO, Symbol, Term, extent, node, unknown, variable, walk
 from lowering.formula.indices.bounds_checks import as_ranges
@@ -39,7 +38,7 @@ _STRIDES = (2, 3, 4)
 
 def as_window(op: str, pieces: Sequence[Piece], lanes: Sequence[Term], known: Term) -> Term | None:
     """The reduction of all `pieces`, wherever `known` holds. `lanes` are axes of the output."""
-    matters = all_of(*(t for t in conjuncts(known) if not t.is_data and t.free.issubset(lanes)))
+    matters = index_tests(known, lanes)
     channels, pieces = _without_channels(pieces)
     if sum(volume((*lanes, *piece.axes)) for piece in pieces) > MOST_ROWS:
         return None

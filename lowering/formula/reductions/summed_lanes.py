@@ -8,14 +8,13 @@ from left to right, so that they can be the cases of one more axis.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from lowering.formula.contexts import loads_in
 from lowering.formula.core.linear import volume
 from lowering.formula.core.ranges import Facts
-from lowering.formula.core.rewrite import substitute
-from lowering.formula.core.terms import TRUE, Term, extent, integer, is_bound
+from lowering.formula.core.rewrite import at_each_point, substitute
+from lowering.formula.core.terms import TRUE, Term, extent, is_bound
 from lowering.formula.indices.tabulate import extremes
 from lowering.formula.reductions.pieces import Piece
 from lowering.formula.reductions.rerolling import skeleton
@@ -33,10 +32,10 @@ def lanes_in_order(op: str, pieces: Sequence[Piece]) -> tuple[Term, list[Term]] 
     if sum(volume(piece.axes[1:]) for piece in pieces) > _MOST_LANES:
         return None
     lanes = [
-        substitute(body, dict(zip(piece.axes, (rows, *map(integer, point)), strict=True)))
+        at(substitute(body, {piece.axes[0]: rows}))
         for piece in pieces
         for body in _lanes_of(op, piece.body)
-        for point in itertools.product(*(range(extent(axis)) for axis in piece.axes[1:]))
+        for at in at_each_point(piece.axes[1:])
     ]
     return rows, sorted(lanes, key=lambda lane: _middle(lane, rows))
 

@@ -11,10 +11,11 @@ from operator import or_
 from grammar.frozen import frozen
 from grammar.ir import Variable
 from grammar.types import U32, round_up, runtime_array
+from grammar.walk import closure
 from lowering.formula.core.linear import affine
 from lowering.launch.assume.forms import Form, Forms, atoms_in, divisor_of, kind_of, origins, parts
 from lowering.launch.assume.regions import Region, Regions
-from lowering.launch.assume.terms import Access, Term, Trace, Unknown
+from lowering.launch.assume.terms import Access, Trace, Unknown
 from lowering.launch.values import Number
 
 Weight = tuple[int, ...]
@@ -112,7 +113,8 @@ class Trial:
         bit, found = self.trace.bits[unknown], set()
         for test in self.trace.terms:
             if test.op == "==" and test.sources & bit and not test.varies:
-                values = map(self.forms.number, _free_parts(test, bit))
+                reached = closure([test], lambda term: term.operands if term.sources & bit else ())
+                values = (self.forms.number(term) for term in reached if not term.sources & bit)
                 numbers = [int(value) for value in values if value and 1 < value < 2**31]
                 found |= {*numbers, math.prod(numbers)}
         return sorted(number for number in found if number < 2**31)
@@ -155,18 +157,6 @@ class Trial:
                 end = _finite(region.range(address)[1]) + access.width
                 reach = max(reach, round_up(end, max(rows, default=1)))
         return reach
-
-
-def _free_parts(term: Term, bit: int) -> Iterator[Term]:
-    """The largest parts of `term` that do not depend on the source `bit`."""
-    pending, seen = [term], {term}
-    while pending:
-        part = pending.pop()
-        if not part.sources & bit:
-            yield part
-            continue
-        pending += [operand for operand in part.operands if operand not in seen]
-        seen.update(part.operands)
 
 
 def span(form: Form, region: Region) -> int:

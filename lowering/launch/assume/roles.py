@@ -8,6 +8,7 @@ from functools import reduce
 from operator import or_
 
 from grammar.frozen import frozen
+from grammar.walk import closure
 from lowering.launch.assume.terms import LOADED, MOVING, Term, Trace, Unknown, plain
 
 
@@ -98,31 +99,18 @@ def _uses(trace: Trace) -> dict[Unknown, set[Use]]:
     for test in _comparisons(trace.tests):
         if _shapes(test, trace, indexing, test in exits):
             pending += _tested(test)
-    seen: set[tuple[Term, Use]] = set()
     uses: dict[Unknown, set[Use]] = {}
-    while pending:
-        term, use = item = pending.pop()
-        if item in seen:
-            continue
-        seen.add(item)
+    for term, use in closure(pending, lambda item: _operand_uses(*item)):
         if term.op == "unknown":
             uses.setdefault(term.value, set()).add(use)
-        elif term.op != "load":
-            pending += _operand_uses(term, use)
     return uses
 
 
-def _comparisons(conditions: list[Term]) -> Iterator[Term]:
+def _comparisons(conditions: list[Term]) -> list[Term]:
     """The conditions that `conditions` join with and, or and not."""
-    pending, seen = list(conditions), set()
-    while pending:
-        term = pending.pop()
-        if term not in seen:
-            seen.add(term)
-            if term.op in ("!", "&&", "||", "same", "select", "carried"):
-                pending += term.operands
-            else:
-                yield term
+    joins = ("!", "&&", "||", "same", "select", "carried")
+    reached = closure(conditions, lambda term: term.operands if term.op in joins else ())
+    return [term for term in reached if term.op not in joins]
 
 
 def _shapes(test: Term, trace: Trace, indexing: int, is_exit: bool) -> bool:
@@ -159,6 +147,8 @@ def _operand_uses(term: Term, use: Use) -> list[tuple[Term, Use]]:
     is_additive = use.place in (Place.POSITION, Place.COMPARED)
     factor = Use(Place.SCALE if use.place is Place.POSITION else Place.STRIDE)
     match term.op:
+        case "load":
+            return []
         case "+" | "-" if not is_additive:
             is_shared = use.beside_unknown or all(operand.sources for operand in operands)
             return [(operand, Use(use.place, True, is_shared)) for operand in operands]

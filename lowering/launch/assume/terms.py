@@ -9,6 +9,7 @@ from typing import Any
 from grammar.frozen import frozen
 from grammar.ir import Override, Variable
 from grammar.types import Scalar
+from grammar.walk import closure
 
 # Bits of `Term.sources`. Each unknown and each buffer has a bit of its own above these.
 MOVING = 1
@@ -138,11 +139,4 @@ def plain(term: Term) -> Term:
 
 def behind(terms: Iterable[Term]) -> set[Term]:
     """`terms` and all that they are made of. A load is not made of its address."""
-    pending = list(terms)
-    found = set(pending)
-    while pending:
-        term = pending.pop()
-        fresh = set(() if term.op == "load" else term.operands) - found
-        found |= fresh
-        pending += fresh
-    return found
+    return set(closure(terms, lambda term: () if term.op == "load" else term.operands))

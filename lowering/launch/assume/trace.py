@@ -20,6 +20,7 @@ from grammar.types import (
     Type,
     Vector,
     runtime_array,
+    scalar_type,
     scalars_of,
     size_of,
     stride_of,
@@ -285,7 +286,7 @@ class _Tracer(Operators):
             case ir.Construct():
                 return self._construct(node)
             case ir.Convert():
-                scalar = next(scalars_of(node.type or U32))[1]
+                scalar = scalar_type(node.type)
                 return lanewise(lambda term: self.convert(term, scalar), self.value(node.operand))
             case ir.Builtin():
                 return self._builtin(node)

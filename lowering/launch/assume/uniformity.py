@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from itertools import combinations
 
 from grammar.types import BOOL, F32
+from grammar.walk import closure
 from lowering.formula.core.linear import affine, linear, minus, scaled
 from lowering.formula.core.terms import Const
 from lowering.launch.assume.forms import Form, Forms, atoms_in, kind_of, origins, parts
@@ -159,7 +160,7 @@ class _Uses:
             for gap in gaps
         )
 
-    def _growing(self) -> set[Term]:
+    def _growing(self) -> list[Term]:
         """The terms that are made of an index which runs further at a larger size."""
         turns = {term for test in self.tests for term in origins(self._sides(test)[0])}
         pending = [
@@ -167,12 +168,10 @@ class _Uses:
             for term in self.trace.terms
             if _runs_on(term) or (term.op == "carried" and term.value and term.value[0] in turns)
         ]
-        found = set(pending)
-        while pending:
-            fresh = {user for user in self.users[pending.pop()] if self._is_index(user)} - found
-            found |= fresh
-            pending += (term for term in fresh if term.scalar != BOOL)
-        return found
+        return closure(
+            pending,
+            lambda term: filter(self._is_index, self.users[term] if term.scalar != BOOL else ()),
+        )
 
     def _is_followed(self, term: Term) -> bool:
         """Is it an operation whose limits `limits.py` can see?"""

@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from grammar import ir
+from grammar.walk import closure
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.logic import without
 from lowering.formula.core.terms import DATA_SOURCES, Integer, Term, walk
@@ -43,9 +44,7 @@ def turns_of_any_outcome(machine: Machine, loop: ir.Loop, shape: Shape) -> int |
     }
     while lost := [x for x in first if _open_tests([following[x]], first) is None]:
         del first[lost[0]]
-    needed = [goes_on]
-    while more := [x for x in walk(*needed) if x in first and following[x] not in needed]:
-        needed += (following[x] for x in more)
+    needed = closure([goes_on], lambda term: (following[x] for x in walk(term) if x in first))
     first = {x: first[x] for x in walk(*needed) if x in first}
     steps = [following[x] for x in first]
     tests = _open_tests([goes_on, *steps], first)

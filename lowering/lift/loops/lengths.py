@@ -15,13 +15,15 @@ from lowering.formula.core.index import WORD, extreme
 from lowering.formula.core.linear import (
     affine,
     coefficient_of,
-    combine,
+    data_part,
     exact_quotient,
     linear,
     minus,
     plus,
     scaled,
     shifted,
+    stride_along,
+    without_atom,
 )
 from lowering.formula.core.logic import all_of, at_least_zero, negate, without
 from lowering.formula.core.nodes import Div, Signed, loads_of
@@ -104,7 +106,7 @@ def _is_false(guard: Term, facts: Facts) -> bool:
 def tail_start(reads: Sequence[Read], guard: Term, counter: Term) -> Term | None:
     """Where `for (i = 0; i < n % 8; i++) { x[n / 8 * 8 + i] }` begins, counted in its turns."""
     for read in reads:
-        moving = affine(0, {atom: k for atom, k in linear(read.offset)[1].items() if atom.is_data})
+        moving = data_part(read.offset)
         step = coefficient_of(read.offset, counter)
         if step > 0 and moving.is_data and {*loads_of(moving)} == {*loads_of(guard)}:
             return exact_quotient(moving, step)
@@ -168,7 +170,7 @@ def within_promise(guard: Term, state: State) -> Term:
     """`i < n` and also `i < 700`, if `n` is at most that: the last turn may be a ragged one."""
     facts, limits = promised_facts(state), []
     for form in (test.args[0] for test in conjuncts(guard) if test.op == "ge0" and test.is_data):
-        length = affine(0, {atom: k for atom, k in linear(form)[1].items() if atom.is_data})
+        length = data_part(form)
         if (most := facts.bounds(length)[1]) < bounds(length)[1] and len(form.free) > 1:
             limits.append(at_least_zero(shifted(minus(form, length), most)))
     return all_of(guard, *limits)
@@ -176,9 +178,8 @@ def within_promise(guard: Term, state: State) -> Term:
 
 def _turns_within(read: Read, guard: Term, counter: Term, facts: Facts) -> int | None:
     offset, size = read.offset, read.size
-    step = coefficient_of(offset, counter)
-    rest = combine(0, ((offset, 1), (counter, -step)))
-    if step <= 0 or offset.is_data or counter in rest.free or not (reach := extremes(rest, facts)):
+    step, rest = stride_along(offset, counter), without_atom(offset, counter)
+    if step <= 0 or offset.is_data or not (reach := extremes(rest, facts)):
         return None
 
     def turns_from(start: int) -> int:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from lowering.formula.core.logic import all_of
-from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.logic import tests_of
+from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import substitute, transform
 from lowering.formula.core.scalar import select
 from lowering.formula.core.terms import Term, variable
@@ -87,10 +87,7 @@ def _slot_of(head: Head) -> Slot:
     """Its turns are those in which any sharer of the memory runs, so its update has their tests."""
     memory, turn, shared = head.memory, head.turn, frozenset(head.scope)
     cell = variable(_MOST_CELLS if memory.space == "storage" else memory.measure())
-    path, guard = (
-        all_of(*(test for test in conjuncts(condition) if test.free <= shared))
-        for condition in (turn.path, turn.guard)
-    )
+    path, guard = (tests_of(x, lambda t: t.free <= shared) for x in (turn.path, turn.guard))
     own_turn = replace(turn, path=path, guard=guard)
     initial = turn.frozen()(head.previous.at(cell))
     cells = memory.measure() if memory.space in ("function", "private") else None

@@ -12,6 +12,8 @@ from lowering.formula.core.linear import (
     common_divisor,
     plus,
     shifted,
+    stride_along,
+    without_atom,
 )
 from lowering.formula.core.logic import all_of, any_of, at_least_zero, negate
 from lowering.formula.core.nodes import Lin
@@ -113,10 +115,8 @@ def most_turns(guard: Term, counter: Term, facts: Facts) -> int:
     if guard.op != "ge0" or slope(guard.args[0], counter) != -1:
         return 0 if guard is FALSE else most
     form = guard.args[0]
-    step = -coefficient_of(form, counter)
-    rest = combine(0, ((form, 1), (counter, step)))
-    if counter not in rest.free:
-        reach = extremes(rest, facts)
+    if step := -stride_along(form, counter):
+        reach = extremes(without_atom(form, counter), facts)
         return min(most, max(0, reach[1] // step + 1)) if reach else 0
 
     def has_ended(turn: int) -> bool:

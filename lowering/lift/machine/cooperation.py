@@ -6,7 +6,7 @@ import functools
 
 from grammar.diagnostics import Span, Unsupported
 from grammar.ir import Builtin
-from grammar.types import I32
+from grammar.types import I32, scalar_type
 from grammar.types import Pointer as PointerType
 from lowering.formula.core import bits
 from lowering.formula.core.index import floor_divide, modulo
@@ -30,7 +30,7 @@ from lowering.lift.lazy_loads import Resolver, lazy
 from lowering.lift.machine.operators import exact
 from lowering.lift.machine.places import Places
 from lowering.lift.machine.state import State
-from lowering.lift.machine.values import Pointer, Value, as_term, lanewise, scalar_of
+from lowering.lift.machine.values import Pointer, Value, as_term, lanewise
 from lowering.lift.memory.versions import Memory, Store, Version, filled
 from lowering.lift.memory.writes import Write
 from lowering.lift.recurrences.slots import Update, as_reduction, mentions
@@ -86,7 +86,7 @@ def atomic(builtin: Builtin, arguments: list[Value], places: Places, state: Stat
         )
         return found, TRUE
     if name in ("Max", "Min"):
-        scalar = scalar_of(pointer_type.target)
+        scalar = scalar_type(pointer_type.target)
         places.update(
             pointer, Update(name.lower(), exact(value, scalar, state.facts), scalar == I32), span
         )
@@ -172,7 +172,7 @@ class Subgroups:
             )
         reach = 1 if name.startswith("Inclusive") else 0 if name.startswith("Exclusive") else None
         if op := _SUBGROUP_OPS.get(name.removeprefix("Inclusive").removeprefix("Exclusive")):
-            scalar, value = scalar_of(builtin.type), arguments[0]
+            scalar, value = scalar_type(builtin.type), arguments[0]
             if op in ("min", "max"):
                 value = lanewise(lambda term: exact(term, scalar, self._state.facts), value)
             return lanewise(functools.partial(self._combined, op, span, reach), value)

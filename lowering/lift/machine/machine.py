@@ -10,7 +10,7 @@ from grammar import ir
 from grammar.constants.fold import constructed
 from grammar.diagnostics import Span, Unsupported
 from grammar.frozen import frozen
-from grammar.types import Array, Vector
+from grammar.types import Array, Vector, scalar_type
 from grammar.walk import walk
 from lowering.formula.core.logic import all_of, any_of, negate
 from lowering.formula.core.scalar import select
@@ -30,7 +30,6 @@ from lowering.lift.machine.values import (
     lanewise,
     leaves,
     literal,
-    scalar_of,
     zero,
 )
 from lowering.lift.memory.accesses import Barrier
@@ -199,7 +198,7 @@ class Machine:
         state.gather(start, arrivals, is_everyone=self.frame.jumps == jumps)
 
     def _switch(self, switch: ir.Switch) -> None:
-        selector, scalar = self.term(switch.selector), scalar_of(switch.selector.type)
+        selector, scalar = self.term(switch.selector), scalar_type(switch.selector.type)
         default = next(case for case in switch.cases if case.is_default)
         run = functools.partial(self.block, default.body)
         for case in reversed([case for case in switch.cases if not case.is_default]):
@@ -276,7 +275,7 @@ class Machine:
                     functools.partial(operators.unary, node.op), self.value(node.operand)
                 )
             case ir.Convert():
-                scalars = scalar_of(node.operand.type), scalar_of(node.type)
+                scalars = scalar_type(node.operand.type), scalar_type(node.type)
                 operand = self.value(node.operand)
                 return lanewise(
                     functools.partial(operators.convert, *scalars, self.state.facts), operand

@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 from grammar.diagnostics import Unsupported
 from grammar.ir import Builtin
-from grammar.types import F16, I32, Scalar
+from grammar.types import F16, I32, Scalar, scalar_type
 from lowering.formula.core import bits
 from lowering.formula.core.index import extreme, multiply
 from lowering.formula.core.linear import combine, minus, plus, scaled, shifted
 from lowering.formula.core.logic import all_of, any_of, is_zero
 from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import reduction
-from lowering.formula.core.scalar import apply, join, select, subtract, to_int
+from lowering.formula.core.scalar import apply, join, join_all, select, subtract, to_int
 from lowering.formula.core.terms import (
     ONE,
     REAL_ONE,
@@ -28,8 +28,8 @@ from lowering.formula.core.terms import (
     real,
     variable,
 )
-from lowering.lift.machine.operators import dot, exact, total, transpose, truncate
-from lowering.lift.machine.values import Value, as_term, as_tuple, lanewise, leaves, scalar_of
+from lowering.lift.machine.operators import dot, exact, transpose, truncate
+from lowering.lift.machine.values import Value, as_term, as_tuple, lanewise, leaves
 
 _add, _mul, _over = (functools.partial(apply, op) for op in ("add", "mul", "divide"))
 
@@ -226,10 +226,8 @@ def _determinant(columns: Value) -> Term:
     minors = (
         tuple((*column[:n], *column[n + 1 :]) for column in others) for n in range(len(first))
     )
-    return total(
-        _mul(real((-1) ** n), _mul(x, _determinant(minor)))
-        for n, (x, minor) in enumerate(zip(first, minors, strict=True))
-    )
+    products = map(_mul, first, map(_determinant, minors))
+    return join_all("add", (_mul(real((-1) ** n), x) for n, x in enumerate(products)))
 
 
 def _cross(left: Value, right: Value) -> Value:
@@ -259,7 +257,7 @@ def _fraction(value: Term) -> Term:
 
 
 def _packed_dot(signed: bool, left: Value, right: Value) -> Term:
-    return total(map(multiply, _fields(left, 8, signed), _fields(right, 8, signed)))
+    return join_all("add", map(multiply, _fields(left, 8, signed), _fields(right, 8, signed)))
 
 
 _WHOLE: dict[str, Callable[..., Value]] = {
@@ -285,11 +283,11 @@ _WHOLE: dict[str, Callable[..., Value]] = {
 
 
 def call(builtin: Builtin, arguments: list[Value], facts: Facts) -> Value:
-    name, scalar = builtin.name, scalar_of(builtin.arguments[0].type)
+    name, scalar = builtin.name, scalar_type(builtin.arguments[0].type)
     if name in _WHOLE:
         return _WHOLE[name](*arguments)
     if name == "bitcast":
-        return _bitcast(scalar, scalar_of(builtin.type), arguments[0])
+        return _bitcast(scalar, scalar_type(builtin.type), arguments[0])
     if name.startswith("unpack"):
         return _unpack(name.removeprefix("unpack"), arguments[0])
     if name.startswith("pack"):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 
-from grammar.types import BOOL, F16, I32, Matrix, Scalar, Type, Vector
+from grammar.types import BOOL, F16, I32, Matrix, Scalar, Type, Vector, scalar_type
 from lowering.formula.core import bits
 from lowering.formula.core.index import in_ring, multiply, wrap
 from lowering.formula.core.linear import combine, minus, plus, scaled
 from lowering.formula.core.logic import all_of, any_of, choose, equal, is_zero, less, negate
 from lowering.formula.core.ranges import Facts
-from lowering.formula.core.scalar import apply, join, select, subtract, to_int
+from lowering.formula.core.scalar import apply, join, join_all, select, subtract, to_int
 from lowering.formula.core.terms import ONE, REAL_ONE, REAL_ZERO, ZERO, Term
-from lowering.lift.machine.values import Value, as_term, as_tuple, lanewise, leaves, scalar_of
+from lowering.lift.machine.values import Value, as_term, as_tuple, lanewise, leaves
 
 _BITWISE = {"&": "bit_and", "|": "bit_or", "^": "bit_xor"}
 
@@ -78,12 +77,10 @@ def _float_binary(op: str, left: Term, right: Term) -> Term:
     return apply(names[op], left, right)
 
 
-def total(terms: Iterable[Term]) -> Term:
-    return functools.reduce(lambda left, right: join("add", left, right), terms)
-
-
 def dot(left: Value, right: Value) -> Term:
-    return total(join("mul", x, y) for x, y in zip(leaves(left), leaves(right), strict=True))
+    return join_all(
+        "add", (join("mul", x, y) for x, y in zip(leaves(left), leaves(right), strict=True))
+    )
 
 
 def transpose(matrix: Value) -> Value:
@@ -101,7 +98,7 @@ def binary(
         case "*", Matrix(), Matrix():
             rows = as_tuple(transpose(left))
             return tuple(tuple(dot(row, column) for row in rows) for column in as_tuple(right))
-    return lanewise(functools.partial(scalar_binary, op, scalar_of(types[0]), facts), left, right)
+    return lanewise(functools.partial(scalar_binary, op, scalar_type(types[0]), facts), left, right)
 
 
 def convert(source: Scalar, target: Scalar, facts: Facts, value: Value) -> Term:

@@ -10,7 +10,20 @@ from grammar import types
 from grammar.diagnostics import BadInput, Span, Unsupported
 from grammar.frozen import frozen
 from grammar.ir import Variable
-from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, size_of, stride_of
+from grammar.types import (
+    Array,
+    Matrix,
+    Scalar,
+    Struct,
+    Type,
+    Vector,
+    has_array,
+    is_runtime_sized,
+    runtime_array,
+    scalar_type,
+    size_of,
+    stride_of,
+)
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Cell, Input, Unwritten
 from lowering.formula.core.index import floor_divide, in_ring
@@ -39,9 +52,7 @@ from lowering.lift.machine.values import (
     as_tuple,
     chosen,
     element,
-    has_array,
     kind_of,
-    scalar_of,
 )
 from lowering.lift.memory.accesses import Access
 from lowering.lift.memory.versions import Contents, Memory, Store, Version, filled
@@ -122,24 +133,16 @@ def _cells(
     elif isinstance(type_, Array | Vector | Matrix):
         yield from _cells(type_.element, members, count * (type_.count or 1))
     else:
-        yield members, scalar_of(type_), count
-
-
-def _tail(type_: Type) -> tuple[int, Array | None]:
-    """The offset of a buffer's run-time array, and that array."""
-    if isinstance(type_, Struct):
-        offset, array = _tail(type_.members[-1].type)
-        return offset + type_.members[-1].offset, array
-    return 0, type_ if isinstance(type_, Array) and type_.count is None else None
+        yield members, scalar_type(type_), count
 
 
 def _buffer(variable: Variable, step: Step) -> Input:
     scalars = [scalar for _, scalar, _ in _cells(variable.type)]
     narrowest = min(scalars, key=size_of)
     same = len({kind_of(scalar) for scalar in scalars}) == 1 or narrowest == types.F16
-    array = _tail(variable.type)[1]
-    size = step.sizes.get(variable.name, None if array else size_of(variable.type))
-    row = stride_of(array) if array else size_of(variable.type)
+    is_open = is_runtime_sized(variable.type)
+    size = step.sizes.get(variable.name, None if is_open else size_of(variable.type))
+    row = runtime_array(variable.type)[1] if is_open else size_of(variable.type)
     scalar = narrowest if same else types.U32
     return Input(variable.name, variable.span, scalar, size, row, step.assume_finite)
 
@@ -212,11 +215,13 @@ class Places:
             self._state.versions[memory] = filled(memory)
 
     def array_length(self, pointer: Pointer, span: Span) -> Term:
-        buffer, (offset, array) = self.buffers[pointer.variable], _tail(pointer.variable.type)
+        buffer, (offset, stride) = (
+            self.buffers[pointer.variable],
+            runtime_array(pointer.variable.type),
+        )
         if buffer.size is None:
             raise MissingSize(buffer.name, span)
-        assert array is not None
-        return integer((buffer.size - offset) // stride_of(array))
+        return integer((buffer.size - offset) // stride)
 
     def _place(self, pointer: Pointer) -> _Place:
         return functools.reduce(
@@ -245,7 +250,7 @@ class Places:
             return tuple(
                 self._load(place.step(step), versions, span, is_atomic) for step in _steps(type_)
             )
-        scalar = scalar_of(type_)
+        scalar = scalar_type(type_)
         if fields := self._parameters.get(place.variable):
             return located(uniform_value(fields, place.offset, scalar), span)
         if buffer := self.buffers.get(place.variable):
@@ -276,7 +281,7 @@ class Places:
         if buffer is None:
             return place.offset
         address = exact_quotient(place.offset, size_of(buffer.scalar))
-        if address is None or size_of(scalar_of(place.type)) != size_of(buffer.scalar):
+        if address is None or size_of(scalar_type(place.type)) != size_of(buffer.scalar):
             message = f"`{buffer.name}` is written, and mixes 16-bit with 32-bit members"
             raise Unsupported(
                 f"unrecognized pattern: {message}", span, help="split it into two buffers"

@@ -9,7 +9,7 @@ import numpy as np
 from grammar import types
 from grammar.frozen import frozen
 from grammar.ir import Constant, Variable
-from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector
+from grammar.types import Array, Matrix, Scalar, Struct, Type, Vector, scalar_type
 from lowering.formula.core.index import in_ring, lookup
 from lowering.formula.core.logic import less
 from lowering.formula.core.ranges import bounds
@@ -36,13 +36,6 @@ class Pointer:
 
 Value = Term | tuple["Value", ...] | Elements | Pointer
 """An integer term is equal to its WGSL value modulo 2^32; `wrap` gives the value itself."""
-
-
-def scalar_of(type_: Type | None) -> Scalar:
-    while not isinstance(type_, Scalar):
-        assert isinstance(type_, Vector | Matrix | Array | Atomic)
-        type_ = type_.element
-    return type_
 
 
 def kind_of(scalar: Scalar) -> Kind:
@@ -122,7 +115,7 @@ def array_of(parts: Sequence[Value]) -> Elements:
 
 def literal(value: Constant, type_: Type) -> Value:
     if not isinstance(value, tuple):
-        term = constant(value, kind_of(scalar_of(type_)))
+        term = constant(value, kind_of(scalar_type(type_)))
         return in_ring(term) if term.kind == "int" else term
     if isinstance(type_, Struct):
         return tuple(literal(v, m.type) for v, m in zip(value, type_.members, strict=True))
@@ -139,10 +132,4 @@ def zero(type_: Type) -> Value:
             return (zero(type_.element),) * type_.count
         case Array():
             return Elements(lambda _: zero(type_.element))
-    return constant(0, kind_of(scalar_of(type_)))
-
-
-def has_array(type_: Type) -> bool:
-    if isinstance(type_, Struct):
-        return any(has_array(member.type) for member in type_.members)
-    return isinstance(type_, Array)
+    return constant(0, kind_of(scalar_type(type_)))

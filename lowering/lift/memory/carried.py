@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from lowering.formula.core.linear import coefficient_of, combine, minus, shifted
+from lowering.formula.core.linear import minus, shifted, stride_along
 from lowering.formula.core.logic import all_of, at_least_zero, less, without
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution, reduction, substitute
@@ -61,8 +61,7 @@ class Head(Version):
         )
         if write.op or write.axes != self.memory.sharers or not is_every_turn:
             return write
-        slope = coefficient_of(write.address, counter)
-        if not slope or counter in combine(0, ((write.address, 1), (counter, -slope))).free:
+        if not (slope := stride_along(write.address, counter)):
             return write
         before = shifted(write.address, -slope)
         if (update := as_reduction(write.value, self.at(before))) is None:

@@ -13,6 +13,7 @@ from lowering.formula.core.linear import (
     combine,
     linear,
     minus,
+    part_of,
     row_major,
     scaled,
     shifted,
@@ -23,11 +24,12 @@ from lowering.formula.core.logic import (
     at_least_zero,
     equal,
     in_range,
+    index_tests,
     is_zero,
     less,
     without,
 )
-from lowering.formula.core.ranges import Facts, conjuncts
+from lowering.formula.core.ranges import Facts
 from lowering.formula.core.rewrite import Substitution, reduction, substitute
 from lowering.formula.core.terms import FALSE, TRUE, Term, extent, variable
 from lowering.formula.indices.dimensions import Dimension, dimensions, reach_of
@@ -125,11 +127,10 @@ def _solve(
 def invert_on_table(axes: Sequence[Term], guard: Term, address: Term, cell: Term) -> Inverse | None:
     """The last writer of each cell, in the order of `axes`, for an address that needs no data."""
     own = frozenset(axes)
-    offset, coefficients = linear(address)
-    moving = affine(offset, {a: k for a, k in coefficients.items() if not own.isdisjoint(a.free)})
+    moving = minus(address, part_of(address, lambda atom: own.isdisjoint(atom.free)))
     if moving.is_data or not moving.free <= own or volume(axes) > _MOST_TABLE_CELLS:
         return None
-    static = all_of(*(t for t in conjuncts(guard) if not t.is_data and t.free <= own))
+    static = index_tests(guard, own)
     writers = np.flatnonzero(table_of(static, axes))
     cells = table_of(moving, axes).reshape(-1)[writers]
     if not cells.size:

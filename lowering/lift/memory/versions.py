@@ -17,7 +17,6 @@ from grammar.frozen import frozen
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Array, Cell, Mapped, Scattered
 from lowering.formula.core.linear import (
-    combine,
     linear,
     minus,
     plus,
@@ -25,8 +24,9 @@ from lowering.formula.core.linear import (
     scaled,
     shifted,
     volume,
+    without_atom,
 )
-from lowering.formula.core.logic import all_of, in_range, less, negate
+from lowering.formula.core.logic import all_of, in_range, less, negate, tests_of
 from lowering.formula.core.nodes import Load, loads_of
 from lowering.formula.core.ranges import Facts, conjuncts
 from lowering.formula.core.rewrite import Substitution, reduction, substitute
@@ -164,7 +164,7 @@ class Store(Version):
         ((position, k),) = positions
         if not isinstance(position, Load) or position.free or position.cell.array.limits or k < 0:
             return TRUE
-        reach = extremes(combine(0, ((address, 1), (position, -k))), resolver.no_facts.given(guard))
+        reach = extremes(without_atom(address, position), resolver.no_facts.given(guard))
         if reach is None:
             return TRUE
         room = (self.memory.measure() - 1 - reach[1]) // k
@@ -293,7 +293,7 @@ def without_storage_tests(path: Term) -> Term:
     def is_kept(test: Term) -> bool:
         return not any(map(reads_storage, walk(test, into=lambda term: term.is_lazy)))
 
-    return all_of(*filter(is_kept, conjuncts(path)))
+    return tests_of(path, is_kept)
 
 
 def as_cell(value: Term) -> Term:

@@ -9,7 +9,6 @@ If each gives what a stable insertion gives, the loop ends with the k greatest v
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from lowering.formula.core.evaluate import Evaluator
-from lowering.formula.core.index import coordinates, lookup
+from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import volume
 from lowering.formula.core.logic import all_of, less, negate
 from lowering.formula.core.nodes import Binder
 from lowering.formula.core.ranges import Facts, bounds
-from lowering.formula.core.rewrite import opened, substitute, transform
-from lowering.formula.core.scalar import apply, identity, join, select
+from lowering.formula.core.rewrite import spelled_out, substitute, transform
+from lowering.formula.core.scalar import apply, select
 from lowering.formula.core.terms import FALSE, TRUE, ZERO, Term, extent, integer, walk
 from lowering.formula.reductions import monoids
 from lowering.formula.reductions.sorting import Top, only_compares
@@ -175,7 +174,7 @@ class _Turn:
             slot.after = select(less(cell, integer(len(found))), last, slot.initial)
 
 
-def _spelled_out(term: Term, turn: Turn) -> Term:
+def _unrolled(term: Term, turn: Turn) -> Term:
     """Without the reductions that like tests on the list's cells have been rolled into."""
 
     def rule(part: Term) -> Term | None:
@@ -183,12 +182,7 @@ def _spelled_out(term: Term, turn: Turn) -> Term:
             return part
         if not isinstance(part, Binder) or part.op != "reduce" or part.name not in _ORDERINGS:
             return None
-        axes, (guard, body) = opened(part)
-        if volume(axes) > MOST_KEPT:
-            return part
-        each = select(guard, transform(body, rule), identity(part.name, part.kind))
-        terms = (substitute(each, coordinates(integer(n), axes)) for n in range(volume(axes)))
-        return functools.reduce(functools.partial(join, part.name), terms)
+        return part if volume(part.variables) > MOST_KEPT else transform(spelled_out(part), rule)
 
     return transform(term, rule)
 
@@ -217,4 +211,4 @@ def _steps_of(slot: Slot) -> list[Term]:
     steps = [_of_cell(slot, slot.following, cell) for cell in range(slot.cells or 1)]
     while steps and steps[-1] is _of_cell(slot, slot.term, len(steps) - 1):
         steps.pop()
-    return [_spelled_out(step, slot.turn) for step in steps]
+    return [_unrolled(step, slot.turn) for step in steps]

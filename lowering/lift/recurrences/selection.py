@@ -13,7 +13,7 @@ import functools
 import numpy as np
 
 from grammar.frozen import frozen
-from lowering.formula.core.linear import coefficient_of, combine
+from lowering.formula.core.linear import coefficient_of, stride_along
 from lowering.formula.core.logic import all_of, any_of, less, negate
 from lowering.formula.core.nodes import is_reduction
 from lowering.formula.core.ranges import Facts, conjuncts
@@ -96,7 +96,7 @@ class Selection:
             if t.op == "eq0" and abs(coefficient_of(t.args[0], cell)) == 1
         ]
         is_marked = self._simplified(substitute(at_point, {cell: search.read.args[0]})) is TRUE
-        if not hits or not is_marked or not self._is_affine(search.read.args[0], run.axis):
+        if not hits or not is_marked or not stride_along(search.read.args[0], run.axis):
             return False
         guard, value = self._with_marks(
             search, substitute(slot.initial, {cell: search.read.args[0]})
@@ -161,11 +161,6 @@ class Selection:
         """Do all points take part, and does the seed stand for the first?"""
         first = search.in_rank(search.run.payload, ZERO)
         return self._top.guard is TRUE and (not search.seed or search.seed.payload is first)
-
-    @staticmethod
-    def _is_affine(address: Term, axis: Term) -> bool:
-        slope = coefficient_of(address, axis)
-        return bool(slope) and axis not in combine(0, ((address, 1), (axis, -slope))).free
 
     def _with_marks(self, search: _Search, cell: Term) -> list[Term]:
         """The run's guard and value, if `cell` is what it reads."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from grammar.frozen import frozen
+from grammar.walk import closure
 from lowering.formula.core.index import wrap
 from lowering.formula.core.linear import coefficient_of, minus, plus
 from lowering.formula.core.logic import all_of, any_of, less, negate, without
@@ -94,10 +95,7 @@ def slots_in(term: Term, turn: Turn) -> list[Slot]:
 
 def needed_by(slot: Slot) -> list[Slot]:
     """`slot`, and each slot that its next value depends on."""
-    group = [slot]
-    for member in group:
-        group += [s for s in dict.fromkeys(slots_in(member.following, slot.turn)) if s not in group]
-    return group
+    return closure([slot], lambda member: slots_in(member.following, slot.turn))
 
 
 def mentions(term: Term, part: Term) -> bool:

@@ -7,8 +7,8 @@ import functools
 
 from grammar.frozen import frozen
 from lowering.formula.core.index import WORD, wrap
-from lowering.formula.core.linear import coefficient_of, linear, minus, plus, scaled, shifted
-from lowering.formula.core.logic import all_of, any_of, less, negate, without
+from lowering.formula.core.linear import coefficient_of, minus, plus, scaled, shifted, stride_along
+from lowering.formula.core.logic import all_of, any_of, less, negate, tests_of, without
 from lowering.formula.core.nodes import Signed
 from lowering.formula.core.ranges import Facts, bounds, conjuncts
 from lowering.formula.core.rewrite import Substitution, reduction, transform
@@ -67,7 +67,7 @@ def solve_winner(slot: Slot, slots: list[Slot], facts: Facts) -> bool:
     if assigned is None or slots_in(assigned[1], turn):
         return False
     when, payload = assigned
-    contest = all_of(*(test for test in conjuncts(when) if slots_in(test, turn)))
+    contest = tests_of(when, lambda test: slots_in(test, turn))
     entered, leaders = without(when, contest), _leaders(slot, contest, without(when, contest))
     if (implied := _implied_leader(slot, contest, entered, payload)) is not None:
         leaders = [implied]
@@ -132,7 +132,7 @@ def _winner_of_many(
 
 
 def _moving(entered: Term, slot: Slot) -> Term:
-    return all_of(*(test for test in conjuncts(entered) if slot.turn.counter in test.free))
+    return tests_of(entered, lambda test: slot.turn.counter in test.free)
 
 
 def _leaders(slot: Slot, contest: Term, entered: Term) -> list[_Leader]:
@@ -197,12 +197,6 @@ def _tie_rule(contest: Term, leader: _Leader, value: Term, slot: Slot, payload: 
     )
 
 
-def _is_index(payload: Term, counter: Term) -> bool:
-    if payload.kind != "int" or payload.is_data or not coefficient_of(payload, counter):
-        return False
-    return not any(counter in atom.free for atom in linear(payload)[1] if atom is not counter)
-
-
 def _without_wraps(test: Term) -> Term:
     return transform(test, lambda term: term.args[0] if term.op == "wrap" else None)
 
@@ -234,7 +228,7 @@ def _winner(
         kept = by_index(
             direction, *(scaled(wrap(x, signed), direction) for x in (slot.initial, payload))
         )
-    elif _is_index(payload, counter):
+    elif payload.kind == "int" and not payload.is_data and stride_along(payload, counter):
         sign = direction * (1 if coefficient_of(payload, counter) > 0 else -1)
         seed_rank, rank = scaled(slot.initial, sign), scaled(payload, sign)
         if tie is Tie.FIRST and seed.op == "const" and not seed_rank.is_data:

@@ -12,7 +12,7 @@ from grammar.frozen import frozen, frozen_by_identity
 from lowering.formula.core.evaluate import Evaluator
 from lowering.formula.core.index import lookup
 from lowering.formula.core.linear import combine, minus, plus, volume
-from lowering.formula.core.logic import all_of, at_least_zero, without
+from lowering.formula.core.logic import all_of, at_least_zero, index_tests, without
 from lowering.formula.core.ranges import conjuncts
 from lowering.formula.core.rewrite import Substitution
 from lowering.formula.core.scalar import select
@@ -154,7 +154,7 @@ class Level:
 def level_of(store: Store, reader: Reader) -> Level:
     write = store.write
     axes = tuple(axis for axis in write.axes if axis.op == "var")
-    static = all_of(*(t for t in conjuncts(write.guard) if not t.is_data and t.free.issubset(axes)))
+    static = index_tests(write.guard, axes)
     if write.address.is_data or not write.address.free.issubset(axes) or volume(axes) > 1 << 16:
         raise NoTree
     place, dynamic = Substitution(reader.scope), []

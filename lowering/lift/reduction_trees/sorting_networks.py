@@ -17,7 +17,7 @@ import numpy as np
 
 from grammar.frozen import frozen_by_identity
 from lowering.formula.core.evaluate import Evaluator
-from lowering.formula.core.linear import coefficient_of, combine
+from lowering.formula.core.linear import stride_along
 from lowering.formula.core.ranges import INT32, within
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import apply
@@ -85,9 +85,7 @@ def _sorted(store: Store, reader: Reader) -> Term | None:
 
 
 def _rises(index: Term, axis: Term, reader: Reader) -> bool:
-    slope = coefficient_of(index, axis)
-    is_affine = axis not in combine(0, ((index, 1), (axis, -slope))).free
-    return slope > 0 and is_affine and within(reader.facts.bounds(index), (0, INT32[1]))
+    return stride_along(index, axis) > 0 and within(reader.facts.bounds(index), (0, INT32[1]))
 
 
 def _compares(version: Version) -> bool:

@@ -12,12 +12,10 @@ import numpy as np
 from grammar.diagnostics import Span
 from grammar.frozen import frozen
 from grammar.types import I32
-from lowering.verify.drawing.random_inputs import PACKED, Domain, Drawing, Style
-from lowering.verify.executor.arithmetic import STORED
+from lowering.verify.drawing.random_inputs import PACKED, Domain, Drawing, Style, changed
 from lowering.verify.executor.faults import OutOfBounds
 from lowering.verify.executor.flow import STEERING, Role, Source
 from lowering.verify.executor.run import STEP_BUDGET, Data, Kernel, Outcome
-from lowering.verify.ports import cells_of
 from lowering.verify.tolerance import meaningful
 from lowering.verify.trial import Trial
 
@@ -178,17 +176,15 @@ class _RangeSearch:
         return self._troubles(values) <= self.unavoidable
 
     def _troubles(self, values: Mapping[Source, int]) -> set[Span]:
-        buffers = dict(self.data.buffers)
-        types = {variable.name: variable.type for variable in self.kernel.flow.buffers}
-        for source, value in values.items():
-            name, scalar = source
-            buffers[name] = buffers[name][: len(buffers[name]) // 4 * 4].copy()
-            view = buffers[name].view(STORED[scalar])
-            cells = np.arange(len(view))[cells_of(types[name], scalar, len(buffers[name]))]
-            view[cells] = value
+        def filled(source: Source, cells: np.ndarray) -> np.ndarray:
+            cells = np.full(len(cells), values[source]).astype(cells.dtype)
             if self._bounds_loop(source) and len(cells) > 1:
-                view[cells[0]] = min(self.low, value)  # else every row between offsets is empty
-        data = replace(self.data, buffers=buffers)
+                cells[0] = min(self.low, values[source])  # else every row between offsets is empty
+            return cells
+
+        data = changed(
+            self.data, self.kernel.flow, {each: partial(filled, each) for each in values}
+        )
         outcome = self.kernel.run(data, self.workgroups, races=False, budget=self.budget)
         self.spent += outcome.steps
         return _troubles(outcome)

@@ -6,10 +6,10 @@ Each is a plain draw with one thing changed, so that the other inputs still show
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, product, zip_longest
+from typing import TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ MOST_CONSTANTS = 4
 FEW_CELLS = 4
 """An integer buffer no longer than this holds sizes and modes rather than data."""
 
+Item = TypeVar("Item")
 Pattern = Callable[[np.ndarray], np.ndarray]
 """New contents for some rows of a buffer, from their plain ones."""
 
@@ -84,6 +85,11 @@ def _by_rows(width: int, patterns: Sequence[Pattern], values: np.ndarray) -> np.
 
 def _nearest_zero(constants: set[float]) -> list[float]:
     return sorted(constants - {0}, key=lambda value: (abs(value), value))[:MOST_CONSTANTS]
+
+
+def interleaved(*series: Iterable[Item]) -> Iterator[Item]:
+    """The first of each, then the second of each, and so on."""
+    return filter(None, chain.from_iterable(zip_longest(*series)))
 
 
 def _float_patterns(marks: Landmarks, largest: float, is_ordinary: bool) -> list[Pattern]:
@@ -142,7 +148,6 @@ class Edges:
         self._flow, self._domain = setting.kernel.flow, domain
         self._setting, self._plain, self._shapes = setting, plain, shapes
         self._marks = marks
-        self._types = {variable.name: variable.type for variable in self._flow.buffers}
         self._is_elementwise = not (
             self._flow.entangled
             or self._flow.uses_subgroups
@@ -152,7 +157,7 @@ class Edges:
         self._sources = [
             (name, scalar)
             for name in setting.drawn
-            for scalar in scalar_types(self._types[name])
+            for scalar in scalar_types(self._flow.types[name])
             if len(self._cells((name, scalar)))
             and not self._has(
                 (name, scalar), Role.STORE_INDEX, *(() if scalar.is_float else PACKED)
@@ -165,8 +170,7 @@ class Edges:
             each for each in self._sources if each in self._marks and not self._ascends(each)
         ]
         series = {each: self._patterns(each) for each in sources}
-        turns = zip_longest(*(self._in_turn(*each) for each in series.items()), self._repeats())
-        yield from filter(None, chain.from_iterable(turns))
+        yield from interleaved(*(self._in_turn(*each) for each in series.items()), self._repeats())
         # Zeros are for the guards of divisions: no variance, no norm, nothing counted.
         for source in sources:
             if self._marks[source].may_be_zero and not series[source]:
@@ -176,7 +180,7 @@ class Edges:
         """These may send an index out of range."""
         lengths = (Variation("lengths at their limits", data) for data in self._lengths())
         offsets = (Variation("an index of -1", data) for data in self._offsets())
-        return filter(None, chain.from_iterable(zip_longest(lengths, offsets)))
+        return interleaved(lengths, offsets)
 
     def of_guards(self) -> Iterator[Variation]:
         """All that is tested at one value, for a kernel whose guards let no random draw through."""
@@ -255,7 +259,7 @@ class Edges:
 
     def _cells(self, source: Source) -> np.ndarray | range:
         name, scalar = source
-        cells = cells_of(self._types[name], scalar, len(self._plain.buffers[name]))
+        cells = cells_of(self._flow.types[name], scalar, len(self._plain.buffers[name]))
         return range(cells.stop) if isinstance(cells, slice) else cells
 
     def _width(self, source: Source) -> int:
@@ -268,8 +272,5 @@ class Edges:
 
     def _edited(self, data: Data, sources: Sequence[Source], patterns: Sequence[Pattern]) -> Data:
         """With the rows of each source taking `patterns` in turn."""
-        buffers = dict(data.buffers)
-        for name, scalar in sources:
-            change = partial(_by_rows, self._width((name, scalar)), patterns)
-            buffers[name] = changed(self._types[name], scalar, buffers[name], change)
-        return replace(data, buffers=buffers)
+        changes = {source: partial(_by_rows, self._width(source), patterns) for source in sources}
+        return changed(data, self._flow, changes)

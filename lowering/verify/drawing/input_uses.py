@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 
 from grammar import ir
 from grammar.constants.numbers import flatten
-from grammar.types import BOOL, Pointer, Struct, scalar_types
-from grammar.walk import children
+from grammar.types import BOOL, Pointer, Struct, scalar_type, scalar_types
+from grammar.walk import children, closure
 from lowering.verify.executor.flow import Carrier, Source
 from lowering.verify.executor.run import Kernel
-from lowering.verify.executor.values import scalar_type
 
 _COMPARISONS = {"<", "<=", ">", ">=", "==", "!="}
 _CHOICES = {"max", "min", "clamp", "subgroupMax", "subgroupMin", "atomicMax", "atomicMin"}
@@ -168,12 +167,8 @@ class _Origins:
         self.sources: set[Source] = set()
         self.as_bits: set[Source] = set()
         self.constants: set[float] = set()
-        pending: list[ir.Expression | Carrier] = [*expressions]
-        seen = set(pending)
-        while pending:
-            fresh = set(self._behind(pending.pop())) - seen
-            seen |= fresh
-            pending += fresh
+        roots: list[ir.Expression | Carrier] = [*expressions]
+        closure(roots, self._behind)
 
     def _behind(self, node: ir.Expression | Carrier) -> Iterator[ir.Expression | Carrier]:
         match node:

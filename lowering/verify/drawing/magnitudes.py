@@ -6,8 +6,7 @@ few parts in a million, where `x * 1e5 - 4.73e6` is wrong in its second digit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,7 @@ from grammar import ir
 from grammar.types import F32, scalar_types
 from lowering.verify.drawing.domain import Setting
 from lowering.verify.drawing.input_uses import Landmarks
-from lowering.verify.drawing.random_inputs import changed
+from lowering.verify.drawing.random_inputs import Change, changed
 from lowering.verify.executor.flow import Role, Source
 from lowering.verify.trial import Hard, Trial, Variation
 
@@ -31,8 +30,6 @@ TINY, HUGE, TAILS = 1e-25, 1e25, 60.0
 DRAWN_DIVISOR = 41.0
 """The smallest whole number `w` for which `w * (1 / w)` is less than 1."""
 
-Change = Callable[[np.ndarray], np.ndarray]
-
 
 def magnitudes(
     setting: Setting, plain: Trial, marks: Mapping[Source, Landmarks], is_coarse: bool
@@ -42,20 +39,17 @@ def magnitudes(
     If the model `is_coarse`, as a quantized one is, its last digits are not looked at.
     """
     flow, is_ordinary = setting.kernel.flow, setting.kernel.step.assume_finite
-    types = {variable.name: variable.type for variable in flow.buffers}
     free = {
         source: marks.get(source, Landmarks())
         for source in ((name, F32) for name in setting.drawn)
-        if F32 in scalar_types(types[source[0]])
+        if F32 in scalar_types(flow.types[source[0]])
         and flow.roles.get(source, set()).isdisjoint({Role.INDEX, Role.LOOP_BOUND})
     }
 
     def varied(what: str, hard: Hard, changes: Mapping[Source, Change]) -> Iterator[Variation]:
-        buffers = dict(plain.data.buffers)
-        for (name, scalar), change in changes.items():
-            buffers[name] = changed(types[name], scalar, buffers[name], change)
-        if any(not np.array_equal(buffers[name], plain.data.buffers[name]) for name, _ in changes):
-            yield Variation(what, replace(plain.data, buffers=buffers), hard)
+        data = changed(plain.data, flow, changes)
+        if any(not np.array_equal(data.buffers[n], plain.data.buffers[n]) for n, _ in changes):
+            yield Variation(what, data, hard)
 
     def scaled(what: str, factor: float, sources: Iterable[Source]) -> Iterator[Variation]:
         return varied(what, Hard.EDGE, dict.fromkeys(sources, partial(np.multiply, factor)))

@@ -20,7 +20,6 @@ WHAT = "NaN in bytes that the kernel never reads"
 def unread(trial: Trial, names: Collection[str]) -> dict[str, np.ndarray]:
     """For those of `names` that have any, marks the bytes of floats that the trial did not load."""
     flow, marks = trial.kernel.flow, dict[str, np.ndarray]()
-    types = {variable.name: variable.type for variable in flow.buffers}
     for (name, scalar), seen in trial.probe.read.items() if trial.probe else ():
         roles = flow.roles.get((name, scalar), set())
         holds_floats = scalar.is_float or roles & {Role.HALVES, Role.FLOAT_BITS}
@@ -28,7 +27,7 @@ def unread(trial: Trial, names: Collection[str]) -> dict[str, np.ndarray]:
             continue
         size, width = len(trial.data.buffers[name]), size_of(scalar)
         cells, idle = (
-            cells_of(types[name], scalar, size),
+            cells_of(flow.types[name], scalar, size),
             np.zeros(round_up(size, 4) // width, bool),
         )
         idle[cells] = ~seen[cells]

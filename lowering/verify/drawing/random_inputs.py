@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import field
+from dataclasses import field, replace
 from enum import Enum
 
 import numpy as np
 
 from grammar.frozen import frozen
 from grammar.ir import Variable
-from grammar.types import I32, Scalar, Type, round_up, scalar_types
+from grammar.types import I32, Scalar, round_up, scalar_types
 from lowering.launch.step import Parameter
 from lowering.verify.executor.arithmetic import STORED
 from lowering.verify.executor.flow import Flow, Role, Source
-from lowering.verify.ports import cells_of
+from lowering.verify.executor.run import Data
+from lowering.verify.ports import cells_of, fitted
 
 PERIOD = 131_071
 """A long buffer repeats after this many scalars. It is prime, so no wrong stride can hide in it."""
 PACKED = {Role.BITS, Role.HALVES, Role.FLOAT_BITS}
+Change = Callable[[np.ndarray], np.ndarray]
 
 
 class Style(Enum):
@@ -51,15 +53,16 @@ class Domain:
         return Domain(ranges, self.scale)
 
 
-def changed(
-    type_: Type, scalar: Scalar, contents: np.ndarray, change: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
-    """A copy of the bytes of a `type_`, with `change` applied to all its `scalar`s at once."""
-    copy = np.zeros(round_up(len(contents), 4), np.uint8)
-    copy[: len(contents)] = contents
-    view, cells = copy.view(STORED[scalar]), cells_of(type_, scalar, len(contents))
-    view[cells] = change(view[cells])
-    return copy[: len(contents)]
+def changed(data: Data, flow: Flow, changes: Mapping[Source, Change]) -> Data:
+    """`data`, with each change applied to all the scalars of its source at once."""
+    buffers = dict(data.buffers)
+    for (name, scalar), change in changes.items():
+        size = len(buffers[name])
+        copy = fitted(buffers[name], round_up(size, 4)).copy()
+        view, cells = copy.view(STORED[scalar]), cells_of(flow.types[name], scalar, size)
+        view[cells] = change(view[cells])
+        buffers[name] = copy[:size]
+    return replace(data, buffers=buffers)
 
 
 class Drawing:

@@ -13,7 +13,18 @@ import numpy as np
 from grammar import ir
 from grammar.constants.numbers import flatten
 from grammar.diagnostics import BadInput, Span, Unsupported
-from grammar.types import U32, Array, Matrix, Pointer, Scalar, Type, Vector, scalars_of, stride_of
+from grammar.types import (
+    U32,
+    Array,
+    Matrix,
+    Pointer,
+    Scalar,
+    Type,
+    Vector,
+    scalar_type,
+    scalars_of,
+    stride_of,
+)
 from grammar.walk import walk
 from lowering.verify.executor import atomics, bits, numeric, subgroups
 from lowering.verify.executor.arithmetic import Real
@@ -34,7 +45,6 @@ from lowering.verify.executor.values import (
     leaf_count,
     merged_causes,
     plain,
-    scalar_type,
     strict,
     taint,
 )

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 
 from grammar import ir
-from grammar.types import BOOL, F16, F32, I32, U32, Pointer, Scalar, scalar_types
-from grammar.walk import children, reachable, walk
+from grammar.types import BOOL, F16, F32, I32, U32, Pointer, Scalar, scalar_type, scalar_types
+from grammar.walk import children, closure, reachable, walk
 from lowering.launch.step import Step
 from lowering.verify.executor.subgroups import is_collective
-from lowering.verify.executor.values import scalar_type
 
 Source = tuple[str, Scalar]
 """The scalars of one type in one buffer."""
 Carrier = ir.Symbol | ir.Variable | ir.Function | Source
+Operands = Callable[[ir.Expression], Iterable[ir.Expression]]
 
 
 class Role(Enum):
@@ -51,6 +51,7 @@ class Flow:
             for variable in step.entry.variables
             if variable.space in ("storage", "uniform") and variable not in with_parameters
         )
+        self.types = {variable.name: variable.type for variable in self.buffers}
         self.nodes = nodes = list(reachable(step.entry.function))
         self.builtins = frozenset(node.name for node in nodes if isinstance(node, ir.Builtin))
         self.uses_subgroups = any(map(is_collective, self.builtins)) or any(
@@ -95,27 +96,19 @@ class Flow:
         return any(isinstance(each, ir.Binary) and each.op in ("+", "-") for each in values)
 
     def _values(
-        self,
-        expressions: Iterable[ir.Expression],
-        through: Callable[[ir.Expression], Iterable[ir.Expression]],
-    ) -> set[ir.Expression]:
+        self, expressions: Iterable[ir.Expression], through: Operands
+    ) -> list[ir.Expression]:
         """What `expressions` may be, behind names, variables, calls and what `through` opens."""
-        pending, seen = list(expressions), set()
-        while pending:
-            if (node := pending.pop()) in seen:
-                continue
-            seen.add(node)
+
+        def behind(node: ir.Expression) -> Iterable[ir.Expression]:
             match node:
                 case ir.Use() | ir.Call() | ir.Load():
-                    for carrier in self.carriers(node):
-                        pending += self.assigned.get(carrier, ())
+                    return (x for each in self.carriers(node) for x in self.assigned.get(each, ()))
                 case ir.Index() | ir.Field() | ir.Swizzle():
-                    pending.append(node.base)
-                case ir.Construct():
-                    pending += node.parts
-                case _:
-                    pending += through(node)
-        return seen
+                    return (node.base,)
+            return node.parts if isinstance(node, ir.Construct) else through(node)
+
+        return closure(expressions, behind)
 
     def _note_floor(self, operand: ir.Expression) -> None:
         if scalar_type(operand.type) == F32:
@@ -133,18 +126,15 @@ class Flow:
             for parameter, argument in zip(node.function.parameters, node.arguments, strict=True):
                 self._bound[parameter].append(argument)
 
-    def _path(self, pointer: ir.Expression) -> Iterator[ir.Expression]:
+    def _path(self, pointer: ir.Expression) -> list[ir.Expression]:
         """The addresses and indexings from which `pointer` can be made."""
-        pending, seen = [pointer], set()
-        while pending:
-            node = pending.pop()
-            if node not in seen:
-                seen.add(node)
-                yield node
-                if isinstance(node, ir.Index | ir.Field):
-                    pending.append(node.base)
-                elif isinstance(node, ir.Use):
-                    pending += self._bound[node.symbol]
+
+        def bases(node: ir.Expression) -> list[ir.Expression]:
+            if isinstance(node, ir.Use):
+                return self._bound[node.symbol]
+            return [node.base] if isinstance(node, ir.Index | ir.Field) else []
+
+        return closure([pointer], bases)
 
     def _roots(self, pointer: ir.Expression) -> list[ir.Variable]:
         return [node.variable for node in self._path(pointer) if isinstance(node, ir.Address)]
@@ -165,7 +155,9 @@ class Flow:
                     yield node.function
                 case ir.Index():
                     pending.append(node.base)
-                case ir.Expression() if not _is_call(node, "arrayLength"):
+                case ir.Builtin(name="arrayLength"):
+                    pass
+                case ir.Expression():
                     pending += children(node)
 
     def _connect(self, target: Carrier, value: ir.Expression | None) -> None:
@@ -211,15 +203,12 @@ class Flow:
         return any(root.space == "storage" for root in self._roots(pointer))
 
     def _propagate(self) -> None:
-        for variable in self.buffers:
-            for scalar in scalar_types(variable.type):
-                source = variable.name, scalar
-                pending: list[Carrier] = [source]
-                while pending:
-                    carrier = pending.pop()
-                    if source not in self._sources[carrier]:
-                        self._sources[carrier].add(source)
-                        pending += self._feeds.get(carrier, ())
+        for source in (
+            (name, x) for name, type_ in self.types.items() for x in scalar_types(type_)
+        ):
+            start: Carrier = source
+            for carrier in closure([start], lambda each: self._feeds.get(each, ())):
+                self._sources[carrier].add(source)
 
     def _use(self, role: Role, *expressions: ir.Expression | None) -> bool:
         sources = [source for each in expressions if each for source in self.sources(each)]
@@ -277,7 +266,3 @@ def _shifted_or_clamped(node: ir.Expression) -> tuple[ir.Expression, ...]:
         case ir.Builtin(name="min" | "max" | "clamp" | "abs"):
             return node.arguments
     return ()
-
-
-def _is_call(node: ir.Expression, name: str) -> bool:
-    return isinstance(node, ir.Builtin) and node.name == name

@@ -21,21 +21,13 @@ import numpy as np
 
 from grammar import ir
 from grammar.frozen import frozen
-from grammar.types import I32, U32, Matrix, Pointer, Scalar, Vector
+from grammar.types import I32, U32, Matrix, Pointer, Scalar, Vector, scalar_type
 from grammar.walk import walk
 from lowering.verify.executor.expressions import Expressions
 from lowering.verify.executor.machine import pace_of_rows
 from lowering.verify.executor.places import Local, storer
 from lowering.verify.executor.subgroups import is_collective
-from lowering.verify.executor.values import (
-    Code,
-    Irregular,
-    Leaf,
-    Tainted,
-    is_leaf,
-    leaf_count,
-    scalar_type,
-)
+from lowering.verify.executor.values import Code, Irregular, Leaf, Tainted, is_leaf, leaf_count
 
 FEWEST_TURNS = 16
 MOST_ELEMENTS = 1 << 16

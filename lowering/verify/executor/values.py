@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector, scalar_types
+from grammar.types import Array, Atomic, Matrix, Scalar, Struct, Type, Vector
 
 Leaf = Any
 Value = Any
@@ -181,7 +181,3 @@ def leaf_count(type_: Type) -> int:
         case Struct():
             return sum(leaf_count(member.type) for member in type_.members)
     return 1
-
-
-def scalar_type(type_: Type | None) -> Scalar:
-    return scalar_types(type_)[0]

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from grammar.frozen import frozen
 from lowering.launch.pipeline import Binding, Copy
 from lowering.verify.drawing import poison
 from lowering.verify.drawing.domain import Setting
-from lowering.verify.drawing.edge_cases import Edges
+from lowering.verify.drawing.edge_cases import Edges, interleaved
 from lowering.verify.drawing.input_uses import Landmarks, Marks, find_landmarks, passed_on
 from lowering.verify.drawing.magnitudes import magnitudes
 from lowering.verify.drawing.random_inputs import Domain
@@ -69,9 +68,7 @@ class HardInputs:
                 edges.append([[(dispatch, variation)] for variation in own])
                 for variation in magnitudes(setting, trial, marks[dispatch], is_coarse):
                     sizes[variation.what].append((dispatch, variation))
-        in_turn = filter(None, chain.from_iterable(zip_longest(*edges)))
-        for changes in filter(None, chain.from_iterable(zip_longest(in_turn, sizes.values()))):
-            yield self._with(changes)
+        yield from map(self._with, interleaved(interleaved(*edges), sizes.values()))
 
     def _may_not_end(self, dispatch: Dispatch) -> bool:
         """Nothing stops a step's graph, and a loop that waits for floats to settle may spin."""

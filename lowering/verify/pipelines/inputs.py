@@ -93,7 +93,7 @@ class PipelineInputs:
 
     def _domain(self, dispatch: Dispatch) -> Domain:
         kernel, inputs = self._kernels[dispatch], dispatch.graph.inputs
-        names = [variable.name for variable in kernel.flow.buffers]
+        names = kernel.flow.types
         drawn = {name: byte_size(inputs[name]) for name in names if name in inputs}
         fixed = {n: self._weights.read(dispatch.binding(n)) for n in names if n not in inputs}
         return find_domain(Setting(kernel, Data(fixed), drawn), sample(kernel, 0), MIDDLE, 0)[0]

@@ -214,8 +214,7 @@ class _PipelineCheck:
     def _trial(self, dispatch: Dispatch, buffers: Bytes) -> Trial:
         kernel, ports = self.kernels[dispatch], {**dispatch.graph.outputs, **dispatch.graph.inputs}
         sizes = {n: max(byte_size(port), kernel.step.sizes.get(n, 0)) for n, port in ports.items()}
-        names = (variable.name for variable in kernel.flow.buffers)
-        contents = {name: buffers.read(dispatch.binding(name), sizes.get(name)) for name in names}
+        contents = {n: buffers.read(dispatch.binding(n), sizes.get(n)) for n in kernel.flow.types}
         # A field that the graph does not take may share its name with another step's.
         drawing = Drawing(kernel.flow, Domain(), Style.PLAIN, np.random.default_rng(self.seed))
         fields = drawing.parameters(kernel.step.parameters, MIDDLE)
