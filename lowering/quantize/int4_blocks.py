@@ -16,7 +16,7 @@ import numpy as np
 
 from grammar.diagnostics import Diagnostic
 from grammar.frozen import frozen
-from lowering.graph.builder import Builder
+from lowering.graph.builder import Builder, Producers
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
 from lowering.graph.operation import NO_ACTIVATION
 from lowering.quantize.observing.moments import MomentCollector, Moments
@@ -68,7 +68,7 @@ class BlockRounder:
     """`ops` are those whose weights can be int4. Given samples, it rounds against their error."""
 
     def __init__(self, graph: Graph, kept: Collection[Op], samples: Samples | None) -> None:
-        producers, notes = graph.producers(), []
+        producers, notes = Producers(graph.ops), []
         self._floats: dict[Op, Tensor] = {}
         for op in graph.ops:
             is_product = op.kind == "FULLY_CONNECTED" and op.output.dtype == "float32"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from grammar.frozen import frozen
 from lowering.graph.arrays import integer_range, is_per_channel
-from lowering.graph.builder import FOLDED_GROWTH, Builder
+from lowering.graph.builder import FOLDED_GROWTH, Builder, Producers
 from lowering.graph.evaluate import run
 from lowering.graph.ir import Graph, Op, Quantization, Tensor
 from lowering.graph.lazy import deferred
@@ -22,6 +22,9 @@ BLOCK_MULTIPLE = 32
 SCALE_TOLERANCE = 2.0**-10
 # With fewer runs in a row, an offset for each takes no more room than the row's scale would.
 FEWEST_ROUNDED_RUNS = 8
+
+Adjustments = Sequence[tuple[str, Tensor]]
+"""MUL or ADD, each with its operand, in the order in which they act."""
 
 
 @frozen
@@ -48,48 +51,63 @@ def unpacked_constants(graph: Graph) -> dict[Tensor, Tensor]:
     return {tensor: replace(tensor, data=data) for tensor, data in known.items() if is_real(tensor)}
 
 
-def find_packed(weights: Tensor, producers: Mapping[Tensor, Op]) -> Packed | None:
-    """Matches DEQUANTIZE of a constant, then factors and terms that are the same along each run."""
-    op, adjustments = producers.get(weights), []
+def adjusted(tensor: Tensor, producers: Producers) -> tuple[Op | None, Adjustments]:
+    """The op behind the factors and terms that are the same along each run, and those."""
+    op, adjustments = producers.producer(tensor), list[tuple[str, Tensor]]()
     while op is not None and op.kind in ("RESHAPE", "MUL", "ADD"):
         source = op.operands[0]
         if op.kind != "RESHAPE":
-            constant, source = sorted(op.operands, key=lambda tensor: tensor.data is None)
-            is_per_run = constant.size == 1 or constant.shape == (*source.shape[:-1], 1)
-            if constant.data is None or not is_per_run or op.activation != "NONE":
-                return None
-            adjustments.append((op.kind, constant.data))
-        op = producers.get(source)
+            operand, source = sorted(op.operands, key=lambda each: (each.size, each.data is None))
+            is_per_run = operand.size == 1 or operand.shape == (*source.shape[:-1], 1)
+            if not is_per_run or op.activation != "NONE":
+                return None, ()
+            adjustments.insert(0, (op.kind, operand))
+        op = producers.producer(source)
+    return op, adjustments
+
+
+def find_packed(weights: Tensor, producers: Producers) -> Packed | None:
+    """Matches DEQUANTIZE of a constant, and constant adjustments."""
+    op, adjustments = adjusted(weights, producers)
     if op is None or op.kind != "DEQUANTIZE":
         return None
     return _packed(op.operands[0], weights.shape[0], adjustments)
 
 
-def _packed(
-    stored: Tensor, rows: int, adjustments: Sequence[tuple[str, np.ndarray]] = ()
-) -> Packed | None:
+def per_run(
+    stored: Tensor, rows: int, adjustments: Adjustments
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Scales, offsets and zero points, each [rows, runs]. None if they are not all constant."""
     quantization = stored.quantization
-    if stored.data is None or quantization is None or quantization.block:
+    if quantization is None or quantization.block:
         return None
-    counts = [rows, quantization.scales.size, *(values.size for _, values in adjustments)]
+    counts = [rows, quantization.scales.size, *(each.size for _, each in adjustments)]
     runs = max(counts)
     if any(runs % count for count in counts) or (is_per_channel(stored) and quantization.axis):
         return None
 
-    def per_run(values: np.ndarray, dtype: type) -> np.ndarray:
+    def spread(values: np.ndarray, dtype: type) -> np.ndarray:
         return np.repeat(np.ravel(values), runs // values.size).reshape(rows, -1).astype(dtype)
 
-    scales = per_run(quantization.scales, np.float32)
+    scales = spread(quantization.scales, np.float32)
     offsets = np.zeros_like(scales)
-    for kind, values in reversed(adjustments):
-        spread = per_run(values, np.float32)
+    for kind, operand in adjustments:
+        if operand.data is None:
+            return None
+        values = spread(operand.data, np.float32)
         if kind == "MUL":
-            scales, offsets = scales * spread, offsets * spread
+            scales, offsets = scales * values, offsets * values
         else:
-            offsets = offsets + spread
-    codes = stored.data.reshape(rows, runs // rows, -1)
+            offsets = offsets + values
+    return scales, offsets, spread(quantization.zero_points, np.int16)
+
+
+def _packed(stored: Tensor, rows: int, adjustments: Adjustments = ()) -> Packed | None:
+    if stored.data is None or not (found := per_run(stored, rows, adjustments)):
+        return None
+    scales, offsets, zero_points = found
+    codes = stored.data.reshape(*scales.shape, -1)
     limits = int(stored.data.min()), int(stored.data.max())
-    zero_points = per_run(quantization.zero_points, np.int16)
     return _normalized(codes, limits, zero_points, scales, offsets, stored.name)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from grammar.diagnostics import Diagnostic
-from lowering.graph.builder import Builder, prune
+from lowering.graph.builder import Builder, Producers, prune
 from lowering.graph.edit import expand_ops, substitute
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import channel_axis
@@ -21,6 +21,7 @@ from lowering.quantize.packed import (
     find_packed,
     unpacked_constants,
 )
+from lowering.quantize.tied import ids_of_rows
 
 Product = Callable[[Builder, Op], Tensor]
 
@@ -62,9 +63,9 @@ def _halved(values: np.ndarray) -> np.ndarray | None:
     return halves if error <= HALF_TOLERANCE * np.abs(values[finite]).max(initial=0) else None
 
 
-def float_weights(weights: Tensor, producers: Mapping[Tensor, Op]) -> Tensor | None:
+def float_weights(weights: Tensor, producers: Producers) -> Tensor | None:
     """The constant behind finite float weights, which may be stored as f16. None if packed."""
-    producer = producers.get(weights)
+    producer = producers.producer(weights)
     if producer and producer.kind in CONVERSIONS and is_real(stored := producer.operands[0]):
         weights = stored
     return weights if weights.data is not None and np.isfinite(weights.data).all() else None
@@ -75,15 +76,19 @@ def shrink_weights(
 ) -> tuple[Graph, list[Diagnostic]]:
     """Weights become int8, but for the ops that `products` builds in another way."""
     shrinker = _Shrinker(graph, products)
-    return expand_ops(graph, shrinker.shrink, kept), list(dict.fromkeys(shrinker.notes))
+    graph = expand_ops(graph, shrinker.shrink, kept)
+    if shrinker.rounded_again:
+        graph = expand_ops(graph, shrinker.tied_rows, kept)
+    return graph, list(dict.fromkeys(shrinker.notes))
 
 
 class _Shrinker:
     def __init__(self, graph: Graph, products: Mapping[Op, Product]) -> None:
         self.graph = graph
         self.products = {op.output: product for op, product in products.items()}
-        self.producers = graph.producers()
+        self.producers = Producers(graph.ops)
         self.notes: list[Diagnostic] = []
+        self.rounded_again: dict[Tensor, Tensor] = {}
 
     def shrink(self, out: Builder, op: Op) -> Tensor | None:
         if op.output.dtype != "float32":
@@ -121,10 +126,18 @@ class _Shrinker:
         rounded = self.rounded(weights, 0)
         if rounded is None and (unpacked := self.unpacked(weights)):
             self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
-            rounded = self.rounded(replace(unpacked, name=packed.name if packed else ""), 0)
+            if rounded := self.rounded(replace(unpacked, name=packed.name if packed else ""), 0):
+                self.rounded_again[weights] = rounded
         if rounded is None:
             return None
         return out.copy(op, _with_weights(op, rounded), asymmetric_quantize_inputs=True)[0]
+
+    def tied_rows(self, out: Builder, op: Op) -> Tensor | None:
+        is_lookup = op.kind in ("EMBEDDING_LOOKUP", "MUL", "ADD")
+        for weights, rounded in self.rounded_again.items() if is_lookup else ():
+            if ids := ids_of_rows(op.output, weights, self.producers):
+                return out.op("EMBEDDING_LOOKUP", out.reshape(ids, (ids.size,)), rounded)
+        return None
 
     def unpacked(self, weights: Tensor) -> Tensor | None:
         """One tensor at a time: all of a large model's weights would not fit as floats."""

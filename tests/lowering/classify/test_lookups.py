@@ -86,6 +86,38 @@ def test_a_tied_table_is_stored_once(precision):
     assert noise < (1e-5 if precision == "keep" else 0.02)
 
 
+@pytest.mark.parametrize("scale", ["abs(s)", "s"])
+@pytest.mark.parametrize("offset", [0, 0.5])
+@pytest.mark.parametrize("other_factor", [1, 3])
+def test_a_tied_table_that_is_rounded_again_is_stored_once(scale, offset, other_factor):
+    """With `other_factor`, odd blocks of the table differ from the product's, so it is not tied."""
+    codes = integers(-127, 128, ROWS * WIDTH // BLOCK, BLOCK, dtype=np.int8)
+    more = f"""fn element(at: u32, odd: f32) -> f32 {{
+        let s = scales[at / {BLOCK}] * select(1, odd, at / {BLOCK} % 2 == 1);
+        return f32(extractBits(w[at / 4], at % 4 * 8, 8)) * {scale} + {offset} * s; }}"""
+    body = f"""var sum = 0.0;
+        for (var k = 0u; k < {WIDTH}; k++) {{ sum += element(i * {WIDTH} + k, 1) * x[k]; }}
+        y[i] = sum;
+        if (i < 2 * {WIDTH}) {{
+            z[i] = element(ids[i / {WIDTH}] * {WIDTH} + i % {WIDTH}, {other_factor});
+        }}"""
+    weights = {"w": codes.ravel().view(np.int32), "scales": SCALES}
+    model = each(
+        ROWS,
+        body,
+        "ids:u32 w:i32 scales x y! z!",
+        more=more,
+        weights=weights,
+        precision="int8-weights",
+    )
+    assert other_factor != 1 or len(model.result.model) < 1.25 * codes.size
+    s = (SCALES * np.resize([1, other_factor], SCALES.size))[:, None]
+    table = (codes * (abs(s) if scale != "s" else s) + offset * s).reshape(ROWS, WIDTH)
+    got = model(ids=np.array([77, 1023], model.inputs["ids"]["dtype"]), x=floats(WIDTH))["z"]
+    for row, wanted in zip(got.reshape(2, -1), table[[77, 1023]], strict=True):
+        np.testing.assert_allclose(row, wanted, atol=abs(wanted).max() / 250)
+
+
 @pytest.mark.parametrize("blocks", [2, 3])
 def test_blocks_that_start_inside_a_word(blocks):
     """GGUF's Q4_0, read with extractBits at an offset that depends on the id."""
