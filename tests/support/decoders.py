@@ -30,6 +30,7 @@ class Form:
     learns_positions: bool = False
     picks: bool = False
     appends_if: str = "true"
+    takes_mask: bool = False
 
     @property
     def weights(self):
@@ -43,6 +44,7 @@ class Form:
     def source(self):
         first = f"max(now.position + 1, {self.window}) - {self.window}" if self.window else "0u"
         score = f"{self.cap} * tanh(s / {self.cap})" if self.cap else "s"
+        score += " + hidden[t]" if self.takes_mask else ""
         place = "places[now.position * WIDTH + i]" if self.learns_positions else "0"
         return f"""
         enable f16;
@@ -59,6 +61,7 @@ class Form:
         @group(0) @binding(6) var<storage, read_write> keys: array<{self.cell}>;
         @group(0) @binding(7) var<storage, read_write> values: array<{self.cell}>;
         @group(0) @binding(8) var<storage, read_write> next: array<u32>;
+        @group(0) @binding(9) var<storage> hidden: array<f32, CONTEXT>;
         fn at(g: u32, t: u32, d: u32) -> u32 {{ return {LAYOUTS[self.layout]}; }}
         fn rotated(i: u32) -> f32 {{
             let angle = f32(now.position) * pow(100.0, -f32(i % 2) / 2);

@@ -48,6 +48,8 @@ def assert_right(form, model, parts):
         Form("by depth", groups=1, end="now.length"),
         Form("one buffer", learns_positions=True, picks=True),
         Form(cell="f16"),
+        Form(takes_mask=True, end="CONTEXT"),
+        Form(takes_mask=True),
         Form(appends_if="now.position * now.position != 50"),
     ],
 )
