@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-CONTROL, USER_DEFINED = 3, 4  # types of token, numbered as in SentencePiece
+UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # types of token, as in SentencePiece
 
 
 def _words(digits: str) -> dict[str, Any]:
@@ -72,11 +72,14 @@ def _sentencepiece(found: Mapping[str, Any]) -> bytes:
 
     schema: Any = sentencepiece_model_pb2
     model = schema.ModelProto()
+    # SentencePiece never finds a control token in text, and a chat template spells them out.
+    retyped = {CONTROL: USER_DEFINED}
     for token, score, kind in zip(
         found["tokens"], found["scores"], found["token_type"], strict=True
     ):
-        # SentencePiece never finds a control token in text, and a chat template spells them out.
-        model.pieces.add(piece=token, score=score, type=USER_DEFINED if kind == CONTROL else kind)
+        model.pieces.add(piece=token, score=score, type=retyped.get(kind, kind))
+        if kind == UNKNOWN:  # it allows only one, and Phi-3 pads its list with more
+            retyped[UNKNOWN] = UNUSED
     model.trainer_spec.model_type = schema.TrainerSpec.BPE
     model.trainer_spec.byte_fallback = schema.ModelProto.SentencePiece.BYTE in found["token_type"]
     model.normalizer_spec.add_dummy_prefix = found.get("add_space_prefix", True)

@@ -65,7 +65,8 @@ def _from_gguf(path: Path) -> Vocabulary:
         kind = f"{found['model']}, {found.get('pre', 'default')}"
         advice = "give --chat the model's folder from the hub"
         raise Unsupported(f"nxpu cannot rebuild the tokenizer in {path} ({kind})", help=advice)
-    is_json = found["model"] != "llama"
+    if not (is_json := found["model"] != "llama"):
+        _pieces(tokenizer)  # or LiteRT-LM would be the first to refuse it
     special = {name: found.get(f"{name}_token_id") for name in ("bos", "eos", "eot", "eom")}
     adds_start = found.get("add_bos_token", not is_json or found.get("pre") == "llama-bpe")
     stops = [n for name, n in special.items() if name != "bos" and n is not None]
@@ -123,8 +124,8 @@ def _pieces(model: bytes) -> list[str]:
 
     try:
         processor = SentencePieceProcessor(model_proto=model)
-    except RuntimeError:
-        raise ValueError("its tokenizer.model is not a SentencePiece model") from None
+    except RuntimeError as error:
+        raise ValueError(f"its tokenizer is not a SentencePiece model: {error}") from None
     return processor.id_to_piece(list(range(processor.get_piece_size())))
 
 

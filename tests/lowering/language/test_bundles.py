@@ -23,12 +23,12 @@ TEMPLATE = (
 PROMPT = ["<s>", "u", "z", "ab", "<|end|>", "</s>"]
 
 
-def write_gguf(path, model="gpt2", pre="gpt-2", template=TEMPLATE):
+def write_gguf(path, model="gpt2", pre="gpt-2", template=TEMPLATE, last_type=1):
     file = gguf.GGUFWriter(path, "llama")
     file.add_tokenizer_model(model)
     file.add_tokenizer_pre(pre)
     file.add_token_list(TOKENS)
-    file.add_token_types([2, 3, 3, 3] + [1] * (WORDS - 4))
+    file.add_token_types([2, 3, 3, 3] + [1] * (WORDS - 5) + [last_type])
     file.add_token_scores([-float(number) for number in range(WORDS)])
     file.add_token_merges([" ".join(pair) for pair in PAIRS])
     file.add_bos_token_id(1)
@@ -93,6 +93,14 @@ def model():
 def test_every_source_gives_the_same_prompt(tmp_path, model, write):
     data = bundle(model, open_vocabulary(write(tmp_path)), CONTEXT, only_cpu=True)
     assert reply(data, tmp_path) == expected_reply()
+
+
+def test_tokens_that_pad_the_list_are_not_the_unknown_one(tmp_path):
+    from sentencepiece import SentencePieceProcessor
+
+    vocabulary = open_vocabulary(write_gguf(tmp_path / "v.gguf", "llama", last_type=2))
+    processor = SentencePieceProcessor(model_proto=vocabulary.tokenizer)
+    assert processor.encode("zab?") == [TOKENS.index(each) for each in ("z", "ab", "<unk>")]
 
 
 def test_what_holds_no_usable_tokenizer_is_refused(tmp_path):
