@@ -109,6 +109,13 @@ class Host:
         return (result.astype(np.float32) - zero) * np.float32(scale or 1)
 
 
+def ceiling(row: Row, exact: Host, model: Host, fresh: Arrays) -> str:
+    """The score of a model whose only error is that its output is on `model`'s grid."""
+    ((scale, _),) = (port["quantization"] for port in model.run.get_output_details().values())
+    found = scored(row, exact, {"": lambda feeds: np.rint(exact(feeds) / scale) * scale}, fresh)
+    return row.show(found[""][:, 0].mean())
+
+
 def with_nxpu(folder: Path, model: Path, *flags: str | Path) -> Command:
     return [NXPU, "compile", folder / "pipeline.toml", "-o", model, *flags]
 
@@ -179,6 +186,9 @@ def check_row(name: str, folder: Path, fresh: Arrays, quantizer_python: Path) ->
             f"{float_ops(graph_of(files[tool]))} float ops; "
             f"made in {costs[tool][0]:.1f} s and {costs[tool][1] / 1e6:.0f} MB"
         )
+    if row.score is same_class:
+        best = ceiling(row, Host(folder / "float.tflite"), hosts["nxpu"], fresh)
+        print(f"  the float model's own output, rounded to nxpu's int8 steps: {best}")
     (scores, decibels), graph = results.pop("nxpu").T, graph_of(files["nxpu"])
     report = json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
     headline = report["models"][0]["accuracy"]["outputs"][0]["snr_db"]

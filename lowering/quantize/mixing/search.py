@@ -28,6 +28,8 @@ from lowering.runtimes.interpreter import Session
 
 # The trials see samples that chose the scales, and new data does a little worse.
 MARGIN_DECIBELS = 0.5
+# int4 weights were rounded to suit those very samples, and make this much more noise on others.
+INT4_EXCESS = 0.5
 # A model that passes by no more than this is not worth another trial.
 CLOSE_DECIBELS = 1.0
 MOST_TRIALS = 5
@@ -103,7 +105,8 @@ def cheapest(
         allowed = _allowed([tried[at] for at in (failing, passing) if at in tried], goal)
         untried = range(failing + 1, passing)
         rung = next((at for at in untried if predicted[at] <= allowed), untried[-1])
-        found = score(choices[rung])
+        of_int4 = sum(noise.int4.get(op, 0) for op in choices[rung].int4) / (predicted[rung] or 1)
+        found = score(choices[rung]) - 10 * math.log10(1 + INT4_EXCESS * of_int4)
         tried[rung] = predicted[rung], _ratio(found)
         failing, passing = (failing, rung) if found >= goal else (rung, passing)
         if goal <= found <= goal + CLOSE_DECIBELS:
