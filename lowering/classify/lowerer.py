@@ -16,7 +16,7 @@ from lowering.classify.packed.lookups import looked_up
 from lowering.classify.packed.matrices import packed_blocks
 from lowering.classify.sum_contexts import SumContexts
 from lowering.classify.summing.split_products import joined_product
-from lowering.classify.tensors.labelled import Axes, Labelled
+from lowering.classify.tensors.labelled import KINDS, Axes, Labelled
 from lowering.classify.tensors.sources import as_cells
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import (
@@ -39,7 +39,6 @@ from lowering.graph.ir import Tensor
 
 _COPIES_PER_TERM = 6
 _DTYPES = {"float": "float32", "int": "int32", "bool": "bool"}
-_LOGIC = {"and": "LOGICAL_AND", "or": "LOGICAL_OR"}
 
 
 class Selector(Lowerer):
@@ -113,9 +112,8 @@ class Selector(Lowerer):
             case "select":
                 return lower_select(self, term)
             case "and" | "or":
-                return functools.reduce(
-                    functools.partial(layout.apply, _LOGIC[op]), map(self.masked.value, term.args)
-                )
+                parts = map(self.masked.value, term.args)
+                return functools.reduce(functools.partial(layout.apply, KINDS[op]), parts)
             case "not" if term.args[0].op == "eq":
                 return layout.apply("NOT_EQUAL", *map(self.value, term.args[0].args))
             case "not":

@@ -14,9 +14,9 @@ import numpy as np
 
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.views import view
-from lowering.formula.core import bits
-from lowering.formula.core.arrays import Cell, Mapped, State
-from lowering.formula.core.linear import scaled, volume
+from lowering.formula.core.arrays import Mapped, State
+from lowering.formula.core.bits import read
+from lowering.formula.core.linear import volume
 from lowering.formula.core.logic import at_least_zero
 from lowering.formula.core.rewrite import substitute
 from lowering.formula.core.scalar import select
@@ -96,7 +96,3 @@ def _shape_of(sources: np.ndarray) -> list[int]:
         if count % runs == 0 and not np.diff(firsts.reshape(-1, runs), 2, axis=0).any():
             return [size for size in (count // runs, runs, *inner) if size > 1]
     return [count, *inner]
-
-
-def read(array: Mapped | State, index: Term) -> Term:
-    return bits.load(Cell(array, 32, "float"), scaled(index, 32))

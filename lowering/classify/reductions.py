@@ -51,14 +51,10 @@ def lower_reduction(lowerer: Lowerer, term: Binder) -> Labelled:
     value_of = functools.partial(integers.wide, lowerer) if is_compared else lowerer.reframed
     if found := running(lowerer, term, value_of):
         return lowerer.layout.cast(found, "int32") if is_compared else found
-    if term.kind == "float" and op == "max" and (found := max_pool(lowerer, axes, guard, body)):
-        return found
-    if (
-        term.kind == "float"
-        and op == "min"
-        and (found := max_pool(lowerer, axes, guard, apply("neg", body)))
-    ):
-        return lowerer.layout.apply("NEG", found)
+    if term.kind == "float" and op in ("max", "min"):
+        greatest = body if op == "max" else apply("neg", body)
+        if found := max_pool(lowerer, axes, guard, greatest):
+            return found if op == "max" else lowerer.layout.apply("NEG", found)
     masked = select(guard, body, identity(op, term.kind))
     if term.kind == "int" and op in ("min", "max"):
         (value,), shift = integers.ordered(lowerer, (masked,))

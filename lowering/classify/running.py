@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from grammar.frozen import frozen
 from lowering.classify.context import Lowerer
-from lowering.classify.tensors.labelled import Labelled
+from lowering.classify.tensors.labelled import KINDS, Labelled
 from lowering.classify.tensors.strides import fitted_range
 from lowering.formula.core.linear import linear, minus, shifted
 from lowering.formula.core.logic import in_range, without
@@ -22,13 +22,6 @@ from lowering.formula.core.terms import Term, extent, integer
 from lowering.graph.ir import Tensor
 
 ValueOf = Callable[[Term], Labelled]
-_KINDS = {
-    "max": "MAXIMUM",
-    "min": "MINIMUM",
-    "mul": "MUL",
-    "or": "LOGICAL_OR",
-    "and": "LOGICAL_AND",
-}
 _MOST_PAIRS = 64 * 64  # up to here, one reduction over all pairs is the smaller graph
 
 
@@ -86,7 +79,7 @@ def prefix_sum(lowerer: Lowerer, axes: Sequence[Term], guard: Term, body: Term) 
 
 def running(lowerer: Lowerer, term: Binder, value_of: ValueOf) -> Labelled | None:
     op, (axes, (guard, body)), builder = term.name, opened(term), lowerer.builder
-    found = _prefix(op, axes, guard, body) if op in _KINDS else None
+    found = _prefix(op, axes, guard, body) if op in KINDS else None
     if found is None or extent(found.axis) * extent(found.edge) <= _MOST_PAIRS:
         return None
     count, size, offset = extent(found.axis), extent(found.edge), found.offset
@@ -105,7 +98,7 @@ def running(lowerer: Lowerer, term: Binder, value_of: ValueOf) -> Labelled | Non
         ends = part(tensor, 0, length - gap), part(tensor, gap, length - gap)
         parts = [
             part(tensor, (length - gap) * found.is_reversed, gap),
-            builder.op(_KINDS[op], *ends),
+            builder.op(KINDS[op], *ends),
         ]
         tensor = builder.op("CONCATENATION", *parts[:: -1 if found.is_reversed else 1], axis=at)
         gap *= 2

@@ -18,9 +18,10 @@ import numpy as np
 
 from lowering.classify.context import Lowerer
 from lowering.classify.movement.selects import box_of
-from lowering.classify.placed_rows import PlacedRows, read
+from lowering.classify.placed_rows import PlacedRows
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Array, Mapped, Recurrence, Scattered, State
+from lowering.formula.core.bits import read
 from lowering.formula.core.index import coordinates, lookup
 from lowering.formula.core.linear import exact_quotient, linear, plus, row_major, shifted, volume
 from lowering.formula.core.logic import in_range
@@ -139,10 +140,8 @@ class Unroller:
         return PlacedRows(state, self._turn, tuple(shared.values()), guard, address, value)
 
     def _in_turn(self, term: Term) -> Term:
-        counter = self._loop.states[0]
-        return self._lowerer.simplify(
-            transform(term, lambda part: self._turn if _is_of(part, counter) else None)
-        )
+        counter = read(self._loop.states[0], ZERO)
+        return self._lowerer.simplify(transform(term, {counter: self._turn}.get))
 
     def _with_idle_reads(self, term: Term) -> Term:
         """Cells that no turn writes, as inputs in the buffer of the result, are no state."""
@@ -267,7 +266,3 @@ def _rows(
             if len(heights) == 1 and are_apart and heights != {extent(axis)}:
                 return axis, [start for start, _ in spans], heights.pop()
     return axes[0], [0] * extent(turn), extent(axes[0])
-
-
-def _is_of(term: Term, *states: State) -> bool:
-    return isinstance(term, Load) and term.cell.array in states

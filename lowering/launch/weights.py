@@ -7,8 +7,7 @@ import numpy as np
 from grammar.diagnostics import BadInput
 from grammar.types import Scalar
 from lowering.launch.files.arrays import Stored
-
-DTYPES = {"f32": "<f4", "f16": "<f2", "i32": "<i4", "u32": "<u4"}
+from lowering.launch.values import FORMATS
 
 
 def buffer_bytes(name: str, stored: Stored, scalars: list[Scalar]) -> np.ndarray:
@@ -30,7 +29,7 @@ def _converted(array: np.ndarray, scalars: list[Scalar], subject: str) -> np.nda
         if array.itemsize == 8:
             return _narrowed(array, np.dtype(f"<{array.dtype.kind}4"), subject)
         return array.astype(array.dtype.newbyteorder("<"), copy=False)
-    dtype = np.dtype(DTYPES[scalars[0].name])
+    dtype = np.dtype(FORMATS[scalars[0].name])
     if dtype.kind == "f":
         return _narrowed(array, dtype, subject)
     if array.dtype.kind != "b" and array.itemsize < 4:

@@ -76,21 +76,13 @@ def verify_step(
     return summary([ledger], "wgpu" if shader else "builtin")
 
 
-def diagnose(
-    step: Step, constants: Mapping[str, np.ndarray] | None = None
-) -> tuple[Diagnostic, ...]:
+def diagnose(step: Step) -> tuple[Diagnostic, ...]:
     """Raise UndefinedResult if a sample of the dispatch shows one. Returns warnings."""
     kernel = Kernel(step)
-    fixed = _fixed(kernel, constants or {}, {})
-    drawn = {
-        variable.name: step.sizes.get(variable.name, UNSIZED_BYTES)
-        for variable in kernel.flow.buffers
-        if variable in kernel.flow.read and variable.name not in fixed.buffers
-    }
+    read = (variable.name for variable in kernel.flow.buffers if variable in kernel.flow.read)
+    setting = Setting(kernel, Data(), {name: step.sizes.get(name, UNSIZED_BYTES) for name in read})
     try:
-        _, trial = _first_trial(
-            Setting(kernel, fixed, drawn), 0, DIAGNOSED_WORKGROUPS, DIAGNOSED_STEPS
-        )
+        _, trial = _first_trial(setting, 0, DIAGNOSED_WORKGROUPS, DIAGNOSED_STEPS)
     except UnknownSize:
         return ()
     trial.require_defined()

@@ -23,7 +23,7 @@ from lowering.verify.executor.run import Kernel
 from lowering.verify.ports import fitted, raw
 from lowering.verify.results import Mismatch
 from tests.differential import idioms, kernels, spellings
-from tests.support.steps import data_of, step_of
+from tests.support.steps import bytes_after, data_of, step_of
 
 GENERATORS = [
     kernels.expression_kernel,
@@ -67,7 +67,7 @@ def find_fault(case, *, on_gpu=True):
     outcome = Kernel(step).run(data)
     if outcome.faults or outcome.stalled or outcome.dropped:
         return Fault("generator", "the kernel has no defined result")
-    expected = {name: outcome.contents(name, before) for name, before in data.buffers.items()}
+    expected = {name: bytes_after(outcome, name, before) for name, before in data.buffers.items()}
     if on_gpu:
         try:
             real = gpu.run_on_gpu(gpu.Shader(case.text), step, data)
@@ -97,7 +97,7 @@ def _model_fault(case, outcome):
     # Unwritten cells are zero in a buffer that the model neither takes nor was told to keep.
     kept = {*read(model).graph.inputs, *case.inout}
     before = {name: raw(values) * (name in kept) for name, values in case.arrays.items()}
-    expected = {name: outcome.contents(name, contents) for name, contents in before.items()}
+    expected = {name: bytes_after(outcome, name, contents) for name, contents in before.items()}
     if difference := _difference(case, expected, _results(case, model, before)):
         return Fault("wrong", difference)
     if case.plain and (ops := ops_of(model)) != (plain := ops_of(compiled(case.plain))):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from lowering.classify.elementwise import floats
+from lowering.classify.tensors.labelled import KINDS
 from tests.differential.compare import find_fault, generate
 from tests.differential.shrink import shrunk
 from tests.support.steps import require_wgpu
@@ -23,7 +23,7 @@ def test_a_number_always_gives_the_same_kernel():
 
 
 def test_a_wrong_lowering_is_found_and_reduced(monkeypatch):
-    monkeypatch.setitem(floats._KINDS, "cos", "SIN")
+    monkeypatch.setitem(KINDS, "cos", "SIN")
     cases = (case for case in map(generate, range(0, 1000, 10)) if "cos(" in case.text)
     case = next(cases)
     fault = find_fault(case, on_gpu=False)

@@ -53,7 +53,9 @@ def execute(text, workgroups=(1,), subgroup_size=None, **arrays):
     outcome = Kernel(step_of(text, workgroups, subgroup_size=subgroup_size)).run(data)
     assert not outcome.faults and not outcome.stalled
     return {
-        name: outcome.contents(name, data.buffers[name]).view(values.dtype).reshape(values.shape)
+        name: bytes_after(outcome, name, data.buffers[name])
+        .view(values.dtype)
+        .reshape(values.shape)
         for name, values in arrays.items()
     }
 
@@ -78,3 +80,12 @@ def execute_on_gpu(text, workgroups=(1,), **arrays):
 
 def zeros(count, dtype=np.float32):
     return np.zeros(count, dtype)
+
+
+def bytes_after(outcome, buffer, before):
+    """The bytes `before`, with what a run wrote over them."""
+    after = np.pad(before, (0, -len(before) % 4))
+    for written in outcome.written:
+        if written.buffer == buffer:
+            after.view(written.values.dtype)[written.cells] = written.values
+    return after[: len(before)]

@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from lowering.classify.context import Lowerer
 from lowering.classify.summing.sums import scaled_pool
-from lowering.classify.tensors.labelled import Labelled
+from lowering.classify.tensors.labelled import KINDS, Labelled
 from lowering.formula.core.scalar import LOG2_OF_E, apply
 from lowering.formula.core.terms import REAL_ONE, Term, real
-
-_KINDS = {
-    "min": "MINIMUM", "max": "MAXIMUM", "abs": "ABS", "sign": "SIGN", "floor": "FLOOR",
-    "ceil": "CEIL", "round": "ROUND", "sqrt": "SQRT", "rsqrt": "RSQRT", "exp": "EXP", "log": "LOG",
-    "pow": "POW", "sin": "SIN", "cos": "COS", "tanh": "TANH", "atan2": "ATAN2", "lt": "LESS",
-    "le": "LESS_EQUAL", "eq": "EQUAL", "mul": "MUL", "divide": "DIV", "neg": "NEG",
-}  # fmt: skip
 
 
 def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
@@ -27,7 +20,7 @@ def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
             return _exact_log2(lowerer, *operands)
     if term.op == "mul" and lowerer.is_constant(operands[0]):
         operands = operands[::-1]
-    return lowerer.layout.apply(_KINDS[term.op], *map(lowerer.value, operands))
+    return lowerer.layout.apply(KINDS[term.op], *map(lowerer.value, operands))
 
 
 def _exact_log2(lowerer: Lowerer, log: Term, scale: Term) -> Labelled:

@@ -15,9 +15,9 @@ import numpy as np
 from grammar.diagnostics import Unsupported
 from lowering.classify.context import Lowerer
 from lowering.classify.running import running
-from lowering.classify.tensors.labelled import Labelled
+from lowering.classify.tensors.labelled import KINDS, Labelled
 from lowering.formula.core import bits
-from lowering.formula.core.index import WORD, extreme, lookup, multiply, wrap
+from lowering.formula.core.index import WORD, as_int32, extreme, lookup, multiply, wrap
 from lowering.formula.core.linear import (
     affine,
     combine,
@@ -55,9 +55,7 @@ from lowering.formula.core.terms import (
 
 
 def _number(lowerer: Lowerer, value: int, dtype: str = "int32") -> Labelled:
-    return lowerer.layout.scalar(
-        (value + WORD // 2) % WORD - WORD // 2 if dtype == "int32" else value, dtype
-    )
+    return lowerer.layout.scalar(as_int32(value) if dtype == "int32" else value, dtype)
 
 
 def window(*terms: Term) -> int | None:
@@ -88,8 +86,7 @@ def wide(lowerer: Lowerer, term: Term) -> Labelled:
             *(wide(lowerer.masked, t) for t in term.args[1:]),
         )
     if term.op in ("min", "max", "mul"):
-        kind = {"min": "MINIMUM", "max": "MAXIMUM", "mul": "MUL"}[term.op]
-        return layout.apply(kind, *(wide(lowerer, t) for t in term.args))
+        return layout.apply(KINDS[term.op], *(wide(lowerer, t) for t in term.args))
     if isinstance(term, Binder) and term.name in ("min", "max", "add"):
         if found := running(lowerer, term, functools.partial(wide, lowerer)):
             return found
@@ -175,11 +172,7 @@ def arithmetic(lowerer: Lowerer, term: Term) -> Labelled:
             return layout.apply("MUL", *map(value, args))
         case "min" | "max":
             operands, shift = ordered(lowerer, args)
-            return restored(
-                lowerer,
-                layout.apply("MINIMUM" if term.op == "min" else "MAXIMUM", *operands),
-                shift,
-            )
+            return restored(lowerer, layout.apply(KINDS[term.op], *operands), shift)
         case "div" if isinstance(term, Div):
             return _floor_divide(lowerer, args[0], term.divisor)
         case "quotient" | "remainder" if isinstance(term, Signed):

@@ -9,6 +9,7 @@ from lowering.classify.context import Lowerer
 from lowering.classify.tensors.labelled import Axes, Labelled
 from lowering.formula.core import bits
 from lowering.formula.core.arrays import Scattered
+from lowering.formula.core.index import as_int32
 from lowering.formula.core.linear import (
     coefficient_of,
     combine,
@@ -139,11 +140,7 @@ def _averaged(
     # Fields that are narrow enough for their sums not to overflow.
     width = max(31 - writers.bit_length(), 1)
     fields = (
-        op("MUL", mean(bits.field(value, integer(at), min(width, 32 - at))), _int32(1 << at))
+        op("MUL", mean(bits.field(value, integer(at), min(width, 32 - at))), as_int32(1 << at))
         for at in range(0, 32, width)
     )
     return functools.reduce(functools.partial(op, "ADD"), fields)
-
-
-def _int32(number: int) -> int:
-    return number - (1 << 32) if number > INT32[1] else number

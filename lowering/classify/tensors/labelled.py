@@ -20,6 +20,13 @@ from lowering.graph.repeats import repeat
 
 Axes = tuple[Term, ...]
 Groups = Sequence[Sequence[Term]]
+KINDS = {
+    "min": "MINIMUM", "max": "MAXIMUM", "abs": "ABS", "sign": "SIGN", "floor": "FLOOR",
+    "ceil": "CEIL", "round": "ROUND", "sqrt": "SQRT", "rsqrt": "RSQRT", "exp": "EXP", "log": "LOG",
+    "pow": "POW", "sin": "SIN", "cos": "COS", "tanh": "TANH", "atan2": "ATAN2", "lt": "LESS",
+    "le": "LESS_EQUAL", "eq": "EQUAL", "mul": "MUL", "divide": "DIV", "neg": "NEG",
+    "and": "LOGICAL_AND", "or": "LOGICAL_OR",
+}  # fmt: skip
 _REDUCTIONS = {
     "add": "SUM",
     "mul": "REDUCE_PROD",

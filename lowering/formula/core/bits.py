@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from lowering.formula.core.arrays import Cell
+from lowering.formula.core.arrays import Cell, Computed
 from lowering.formula.core.float_formats import is_half
 from lowering.formula.core.index import WORD, floor_divide, in_ring, modulo, wrap
 from lowering.formula.core.linear import (
@@ -29,6 +29,10 @@ _MOST_MASK_RUNS = 8
 
 def load(cell: Cell, address: Term) -> Load:
     return node(Load, (address,), cell.kind, cell)
+
+
+def read(array: Computed, index: Term) -> Term:
+    return load(Cell(array, 32, array.kind), scaled(index, 32))
 
 
 def _reloaded(word: Load, offset: Term, **changes: Any) -> Term:

@@ -105,6 +105,10 @@ def wrap(term: Term, signed: bool, facts: Facts | None = None) -> Term:
     return node(Signed, (term,), "wrap", signed)
 
 
+def as_int32(value: int) -> int:
+    return (value + WORD // 2) % WORD - WORD // 2
+
+
 def multiply(left: Term, right: Term) -> Term:
     if isinstance(right, Integer):
         return scaled(left, right.value)

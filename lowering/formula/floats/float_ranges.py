@@ -91,12 +91,6 @@ def _is_dot_product(term: Term) -> bool:
     return sum(f.is_data and not axes.isdisjoint(f.free) for f in factors(term.args[1])[1]) > 1
 
 
-def has_epsilon(term: Term) -> bool:
-    """Is a positive constant added last, or the lower limit? The term is then not zero."""
-    is_padded = any(isinstance(arg, Const) and arg.value > 0 for arg in term.args)
-    return term.op in ("add", "max") and is_padded
-
-
 def interval_of(term: Term, depth: int = 12) -> tuple[float, float]:
     """The least and the greatest value but NaN, from clamps and integers, to a sum's rounding."""
     if isinstance(term, Const):

@@ -182,7 +182,8 @@ class Flattener:
             ]
         reached = walk(payload, into=lambda term: term.is_data and not is_winner(term))
         winners = [term for term in reached if is_winner(term)]
-        if len(winners) != 1 or any(term.height for term in _outside(payload, winners[0])):
+        outside = walk(payload, into=lambda term: term not in winners)
+        if len(winners) != 1 or any(isinstance(term, Binder) for term in outside):
             return None
         entrants = self.of_states(winners[0].args[0], facts)
         tops = (entrant.greatest for entrant in entrants if entrant.value.kind == "float")
@@ -243,12 +244,6 @@ def _tested_against_peak(test: Term, axes: Sequence[Term]) -> Iterator[tuple[Ter
                 yield high, low
             if high.height and high.free.isdisjoint(axes):
                 yield apply("neg", low), apply("neg", high)
-
-
-def _outside(term: Term, part: Term) -> Iterator[Term]:
-    """The binders of `term` other than those in `part`."""
-    reached = walk(term, into=lambda each: each is not part)
-    return (each for each in reached if each.op in ("reduce", "argmax", "softmax"))
 
 
 def _as_maximum(term: Term) -> Term:

@@ -220,7 +220,7 @@ def _sorting_power(column: np.ndarray) -> tuple[int, bool, int]:
     return len(values), bool((steps == steps[0]).all()), int(values[-1] - values[0])
 
 
-def as_function(cases: Sequence[Term], *, affine_only: bool = True) -> tuple[Term, Term] | None:
+def as_function(cases: Sequence[Term]) -> tuple[Term, Term] | None:
     """(k, f) with f at k = n being `cases[n]`, if the cases share a template."""
     if len({skeleton(case) for case in cases}) > 1:
         return None
@@ -229,4 +229,4 @@ def as_function(cases: Sequence[Term], *, affine_only: bool = True) -> tuple[Ter
     if len({pattern.template for pattern in found}) > 1:
         return None
     rolled = roll(found, shape=(len(cases),))
-    return (rolled.axes[0], rolled.terms[0]) if rolled.is_affine or not affine_only else None
+    return (rolled.axes[0], rolled.terms[0]) if rolled.is_affine else None

@@ -12,7 +12,7 @@ from lowering.formula.core.terms import FALSE, Term, extent, integer
 from lowering.formula.indices.tabulate import may_hold
 from lowering.lift.lazy_loads import NoClosedForm
 from lowering.lift.loops.bisection import turns_of_any_outcome
-from lowering.lift.loops.effects import EffectFinder
+from lowering.lift.loops.effects import effects_of
 from lowering.lift.loops.plan import MOST_UNROLLED_TURNS, Plan
 from lowering.lift.loops.searches import run_search
 from lowering.lift.loops.shapes import Shape, shape_of
@@ -34,13 +34,12 @@ class Loops:
         self, plan: Plan, as_recurrence: Callable[[Machine, ir.Loop, Shape, NoClosedForm], None]
     ) -> None:
         self._plan, self._as_recurrence = plan, as_recurrence
-        self._effects = EffectFinder()
         self._is_inside = False
 
     def __call__(self, machine: Machine, loop: ir.Loop) -> None:
         frame, registers = machine.frame, machine.state.registers
         keys, memories = self._carried(machine, loop)
-        if self._effects(loop).returns:
+        if effects_of(loop).returns:
             registers[frame.has_returned] = FALSE
             keys.append(frame.has_returned)
             if frame.function.result is not None:
@@ -52,7 +51,7 @@ class Loops:
             forget(machine, keys, memories)
         else:
             self._run(machine, loop, keys, memories)
-        if self._effects(loop).returns and machine.state.path is not FALSE:
+        if effects_of(loop).returns and machine.state.path is not FALSE:
             returned = machine.state.registers[frame.has_returned]
             assert isinstance(returned, Term)
             if not returned.is_data:
@@ -73,7 +72,7 @@ class Loops:
 
     def _carried(self, machine: Machine, loop: ir.Loop) -> tuple[list[Hashable], list[Memory]]:
         variables = []
-        for root in self._effects(loop).written:
+        for root in effects_of(loop).written:
             pointer: Value = machine.values[root] if isinstance(root, ir.Symbol) else Pointer(root)
             assert isinstance(pointer, Pointer)
             variables.append(pointer.variable)
@@ -84,10 +83,8 @@ class Loops:
     def _run(
         self, machine: Machine, loop: ir.Loop, keys: list[Hashable], memories: list[Memory]
     ) -> None:
-        if self._effects(loop).retries:
-            _exchange_once(
-                machine, loop, [key for key in keys if key in self._effects(loop).guesses]
-            )
+        if effects_of(loop).retries:
+            _exchange_once(machine, loop, [key for key in keys if key in effects_of(loop).guesses])
             return
         plan, shape = self._plan, shape_of(machine, loop, keys, memories)
         turns = shape.turns

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from grammar import ir
+from lowering.formula.core import bits
 from lowering.formula.core.arrays import Final, Recurrence, State
 from lowering.formula.core.linear import plus, row_major, scaled, shifted, volume
 from lowering.formula.core.logic import all_of, less
@@ -16,7 +17,7 @@ from lowering.lift.lazy_loads import NoClosedForm
 from lowering.lift.loops.shapes import Shape
 from lowering.lift.loops.turns import assign, run_turn_to_its_end, scalars_of
 from lowering.lift.machine.machine import Machine
-from lowering.lift.memory.versions import Contents, Memory, Version, as_array, from_cell, read_array
+from lowering.lift.memory.versions import Contents, Memory, Version, as_array, from_cell
 
 _UNBOUNDED_TURNS = 1 << 24
 
@@ -123,7 +124,7 @@ class _Carried:
         loop.states.append(self.state)
 
     def _read(self, array: State | Final, index: Term) -> Term:
-        return from_cell(read_array(array, array.kind, index), self._kind)
+        return from_cell(bits.read(array, index), self._kind)
 
     def contents(self, memory: Memory, array: State | Final) -> Version:
         first = scaled(row_major(self.axes), memory.measure()) if self.axes else ZERO

@@ -35,15 +35,9 @@ from lowering.lift.memory.versions import Memory, Store, Version, filled
 from lowering.lift.memory.writes import Write
 from lowering.lift.recurrences.slots import Update, as_reduction, mentions
 
-_ATOMIC_OPS = {
+_OPS = {
     "Add": "add",
     "Sub": "add",
-    "And": "bit_and",
-    "Or": "bit_or",
-    "Xor": "bit_xor",
-}
-_SUBGROUP_OPS = {
-    "Add": "add",
     "Mul": "mul",
     "Max": "max",
     "Min": "min",
@@ -85,15 +79,12 @@ def atomic(builtin: Builtin, arguments: list[Value], places: Places, state: Stat
             pointer, _retried_update(as_term(arguments[1]), value, state.path, span), span
         )
         return found, TRUE
-    if name in ("Max", "Min"):
-        scalar = scalar_type(pointer_type.target)
-        places.update(
-            pointer, Update(name.lower(), exact(value, scalar, state.facts), scalar == I32), span
-        )
-    elif name in _ATOMIC_OPS:
-        places.update(
-            pointer, Update(_ATOMIC_OPS[name], scaled(value, -1 if name == "Sub" else 1)), span
-        )
+    if name in _OPS:
+        update = Update(_OPS[name], scaled(value, -1 if name == "Sub" else 1))
+        if name in ("Max", "Min"):
+            scalar = scalar_type(pointer_type.target)
+            update = Update(update.op, exact(value, scalar, state.facts), scalar == I32)
+        places.update(pointer, update, span)
     else:
         places.store(pointer, value, span, is_atomic=True)
     return found
@@ -171,7 +162,7 @@ class Subgroups:
                 for n in range(4)
             )
         reach = 1 if name.startswith("Inclusive") else 0 if name.startswith("Exclusive") else None
-        if op := _SUBGROUP_OPS.get(name.removeprefix("Inclusive").removeprefix("Exclusive")):
+        if op := _OPS.get(name.removeprefix("Inclusive").removeprefix("Exclusive")):
             scalar, value = scalar_type(builtin.type), arguments[0]
             if op in ("min", "max"):
                 value = lanewise(lambda term: exact(term, scalar, self._state.facts), value)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from grammar.diagnostics import Span, Unsupported
 from grammar.frozen import frozen
 from lowering.formula.core import bits
-from lowering.formula.core.arrays import Array, Cell, Mapped, Scattered
+from lowering.formula.core.arrays import Mapped, Scattered
 from lowering.formula.core.linear import (
     linear,
     minus,
@@ -67,10 +67,6 @@ class Memory:
     measure: Callable[[], int]
     span: Span
     cell: Term = field(default_factory=lambda: variable(1 << 40))
-
-
-def read_array(array: Array, kind: Kind, index: Term) -> Term:
-    return bits.load(Cell(array, 32, kind), scaled(index, 32))
 
 
 class Version:
@@ -248,7 +244,7 @@ class Store(Version):
         index = row_major(
             array.axes, [memory.cell if axis is cell else axis for axis in array.axes]
         )
-        return from_cell(read_array(array, array.kind, index), memory.kind)
+        return from_cell(bits.read(array, index), memory.kind)
 
     def _scattered(self, reader: Reader) -> Term:
         """The generic form of a store at addresses that depend on data."""
@@ -272,7 +268,7 @@ class Store(Version):
         array = Scattered(
             base.name, base.span, base.kind, base.length, base, *stores, scope=self.scope
         )
-        return from_cell(read_array(array, base.kind, plus(instance, memory.cell)), memory.kind)
+        return from_cell(bits.read(array, plus(instance, memory.cell)), memory.kind)
 
 
 def version_read(term: Term) -> Version | None:

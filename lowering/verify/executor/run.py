@@ -72,15 +72,6 @@ class Outcome:
     strays: frozenset[Span]  # where an index from a buffer was out of range, even harmlessly
     divergence: UndefinedResult | None  # a barrier that only part of a workgroup reached
 
-    def contents(self, buffer: str, before: np.ndarray) -> np.ndarray:
-        """The bytes `before`, with what was written over them."""
-        after = np.zeros(round_up(len(before), 4), np.uint8)
-        after[: len(before)] = before
-        for written in self.written:
-            if written.buffer == buffer:
-                after.view(written.values.dtype)[written.cells] = written.values
-        return after[: len(before)]
-
 
 class Kernel:
     """A step, ready to be run many times."""

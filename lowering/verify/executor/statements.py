@@ -19,7 +19,7 @@ from grammar.walk import Node, children
 from lowering.verify.executor.atomics import UPDATES
 from lowering.verify.executor.expressions import Program
 from lowering.verify.executor.places import Local, Place
-from lowering.verify.executor.turns import Statements, Turns, counting
+from lowering.verify.executor.turns import Statements, Turns, counting, leading_condition
 from lowering.verify.executor.values import NOBODY, Code, Leaf, Mask, Value, choose, is_leaf, rejoin
 
 Action = Callable[[], object]
@@ -233,7 +233,7 @@ class Routine(Statements):
 
     def _loop(self, node: ir.Loop) -> Action:
         machine, span, true = self.machine, node.span, np.True_
-        test, statements = _leading_condition(node.body)
+        test, statements = leading_condition(node.body)
         condition = (lambda: true) if test is None else self.value(test)
         self._breaks.append(ends := [])
         skipped: list[Mask] = []
@@ -277,13 +277,6 @@ class Routine(Statements):
             ends.clear()
 
         return loop
-
-
-def _leading_condition(body: ir.Block) -> tuple[ir.Expression | None, ir.Block]:
-    match body:
-        case (ir.If(then=(), otherwise=(ir.Break(),)) as test, *_):
-            return test.condition, body[1:]
-    return None, body
 
 
 def _cost(nodes: tuple[Node, ...]) -> int:

@@ -57,22 +57,23 @@ class Counting:
 
 
 def counting(loop: ir.Loop) -> Counting | None:
-    match loop:
-        case ir.Loop(
-            body=(
-                ir.If(
-                    condition=ir.Binary(op="<", left=left, right=bound),
-                    then=(),
-                    otherwise=(ir.Break(),),
-                ),
-                *body,
-            ),
-            continuing=(ir.Store(pointer=ir.Address(variable=counter), value=ir.Binary() as step),),
-            break_if=None,
-        ) if step.op == "+" and _loads(left, counter) and _loads(step.left, counter):
+    test, body = leading_condition(loop.body)
+    match test, loop.continuing, loop.break_if:
+        case (
+            ir.Binary(op="<", left=left, right=bound),
+            (ir.Store(pointer=ir.Address(variable=counter), value=ir.Binary(op="+") as step),),
+            None,
+        ) if _loads(left, counter) and _loads(step.left, counter):
             if counter.type in (I32, U32) and not any(map(_leaves_the_turn, body)):
-                return Counting(counter, bound, step.right, tuple(body))
+                return Counting(counter, bound, step.right, body)
     return None
+
+
+def leading_condition(body: ir.Block) -> tuple[ir.Expression | None, ir.Block]:
+    match body:
+        case (ir.If(then=(), otherwise=(ir.Break(),)) as test, *_):
+            return test.condition, body[1:]
+    return None, body
 
 
 def _leaves_the_turn(node: ir.Statement) -> bool:
