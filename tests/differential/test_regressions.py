@@ -225,3 +225,10 @@ def test_minus_infinity_stays_out_of_the_written_out_sums_that_lack_it():
     expected = np.stack([a + b, a + b + c, b + d, c + d], 1)
     got = each(8, body)(x=x)["y"].reshape(8, 4)
     np.testing.assert_allclose(got.clip(-1e30), expected.clip(-1e30), atol=1e-5)
+
+
+@pytest.mark.parametrize("op", ["/", "%"])
+def test_a_divisor_from_data_that_can_only_be_zero(op):
+    model = each(8, f"y[i] = x[i] {op} (i32(i / 8) >> by[i]);", "x:i32 by:u32 y:i32!")
+    x = np.arange(-4, 4)
+    model.check(x * (op == "/"), x=x, by=np.arange(8))

@@ -41,6 +41,7 @@ from lowering.formula.core.ranges import (
 from lowering.formula.core.rewrite import opened, reduction
 from lowering.formula.core.scalar import apply, identity, select
 from lowering.formula.core.terms import (
+    FALSE,
     ONE,
     REAL_ZERO,
     ZERO,
@@ -331,7 +332,7 @@ def _divide(lowerer: Lowerer, term: Signed) -> Labelled:
     safe: Term = node(
         Operation, (any_of(is_zero(divisor), overflows), ONE, divisor), "select", "int"
     )
-    safe = divisor if safe.args[0].op == "const" and not lowerer.is_masked else safe
+    safe = divisor if safe.args[0] is FALSE and not lowerer.is_masked else safe
     layout = lowerer.layout
     if within(bounds(dividend), INT32) and within(bounds(divisor), INT32):
         quotient = layout.apply("DIV", lowerer.value(dividend), lowerer.value(safe))
