@@ -173,6 +173,12 @@ def check_row(name: str, folder: Path, fresh: Arrays, quantizer_python: Path) ->
     costs = {tool: cost(each) for tool, each in commands(name, folder, quantizer_python).items()}
     files = {tool: folder / f"{name}.{tool}.tflite" for tool in costs}
     hosts = {tool: Host(path) for tool, path in files.items()}
+    for peer in list(hosts)[1:]:
+        try:
+            hosts[peer]({key: values[0] for key, values in fresh.items()})
+        except RuntimeError as error:
+            print(f"  {peer:18} made in {costs[peer][0]:.1f} s, but it does not run: {error}")
+            del hosts[peer]
     results = scored(row, Host(folder / "float.tflite"), hosts, fresh)
     for tool, (scores, decibels) in ((tool, each.T) for tool, each in results.items()):
         halves = " and ".join(
@@ -201,7 +207,7 @@ def check_row(name: str, folder: Path, fresh: Arrays, quantizer_python: Path) ->
     if row.precision != "int4-weights":
         bars["no float op"] = not float_ops(graph)
     if row.network == "minilm":
-        ratio = costs["nxpu"][0] / max(costs[tool][0] for tool in results)
+        ratio = costs["nxpu"][0] / max(each[0] for tool, each in costs.items() if tool != "nxpu")
         bars[f"takes {ratio:.2f} of the slower peer's time"] = ratio <= 1
     if row.flags:
         narrow = sum(multiply_adds(op) for op in graph.ops if op.output.dtype == "int8")
