@@ -47,7 +47,11 @@ class Layer:
         return graph.remake(self.op, [first, weights, *rest, bias])
 
     def may_copy_weights(self, graph: Editor) -> bool:
-        return self.weights.size <= LARGEST_DUPLICATE or graph.is_private(self.weights)
+        if self.weights.size <= LARGEST_DUPLICATE:
+            return True
+        # A look-up holds the codes and scales of a tied table in another shape.
+        tables = (op.operands[1].size for op in graph.ops_of("EMBEDDING_LOOKUP"))
+        return graph.is_private(self.weights) and self.weights.size not in tables
 
     def scaled_weights(self, graph: Editor, scale: np.ndarray) -> Tensor | None:
         """The weights with each channel scaled, or None if they cannot be. Packed ones stay so."""

@@ -56,13 +56,13 @@ class _Compactor:
         table = next((t for t in op.operands if t.data is not None and t.dtype == "float32"), None)
         if table is None or op.kind == "RESHAPE":
             return None
-        is_gathered = op.kind == "GATHER"
+        if (is_gathered := op.kind == "GATHER") and any(op.options.values()):
+            return None
         small = self._smallest(table, price, is_gathered)
         if small is table:
             return None
         if is_gathered:
-            rows = out.op("GATHER", small, op.operands[1], **op.options)
-            return out.op("CAST", rows, dtype="float32")
+            return _gathered(out, small, table, op.operands[1])
         return out.copy(op, op.inputs_through({table: _floats(out, small, table)}))[0]
 
     def _widened(self, out: Builder, op: Op, codes: Tensor, price: float) -> Tensor | None:
@@ -77,12 +77,7 @@ class _Compactor:
         small = replace(small, quantization=unit_grid(zero_point))
         (values,) = out.copy(op, op.inputs_through({codes: small}))
         for kind, table, stored in tables:
-            if rows:
-                operand = out.op("GATHER", stored, rows)
-                is_half = stored is not table
-                operand = out.op("CAST", operand, dtype="float32") if is_half else operand
-            else:
-                operand = _floats(out, stored, table)
+            operand = _gathered(out, stored, table, rows) if rows else _floats(out, stored, table)
             values = out.op(kind, values, operand)
         return values
 
@@ -117,10 +112,11 @@ class _Compactor:
         """`table`, or the same values in a form that saves more than one op's price."""
         if byte_size(table) <= price or not np.isfinite(np.asarray(table.data)).all():
             return table
-        forms = [
-            *_as_halves(table),
-            *(() if is_gathered else map(self._narrowed, _as_codes(table))),
-        ]
+        codes = _as_codes(table)
+        codes = (
+            (x for x in codes if _has_rows(x, table)) if is_gathered else map(self._narrowed, codes)
+        )
+        forms = [*_as_halves(table), *codes]
         best = min(forms, key=_bytes, default=table)
         return best if _bytes(best) + price < _bytes(table) else table
 
@@ -150,6 +146,26 @@ def _bytes(stored: Tensor) -> int:
 
 def _floats(out: Builder, stored: Tensor, table: Tensor) -> Tensor:
     return table if stored is table else out.reshape(out.op("DEQUANTIZE", stored), table.shape)
+
+
+def _has_rows(codes: Tensor, table: Tensor) -> bool:
+    """Whether a GATHER can pick them: as plain bytes, in runs that lie within the table's rows."""
+    assert codes.quantization is not None
+    is_plain = codes.dtype == "int8" and not codes.quantization.zero_points.any()
+    return is_plain and codes.shape[0] % table.shape[0] == 0
+
+
+def _gathered(out: Builder, stored: Tensor, table: Tensor, rows: Tensor) -> Tensor:
+    def picked(values: np.ndarray) -> Tensor:
+        found = out.op("GATHER", out.constant(values, name=stored.name), rows)
+        return found if found.dtype == "float32" else out.op("CAST", found, dtype="float32")
+
+    assert stored.data is not None
+    if not (grid := stored.quantization):
+        return picked(stored.data)
+    runs = table.shape[0], stored.shape[0] // table.shape[0], -1
+    values = out.op("MUL", *(picked(x.reshape(runs)) for x in (stored.data, grid.scales)))
+    return out.reshape(values, (*rows.shape, *table.shape[1:]))
 
 
 def _as_halves(table: Tensor) -> Iterator[Tensor]:

@@ -213,6 +213,17 @@ def fast_lookup(out: Builder, op: Op) -> Tensor | None:
     return out.op("ADD", values, out.op("CAST", offsets, dtype="float32") if is_half else offsets)
 
 
+def fast_rows(out: Builder, ids: Tensor, codes: Tensor, offsets: np.ndarray) -> Tensor:
+    """Rows of the very weights that `fast_product` multiplies by."""
+    rows = out.op("EMBEDDING_LOOKUP", ids, codes)
+    if not offsets.any():
+        return rows
+    table = int8_weights(Tensor(offsets.shape, "float32", offsets), 0)
+    runs = ids.size, offsets.shape[1]
+    terms = out.reshape(out.op("EMBEDDING_LOOKUP", ids, table), (*runs, 1))
+    return out.op("ADD", out.reshape(rows, (*runs, codes.shape[1] // runs[1])), terms)
+
+
 def _table(out: Builder, offsets: np.ndarray, name: str) -> Tensor:
     """In float16 where that is exact."""
     with np.errstate(over="ignore"):

@@ -15,8 +15,10 @@ from lowering.graph.kinds import channel_axis
 from lowering.quantize.grid import WEIGHT_LIMIT, int8_weights, is_real, symmetric
 from lowering.quantize.integers.operators import CONVERSIONS
 from lowering.quantize.packed import (
+    adjusted,
     fast_lookup,
     fast_product,
+    fast_rows,
     fast_weights,
     find_packed,
     unpacked_constants,
@@ -77,7 +79,7 @@ def shrink_weights(
     """Weights become int8, but for the ops that `products` builds in another way."""
     shrinker = _Shrinker(graph, products)
     graph = expand_ops(graph, shrinker.shrink, kept)
-    if shrinker.rounded_again:
+    if shrinker.tables and any(op.kind == "EMBEDDING_LOOKUP" for op in graph.ops):
         graph = expand_ops(graph, shrinker.tied_rows, kept)
     return graph, list(dict.fromkeys(shrinker.notes))
 
@@ -88,7 +90,8 @@ class _Shrinker:
         self.products = {op.output: product for op, product in products.items()}
         self.producers = Producers(graph.ops)
         self.notes: list[Diagnostic] = []
-        self.rounded_again: dict[Tensor, Tensor] = {}
+        # What became of packed weights: codes, and an offset for each run of them.
+        self.tables: dict[Tensor, tuple[Tensor, np.ndarray]] = {}
 
     def shrink(self, out: Builder, op: Op) -> Tensor | None:
         if op.output.dtype != "float32":
@@ -108,7 +111,15 @@ class _Shrinker:
                 return fast_lookup(out, op)
             case "GATHER" if op.operands[0].size >= SMALLEST_TABLE:
                 return self.table(out, op)
+            case "CAST" if op.operands[0].dtype == "float16":
+                return self.from_halves(out, op)
         return None
+
+    def from_halves(self, out: Builder, op: Op) -> Tensor | None:
+        """Rows of a float16 table are rounded too, as a product with that table is."""
+        source = self.producers.made_by(self.producers.before_reshapes(op.operands[0]), "GATHER")
+        is_table = source and source.operands[0].size >= SMALLEST_TABLE
+        return self.table(out, source) if source and is_table else None
 
     def rounded(self, weights: Tensor, axis: int) -> Tensor | None:
         found = float_weights(weights, self.producers)
@@ -122,21 +133,23 @@ class _Shrinker:
                 self.note(
                     op, "packed weights of size 128 become 127, the most that int8 kernels take"
                 )
+            self.tables[weights] = fast, packed.offsets
             return fast_product(out, op, fast, packed.offsets)
         rounded = self.rounded(weights, 0)
         if rounded is None and (unpacked := self.unpacked(weights)):
             self.note(op, "no fast kernel takes these packed weights: they are rounded to int8")
             if rounded := self.rounded(replace(unpacked, name=packed.name if packed else ""), 0):
-                self.rounded_again[weights] = rounded
+                self.tables[weights] = rounded, np.zeros(1)
         if rounded is None:
             return None
         return out.copy(op, _with_weights(op, rounded), asymmetric_quantize_inputs=True)[0]
 
     def tied_rows(self, out: Builder, op: Op) -> Tensor | None:
-        is_lookup = op.kind in ("EMBEDDING_LOOKUP", "MUL", "ADD")
-        for weights, rounded in self.rounded_again.items() if is_lookup else ():
+        lookup = adjusted(op.output, self.producers)[0]
+        is_lookup = lookup and lookup.kind == "EMBEDDING_LOOKUP" and op.kind != "RESHAPE"
+        for weights, (codes, offsets) in self.tables.items() if is_lookup else ():
             if ids := ids_of_rows(op.output, weights, self.producers):
-                return out.op("EMBEDDING_LOOKUP", out.reshape(ids, (ids.size,)), rounded)
+                return fast_rows(out, out.reshape(ids, (ids.size,)), codes, offsets)
         return None
 
     def unpacked(self, weights: Tensor) -> Tensor | None:

@@ -20,10 +20,10 @@ from lowering.classify.packed.matrices import Stored, is_packed, stored, with_ma
 from lowering.classify.tensors.labelled import Labelled
 from lowering.formula.core.linear import combine, linear, scaled, shifted, volume
 from lowering.formula.core.logic import less
-from lowering.formula.core.nodes import Lin, Load, loads_of
+from lowering.formula.core.nodes import Field, Lin, Load, loads_of
 from lowering.formula.core.ranges import bounds, within
 from lowering.formula.core.rewrite import transform
-from lowering.formula.core.terms import FALSE, ZERO, Term, integer, variable, walk
+from lowering.formula.core.terms import FALSE, ZERO, Integer, Term, integer, variable, walk
 from lowering.graph.arrays import unit_grid
 from lowering.graph.builder import Builder
 from lowering.graph.ir import Tensor
@@ -37,6 +37,9 @@ _MOST_RESERVED_IDS = 16  # as in `table[id - 2]`
 def looked_up(lowerer: Lowerer, term: Term) -> Labelled | None:
     if isinstance(term, Load) or lowerer.is_constant(term) or not lowerer.reads_codes(term):
         return None
+    has_scales = sum(bool(lowerer.constant_bits(x)) for x in loads_of(term)) > 1
+    if has_scales and term.op == "mul" and any(x.op == "const" for x in term.args):
+        return None  # a factor on the rows stays out of the scales, which a product may share
     row = _row(lowerer, term)
     if row is None or (numbers := _rows(lowerer, term, row)) is None:
         return None
@@ -162,12 +165,13 @@ def _rows(lowerer: Lowerer, term: Term, row: Term) -> range | None:
     """Every value that `row` may have: the caller promises that loads stay in their buffers."""
     sure = set(walk(term, into=lambda part: part.op not in ("select", "and", "or")))
     moving = [x for x in loads_of(term) if lowerer.constant_bits(x) and row in walk(x)]
-    floors = {load: _rising_floor(load.args[0], row) for load in moving}
+    addresses = {load: _without_remainders(load.args[0]) for load in moving}
+    floors = {load: _rising_floor(addresses[load], row) for load in moving}
 
     def is_inside(number: int) -> bool:
         def may_fit(load: Load) -> bool:
             start = bounds(transform(floors[load], {row: integer(number)}.get))[0]
-            is_before = start < 0 and number < 0 and floors[load] is load.args[0]
+            is_before = start < 0 and number < 0 and floors[load] is addresses[load]
             return start < lowerer.constant_bits(load) and not is_before
 
         return all(may_fit(load) for load in moving if load in sure) and any(map(may_fit, moving))
@@ -191,6 +195,14 @@ def _rows(lowerer: Lowerer, term: Term, row: Term) -> range | None:
     return rows if 1 < len(rows) < most else None
 
 
+def _without_remainders(address: Term) -> Term:
+    """In `x - 4 * (x // 4)` the wrap of x makes no difference, and hides that its row cancels."""
+    coefficients = linear(address)[1]
+    divided = (atom.args[0] for atom, k in coefficients.items() if atom.op == "div" and k < 0)
+    wraps = {x: x.args[0] for x in divided if x.op == "wrap" and x in coefficients}
+    return transform(address, wraps.get)
+
+
 def _rising_floor(address: Term, row: Term) -> Term:
     """`address`, with each part that may fall as `row` rises at its least."""
     offset, coefficients = linear(address)
@@ -208,4 +220,7 @@ def _rises(index: Term, row: Term) -> bool:
     if isinstance(index, Lin):
         parts = linear(index)[1].items()
         return all(_rises(atom, row) if k > 0 else row not in walk(atom) for atom, k in parts)
+    match index:
+        case Field(args=(word, Integer(value=shift))):  # `word >> shift` keeps all the high bits
+            return shift + index.width == 32 and _rises(word, row)
     return index.op in ("div", "wrap") and _rises(index.args[0], row)

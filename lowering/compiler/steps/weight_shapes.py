@@ -56,7 +56,7 @@ def pitches_read(formulas: Formulas) -> dict[str, list[Pitches]]:
     found: dict[str, list[Pitches]] = defaultdict(list)
     for load, facts in loads_in((output.value, Facts()) for output in formulas.outputs):
         coefficients = linear(load.args[0])[1]
-        if any(atom.op == "div" and atom.is_data for atom in coefficients):
+        if any(atom.op in ("div", "field") and atom.is_data for atom in coefficients):
             continue  # it counts words or blocks, and the rows are hidden in the dividend
         if isinstance(array := load.cell.array, Input) and len(coefficients) > 1:
             outer = dimensions(coefficients, facts.about(load))[:-1]

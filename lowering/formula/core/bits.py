@@ -11,6 +11,7 @@ from lowering.formula.core.index import WORD, floor_divide, in_ring, modulo, wra
 from lowering.formula.core.linear import (
     combine,
     common_divisor,
+    data_part,
     linear,
     minus,
     plus,
@@ -49,6 +50,9 @@ def field(
         return wrap(word, signed, facts)
     if offset is ZERO and within(bounds(word, facts), range_of_bits(width, signed)):
         return word
+    if isinstance(offset, Integer) and isinstance(word, Lin):
+        rows = data_part(word)  # as in (108 * token + i) & 3, where they cannot matter
+        word = word if common_divisor(rows) % (1 << offset.value + width) else minus(word, rows)
     if isinstance(offset, Integer) and not word.is_data:
         if offset.value + width == 32:
             return floor_divide(wrap(word, signed, facts), 1 << offset.value, facts)

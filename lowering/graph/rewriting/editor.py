@@ -93,6 +93,9 @@ class Editor(Builder):
                 ordered[stack.pop()] = None
         return Graph(self.inputs, dict(self.outputs), tuple(ordered))
 
+    def ops_of(self, kind: str) -> list[Op]:
+        return [op for op in self._ranks if op.kind == kind] if kind in self.kinds else []
+
     def readers(self, tensor: Tensor) -> list[Op]:
         return list(self._readers[tensor])
 

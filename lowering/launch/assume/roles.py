@@ -162,6 +162,8 @@ def _operand_uses(term: Term, use: Use) -> list[tuple[Term, Use]]:
                 (operands[0], use),
                 (operands[1], Use(Place.SPLIT if splits else Place.DIVISOR)),
             ]
+        case ">>" if operands[0].sources & LOADED and _varies(operands[1]):
+            return [(operands[0], use)]  # the count picks a byte of a word, and divides nothing
         case "<<" | ">>":
             return [(operands[0], use), (operands[1], Use(Place.DIVISOR))]
         case "min" if term.varies:

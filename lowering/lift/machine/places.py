@@ -93,8 +93,9 @@ class _Place:
             return _Place(self.variable, member.type, offset, (*self.members, step))
         assert isinstance(type_, Array | Vector | Matrix)
         strides = (1, stride_of(type_)) if is_buffer else (type_.count or 1, 1)
-        if is_buffer and isinstance(type_.element, Vector):
-            step = _vector_index(step, type_.element.count)
+        if is_buffer:
+            lanes = type_.element.count if isinstance(type_.element, Vector) else 1
+            step = _vector_index(step, lanes)
         offset = combine(0, zip((self.offset, in_ring(step)), strides, strict=True))
         return _Place(self.variable, type_.element, offset, self.members)
 
@@ -102,6 +103,7 @@ class _Place:
 def _vector_index(index: Term, lanes: int) -> Term:
     """`vectors[row * width / 4]` is `scalars[row * width]`, so that product does not wrap either.
 
+    The same goes for `words[(row * width + column) / 2]`, where a word packs two scalars.
     A row that comes from a buffer is promised to lie in this one. A hash is taken modulo something,
     and so has a second term of data. `(row << 2) >> 2` is meant to lose bits, and has no width.
     """
@@ -114,8 +116,10 @@ def _vector_index(index: Term, lanes: int) -> Term:
         case _:
             return index
     match _data_terms(scalar):
-        case [(Load(), width)] if divisor == lanes < width:
-            return plus(minus(index, vector), floor_divide(scalar, lanes))
+        case [(Load() as row, width)] if 1 < divisor < width:
+            is_packed = divisor <= 32 and width % divisor == 0 and scalar.free > row.free
+            if divisor == lanes or is_packed:
+                return plus(minus(index, vector), floor_divide(scalar, divisor))
     return index
 
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
+import nxpu
 from tests.support.command import floats
 from tests.support.compiled import each, integers
 
@@ -135,3 +137,58 @@ def test_blocks_that_start_inside_a_word(blocks):
     table = (codes * SCALES[:count, None]).reshape(-1, width)
     for row in 1, 511:
         model.check(table[row], ids=np.array([row], model.inputs["ids"]["dtype"]))
+
+
+@pytest.mark.parametrize("precision", ["keep", "int8-weights"])
+@pytest.mark.parametrize(
+    ("kind", "blocks", "start"),
+    [
+        ("Q4_0", 8, "(row * 8 + c / 32)"),
+        ("Q4_1", 8, "((row * 256 + c) / 32)"),
+        ("Q8_0", 7, "((row * 224 + c) / 32)"),
+        ("F16", 8, ""),
+    ],
+)
+def test_a_tied_table_of_bytes_with_factors_on_both_uses(kind, blocks, start, precision):
+    """As in Gemma, which scales its embedding and its logits. The token is left unsaid."""
+    gguf = pytest.importorskip("gguf")
+    width, kind = 32 * blocks, gguf.GGMLQuantizationType[kind]
+    values = floats(ROWS, width)
+    values[5, :32] = 1  # a block whose scale is zero
+    data = gguf.quantize(values, kind).view(np.uint8)
+    table = gguf.dequantize(data, kind)
+    element = {
+        "Q4_0": f"let b = {start} * 18; return half(b) * (nibble(b + 2, c % 32) - 8);",
+        "Q4_1": f"let b = {start} * 20; return half(b) * nibble(b + 4, c % 32) + half(b + 2);",
+        "Q8_0": f"""let b = {start} * 34; let q = i32(byte(b + 2 + c % 32));
+            return half(b) * f32(select(q, q - 256, q > 127));""",
+        "F16": "let e = row * 256 + c; return unpack2x16float(w[e / 2])[e % 2];",
+    }[kind.name]
+    kernel = nxpu.Source(f"""
+        @group(0) @binding(0) var<uniform> token: u32;
+        @group(0) @binding(1) var<storage> w: array<u32>;
+        @group(0) @binding(2) var<storage, read_write> x: array<f32>;
+        @group(0) @binding(3) var<storage, read_write> y: array<f32>;
+        fn byte(at: u32) -> u32 {{ return (w[at >> 2] >> ((at & 3) * 8)) & 255; }}
+        fn half(at: u32) -> f32 {{ return unpack2x16float(byte(at) | (byte(at + 1) << 8)).x; }}
+        fn nibble(b: u32, n: u32) -> f32 {{ return f32((byte(b + n % 16) >> (n / 16 * 4)) & 15); }}
+        fn element(row: u32, c: u32) -> f32 {{ {element} }}
+        @compute @workgroup_size(32) fn embed(@builtin(global_invocation_id) id: vec3u) {{
+            x[id.x] = element(token, id.x) * 1.7;
+        }}
+        @compute @workgroup_size(1) fn head(@builtin(global_invocation_id) id: vec3u) {{
+            var sum = 0.0;
+            for (var c = 0u; c < {width}; c++) {{ sum += element(id.x, c) * x[c]; }}
+            y[id.x] = sum * 0.3;
+        }}""")
+    step = nxpu.Pipeline(outputs=["y"])
+    step.dispatch(kernel, blocks, entry="embed")
+    step.dispatch(kernel, ROWS, entry="head")
+    model = nxpu.compile(step, weights={"w": data}, precision=precision).model
+    is_halved = (kind.name, precision) == ("F16", "int8-weights")
+    assert len(model) < (0.6 if is_halved else 1.3) * data.nbytes
+    run = Interpreter(model_content=model).get_signature_runner()
+    for token in 5, ROWS - 1:
+        got, wanted = run(token=np.int32([token]))["y"].ravel(), table @ table[token] * 1.7 * 0.3
+        noise = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+        assert noise < (1e-5 if precision == "keep" else 0.02)
