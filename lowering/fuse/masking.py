@@ -64,6 +64,17 @@ def masked(graph: Editor, tensor: Tensor) -> Masked | None:
     return None
 
 
+def chosen_where(graph: Editor, tensor: Tensor, mask: Mask) -> Tensor | None:
+    """If `tensor` is a select, the branch that it takes in all the elements of `mask`."""
+    if select := float_source(graph, tensor, "SELECT_V2"):
+        condition, *branches = select.operands
+        for holds, x in zip((True, False), branches, strict=True):
+            own = Mask(condition, holds, select.output.shape)
+            if x.size == tensor.size and mask.implies(graph, own):
+                return x
+    return None
+
+
 def is_masked_later(graph: Editor, tensor: Tensor, mask: Mask | None, depth: int = 5) -> bool:
     """Whether the elements outside `mask` are thrown away, so that they may be anything."""
 

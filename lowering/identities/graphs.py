@@ -41,6 +41,7 @@ _OPTIMIZER: Mapping[str, Justification] = {
     # Conversions, clamps and masks
     "drop_idle_conversion": EXACT,
     "drop_bitcast_round_trip": EXACT,
+    "pack_halves_at_once": EXACT,
     "cast_before_slicing": EXACT,
     "drop_cast_round_trip": Provided("is_finer_than_the_model"),
     "rearrange_while_packed": EXACT,

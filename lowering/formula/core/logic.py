@@ -31,6 +31,10 @@ def at_least_zero(term: Term, facts: Facts | None = None) -> Term:
     piecewise = [atom for atom, k in coefficients.items() if _splits_into_cases(atom, k)]
     if 0 < len(piecewise) <= _MOST_CASE_SPLITS:
         return _by_cases(term, piecewise[0], coefficients[piecewise[0]], facts)
+    clamps = [atom for atom in coefficients if atom.op in ("min", "max")]
+    is_related = len(clamps) == 1 < len(coefficients)  # as in max(0, n) - n, which bounds miss
+    if is_related and _by_cases(term, clamps[0], coefficients[clamps[0]], facts) is TRUE:
+        return TRUE
     for factor in sorted({abs(k) for k in coefficients.values()} - {1}, reverse=True):
         # g*x + small >= 0 is a test on x alone, if `small` stays between two multiples of g.
         fine = {atom: k for atom, k in coefficients.items() if k % factor}

@@ -14,6 +14,7 @@ from lowering.formula.core.linear import (
     combine,
     linear,
     minus,
+    stride_along,
     volume,
     without_atom,
 )
@@ -26,6 +27,7 @@ from lowering.formula.core.terms import (
     FALSE,
     REAL_ONE,
     TRUE,
+    ZERO,
     Const,
     Integer,
     Kind,
@@ -53,6 +55,7 @@ _FEWEST_TERMS_TO_ROLL = 3
 _MOST_ROUNDS = 6  # a split and a fusion can undo each other for ever
 _MOST_USES_OF_A_PARTIAL = 4
 _LONGEST_BAND = 2048  # past it, the whole square of scores costs too much
+_MOST_BANDS = 8  # a longer array is read whole only if a window is this part of it
 
 
 class Normalizer:
@@ -377,4 +380,27 @@ def _anchored(piece: Piece, facts: Facts) -> Piece:
         if has_fixed_end or is_band and extent(position) <= _LONGEST_BAND:
             guard = all_of(move(piece.guard), in_range(move(axis), extent(axis)))
             return replace(piece, axes=(position,), guard=guard, body=move(piece.body))
-    return piece
+    return _unclipped(piece, addresses, facts) or piece
+
+
+def _unclipped(piece: Piece, addresses: Sequence[Term], facts: Facts) -> Piece | None:
+    """So is a window that is cut off at the array's start, which loops count in different ways.
+
+    One runs from `max(0, position - 11)`, and another from `position - 11`, under a guard.
+    """
+    (axis,) = piece.axes
+    tests = (test.args[0] for test in conjuncts(piece.guard) if test.op == "ge0")
+    starts = [minus(form, axis) for form in tests if coefficient_of(form, axis) == 1]
+    starts += [x for a in addresses[:1] for x in linear(a)[1] if x.op == "max" and ZERO in x.args]
+    for start in (start for start in starts if start.is_data and not start.free):
+        rows = facts.bounds(start)[1] + extent(axis)
+        if not extent(axis) < rows <= max(_LONGEST_BAND, _MOST_BANDS * extent(axis)):
+            continue
+        position = variable(rows)
+        move = Substitution({axis: minus(position, start)})
+        if addresses and all(
+            stride_along(a, position) and not a.is_data for a in map(move, addresses)
+        ):
+            guard = all_of(move(piece.guard), in_range(move(axis), extent(axis)))
+            return replace(piece, axes=(position,), guard=guard, body=move(piece.body))
+    return None

@@ -190,7 +190,7 @@ class Splitter:
             for test in conjuncts(
                 term.args[0] if term.args[2].op == "const" else negate(term.args[0])
             )
-            if not test.is_data and test.free <= variables
+            if test.free <= variables and (not test.is_data or _masks_a_score(test, term))
         ]
         for test in list(dict.fromkeys(tests))[:_MOST_PADDING_TESTS]:
             outside = self._simplify(body, self._facts.given(negate(test)))
@@ -254,6 +254,11 @@ def _seed_and_rival(value: Term, index: Term) -> list[Term] | None:
         return None
     rank = monoids.ranked_before(otherwise, winner)
     return [monoids.state(seed, rank), monoids.state(rival, winner)]
+
+
+def _masks_a_score(test: Term, choice: Term) -> bool:
+    """As a window that ends at a position does, which arrives at run time."""
+    return test.op == "ge0" and bool(test.free) and any(map(is_sentinel, choice.args[1:]))
 
 
 def _underflow(facts: Facts, term: Term) -> Term | None:

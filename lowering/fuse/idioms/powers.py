@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from grammar.frozen import frozen
-from lowering.fuse.masking import Mask, masked, may_be_mask
+from lowering.fuse.masking import Mask, chosen_where, masked, may_be_mask
 from lowering.fuse.queries import (
     EXTREME,
     PREFERRED_RANK,
@@ -187,8 +187,7 @@ def unscaled(graph: Editor, tensor: Tensor, where: Mask | None = None) -> tuple[
     scale = 1.0
     while True:
         x, factor = scaling_of(graph, tensor, private=False)
-        if where and (choice := masked(graph, tensor)) and where.implies(graph, choice.mask):
-            x = choice.kept
+        x = (where and chosen_where(graph, tensor, where)) or x
         if x is tensor or not factor or not is_mild(scale * factor):
             return graph.before_reshapes(tensor), scale
         tensor, scale = x, scale * factor

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lowering.fuse.queries import scalar
 from lowering.graph.arrays import is_per_channel
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.rewriting.editor import Editor, rule
@@ -26,6 +27,23 @@ def drop_bitcast_round_trip(graph: Editor, op: Op) -> Tensor | None:
         return None
     x = first.operands[0]
     return graph.reshape(x, op.output.shape) if x.quantization is op.output.quantization else None
+
+
+@rule("ADD")
+def pack_halves_at_once(graph: Editor, op: Op) -> Tensor | None:
+    """bits(f16(a)) + bits(f16(b)) * 65536 == bits(f16(a and b, side by side))"""
+    high = graph.made_by(op.operands[1], "MUL") if op.output.dtype == "int32" else None
+    if not high or scalar(high.operands[1]) != 1 << 16:
+        return None
+    halves = []
+    for x in op.operands[0], high.operands[0]:
+        for kind, dtype in ("CAST", "uint16"), ("BITCAST", "float16"), ("CAST", "float32"):
+            step = graph.made_by(graph.before_reshapes(x), kind)
+            if not step or (x := step.operands[0]).dtype != dtype or x.size != op.output.size:
+                return None
+        halves.append(graph.reshape(x, (x.size, 1)))
+    both = graph.op("CAST", graph.op("CONCATENATION", *halves, axis=1), dtype="float16")
+    return graph.reshape(graph.op("BITCAST", both, dtype="int32"), op.output.shape)
 
 
 @rule("CAST")
@@ -101,6 +119,7 @@ def _reshaped_per_channel(packed: Tensor, shape: tuple[int, ...]) -> Tensor | No
 RULES = (
     drop_idle_conversion,
     drop_bitcast_round_trip,
+    pack_halves_at_once,
     drop_cast_round_trip,
     cast_before_slicing,
     rearrange_while_packed,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowering.fuse.masking import masked, may_be_mask
+from lowering.fuse.masking import chosen_where, masked, may_be_mask
 from lowering.fuse.queries import EXTREME, LOWEST, bounds_against, float_source, scalar
 from lowering.fuse.rules.affine import MILDEST_SCALE, affine_of, is_mild
 from lowering.graph.ir import Op, Tensor
@@ -77,12 +77,10 @@ def select_the_other_way(graph: Editor, op: Op) -> Tensor | None:
 
 @rule("SELECT_V2")
 def drop_inner_select(graph: Editor, op: Op) -> Tensor | None:
-    """select(c, select(d, x, a), b) == select(c, x, b), if d holds wherever c does."""
+    """select(c, select(d, x, y), b) == select(c, x, b), if d holds wherever c does."""
     outer = masked(graph, op.output)
-    inner = masked(graph, outer.kept) if outer else None
-    if not outer or not inner or not outer.mask.implies(graph, inner.mask):
-        return None
-    return outer.mask.apply(graph, inner.kept, outer.fill)
+    x = outer and chosen_where(graph, outer.kept, outer.mask)
+    return outer.mask.apply(graph, x, outer.fill) if outer and x else None
 
 
 @rule("SELECT_V2")
