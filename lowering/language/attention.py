@@ -112,10 +112,12 @@ class _Finder:
         if not is_in_order:
             raise Unsupported("this softmax is not over all the rows of a cache", softmax.span)
 
+        def arrived(path: Sequence[Link], at: int, operand: Tensor) -> np.ndarray:
+            elements = paths.follow(path[at + 1 :], paths.spread(operand, path[at]))
+            return mix.upright(elements, mix.is_other_turned)
+
         def kept(path: Sequence[Link], at: int, mask: Tensor) -> Interval:
-            arrived = paths.follow(path[at + 1 :], paths.spread(mask, path[at]))
-            by_row = mix.upright(arrived, mix.is_other_turned)
-            return paths.kept_rows(path[at], mask, by_row, self._positions)
+            return paths.kept_rows(path[at], mask, arrived(path, at, mask), self._positions)
 
         keys = self._caches.history(scores.reading, not scores.is_cache_turned)
         values = self._caches.history(mix.reading, mix.is_cache_turned)
@@ -125,6 +127,11 @@ class _Finder:
             fill = paths.fill_of(step)
             if step.op.kind in paths.REARRANGING:
                 continue
+            if is_score and _shift(step.op) and (shift := step.op.operands[1]).data is None:
+                # A softmax is the same without a shift of whole rows, such as by a seeded maximum.
+                by_row = arrived(path, at, shift)
+                if (by_row == by_row[..., :1]).all() and _is_linear(before[at + 1 :]):
+                    continue
             if mask and is_score and (_is_addend(step) or (fill or 0) <= NEGLIGIBLE):
                 masks.append(kept(path, at, mask))
             elif mask and fill == 0 and (not is_score or not masks):
@@ -146,7 +153,7 @@ class _Finder:
         """The links that make `tensor`, and the op before them."""
         path: list[Link] = []
         while (op := self._producers.get(tensor)) and (
-            step := paths.link(op, tensor, self._positions)
+            step := paths.link(op, tensor, self._positions) or _shift(op)
         ):
             path.insert(0, step)
             tensor = step.source
@@ -184,6 +191,16 @@ def _sorted(array: np.ndarray) -> np.ndarray:
     """The rows along its last axis, in the order of their first elements."""
     rows = array.reshape(-1, array.shape[-1])
     return rows[np.argsort(rows[:, 0])]
+
+
+def _shift(op: Op) -> Link | None:
+    is_shift = op.kind == "SUB" and op.activation == "NONE" and op.operands[1].size < op.output.size
+    return Link(op, op.operands[0], op.output) if is_shift else None
+
+
+def _is_linear(path: Sequence[Link]) -> bool:
+    kinds = (*paths.REARRANGING, "SELECT_V2", "ADD", "MUL")
+    return all(step.op.kind in kinds and step.op.activation == "NONE" for step in path)
 
 
 def _is_addend(step: Link) -> bool:

@@ -65,12 +65,12 @@ class Caches:
         self._labels = lru_cache(2)(self._label)
 
     def _kept(self, step: Step, port: str) -> list[Op]:
-        """The appends that the next step sees."""
+        """The appends that the next step sees, in their order."""
         result = step.graph.outputs.get(f"cache {port}")
         reading = self.reading(result) if result else None
         if not reading or reading.port != port or not all(_keeps(x.op) for x in reading.path):
             raise Unsupported(f"`{port}` does not come out as it went in, with rows added")
-        return [op for op in reading.updates if op.kind == APPEND]
+        return [op for op in reversed(reading.updates) if op.kind == APPEND]
 
     def reading(self, tensor: Tensor) -> Reading | None:
         path: list[Link] = []
@@ -139,23 +139,26 @@ class Caches:
         )
         return self._found[-1]
 
+    def written(self, append: Op) -> tuple[np.ndarray, np.ndarray]:
+        """Its first cell at each position, as [count, 1], and how far on each element lies."""
+        whole, update, start = append.operands
+        starts = np.clip(self._positions.table(start), 0, np.subtract(whole.shape, update.shape))
+        offsets = np.ravel_multi_index(tuple(np.indices(update.shape)), whole.shape).ravel()
+        return np.ravel_multi_index(tuple(starts.T), whole.shape)[:, None], offsets
+
     def _label(self, port: str) -> np.ndarray:
         """For each cell: which append writes it, at which position, and from which element."""
         appends, count = self._appends[port], self._positions.count
         labels = np.full((3, appends[0].output.size), -1, np.int32)
         for number, op in enumerate(appends):
-            whole, update, start = op.operands
-            if start not in self._positions.known:
+            if op.operands[2] not in self._positions.known:
                 raise Unsupported("the position alone does not say where this writes", op.span)
-            starts = np.clip(
-                self._positions.table(start), 0, np.subtract(whole.shape, update.shape)
-            )
-            offsets = np.ravel_multi_index(tuple(np.indices(update.shape)), whole.shape).ravel()
-            cells = np.ravel_multi_index(tuple(starts.T), whole.shape)[:, None] + offsets
-            was_free = (labels[0, cells] < 0).all()
-            labels[0, cells], labels[2, cells] = number, np.arange(update.size)
-            labels[1, cells] = np.arange(count)[:, None]
-            if not was_free or (labels[1, cells] != np.arange(count)[:, None]).any():
+            starts, offsets = self.written(op)
+            cells, positions = starts + offsets, np.arange(count)[:, None]
+            was_free = ((labels[0, cells] < 0) | (labels[1, cells] == positions)).all()
+            labels[0, cells], labels[2, cells] = number, np.arange(len(offsets))
+            labels[1, cells] = positions
+            if not was_free or (labels[1, cells] != positions).any():
                 raise Unsupported(f"two positions write the same part of `{port}`", op.span)
         return labels
 

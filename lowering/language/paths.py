@@ -12,12 +12,8 @@ from lowering.fuse.queries import scalar
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import ELEMENTWISE
 from lowering.graph.table import OPERATIONS, with_defaults
+from lowering.language.ports import REARRANGING
 from lowering.language.positions import Interval, Positions
-
-REARRANGING = (
-    *("RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V"),
-    *("TILE", "BROADCAST_TO", "GATHER"),
-)
 
 
 class Link(NamedTuple):

@@ -14,7 +14,6 @@ import numpy as np
 from lowering.graph.builder import Builder
 from lowering.graph.evaluate import evaluate
 from lowering.graph.ir import Tensor, prune
-from lowering.graph.rewriting.editor import Editor
 from lowering.language.batching import Batch
 from lowering.language.roles import Step
 
@@ -69,29 +68,12 @@ class Positions:
             yield evaluate(graph, {"position": values})[""]
 
 
-def without_idle_selects(step: Step) -> Step:
-    """A guard that goes one way at every position, such as a check of its range, is dropped."""
-    graph = Editor(step.graph)
-    positions = Positions(replace(step, graph=graph.graph()))
-    idle = []
-    for op in graph.graph().ops:
-        test = op.operands[0] if op.kind == "SELECT_V2" else None
-        if test and test.size == 1 and test in positions.known:
-            outcomes = positions.table(test)
-            idle += [op] if outcomes.all() or not outcomes.any() else []
-    # The last goes first, since a substitution makes the ops after it anew.
-    for op in reversed(idle):
-        chosen = op.operands[1 if positions.table(op.operands[0]).all() else 2]
-        if chosen.size == op.output.size:
-            graph.substitute(op.output, graph.reshape(chosen, op.output.shape))
-    return replace(step, graph=prune(graph.graph())) if idle else step
-
-
 def _run(values: np.ndarray, holds: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     keeps = values == (holds if values.dtype == bool else 0)
     first, count = keeps.argmax(axis=1), keeps.sum(axis=1)
     last = keeps.shape[1] - 1 - keeps[:, ::-1].argmax(axis=1)
+    last = np.where(count, last, -1)
     is_run = count == last - first + 1
     if values.dtype != bool:
         is_run &= (keeps | (values.astype(np.float32) <= NEGLIGIBLE)).all(axis=1)
-    return first, last, is_run
+    return first.astype(np.int32), last.astype(np.int32), is_run

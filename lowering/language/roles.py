@@ -13,6 +13,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,10 +23,10 @@ from lowering.graph.builder import Builder
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import COMPARISONS, ELEMENTWISE, MOVES
 from lowering.graph.table import OPERATIONS
+from lowering.language.ports import APPEND, with_plain_ports
 from lowering.language.settings import Role
 from lowering.launch.names import quoted, suggest
 
-APPEND = "DYNAMIC_UPDATE_SLICE"
 LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP")
 
 
@@ -58,6 +59,7 @@ class Step:
 
 def readings(graph: Graph, stated: Mapping[str, Role], bounds: Mapping[str, int]) -> Iterator[Step]:
     """The ways to read the step. Only its masks can tell a position from a length."""
+    graph = with_plain_ports(graph)
     for name, role in stated.items():
         ports = graph.outputs if role == "logits" else graph.inputs
         if name not in ports:
@@ -71,6 +73,8 @@ def readings(graph: Graph, stated: Mapping[str, Role], bounds: Mapping[str, int]
             "this is no step of a language model: it appends to no cache",
             help="a cache is an `inout` buffer, written at a position that is `dynamic`",
         )
+    # Padding in a uniform, or a buffer of scores that is filled anew at each step.
+    graph = replace(graph, inputs={k: t for k, t in graph.inputs.items() if uses.reached(t)})
     roles = _roles(graph, uses, {**stated}, written)
     open_keys = [key for key in graph.inputs if key not in roles and key not in written]
     rows = min(graph.inputs[key].size // size for key, size in written.items())
@@ -124,12 +128,16 @@ def _roles(
 
 
 def logits_of(graph: Graph, key: str) -> Tensor:
-    producers, tensor = graph.producers(), graph.outputs[key]
-    while "int" in tensor.dtype and (op := producers.get(tensor)):
-        if op.kind not in ("ARG_MAX", "RESHAPE", "CAST", "BITCAST"):
-            break
-        tensor = op.operands[0]
-    return tensor
+    """For an integer output, the most floats of which it takes the greatest, however ties fall."""
+    producers, result = graph.producers(), graph.outputs[key]
+    readers, found = graph.consumers(), []
+    for tensor in (reached := [result]):
+        if not tensor.dtype.startswith("float") and (op := producers.get(tensor)):
+            reached += [each for each in op.operands if each not in reached]
+        elif tensor.dtype.startswith("float") and tensor.data is None:
+            kinds = {op.kind for op in readers[tensor]}
+            found += [tensor] if kinds & {"ARG_MAX", "REDUCE_MAX"} else []
+    return max(found, key=lambda tensor: tensor.size, default=result)
 
 
 def _data(op: Op) -> Tensor:

@@ -27,9 +27,10 @@ from lowering.graph.ir import Graph, Op, Tensor, prune
 from lowering.language.attention import Attention, find_attention
 from lowering.language.batching import Batch
 from lowering.language.caches import Cache
-from lowering.language.positions import Positions, without_idle_selects
+from lowering.language.positions import Positions
 from lowering.language.roles import APPEND, Step, readings
 from lowering.language.settings import DEFAULT_LENGTHS, Language
+from lowering.language.simplifying import simplified
 
 DECODE, PREFILL = "decode", "prefill"
 HIDDEN = -1e30  # added to the score of a row that a token does not see
@@ -65,7 +66,7 @@ def decoder_of(
     failures: list[CompileError] = []
     for step in readings(graph, settings.roles, bounds):
         try:
-            return _Maker(without_idle_selects(step), for_cpu).decoder(settings.lengths)
+            return _Maker(simplified(step), for_cpu).decoder(settings.lengths)
         except Unsupported as failure:
             failures.append(failure)
     raise failures[0]

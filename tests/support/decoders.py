@@ -19,7 +19,11 @@ LAYOUTS = {
 
 @dataclass(frozen=True)
 class Form:
-    """`end` is what the loop over the cache stops before. A `window` of 0 is the whole cache."""
+    """`end` is what the loop over the cache stops before. A `window` of 0 is the whole cache.
+
+    `attends` names the entry points that do so. With `state`, one storage buffer has both the
+    position and the token. With `rotates_cache`, a key is rotated after it is appended.
+    """
 
     layout: str = "by position"
     groups: int = 2
@@ -28,9 +32,13 @@ class Form:
     cap: float = 0
     end: str = "now.position + 1"
     learns_positions: bool = False
-    picks: bool = False
+    picks: str = ""
     appends_if: str = "true"
     takes_mask: bool = False
+    attends: str = "attend"
+    seed: float = -3e38
+    state: bool = False
+    rotates_cache: bool = False
 
     @property
     def weights(self):
@@ -46,22 +54,35 @@ class Form:
         score = f"{self.cap} * tanh(s / {self.cap})" if self.cap else "s"
         score += " + hidden[t]" if self.takes_mask else ""
         place = "places[now.position * WIDTH + i]" if self.learns_positions else "0"
+        word = "u32" if self.cell == "packed" else self.cell
+        read = "unpack2x16float({0}[i / 2])[i % 2]" if self.cell == "packed" else "f32({0}[i])"
+        key = "y[WIDTH + {0}]" if self.rotates_cache else "rotated(WIDTH + {0})"
+
+        def write(cache, value):
+            if self.cell != "packed":
+                return f"{cache}[cell] = {word}({value.format('i')});"
+            pair = f"vec2f({value.format('i')}, {value.format('i + 1')})"
+            return f"{cache}[cell / 2] = pack2x16float({pair});"
+
         return f"""
         enable f16;
         const WIDTH = {WIDTH}u; const DEPTH = {DEPTH}u; const CONTEXT = {CONTEXT}u;
         const GROUPS = {self.groups}u; const ROW = GROUPS * DEPTH;
         override LAYER: u32 = 0;
-        struct Now {{ position: u32, length: u32 }}
-        @group(0) @binding(0) var<uniform> now: Now;
+        struct Now {{ position: u32, length: u32, {"token: u32" if self.state else ""} }}
+        @group(0) @binding(0) var<{"storage" if self.state else "uniform"}> now: Now;
         @group(0) @binding(1) var<storage> token: array<u32>;
         @group(0) @binding(2) var<storage> table: array<f32>;
         @group(0) @binding(3) var<storage> places: array<f32>;
         @group(0) @binding(4) var<storage, read_write> x: array<f32>;
         @group(0) @binding(5) var<storage, read_write> y: array<f32>;
-        @group(0) @binding(6) var<storage, read_write> keys: array<{self.cell}>;
-        @group(0) @binding(7) var<storage, read_write> values: array<{self.cell}>;
+        @group(0) @binding(6) var<storage, read_write> keys: array<{word}>;
+        @group(0) @binding(7) var<storage, read_write> values: array<{word}>;
         @group(0) @binding(8) var<storage, read_write> next: array<u32>;
         @group(0) @binding(9) var<storage> hidden: array<f32, CONTEXT>;
+        @group(0) @binding(10) var<storage, read_write> shares: array<f32>;
+        fn key(i: u32) -> f32 {{ return {read.format("keys")}; }}
+        fn value(i: u32) -> f32 {{ return {read.format("values")}; }}
         fn at(g: u32, t: u32, d: u32) -> u32 {{ return {LAYOUTS[self.layout]}; }}
         fn rotated(i: u32) -> f32 {{
             let angle = f32(now.position) * pow(100.0, -f32(i % 2) / 2);
@@ -71,35 +92,81 @@ class Form:
         fn score(h: u32, t: u32) -> f32 {{
             var s = 0.0;
             for (var d = 0u; d < DEPTH; d++) {{
-                s += y[h * DEPTH + d] * f32(keys[at(h / ({HEADS} / GROUPS), t, d)]);
+                s += y[h * DEPTH + d] * key(at(h / ({HEADS} / GROUPS), t, d));
             }}
             s *= 0.5;
             return {score};
         }}
         @compute @workgroup_size(WIDTH) fn embed(@builtin(local_invocation_index) i: u32) {{
-            x[i] = table[token[0] * WIDTH + i] + {place};
+            x[i] = table[{"now.token" if self.state else "token[0]"} * WIDTH + i] + {place};
         }}
         @compute @workgroup_size(1) fn project(@builtin(workgroup_id) id: vec3u) {{
             var sum = 0.0;
             for (var k = 0u; k < WIDTH; k++) {{ sum += table[id.x * WIDTH + k] * x[k]; }}
             y[id.x] = sum;
         }}
-        @compute @workgroup_size(ROW) fn append(@builtin(local_invocation_index) i: u32) {{
+        const STEP = {2 if self.cell == "packed" else 1}u;
+        @compute @workgroup_size(ROW / STEP) fn append(@builtin(local_invocation_index) n: u32) {{
+            let i = n * STEP;
             if (!({self.appends_if})) {{ return; }}
             let cell = at(i / DEPTH, now.position, i % DEPTH);
-            keys[cell] = {self.cell}(rotated(WIDTH + i));
-            values[cell] = {self.cell}(y[WIDTH + ROW + i]);
+            {write("keys", key)}
+            {write("values", "y[WIDTH + ROW + {0}]")}
+        }}
+        @compute @workgroup_size(ROW / 2) fn rotate(@builtin(local_invocation_index) i: u32) {{
+            let angle = f32(now.position) * pow(100.0, -f32(i % 2) / 2);
+            let cell = at(i / 2, now.position, i % 2);
+            let pair = vec2f(key(cell), key(cell + 2));
+            keys[cell] = {word}(pair.x * cos(angle) - pair.y * sin(angle));
+            keys[cell + 2] = {word}(pair.y * cos(angle) + pair.x * sin(angle));
+        }}
+        @compute @workgroup_size(CONTEXT, {HEADS})
+        fn rate(@builtin(local_invocation_id) id: vec3u) {{
+            if (id.x < {self.end}) {{ shares[id.y * CONTEXT + id.x] = score(id.y, id.x); }}
+        }}
+        @compute @workgroup_size({HEADS}) fn share(@builtin(local_invocation_index) h: u32) {{
+            let row = h * CONTEXT;
+            var peak = -3e38;
+            for (var t = {first}; t < {self.end}; t++) {{ peak = max(peak, shares[row + t]); }}
+            var total = 0.0;
+            for (var t = {first}; t < {self.end}; t++) {{
+                shares[row + t] = exp(shares[row + t] - peak);
+                total += shares[row + t];
+            }}
+            for (var t = {first}; t < {self.end}; t++) {{ shares[row + t] /= total; }}
+        }}
+        @compute @workgroup_size(WIDTH) fn blend(@builtin(local_invocation_index) i: u32) {{
+            let h = i / DEPTH;
+            for (var t = {first}; t < {self.end}; t++) {{
+                x[i] += shares[h * CONTEXT + t] * value(at(h / ({HEADS} / GROUPS), t, i % DEPTH));
+            }}
+        }}
+        fn masked(h: u32, t: u32) -> f32 {{
+            return select(score(h, t), -1e30, t + {self.window or CONTEXT} <= now.position);
+        }}
+        @compute @workgroup_size(WIDTH) fn mask(@builtin(local_invocation_index) i: u32) {{
+            let h = i / DEPTH;
+            var peak = -1e30;
+            for (var t = 0u; t < {self.end}; t++) {{ peak = max(peak, masked(h, t)); }}
+            var total = 0.0;
+            var sum = 0.0;
+            for (var t = 0u; t < {self.end}; t++) {{
+                let share = exp(masked(h, t) - peak);
+                total += share;
+                sum += share * value(at(h / ({HEADS} / GROUPS), t, i % DEPTH));
+            }}
+            x[i] += sum * select(0, 1 / total, total > 0);
         }}
         @compute @workgroup_size(WIDTH) fn attend(@builtin(local_invocation_index) i: u32) {{
             let h = i / DEPTH;
-            var peak = -3e38;
+            var peak = f32({self.seed});
             for (var t = {first}; t < {self.end}; t++) {{ peak = max(peak, score(h, t)); }}
             var total = 0.0;
             var sum = 0.0;
             for (var t = {first}; t < {self.end}; t++) {{
                 let share = exp(score(h, t) - peak);
                 total += share;
-                sum += share * f32(values[at(h / ({HEADS} / GROUPS), t, i % DEPTH)]);
+                sum += share * value(at(h / ({HEADS} / GROUPS), t, i % DEPTH));
             }}
             x[i] += sum / total;
         }}
@@ -108,6 +175,23 @@ class Form:
             for (var i = 1u; i < {WORDS}; i++) {{ if (y[i] > y[best]) {{ best = i; }} }}
             next[0] = best;
         }}
+        var<workgroup> bests: array<u32, 4>;
+        var<workgroup> peaks: array<f32, 4>;
+        @compute @workgroup_size(4) fn pick_by_tree(@builtin(local_invocation_index) n: u32) {{
+            var best = 0u;
+            var peak = -3e38;
+            for (var i = n; i < {WORDS}; i += 4) {{ if (y[i] > peak) {{ peak = y[i]; best = i; }} }}
+            bests[n] = best;
+            peaks[n] = peak;
+            for (var gap = 2u; gap > 0; gap /= 2) {{
+                workgroupBarrier();
+                if (n < gap && peaks[n + gap] > peaks[n]) {{
+                    peaks[n] = peaks[n + gap];
+                    bests[n] = bests[n + gap];
+                }}
+            }}
+            if (n == 0) {{ next[0] = bests[0]; }}
+        }}
         """
 
     def compile(self, **flags):
@@ -115,6 +199,7 @@ class Form:
         step, caches = nxpu.Pipeline(outputs=["next" if self.picks else "scores"]), {}
         dynamic = {"position": CONTEXT - 1} | ({"length": CONTEXT} if "length" in self.end else {})
         now = {"position": "position", "length": "length" if "length" in dynamic else 0}
+        dynamic, now = ({}, {}) if self.state else (dynamic, now)
         step.dispatch(kernel, 1, entry="embed", params=now if self.learns_positions else {})
         for n in range(LAYERS):
             rows = WIDTH + 2 * self.groups * DEPTH
@@ -123,12 +208,13 @@ class Form:
             bind = {name: f"{name}{suffix}" for name in ("keys", "values")}
             caches |= dict.fromkeys(bind.values())
             layer = {"LAYER": n} if self.layout == "one buffer" else {}
-            for entry in "append", "attend":
+            for entry in "append", *["rotate"] * self.rotates_cache, *self.attends.split():
                 step.dispatch(kernel, 1, entry=entry, params=now, bind=bind, overrides=layer)
         step.dispatch(kernel, WORDS, entry="project", bind={"table": "head", "y": "scores"})
         if self.picks:
-            step.dispatch(kernel, 1, entry="pick", bind={"y": "scores"})
+            step.dispatch(kernel, 1, entry=self.picks, bind={"y": "scores"})
         cells = CONTEXT * self.groups * DEPTH * LAYERS * 2 // len(caches)
+        cells //= 2 if self.cell == "packed" else 1
         shapes = dict.fromkeys(caches, [cells])
         flags |= {"inout": list(caches), "dynamic": dynamic, "shapes": shapes}
         return nxpu.compile(step, weights=self.weights, **flags)
@@ -145,7 +231,7 @@ class Form:
             q, k, v = np.split(heads, [HEADS, HEADS + self.groups], axis=1)
             k = (k[..., :2] + 1j * k[..., 2:]) * turns
             k = np.concatenate([k.real, k.imag], axis=-1)
-            stored = {"f32": "f4", "f16": "f2"}[self.cell]
+            stored = "f4" if self.cell == "f32" else "f2"
             k, v = (each.astype(stored).repeat(HEADS // self.groups, axis=1) for each in (k, v))
             scores = np.einsum("ihd,thd->hit", q, k) / 2
             scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores

@@ -37,7 +37,7 @@ def last_logits(model, parts):
 
 
 def assert_right(form, model, parts):
-    found, tolerance = last_logits(model, parts), 1e-2 if form.cell == "f16" else 1e-4
+    found, tolerance = last_logits(model, parts), 1e-4 if form.cell == "f32" else 1e-2
     np.testing.assert_allclose(found, form.logits(TOKENS)[-len(found) :], atol=tolerance)
 
 
@@ -46,11 +46,14 @@ def assert_right(form, model, parts):
     [
         Form("by head", groups=4, cap=3.0),
         Form("by depth", groups=1, end="now.length"),
-        Form("one buffer", learns_positions=True, picks=True),
+        Form("one buffer", learns_positions=True, picks="pick"),
         Form(cell="f16"),
         Form(takes_mask=True, end="CONTEXT"),
         Form(takes_mask=True),
         Form(appends_if="now.position * now.position != 50"),
+        Form(attends="rate share blend", picks="pick_by_tree"),
+        Form(cell="packed", state=True),
+        Form("one buffer", rotates_cache=True, seed=0),
     ],
 )
 def test_one_prefill_takes_any_length(form):
@@ -59,7 +62,9 @@ def test_one_prefill_takes_any_length(form):
     assert any("match the step" in each.message for each in result.diagnostics)
 
 
-@pytest.mark.parametrize("form", [Form(), Form(window=5)])
+@pytest.mark.parametrize(
+    "form", [Form(), *(Form(window=5, attends=x) for x in ("attend", "mask", "rate share blend"))]
+)
 def test_fixed_prefills_may_be_padded_past_the_end_of_the_context(form):
     result = form.compile(prefill=[4, 32])
     names = [entry["signature"] for entry in result.report["models"]]
