@@ -35,6 +35,9 @@ POWERS, QUANTILES = (0.25, 0.5, 0.75, 1.0), (0.2, 0.5, 0.9)
 FREE_GAIN, COSTLY_GAIN = 0.1, 0.4
 # An added op must also remove this share of the noise of all groups.
 NOTICEABLE = 0.005
+# A quiet channel that is turned up saturates on data in which it is loud. Each doubling of the
+# factors is priced at this share of the least noise that an average group can have.
+RISK = 0.7
 # An estimate above this is no longer linear, or comes of a mask, and must not drown the others.
 MOST_NOISE = 0.1
 # Careful rounding leaves about this share of the weights' noise.
@@ -70,9 +73,10 @@ def equalize(
     seen = observe_channels(graph, watched, samples, parts)
     estimates = [_Estimate(group, seen, dtypes) for group in groups]
     total = sum(min(estimate.before, MOST_NOISE) for estimate in estimates)
+    risk = RISK * sum(min(estimate.least, MOST_NOISE) for estimate in estimates) / len(groups)
     factors: dict[Tensor, np.ndarray] = {}
     for group, estimate in zip(groups, estimates, strict=True):
-        if (best := estimate.best_factors(total)) is not None:
+        if (best := estimate.best_factors(total, risk)) is not None:
             factors |= dict.fromkeys(group.tensors, best)
     return _rescaled(graph, factors) if factors else graph
 
@@ -161,6 +165,8 @@ class _Estimate:
         if self.is_usable:
             self.at_edges = sum(self.of_tensor(tensor, self.unit) for tensor in group.edges)
             self.before = self.noise(self.unit) - (1 - self.edge_share) * self.at_edges
+        self.tried = [(self.noise(s), s) for s in self.candidates()]
+        self.least = min([self.before, *(noise for noise, _ in self.tried)])
 
     def of_tensor(self, tensor: Tensor, s: np.ndarray) -> float:
         channels = self.seen[tensor]
@@ -177,9 +183,9 @@ class _Estimate:
         rounded = sum(self.of_tensor(tensor, s) for tensor in self.group.tensors)
         return rounded + sum(self.of_weights(op, s) for op in self.largest)
 
-    def best_factors(self, total: float) -> np.ndarray | None:
+    def candidates(self) -> list[np.ndarray]:
         if not 0 < self.before < np.inf:
-            return None
+            return []
         # Each tensor has a say in the channels' ranges by the noise that it makes.
         squares = sum(
             self.of_tensor(tensor, self.unit) * np.square(reach / reach.max(), dtype=np.float64)
@@ -187,11 +193,16 @@ class _Estimate:
             if (reach := self.seen[tensor].reach).any()
         )
         if not np.any(squares):
-            return None
+            return []
         ranges = np.sqrt(squares / np.max(squares))
         floors = np.quantile(ranges[ranges > 0], QUANTILES)
-        tried = [np.maximum(ranges / floor, 1) ** power for floor in floors for power in POWERS]
-        after, best = min(((self.noise(s), s) for s in tried), key=lambda pair: pair[0])
+        return [np.maximum(ranges / floor, 1) ** power for floor in floors for power in POWERS]
+
+    def best_factors(self, total: float, risk: float) -> np.ndarray | None:
+        if not self.tried:
+            return None
+        costs = ((noise + risk * np.log2(s.max()), s) for noise, s in self.tried)
+        after, best = min(costs, key=lambda pair: pair[0])
         gain = self.before - after - self.edge_share * self.at_edges
         least = max(COSTLY_GAIN * self.before, NOTICEABLE * total)
         is_worth_it = gain > (least if self.group.edges else FREE_GAIN * self.before)
