@@ -112,11 +112,10 @@ class _Compactor:
         """`table`, or the same values in a form that saves more than one op's price."""
         if byte_size(table) <= price or not np.isfinite(np.asarray(table.data)).all():
             return table
-        codes = _as_codes(table)
-        codes = (
-            (x for x in codes if _has_rows(x, table)) if is_gathered else map(self._narrowed, codes)
-        )
-        forms = [*_as_halves(table), *codes]
+        codes = list(_as_codes(table))
+        if is_gathered:  # a GATHER picks bytes, in runs that lie within the table's rows
+            codes = [x for x in codes if x.dtype == "int8" and x.shape[0] % table.shape[0] == 0]
+        forms = [*_as_halves(table), *map(self._narrowed, codes)]
         best = min(forms, key=_bytes, default=table)
         return best if _bytes(best) + price < _bytes(table) else table
 
@@ -148,13 +147,6 @@ def _floats(out: Builder, stored: Tensor, table: Tensor) -> Tensor:
     return table if stored is table else out.reshape(out.op("DEQUANTIZE", stored), table.shape)
 
 
-def _has_rows(codes: Tensor, table: Tensor) -> bool:
-    """Whether a GATHER can pick them: as plain bytes, in runs that lie within the table's rows."""
-    assert codes.quantization is not None
-    is_plain = codes.dtype == "int8" and not codes.quantization.zero_points.any()
-    return is_plain and codes.shape[0] % table.shape[0] == 0
-
-
 def _gathered(out: Builder, stored: Tensor, table: Tensor, rows: Tensor) -> Tensor:
     def picked(values: np.ndarray) -> Tensor:
         found = out.op("GATHER", out.constant(values, name=stored.name), rows)
@@ -164,7 +156,10 @@ def _gathered(out: Builder, stored: Tensor, table: Tensor, rows: Tensor) -> Tens
     if not (grid := stored.quantization):
         return picked(stored.data)
     runs = table.shape[0], stored.shape[0] // table.shape[0], -1
-    values = out.op("MUL", *(picked(x.reshape(runs)) for x in (stored.data, grid.scales)))
+    values = picked(stored.data.reshape(runs))
+    if grid.zero_points.any():
+        values = out.op("SUB", values, picked(grid.zero_points.astype(np.int8).reshape(runs)))
+    values = out.op("MUL", values, picked(grid.scales.reshape(runs)))
     return out.reshape(values, (*rows.shape, *table.shape[1:]))
 
 

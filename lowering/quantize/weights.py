@@ -90,15 +90,21 @@ class _Shrinker:
         self.products = {op.output: product for op, product in products.items()}
         self.producers = Producers(graph.ops)
         self.notes: list[Diagnostic] = []
+        self.noisy: set[Tensor] = set()  # made from a product whose input is rounded
         # What became of packed weights: codes, and an offset for each run of them.
         self.tables: dict[Tensor, tuple[Tensor, np.ndarray]] = {}
 
     def shrink(self, out: Builder, op: Op) -> Tensor | None:
+        # What is appended to a cache must be read as later calls will read it.
+        if op.kind != "DYNAMIC_UPDATE_SLICE" and not self.noisy.isdisjoint(op.operands):
+            self.noisy.update(op.outputs)
         if op.output.dtype != "float32":
             return None
         match op.kind:
             case "FULLY_CONNECTED":
-                return self.products.get(op.output, self.fully_connected)(out, op)
+                product = self.products.get(op.output, self.fully_connected)(out, op)
+                self.noisy.update(op.outputs if product else ())
+                return product
             case "CONV_2D" if op.operands[0].shape[-1] == op.operands[1].shape[-1]:
                 weights = self.rounded(op.operands[1], 0)
                 return weights and out.copy(op, _with_weights(op, weights))[0]
@@ -116,10 +122,24 @@ class _Shrinker:
         return None
 
     def from_halves(self, out: Builder, op: Op) -> Tensor | None:
-        """Rows of a float16 table are rounded too, as a product with that table is."""
-        source = self.producers.made_by(self.producers.before_reshapes(op.operands[0]), "GATHER")
-        is_table = source and source.operands[0].size >= SMALLEST_TABLE
-        return self.table(out, source) if source and is_table else None
+        """Rows of a float16 table are rounded too, as a product with that table is.
+
+        A float16 buffer between two steps is far finer than a rounded product before it, and goes.
+        """
+        path, tensor = list[Op](), op.operands[0]
+        while (source := self.producers.producer(tensor)) and source.kind in ("RESHAPE", "SLICE"):
+            path.insert(0, source)
+            tensor = source.operands[0]
+        if source and source.kind == "GATHER" and source.operands[0].size >= SMALLEST_TABLE:
+            rows = self.table(out, source)
+        elif source and source.kind == "CAST" and set(source.steps).isdisjoint(op.steps):
+            wide = source.operands[0]
+            rows = wide if wide in self.noisy and wide.dtype == "float32" else None
+        else:
+            return None
+        for step in path if rows else ():
+            (rows,) = out.copy(step, [rows, *step.inputs[1:]])
+        return rows
 
     def rounded(self, weights: Tensor, axis: int) -> Tensor | None:
         found = float_weights(weights, self.producers)

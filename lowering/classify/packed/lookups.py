@@ -137,7 +137,12 @@ def _gathered(builder: Builder, table: Stored, indices: Tensor) -> Tensor:
 
 def _row(lowerer: Lowerer, term: Term) -> Term | None:
     """The one integer through which `term` depends on data, with any clamp or mask on it."""
-    fed = [load for load in loads_of(term) if not lowerer.constant_bits(load)]
+
+    def is_fed(part: Term) -> bool:
+        return isinstance(part, Load) and not lowerer.constant_bits(part)
+
+    # Its own address may come from data too, as in `tokens[position]`.
+    fed = list(filter(is_fed, walk(term, into=lambda part: not is_fed(part))))
     if len(fed) != 1 or fed[0].kind != "int":
         return None
     own = fed[0].free

@@ -5,6 +5,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import nxpu
+from tests.support.block_formats import FORMATS
 from tests.support.command import floats
 from tests.support.compiled import each, integers
 
@@ -27,6 +28,7 @@ OPTIONS = {"more": ELEMENT, "weights": {"w": WORDS, "scales": SCALES}}
         ("ids[n] - 2", [1025, 2, 77], [1023, 0, 75]),
         ("ids[n] & 1023", [5000, 0, 77], [904, 0, 77]),
         ("ids[n] / 2", [2047, 0, 77], [1023, 0, 38]),
+        ("ids[ids[n] % 3]", [1021, 2, 75], [2, 75, 1021]),
     ],
 )
 def test_rows_chosen_by_data(row, ids, rows):
@@ -192,3 +194,13 @@ def test_a_tied_table_of_bytes_with_factors_on_both_uses(kind, blocks, start, pr
         got, wanted = run(token=np.int32([token]))["y"].ravel(), table @ table[token] * 1.7 * 0.3
         noise = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
         assert noise < (1e-5 if precision == "keep" else 0.02)
+
+
+def test_the_scales_of_a_k_quant_stay_codes():
+    gguf, blocks = pytest.importorskip("gguf"), FORMATS["Q6_K"].blocks(2 * ROWS, 256)
+    table = gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q6_K)
+    more, body = FORMATS["Q6_K"].source, "y[i] = element(ids[0] * 210, i);"
+    model = each(256, body, "ids:u32 w:u32 y!", more=more, weights={"w": blocks})
+    assert len(model.result.model) < 1.4 * blocks.nbytes
+    for row in 0, 2 * ROWS - 1:
+        model.check(table[row], ids=np.array([row], np.int32))

@@ -6,6 +6,7 @@ from lowering.graph.arrays import dequantize
 from lowering.graph.ir import Quantization
 from lowering.quantize.settings import Settings
 from lowering.quantize.stage import quantize
+from lowering.runtimes.interpreter import Session
 from tests.support.graphs import kinds
 from tests.support.networks import NETWORKS, one
 from tests.support.quantized import float_tensors, integers, network, normal, weights
@@ -159,3 +160,19 @@ def test_weights_that_the_kernel_keeps_as_f16_become_int8_too():
     result = shrunk(net, "int8-weights")
     assert (kinds(result.graph), result.diagnostics) == (["CONV_2D"], ())
     assert net.worst_decibels(result.graph) > 38
+
+
+@pytest.mark.parametrize(("reader", "casts"), [(1, 0), (0, 2)])
+def test_an_f16_buffer_after_a_rounded_product_goes_but_a_step_keeps_its_own_casts(reader, casts):
+    matrix, x = weights(ROWS, WIDTH), RANDOM.normal(size=(1, WIDTH)).astype(np.float32)
+
+    def build(b, x):
+        b.steps = (0,)
+        halves = b.op("CAST", b.op("FULLY_CONNECTED", x, matrix), dtype="float16")
+        b.steps = (reader,)
+        return b.op("TANH", b.op("CAST", b.op("SLICE", halves, [0, 4], [1, 8]), dtype="float32"))
+
+    graph = shrunk(network(build, x=normal(1, WIDTH)), "int8-weights").graph
+    assert kinds(graph).count("CAST") == casts
+    (found,) = Session(serialize(graph)).run({"x": x}).values()
+    np.testing.assert_allclose(found, np.tanh(x @ matrix.T)[:, 4:12], atol=0.1)
