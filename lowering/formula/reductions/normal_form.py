@@ -393,6 +393,9 @@ def _unclipped(piece: Piece, addresses: Sequence[Term], facts: Facts) -> Piece |
     starts = [minus(form, axis) for form in tests if coefficient_of(form, axis) == 1]
     starts += [x for a in addresses[:1] for x in linear(a)[1] if x.op == "max" and ZERO in x.args]
     for start in (start for start in starts if start.is_data and not start.free):
+        back = -sum(linear(x)[0] for x in (start.args if start.op == "max" else [start]))
+        if extent(axis) - back not in (0, 1):  # it is one tile of the window
+            continue
         rows = facts.bounds(start)[1] + extent(axis)
         if not extent(axis) < rows <= max(_LONGEST_BAND, _MOST_BANDS * extent(axis)):
             continue

@@ -176,8 +176,14 @@ def within_promise(guard: Term, state: State) -> Term:
     return all_of(guard, *limits)
 
 
+def _before_wrapping(term: Term) -> Term | None:
+    """An index such as `(64 * turn + d) / 2` leaves its buffer long before the dividend wraps."""
+    is_counted = term.op == "wrap" and not term.is_data and bounds(term.args[0])[0] >= 0
+    return term.args[0] if is_counted else None
+
+
 def _turns_within(read: Read, guard: Term, counter: Term, facts: Facts) -> int | None:
-    offset, size = read.offset, read.size
+    offset, size = transform(read.offset, _before_wrapping), read.size
     step, rest = stride_along(offset, counter), without_atom(offset, counter)
     if step <= 0 or offset.is_data or not (reach := extremes(rest, facts)):
         return None

@@ -59,7 +59,11 @@ def invert(axes: Sequence[Term], guard: Term, address: Term, cell: Term, facts: 
     """Solve address == cell digit by digit. What cannot be solved stays a test on loose axes."""
     if any(atom.op == "select" for atom in linear(address)[1]):
         address = refitted(address)  # a pointer that a loop of two turns moves on is a select
-    domain = normalize(axes, guard, (address,), facts, fuse_all=False)
+    # A run-time start, as in `start + lane + 32 * turn`, makes one digit of what is added to it.
+    strides = linear(address)[1]
+    starts = {k for atom, k in strides.items() if atom.is_data and not atom.free}
+    has_start = any(strides.get(axis) in starts for axis in axes)
+    domain = normalize(axes, guard, (address,), facts, fuse_all=has_start)
     if domain.guard is FALSE:
         return Inverse(FALSE, {})
     own = frozenset(domain.axes)
