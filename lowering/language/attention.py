@@ -24,8 +24,8 @@ from lowering.language.paths import Link
 from lowering.language.positions import NEGLIGIBLE, Interval, Positions
 from lowering.language.roles import Step
 
-# A masked score that is scaled by this much is still negligible.
-LEAST_SCALE = 1e-3
+# As the softmax gets it, a masked score must be this low. Kernels in f16 cannot go much lower.
+HIGHEST_FILL = -1e4
 
 
 class Product(NamedTuple):
@@ -122,6 +122,7 @@ class _Finder:
         keys = self._caches.history(scores.reading, not scores.is_cache_turned)
         values = self._caches.history(mix.reading, mix.is_cache_turned)
         spared, masks, scaling = keys.spared + values.spared, list[Interval](), []
+        hidden = -math.inf
         for at, step in enumerate(path := [*before, *after]):
             mask, is_score = paths.mask_of(step, self._positions), at < len(before)
             fill = paths.fill_of(step)
@@ -132,19 +133,22 @@ class _Finder:
                 by_row = arrived(path, at, shift)
                 if (by_row == by_row[..., :1]).all() and _is_linear(before[at + 1 :]):
                     continue
-            if mask and is_score and (_is_addend(step) or (fill or 0) <= NEGLIGIBLE):
+            low = NEGLIGIBLE if _is_addend(step) else fill
+            if mask and is_score and low is not None and low <= HIGHEST_FILL:
                 masks.append(kept(path, at, mask))
+                hidden = max(hidden, low)
             elif mask and fill == 0 and (not is_score or not masks):
                 spared.append(kept(path, at, mask))
             elif is_score and _is_scaling(step, is_masked=bool(masks)):
                 scaling.append(step)
+                hidden *= (scalar(step.others[0]) or 0) if masks else 1
             else:
                 message = (
                     f"attention over a cache may be scaled and masked, but has a {step.op.kind}"
                 )
                 raise Unsupported(message, step.op.span)
         window = _window(masks, spared, [keys.rows, values.rows], length, self._positions.count)
-        if not window or softmax.options["beta"] < LEAST_SCALE:
+        if not window or not hidden * softmax.options["beta"] <= HIGHEST_FILL:
             message = "this attention does not see just the last rows up to the position"
             raise Unsupported(message, softmax.span)
         return Attention(scores, tuple(scaling), softmax, mix, keys.cache, values.cache, window)
@@ -208,9 +212,9 @@ def _is_addend(step: Link) -> bool:
 
 
 def _is_scaling(step: Link, is_masked: bool) -> bool:
-    """Whether it does the same to every score, and leaves a masked one negligible."""
+    """Whether it does the same to every score, and at most scales a masked one."""
     numbers = [scalar(each) for each in step.others]
     if None in numbers or step.result.dtype != "float32" or step.source.dtype != "float32":
         return False
     is_product = step.op.kind == "MUL" and step.op.activation == "NONE"
-    return not is_masked or (is_product and (numbers[0] or 0) >= LEAST_SCALE)
+    return not is_masked or (is_product and (numbers[0] or 0) > 0)

@@ -78,6 +78,7 @@ class _Trial:
         ops = [op for graph in decoder.graphs.values() for op in graph.ops]
         self._rounds = any(
             op.output.dtype == "float16"
+            or op.kind == "ROUND"  # the kernels' own rounding of activations
             or (op.kind == "FULLY_CONNECTED" and op.operands[1].quantization)
             for op in ops
         )

@@ -49,7 +49,7 @@ class Positions:
         """
         key = mask, columns.tobytes(), holds
         if key not in self._intervals:
-            found = [_run(part[:, columns], holds) for part in self._parts(mask)]
+            found = [_run(part.take(columns, axis=1), holds) for part in self._parts(mask)]
             first, last, is_run = map(np.concatenate, zip(*found, strict=True))
             self._intervals[key] = (first, last) if is_run.all() else None
         return self._intervals[key]

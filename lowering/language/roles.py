@@ -20,7 +20,7 @@ import numpy as np
 from grammar.diagnostics import BadInput
 from grammar.frozen import frozen
 from lowering.graph.builder import Builder
-from lowering.graph.ir import Graph, Op, Tensor
+from lowering.graph.ir import Graph, Op, Tensor, prune
 from lowering.graph.kinds import COMPARISONS, ELEMENTWISE, MOVES
 from lowering.graph.table import OPERATIONS
 from lowering.language.ports import APPEND, with_plain_ports
@@ -73,7 +73,12 @@ def readings(graph: Graph, stated: Mapping[str, Role], bounds: Mapping[str, int]
             "this is no step of a language model: it appends to no cache",
             help="a cache is an `inout` buffer, written at a position that is `dynamic`",
         )
-    # Padding in a uniform, or a buffer of scores that is filled anew at each step.
+    # A buffer of scores may count as state, though each step fills it anew.
+    scratch = {k for k, t in graph.inputs.items() if "float" in t.dtype} - written.keys()
+    graph = prune(
+        replace(graph, outputs={k: t for k, t in graph.outputs.items() if k not in scratch})
+    )
+    uses = _Uses(graph)
     graph = replace(graph, inputs={k: t for k, t in graph.inputs.items() if uses.reached(t)})
     roles = _roles(graph, uses, {**stated}, written)
     open_keys = [key for key in graph.inputs if key not in roles and key not in written]
@@ -160,13 +165,15 @@ class _Uses:
                     stack += op.outputs
         return found
 
+    def appends(self, tensor: Tensor) -> Iterator[Op]:
+        for op in self._readers[tensor]:
+            if op.kind in (APPEND, "RESHAPE", "CAST") and op.operands[0] is tensor:
+                yield from [op] if op.kind == APPEND else []
+                yield from self.appends(op.output)
+
     def appended(self, tensor: Tensor) -> int:
-        """How many elements a step writes into it."""
-        return sum(
-            (op.operands[1].size if op.kind == APPEND else 0) + self.appended(op.output)
-            for op in self._readers[tensor]
-            if op.kind in (APPEND, "RESHAPE", "CAST") and op.operands[0] is tensor
-        )
+        """How many elements a step writes into it. A row that is written again counts once."""
+        return sum({op.operands[2]: op.operands[1].size for op in self.appends(tensor)}.values())
 
 
 def _step(source: Graph, roles: Mapping[str, Role], caches: list[str], context: int) -> Step:

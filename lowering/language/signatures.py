@@ -95,7 +95,10 @@ class _Maker:
             for key, tensor in self.step.caches.items():
                 if tensor in op.operands:
                     message = f"`{key}` is used for something other than causal attention"
-                    raise Unsupported(message, op.span)
+                    advice = (
+                        "that is one softmax over its rows, with no parts joined by a later step"
+                    )
+                    raise Unsupported(message, op.span, help=advice)
         self.attention = {new: self.attention[op] for op, new in stand_ins.items()}
         return graph.ops
 

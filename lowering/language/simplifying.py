@@ -10,6 +10,7 @@ and the row is taken from what was appended. The rules of `fuse` then find the s
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -26,25 +27,28 @@ from lowering.language.positions import Positions
 from lowering.language.roles import APPEND, Step
 
 RULES = (*softmax.RULES, *masks.RULES, conversions.drop_bitcast_round_trip)
-# A softmax that is found in the first leaves a test for an empty row to the second.
-ROUNDS = 2
 
 
 def simplified(step: Step) -> Step:
-    for _ in range(ROUNDS):
-        graph = expand_ops(step.graph, _Simplifier(step).expansion, ())
+    # A softmax that the first round finds leaves a small test for an empty row to the second.
+    for longest in math.inf, step.context - 1:
+        graph = expand_ops(step.graph, _Simplifier(step, longest).expansion, ())
         step = replace(step, graph=Editor(graph).rewrite(RULES).graph())
     return step
 
 
 class _Simplifier:
-    def __init__(self, step: Step) -> None:
-        self._step, self._positions = step, Positions(step)
+    def __init__(self, step: Step, longest: float) -> None:
+        self._step, self._longest, self._positions = step, longest, Positions(step)
         self._caches = Caches(step, self._positions)
 
     def expansion(self, out: Builder, op: Op) -> Tensor | None:
         known = self._positions.known
-        if op.kind == "SELECT_V2" and op.operands[0] in known:
+        if (
+            op.kind == "SELECT_V2"
+            and op.operands[0] in known
+            and op.operands[0].size <= self._longest
+        ):
             return self._select(out, op)
         if op.kind == "GATHER" and op.operands[1] in known and op.operands[0] not in known:
             return self._read_back(out, op)
@@ -75,7 +79,8 @@ class _Simplifier:
             return None
         cells = paths.follow(reading.path, paths.numbers(reading.start))
         axis, picks = op.options.get("axis", 0), table(op.operands[1])
-        is_small = op.output.size <= max(each.operands[-2].size for each in reading.updates)
+        appends = (each for each in reading.updates if each.kind == APPEND)
+        is_small = any(op.output.size <= each.operands[1].size for each in appends)
         if not is_small or picks.min() < 0 or picks.max() >= cells.shape[axis]:
             return None
         cells = np.moveaxis(cells.take(picks, axis), axis, 0).reshape(len(picks), -1)

@@ -21,8 +21,9 @@ LAYOUTS = {
 class Form:
     """`end` is what the loop over the cache stops before. A `window` of 0 is the whole cache.
 
-    `attends` names the entry points that do so. With `state`, one storage buffer has both the
-    position and the token. With `rotates_cache`, a key is rotated after it is appended.
+    `attends` names the entry points that attend, and `seed` stands for minus infinity. With
+    `state`, one storage buffer has both the position and the token. With `rotates_cache`, a key is
+    rotated after it is appended.
     """
 
     layout: str = "by position"
@@ -144,6 +145,26 @@ class Form:
         fn masked(h: u32, t: u32) -> f32 {{
             return select(score(h, t), -1e30, t + {self.window or CONTEXT} <= now.position);
         }}
+        @compute @workgroup_size(CONTEXT, {HEADS})
+        fn rate_all(@builtin(local_invocation_id) id: vec3u) {{
+            let rated = select(score(id.y, id.x), {self.seed}, id.x > now.position);
+            shares[id.y * CONTEXT + id.x] = rated;
+        }}
+        var<workgroup> own: array<f32, CONTEXT>;
+        @compute @workgroup_size(DEPTH)
+        fn stride(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) d: u32) {{
+            for (var t = {first} + d; t < {self.end}; t += DEPTH) {{
+                own[t] = exp(score(id.x, t));
+            }}
+            workgroupBarrier();
+            var total = 0.0;
+            var sum = 0.0;
+            for (var t = {first}; t < {self.end}; t++) {{
+                total += own[t];
+                sum += own[t] * value(at(id.x / ({HEADS} / GROUPS), t, d));
+            }}
+            x[id.x * DEPTH + d] += sum / total;
+        }}
         @compute @workgroup_size(WIDTH) fn mask(@builtin(local_invocation_index) i: u32) {{
             let h = i / DEPTH;
             var peak = -1e30;
@@ -209,7 +230,8 @@ class Form:
             caches |= dict.fromkeys(bind.values())
             layer = {"LAYER": n} if self.layout == "one buffer" else {}
             for entry in "append", *["rotate"] * self.rotates_cache, *self.attends.split():
-                step.dispatch(kernel, 1, entry=entry, params=now, bind=bind, overrides=layer)
+                count = HEADS if entry == "stride" else 1
+                step.dispatch(kernel, count, entry=entry, params=now, bind=bind, overrides=layer)
         step.dispatch(kernel, WORDS, entry="project", bind={"table": "head", "y": "scores"})
         if self.picks:
             step.dispatch(kernel, 1, entry=self.picks, bind={"y": "scores"})

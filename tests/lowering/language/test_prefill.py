@@ -52,7 +52,8 @@ def assert_right(form, model, parts):
         Form(takes_mask=True),
         Form(appends_if="now.position * now.position != 50"),
         Form(attends="rate share blend", picks="pick_by_tree"),
-        Form(cell="packed", state=True),
+        Form("by head", cell="packed", state=True, attends="stride"),
+        Form(attends="rate_all share blend", end="CONTEXT", seed=-65504),
         Form("one buffer", rotates_cache=True, seed=0),
     ],
 )
@@ -60,10 +61,11 @@ def test_one_prefill_takes_any_length(form):
     result = form.compile(prefill="any")
     assert_right(form, result.model, [("prefill", 30, 30), ("prefill", 1, 1), ("prefill", 7, 7)])
     assert any("match the step" in each.message for each in result.diagnostics)
+    assert any(f"up to {CONTEXT} tokens" in each.message for each in result.diagnostics)
 
 
 @pytest.mark.parametrize(
-    "form", [Form(), *(Form(window=5, attends=x) for x in ("attend", "mask", "rate share blend"))]
+    "form", [Form(), *(Form(window=8, attends=x) for x in ("stride", "mask", "rate share blend"))]
 )
 def test_fixed_prefills_may_be_padded_past_the_end_of_the_context(form):
     result = form.compile(prefill=[4, 32])
@@ -73,9 +75,16 @@ def test_fixed_prefills_may_be_padded_past_the_end_of_the_context(form):
     assert_right(form, result.model, parts)
 
 
+def test_a_window_that_is_gathered_from_a_long_cache(monkeypatch):
+    monkeypatch.setattr("lowering.formula.reductions.normal_form._LONGEST_BAND", 0)
+    form = Form(window=5)
+    assert_right(form, form.compile(prefill=32).model, [("prefill_32", 32, 32)])
+
+
 @pytest.mark.parametrize(
     ("form", "reason"),
     [
+        (Form(attends="rate_all share blend", end="CONTEXT", seed=-30), "has a SELECT"),
         (Form(end="min(now.position + 2, CONTEXT)"), "just the last rows up to the position"),
         (Form(appends_if="now.position * now.position != 49"), "something other than causal"),
         (Form("ring", window=8), "two positions write the same part of `keys0`"),
