@@ -117,6 +117,8 @@ class _Compactor:
             codes = [x for x in codes if x.dtype == "int8" and x.shape[0] % table.shape[0] == 0]
         forms = [*_as_halves(table), *map(self._narrowed, codes)]
         best = min(forms, key=_bytes, default=table)
+        if is_gathered and best.quantization:  # up to six ops, though on a few rows only
+            price = max(price, 6 * price_of_an_op(0))
         return best if _bytes(best) + price < _bytes(table) else table
 
     def _narrowed(self, codes: Tensor) -> Tensor:
