@@ -13,7 +13,7 @@ import numpy as np
 
 from grammar.frozen import frozen
 from lowering.graph.arrays import integer_range
-from lowering.graph.builder import Builder
+from lowering.graph.builder import Producers
 from lowering.graph.ir import Op, Tensor
 from lowering.graph.kinds import NAMED_CLAMPS, PRODUCTS, bias_position, having
 from lowering.graph.operation import CLAMPS
@@ -58,7 +58,7 @@ ANYTHING = Bounds()
 class Analysis:
     """Bounds are found when first asked for. They hold on, since rewrites keep values."""
 
-    def __init__(self, graph: Builder, assume_finite: bool) -> None:
+    def __init__(self, graph: Producers, assume_finite: bool) -> None:
         self._graph, self._assume_finite = graph, assume_finite
         self._known: dict[Tensor, Bounds] = {}
 

@@ -12,12 +12,14 @@ from lowering.graph.definitions import below_peak, row_sum
 from lowering.graph.edit import Expansion, expand_ops
 from lowering.graph.ir import Graph, Op, Tensor
 from lowering.graph.kinds import ARG_REDUCTIONS, COMPARISONS
+from lowering.graph.rewriting.bounds import Analysis
 from lowering.identities.graphs import justified
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.integers.identities import ALWAYS, FOR_INT16, by_logarithm
 from lowering.quantize.integers.norms import evened, find_norm
 from lowering.quantize.integers.operators import real_operands
 from lowering.quantize.observing.samples import Samples
+from lowering.quantize.observing.sensitivity import work
 from lowering.quantize.observing.statistics import Statistics, observe
 
 LARGEST_MULTIPLIED_POWER = 8
@@ -27,6 +29,8 @@ FLAT_SOFTMAX = 1 / 8
 COMPARABLE = Range(1.0, 60.0)
 # Below this share of its range, RSQRT's operand has too few int8 steps, or entries in its table.
 WIDEST_SQUARES = 48
+# The multiply-adds that choosing forms may take, once it has seen this many samples.
+WORK, FEWEST_SAMPLES = 3e10, 16
 
 
 @frozen
@@ -53,7 +57,7 @@ def rewrite_for_integers(
     producers = Producers(graph.ops)
     norms = (find_norm(op, producers) for op in graph.ops if op.kind in ("MUL", "DIV"))
     watched += [tensor for norm in norms if norm for tensor in (norm.x, norm.total)]
-    context = Context(dtypes, observe(graph, watched, samples), producers)
+    context = Context(dtypes, observe(graph, watched, _enough(graph, samples)), producers)
     rules: dict[str, Expansion] = {
         **{kind: partial(rule, context=context) for kind, rule in IN_CONTEXT.items()},
         **ALWAYS,
@@ -65,6 +69,15 @@ def rewrite_for_integers(
         return rules[op.kind](builder, op) if op.kind in rules and is_float32 else None
 
     return expand_ops(graph, apply, kept)
+
+
+def _enough(graph: Graph, samples: Samples) -> Samples:
+    """A sign that the graph does not prove must hold on every sample. The rest only picks forms."""
+    bounds = Analysis(Producers(graph.ops), assume_finite=False)
+    signed = (op.operands[op.kind == "DIV"] for op in graph.ops if op.kind in ("DIV", "POW"))
+    if not all(bounds.of(tensor).low > 0 for tensor in signed):
+        return samples
+    return samples.at_most(max(FEWEST_SAMPLES, int(WORK / max(work(graph), 1))))
 
 
 def _reciprocal(out: Builder, positive: Tensor) -> Tensor:

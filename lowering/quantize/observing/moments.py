@@ -24,7 +24,7 @@ MOST_ROWS = 6144
 LONGEST_PIECE = 3072
 MOST_BYTES = 1 << 29
 # Rows wait until there are this many, since each product rewrites the whole matrix.
-BATCH = 512
+BATCH = 1024
 
 
 class Moments:

@@ -132,8 +132,8 @@ def _expected_losses(
     )
     places = places[of_loud <= TOLERABLE + UNFAIRNESS * of_median]
     to_come = np.maximum(peaks[:, None] + spread * _DEVIATIONS, top * 1e-9)
-    losses = [(np.interp(place / to_come, SHARES, curve) @ _CHANCES).sum() for place in places]
-    return places, np.array(losses) / count
+    losses = np.interp(places[:, None, None] / to_come, SHARES, curve) @ _CHANCES
+    return places, losses.sum(axis=1) / count
 
 
 def _spread(peaks: np.ndarray) -> float:
