@@ -176,7 +176,8 @@ def _window(
     first = np.max([0 * position, *(low for low, _ in masks)], axis=0)
     last = np.min([0 * position + length - 1, *(high for _, high in masks)], axis=0)
     window = int(last[-1] - first[-1]) + 1
-    if window < 1 or (last - first != np.minimum(position, window - 1)).any():
+    # A row alone is what a first row to see leaves, when it is mistaken for the position.
+    if window < min(count, 2) or (last - first != np.minimum(position, window - 1)).any():
         return 0
     if any(((first < low) | (high < last)).any() for low, high in spared):
         return 0

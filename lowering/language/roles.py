@@ -4,7 +4,7 @@
 |---|---|
 | cache | An input that is written to in part, at a place known only at run time |
 | position | An integer that says where, or that becomes an angle, or that picks a row of a table |
-| length | An integer that is only compared: the position, or one more |
+| length | The position plus one: an integer that is only compared, or that writes the row before |
 | tokens | The other integer that picks a row, from the table of most rows |
 | mask | Floats that are added to the scores of a softmax |
 | logits | The largest output that is no cache, or the operand of the ARG_MAX that gives it |
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -83,15 +84,53 @@ def readings(graph: Graph, stated: Mapping[str, Role], bounds: Mapping[str, int]
     roles = _roles(graph, uses, {**stated}, written)
     open_keys = [key for key in graph.inputs if key not in roles and key not in written]
     rows = min(graph.inputs[key].size // size for key, size in written.items())
-    guesses: tuple[Role, ...] = ("position", "length") if open_keys else ("position",)
-    for guess in guesses:
-        full = roles | dict.fromkeys(open_keys, guess)
+    writers = [key for key, t in graph.inputs.items() if key in roles and uses.meets(t, APPEND)]
+    ends = {key: bound + 1 for key, bound in bounds.items() if key in writers}
+    for key in sorted(_misfits(graph, uses, roles, min([rows, *ends.values()])) - stated.keys()):
+        raise _no_role(key)
+    writers = [key for key in writers if roles[key] == "position" and key not in stated]
+    guesses: tuple[Role, ...] = "position", "length"
+    for writing, comparing in product(guesses[: 1 + bool(writers)], guesses[: 1 + bool(open_keys)]):
+        full = roles | dict.fromkeys(writers, writing) | dict.fromkeys(open_keys, comparing)
         limits = [bounds[key] + (full[key] == "position") for key in bounds if _counts(full, key)]
         yield _step(graph, full, list(written), min([rows, *limits]))
 
 
 def _counts(roles: Mapping[str, Role], key: str) -> bool:
     return roles.get(key) in ("position", "length")
+
+
+def _no_role(key: str) -> BadInput:
+    return BadInput(
+        f"the input `{key}` is not a token, a position, a mask or a cache",
+        help=f"give its value with --weights or --param, or its use with --role {key}=...",
+    )
+
+
+def _misfits(graph: Graph, uses: _Uses, roles: Mapping[str, Role], context: int) -> set[str]:
+    """Inputs that only look like their roles: a scale, a flag, an offset, a window, a segment."""
+    numbers = {key: t for key, t in graph.inputs.items() if t.size == 1 and "int" in t.dtype}
+    sure = {key for key, t in numbers.items() if uses.meets(t, APPEND)}
+    sure |= {key for key in numbers if roles.get(key) == "tokens"}
+    found = {key for key in roles if roles[key] == "mask" and graph.inputs[key].size < context}
+    words = {uses.rows(numbers[key]) for key in numbers if roles.get(key) == "tokens"}
+    for key in numbers.keys() & roles.keys() - sure:
+        rows = uses.rows(numbers[key])
+        found |= {key} if rows and (rows < context or rows in words) else set()
+    # A position stands alone. A length is compared, with the rows or else with a position.
+    unused = numbers.keys() - roles.keys()
+    origins = {tensor: {key} for key, tensor in numbers.items()}
+    for op in graph.ops:
+        parts = [origins.get(each) for each in op.operands if each.data is None]
+        if None in parts or op.operands[0].dtype == "bool" or op.kind in LOOKUPS:
+            continue
+        keys = {key for part in parts for key in part or ()}
+        origins |= dict.fromkeys(op.outputs, keys)
+        if op.kind in COMPARISONS and (op.output.size > 1) != (len(keys) > 1):
+            unused -= keys
+        elif len(keys) > 1 and op.kind in ("ADD", "SUB", "MUL", "DIV", "POW", *COMPARISONS):
+            found |= keys - sure or keys
+    return found | unused
 
 
 def _roles(
@@ -114,10 +153,7 @@ def _roles(
         elif tensor.dtype.startswith("float") and "SOFTMAX" in kinds:
             roles[key] = "mask"
         elif not is_number or kinds.isdisjoint(COMPARISONS):
-            raise BadInput(
-                f"the input `{key}` is not a token, a position, a mask or a cache",
-                help=f"give its value with --weights or --param, or its use with --role {key}=...",
-            )
+            raise _no_role(key)
     if tables and "tokens" not in roles.values():
         roles[max(tables, key=tables.__getitem__)] = "tokens"
     roles |= {key: "position" for key in tables if key not in roles}
@@ -164,6 +200,15 @@ class _Uses:
                 if goes_on and op.kind not in (APPEND, *LOOKUPS):
                     stack += op.outputs
         return found
+
+    def meets(self, tensor: Tensor, kind: str) -> bool:
+        return any(op.kind == kind for op in self.reached(tensor))
+
+    def rows(self, tensor: Tensor) -> int:
+        """Of the longest constant table that it picks from, or 0."""
+        lookups = (op for op in self.reached(tensor) if op.kind in LOOKUPS)
+        tables = ((_data(op), op.output) for op in lookups if _data(op).data is not None)
+        return max((table.size // row.size for table, row in tables), default=0)
 
     def appends(self, tensor: Tensor) -> Iterator[Op]:
         for op in self._readers[tensor]:

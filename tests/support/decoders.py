@@ -23,7 +23,7 @@ class Form:
 
     `attends` names the entry points that attend, and `seed` stands for minus infinity. With
     `state`, one storage buffer has both the position and the token. With `rotates_cache`, a key is
-    rotated after it is appended.
+    rotated after it is appended. `edits` are pairs of old and new text, for the source.
     """
 
     layout: str = "by position"
@@ -40,6 +40,7 @@ class Form:
     seed: float = -3e38
     state: bool = False
     rotates_cache: bool = False
+    edits: tuple = ()
 
     @property
     def weights(self):
@@ -216,9 +217,15 @@ class Form:
         """
 
     def compile(self, **flags):
-        kernel = nxpu.Source(self.source)
+        source = self.source
+        for old, new in self.edits:
+            assert old in source
+            source = source.replace(old, new)
+        kernel = nxpu.Source(source)
         step, caches = nxpu.Pipeline(outputs=["next" if self.picks else "scores"]), {}
-        dynamic = {"position": CONTEXT - 1} | ({"length": CONTEXT} if "length" in self.end else {})
+        dynamic = {"position": CONTEXT - 1} | (
+            {"length": CONTEXT} if "now.length" in source else {}
+        )
         now = {"position": "position", "length": "length" if "length" in dynamic else 0}
         dynamic, now = ({}, {}) if self.state else (dynamic, now)
         step.dispatch(kernel, 1, entry="embed", params=now if self.learns_positions else {})

@@ -55,6 +55,7 @@ def assert_right(form, model, parts):
         Form("by head", cell="packed", state=True, attends="stride"),
         Form(attends="rate_all share blend", end="CONTEXT", seed=-65504),
         Form("one buffer", rotates_cache=True, seed=0),
+        Form(edits=[("now.position", "(now.length - 1)")]),
     ],
 )
 def test_one_prefill_takes_any_length(form):
@@ -94,6 +95,27 @@ def test_a_step_that_would_see_a_later_token_is_refused_at_its_line(form, reason
     with pytest.raises(Unsupported, match=reason) as caught:
         form.compile(prefill=4, verify="none")
     assert caught.value.diagnostic.span is not None
+
+
+SKIP = "t++) {\n                let share"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("s *= 0.5", "s *= now.scale"),
+        ("s *= 0.5", "s *= select(0.5, 1.0, now.length == 0)"),
+        ("f32(now.position)", "f32(now.position + now.length)"),
+        (SKIP, "t++) { if (t + now.length <= now.position) { continue; } let share"),
+        (SKIP, "t++) { if (t < now.length) { continue; } let share"),
+        ("WIDTH + i] + 0", "WIDTH + i] + table[token[1] * WIDTH + i]"),
+    ],
+    ids=["scale", "flag", "offset", "window", "first row", "second token"],
+)
+def test_a_setting_that_was_left_open_is_given_no_role(old, new):
+    form = Form(edits=[(old, new), ("length: u32,", "length: u32, scale: f32,")])
+    with pytest.raises((BadInput, Unsupported), match="is not a token|just the last rows"):
+        form.compile(prefill=4, verify="none")
 
 
 @pytest.fixture(scope="module")
