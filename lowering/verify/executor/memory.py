@@ -239,8 +239,9 @@ class Memory:
 
 
 def _cells(contents: np.ndarray, plane: Plane) -> np.ndarray:
-    whole = len(contents) // plane.itemsize * plane.itemsize
-    cells = np.asarray(contents[:whole]).view(plane.dtype)
+    if missing := -len(contents) % plane.itemsize:  # packed blocks may end within a word
+        contents = _padded(contents, len(contents) + missing)
+    cells = np.asarray(contents).view(plane.dtype)
     return cells if cells.flags.aligned else cells.copy()  # else every `take` would copy it
 
 

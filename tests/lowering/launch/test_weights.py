@@ -5,10 +5,12 @@ import struct
 import numpy as np
 import pytest
 
+import nxpu
 from grammar.diagnostics import BadInput
 from grammar.types import F16, F32, U32
 from lowering.launch.files.arrays import open_arrays
 from lowering.launch.weights import buffer_bytes
+from lowering.runtimes.interpreter import Session
 
 VALUES = np.arange(-3, 3, dtype=np.float32).reshape(2, 3) / 4
 BFLOAT16 = VALUES.view(np.uint16)[:, 1::2].tobytes()
@@ -102,6 +104,19 @@ def test_bfloat16_is_converted_for_floats_and_stays_packed_in_words(tmp_path, na
     path = written(tmp_path, name)
     assert contents(path, F16) == VALUES.astype(np.float16).tobytes()
     assert contents(path, U32) == BFLOAT16
+
+
+def test_packed_data_may_end_within_a_word():
+    kernel = nxpu.Source("""
+        @group(0) @binding(0) var<storage> w: array<u32>;
+        @group(0) @binding(1) var<storage, read_write> x: array<f32>;
+        @compute @workgroup_size(6) fn main(@builtin(local_invocation_index) i: u32) {
+            x[i] *= f32((w[i / 4] >> (i % 4 * 8)) & 255);
+        }""")
+    step = nxpu.Pipeline(inout=["x"])
+    step.dispatch(kernel, 1)
+    with Session(nxpu.compile(step, weights={"w": np.arange(1, 7, dtype="u1")}).model) as model:
+        assert model.run({"x": np.ones(6, "f4")})["x"].ravel().tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_quantized_blocks_are_raw_bytes(tmp_path):
