@@ -113,7 +113,7 @@ def test_packed_data_may_end_within_a_word():
         @compute @workgroup_size(6) fn main(@builtin(local_invocation_index) i: u32) {
             x[i] *= f32((w[i / 4] >> (i % 4 * 8)) & 255);
         }""")
-    step = nxpu.Pipeline(inout=["x"])
+    step = nxpu.Pipeline(outputs=["x"])
     step.dispatch(kernel, 1)
     with Session(nxpu.compile(step, weights={"w": np.arange(1, 7, dtype="u1")}).model) as model:
         assert model.run({"x": np.ones(6, "f4")})["x"].ravel().tolist() == [1, 2, 3, 4, 5, 6]
