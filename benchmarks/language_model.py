@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=Path("/usr/share/dictd/devil.dict.dz"))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--passages", type=int, default=4)
+    parser.add_argument("--passages", type=int, default=12)
     parser.add_argument("--type", choices=["Q4_0", "Q8_0"], default="Q4_0")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/smollm"))
     options = parser.parse_args()
