@@ -89,7 +89,7 @@ def quantization_key(quantization: Quantization | None) -> Hashable:
 
 def fingerprint(array: np.ndarray) -> Hashable:
     """Equal for arrays of equal contents. It holds only a sample of a large one."""
-    return array.dtype.str, array.size, sample(array).tobytes()
+    return array.dtype, array.size, sample(array).tobytes()
 
 
 def same_bits(first: np.ndarray, second: np.ndarray) -> bool:

@@ -121,6 +121,8 @@ def recognise_activation(graph: Editor, op: Op) -> Tensor | None:
         own = [factor for factor in factors if x in arguments[factor]]
         others = [factor for factor in factors if factor not in own]
         formula, ops = _formula(graph, x, own, coefficient)
+        if len(ops) + len(product) < 2:
+            continue  # nothing is shorter than one op
         match = x.dtype == "float32" and activation_of(formula, _is_half(graph, x, formula))
         if not match or x.shape != op.output.shape:
             continue

@@ -129,7 +129,7 @@ def negate_after_reducing(graph: Editor, op: Op) -> Tensor | None:
 @rule("MUL", "DIV")
 def divide_into_mean(graph: Editor, op: Op) -> Tensor | None:
     """sum(x) / n == mean(x)"""
-    step = affine_of(op)
+    step = affine_of(op) if "SUM" in graph.kinds else None
     total = float_source(graph, step.x, "SUM", private=True) if step else None
     if not step or not total or step.scale.size != 1 or not total.operands[0].size:
         return None

@@ -72,9 +72,8 @@ class Editor(Builder):
         for each in rules:
             for kind in each.kinds:
                 by_kind[kind].append(each.rewrite)
-        self._pending.clear()
-        for op in self._ranks:
-            self._revisit(op)
+        waiting = (op for op in self._ranks if op.kind in by_kind)
+        self._pending = sorted((self._ranks[op], next(self._serials), op) for op in waiting)
         while self._pending:
             op = heapq.heappop(self._pending)[-1]
             if op in self._ranks:
@@ -167,13 +166,12 @@ class Editor(Builder):
         for rewrite in rewrites:
             self.spans, self.steps, self._position = stamp
             result = rewrite(self, op)
-            changed = result is not None and result is not op.output
-            if result is not None and changed:
+            if result is not None and result is not op.output:
                 self.substitute(op.output, result)
+                self._sweep()
+                return
             if self._suspects:
                 self._sweep()
-            if changed:
-                return
 
     def _sweep(self) -> None:
         """Removes the ops that have lost their last reader."""

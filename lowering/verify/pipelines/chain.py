@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -33,6 +34,10 @@ class Bytes:
     def write(self, place: Binding, contents: np.ndarray) -> None:
         name, end = place.buffer, place.offset + len(contents)
         before = self._contents.get(name, NO_BYTES)
+        if not place.offset and end >= len(before):  # taken as it is, until a part is written
+            self._contents[name] = contents
+            self._own.discard(name)
+            return
         if name not in self._own or end > len(before):
             self._contents[name] = np.zeros(max(end, len(before)), np.uint8)
             self._contents[name][: len(before)] = before
@@ -97,9 +102,8 @@ class Chain:
         for name, contents in results.items():
             variable, place = _variable(dispatch, name), dispatch.binding(name)
             self.buffers.write(place, self._disturbed(dispatch, variable, contents))
-            self.widths.write(
-                place, _widths(variable, self._floats(dispatch, variable), len(contents))
-            )
+            floats = tuple(self._floats(dispatch, variable))
+            self.widths.write(place, _widths(variable, floats, len(contents)))
 
     def has_lost(self, dispatch: Dispatch) -> bool:
         """Is the step given a NaN, or an overflow, that an earlier step left?"""
@@ -138,7 +142,8 @@ def _variable(dispatch: Dispatch, name: str) -> Variable:
     return next(each for each in dispatch.step.entry.variables if each.name == name)
 
 
-def _widths(variable: Variable, floats: list[Scalar], size: int) -> np.ndarray:
+@lru_cache(maxsize=8)
+def _widths(variable: Variable, floats: tuple[Scalar, ...], size: int) -> np.ndarray:
     """For each of `size` bytes, the size of the float that it is part of, or 0."""
     widths = np.zeros(round_up(size, 4), np.uint8)
     for scalar in floats:
