@@ -46,11 +46,15 @@ class Product(NamedTuple):
 
 @frozen_by_identity
 class Attention:
-    """Each position sees the last `window` rows up to its own. `scaling` acts on each score."""
+    """Each position sees the last `window` rows up to its own.
+
+    `scaling` acts on each score, and `rounding` on each share.
+    """
 
     scores: Product
     scaling: tuple[Link, ...]
     softmax: Op
+    rounding: tuple[Link, ...]
     mix: Product
     keys: Cache
     values: Cache
@@ -121,12 +125,15 @@ class _Finder:
 
         keys = self._caches.history(scores.reading, not scores.is_cache_turned)
         values = self._caches.history(mix.reading, mix.is_cache_turned)
-        spared, masks, scaling = keys.spared + values.spared, list[Interval](), []
-        hidden = -math.inf
+        spared, masks = keys.spared + values.spared, list[Interval]()
+        hidden, scaling, rounding = -math.inf, list[Link](), list[Link]()
         for at, step in enumerate(path := [*before, *after]):
             mask, is_score = paths.mask_of(step, self._positions), at < len(before)
             fill = paths.fill_of(step)
             if step.op.kind in paths.REARRANGING:
+                continue
+            if step.op.kind == "CAST" and step.result.dtype.startswith("float"):
+                (scaling if is_score else rounding).append(step)
                 continue
             if is_score and _shift(step.op) and (shift := step.op.operands[1]).data is None:
                 # A softmax is the same without a shift of whole rows, such as by a seeded maximum.
@@ -151,7 +158,8 @@ class _Finder:
         if not window or not hidden * softmax.options["beta"] <= HIGHEST_FILL:
             message = "this attention does not see just the last rows up to the position"
             raise Unsupported(message, softmax.span)
-        return Attention(scores, tuple(scaling), softmax, mix, keys.cache, values.cache, window)
+        caches = keys.cache, values.cache
+        return Attention(scores, tuple(scaling), softmax, tuple(rounding), mix, *caches, window)
 
     def _path_to(self, tensor: Tensor) -> tuple[list[Link], Op | None]:
         """The links that make `tensor`, and the op before them."""

@@ -72,7 +72,7 @@ def readings(graph: Graph, stated: Mapping[str, Role], bounds: Mapping[str, int]
     if not written:
         raise BadInput(
             "this is no step of a language model: it appends to no cache",
-            help="a cache is an `inout` buffer, written at a position that is `dynamic`",
+            help="a cache is an `inout` buffer, not in pages, written at a `dynamic` position",
         )
     # A buffer of scores may count as state, though each step fills it anew.
     scratch = {k for k, t in graph.inputs.items() if "float" in t.dtype} - written.keys()
@@ -112,7 +112,8 @@ def _misfits(graph: Graph, uses: _Uses, roles: Mapping[str, Role], context: int)
     numbers = {key: t for key, t in graph.inputs.items() if t.size == 1 and "int" in t.dtype}
     sure = {key for key, t in numbers.items() if uses.meets(t, APPEND)}
     sure |= {key for key in numbers if roles.get(key) == "tokens"}
-    found = {key for key in roles if roles[key] == "mask" and graph.inputs[key].size < context}
+    masks = [key for key in roles if roles[key] == "mask"]  # a second is a window's, or a bias
+    found = {key for key in masks if masks[1:] or graph.inputs[key].size < context}
     words = {uses.rows(numbers[key]) for key in numbers if roles.get(key) == "tokens"}
     for key in numbers.keys() & roles.keys() - sure:
         rows = uses.rows(numbers[key])
@@ -144,12 +145,11 @@ def _roles(
             raise BadInput(f"--role: `{key}` cannot be the {roles[key]}: it is not one integer")
         if key in roles or key in caches:
             continue
-        ops = uses.reached(tensor)
-        kinds = {op.kind for op in ops}
+        kinds = {op.kind for op in uses.reached(tensor)}
         if is_number and not kinds.isdisjoint({APPEND, "SIN", "COS"}):
             roles[key] = "position"
-        elif is_number and not kinds.isdisjoint(LOOKUPS):
-            tables[key] = sum(_data(op).size for op in ops if op.kind in LOOKUPS)
+        elif is_number and (lookups := uses.lookups(tensor)):
+            tables[key] = sum(_data(op).size for op in lookups)
         elif tensor.dtype.startswith("float") and "SOFTMAX" in kinds:
             roles[key] = "mask"
         elif not is_number or kinds.isdisjoint(COMPARISONS):
@@ -187,7 +187,10 @@ def _data(op: Op) -> Tensor:
 
 class _Uses:
     def __init__(self, graph: Graph) -> None:
-        self._readers = graph.consumers()
+        self._readers, self._varying = graph.consumers(), {*graph.inputs.values()}
+        for op in graph.ops:
+            if not self._varying.isdisjoint(op.operands):
+                self._varying.update(op.outputs)
 
     def reached(self, tensor: Tensor) -> set[Op]:
         """The ops that read it, after any arithmetic on single elements, up to a lookup."""
@@ -204,11 +207,13 @@ class _Uses:
     def meets(self, tensor: Tensor, kind: str) -> bool:
         return any(op.kind == kind for op in self.reached(tensor))
 
+    def lookups(self, tensor: Tensor) -> list[Op]:
+        """Those in constant tables."""
+        found = (op for op in self.reached(tensor) if op.kind in LOOKUPS)
+        return [op for op in found if _data(op) not in self._varying]
+
     def rows(self, tensor: Tensor) -> int:
-        """Of the longest constant table that it picks from, or 0."""
-        lookups = (op for op in self.reached(tensor) if op.kind in LOOKUPS)
-        tables = ((_data(op), op.output) for op in lookups if _data(op).data is not None)
-        return max((table.size // row.size for table, row in tables), default=0)
+        return max((_data(op).size // op.output.size for op in self.lookups(tensor)), default=0)
 
     def appends(self, tensor: Tensor) -> Iterator[Op]:
         for op in self._readers[tensor]:

@@ -218,7 +218,9 @@ class _Signature:
             operands = [x if t is step.source else out.reshape(t, ()) for t in step.op.operands]
             (x,) = out.copy(step.op, operands)
         x = out.op("ADD", x, self._mask(attention.window, repeats))
-        x = self._product(out.copy(attention.softmax, [x])[0], values)
+        for op in attention.softmax, *(step.op for step in attention.rounding):
+            (x,) = out.copy(op, [x])
+        x = self._product(x, values)
         x = self._moved(out.reshape(x, (heads, repeats, count, values.shape[2])), [2, 0, 1, 3])
         if not mix.is_result_turned:
             return x

@@ -25,11 +25,13 @@ from lowering.language import paths
 from lowering.language.caches import Caches
 from lowering.language.positions import Positions
 from lowering.language.roles import APPEND, Step
+from lowering.language.strides import without_moving_rows
 
 RULES = (*softmax.RULES, *masks.RULES, conversions.drop_bitcast_round_trip)
 
 
 def simplified(step: Step) -> Step:
+    step = without_moving_rows(step)
     # A softmax that the first round finds leaves a small test for an empty row to the second.
     for longest in math.inf, step.context - 1:
         graph = expand_ops(step.graph, _Simplifier(step, longest).expansion, ())

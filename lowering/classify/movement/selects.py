@@ -206,19 +206,22 @@ def _updated(lowerer: Lowerer, condition: Term, fresh: Term, old: Term) -> Label
         rows = [
             substitute(x, {axis: plus(at, short)}) for x, at in ((fresh, start), (old, clamped))
         ]
-        update = lowerer.simplify(select(keeps, *rows))
-        base = lowerer.value(_outside_of(old, without(condition, rest)))
-        value = lowerer.reframed(update)
-        order = _order_for(lowerer, base, {a: a for a in (axis, *value.axes) if a is not short})
-        groups = _groups(order, (axis,))
+        outside = _outside_of(old, without(condition, rest))
+        # A part of a row is written alone, unless other parts were written with it.
+        box = box_of(rest)[0] if outside is old else {}
+        narrow, update = restricted(lowerer, select(keeps, *rows), box)
+        base, value = lowerer.value(outside), lowerer.reframed(update)
+        narrow[axis] = short
+        others = (a for a in value.axes if a not in narrow.values())
+        order = _order_for(lowerer, base, {a: a for a in (axis, *box, *others)})
+        groups = _groups(order, list(narrow))
         index = lowerer.builder.reshape(lowerer.masked.value(clamped).tensor, (1,))
         if len(groups) > 1:
             at = groups.index((axis,))
             index = lowerer.builder.op("PAD", index, [[at, len(groups) - 1 - at]])
-        operands = (
-            _shaped(lowerer, base, groups, {}),
-            _shaped(lowerer, value, groups, {axis: short}),
-        )
+        if any(corner := [box.get(group[0], (0, 0))[0] for group in groups]):
+            index = lowerer.builder.op("ADD", index, np.array(corner, np.int32))
+        operands = _shaped(lowerer, base, groups, {}), _shaped(lowerer, value, groups, narrow)
         return Labelled(lowerer.builder.op("DYNAMIC_UPDATE_SLICE", *operands, index), tuple(order))
     return None
 

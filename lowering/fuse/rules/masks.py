@@ -77,10 +77,20 @@ def select_the_other_way(graph: Editor, op: Op) -> Tensor | None:
 
 @rule("SELECT_V2")
 def drop_inner_select(graph: Editor, op: Op) -> Tensor | None:
-    """select(c, select(d, x, y), b) == select(c, x, b), if d holds wherever c does."""
-    outer = masked(graph, op.output)
-    x = outer and chosen_where(graph, outer.kept, outer.mask)
-    return outer.mask.apply(graph, x, outer.fill) if outer and x else None
+    """select(c, select(d, x, y), b) == select(c, x, b), if d holds wherever c does.
+
+    The inner one may be rounded on its way.
+    """
+    if not (outer := masked(graph, op.output)):
+        return None
+    x, casts = outer.kept, list[Op]()
+    while cast := graph.made_by(graph.before_reshapes(x), "CAST"):
+        x, casts = cast.operands[0], [cast, *casts]
+    if not (chosen := chosen_where(graph, x, outer.mask)):
+        return None
+    for cast in casts:
+        chosen = graph.op("CAST", chosen, dtype=cast.output.dtype)
+    return outer.mask.apply(graph, chosen, outer.fill)
 
 
 @rule("SELECT_V2")

@@ -15,6 +15,10 @@ from lowering.runtimes.interpreter import Session
 from tests.support.decoders import CONTEXT, WORDS, Form
 
 TOKENS = np.random.default_rng(1).integers(WORDS, size=CONTEXT).astype(np.int32)
+MOVING_ROWS = [(f"{head} * CONTEXT", f"{head} * (now.position + 1)") for head in ("id.y", "[h")]
+RATED = [("score(h, t)", "shares[h * CONTEXT + t]")]
+# As engines that keep their scores in a buffer of f16 do.
+ROUNDED = [(x, f"f32(f16({x}))") for x in ("score(id.y, id.x)", "shares[h * CONTEXT + t]")]
 
 
 def last_logits(model, parts):
@@ -56,6 +60,9 @@ def assert_right(form, model, parts):
         Form(attends="rate_all share blend", end="CONTEXT", seed=-65504),
         Form("one buffer", rotates_cache=True, seed=0),
         Form(edits=[("now.position", "(now.length - 1)")]),
+        Form("one buffer", edits=[("LAYER * CONTEXT + t", "t * 2 + LAYER")]),
+        Form(attends="rate attend", edits=RATED + MOVING_ROWS),
+        Form(cell="f16", attends="rate share blend", edits=ROUNDED),
     ],
 )
 def test_one_prefill_takes_any_length(form):
@@ -88,6 +95,7 @@ def test_a_window_that_is_gathered_from_a_long_cache(monkeypatch):
         (Form(attends="rate_all share blend", end="CONTEXT", seed=-30), "has a SELECT"),
         (Form(end="min(now.position + 2, CONTEXT)"), "just the last rows up to the position"),
         (Form(appends_if="now.position * now.position != 49"), "something other than causal"),
+        (Form(attends="rate attend", edits=RATED + MOVING_ROWS[:1]), "SCATTER_ND|causal attention"),
         (Form("ring", window=8), "two positions write the same part of `keys0`"),
     ],
 )
@@ -109,8 +117,9 @@ SKIP = "t++) {\n                let share"
         (SKIP, "t++) { if (t + now.length <= now.position) { continue; } let share"),
         (SKIP, "t++) { if (t < now.length) { continue; } let share"),
         ("WIDTH + i] + 0", "WIDTH + i] + table[token[1] * WIDTH + i]"),
+        ("return s;", "return s + hidden[t] + places[t];"),
     ],
-    ids=["scale", "flag", "offset", "window", "first row", "second token"],
+    ids=["scale", "flag", "offset", "window", "first row", "second token", "second mask"],
 )
 def test_a_setting_that_was_left_open_is_given_no_role(old, new):
     form = Form(edits=[(old, new), ("length: u32,", "length: u32, scale: f32,")])
