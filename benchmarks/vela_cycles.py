@@ -93,7 +93,7 @@ def convert_resnet18(net: Program, samples: np.ndarray) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         folder = save(net, Path(scratch, "resnet18"))
         np.savez(folder / "calibration.npz", image=samples)
-        run(with_tensorflow(folder))
+        run([*with_tensorflow(folder), "--precision", "int8"])
         return (folder / "tensorflow.tflite").read_bytes()
 
 

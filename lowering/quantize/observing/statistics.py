@@ -12,7 +12,7 @@ import numpy as np
 from grammar.diagnostics import BadInput
 from lowering.emit import serialize
 from lowering.graph.aliasing import prevent_overwrites
-from lowering.graph.builder import prune
+from lowering.graph.builder import Producers, prune
 from lowering.graph.ir import Graph, Tensor
 from lowering.quantize.grid import HUGE, Range, hull
 from lowering.quantize.observing.samples import Feeds, Samples
@@ -87,17 +87,21 @@ def probed(graph: Graph, tensors: Iterable[Tensor]) -> Iterator[Callable[[Feeds]
     """A function from feeds to the values of those `tensors` that are not constants."""
     fed = {tensor: name for name, tensor in graph.inputs.items()}
     wanted = [tensor for tensor in dict.fromkeys(tensors) if tensor.data is None]
-    probes = {f"probe {number}": t for number, t in enumerate(wanted) if t not in fed}
-
-    def given(feeds: Feeds) -> Values:
-        return {tensor: feeds[fed[tensor]] for tensor in wanted if tensor in fed}
+    producers = Producers(graph.ops)
+    # The result of a RESHAPE need not be made, or sent from the interpreter, a second time.
+    sources = {tensor: producers.before_reshapes(tensor) for tensor in wanted}
+    made = dict.fromkeys(source for source in sources.values() if source not in fed)
+    probes = {f"probe {number}": tensor for number, tensor in enumerate(made)}
 
     def computed(feeds: Feeds) -> Values:
-        results = session.run(feeds)
-        return given(feeds) | {tensor: results[key] for key, tensor in probes.items()}
+        results = session.run(feeds) if probes else {}
+        known = {t: feeds[key] for t, key in fed.items()} | {
+            t: results[k] for k, t in probes.items()
+        }
+        return {tensor: known[source].reshape(tensor.shape) for tensor, source in sources.items()}
 
     if not probes:
-        yield given
+        yield computed
         return
     with Session(serialize(prevent_overwrites(prune(replace(graph, outputs=probes))))) as session:
         yield computed
