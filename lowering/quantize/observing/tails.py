@@ -132,8 +132,8 @@ def _expected_losses(
     )
     places = places[of_loud <= TOLERABLE + UNFAIRNESS * of_median]
     to_come = np.maximum(peaks[:, None] + spread * _DEVIATIONS, top * 1e-9)
-    losses = np.interp(places[:, None, None] / to_come, SHARES, curve) @ _CHANCES
-    return places, losses.sum(axis=1) / count
+    losses = [np.interp(places[:, None] / each, SHARES, curve).sum(axis=1) for each in to_come.T]
+    return places, _CHANCES @ np.array(losses) / count
 
 
 def _spread(peaks: np.ndarray) -> float:
