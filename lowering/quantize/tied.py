@@ -1,7 +1,7 @@
 """Finds the look-ups of a table that is also a product's weights, as a tied embedding is.
 
-Where `int8-weights` has to round packed weights again, a look-up would keep the old codes in the
-model beside the new ones. It can take its rows from the new ones instead:
+Where `int8-weights` stores packed weights anew, a look-up would keep the old codes or scales in
+the model beside the new ones. It can take its rows from the new ones instead:
 
     MUL(EMBEDDING_LOOKUP(ids, codes), GATHER(scales, ids))    →    EMBEDDING_LOOKUP(ids, rounded)
 """
@@ -51,8 +51,8 @@ def _ids(places: Tensor, each: int, producers: Producers) -> Tensor | None:
     """A table with a scale for each block is looked up at `ids * each + [0, 1, ...]`."""
     places = producers.before_reshapes(places)
     for kind, wanted in [("ADD", np.arange(each)), ("MUL", np.array([each]))] if each > 1 else ():
-        op = producers.producer(places)
-        if not op or op.kind != kind or op.activation != "NONE":
+        op = producers.made_by(places, kind)
+        if not op or op.activation != "NONE":
             return None
         constant, source = sorted(op.operands, key=lambda tensor: tensor.data is None)
         is_last_axis = constant.size == (constant.shape or (1,))[-1]

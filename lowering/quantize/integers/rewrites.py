@@ -57,7 +57,9 @@ def rewrite_for_integers(
     producers = Producers(graph.ops)
     norms = (find_norm(op, producers) for op in graph.ops if op.kind in ("MUL", "DIV"))
     watched += [tensor for norm in norms if norm for tensor in (norm.x, norm.total)]
-    context = Context(dtypes, observe(graph, watched, _enough(graph, samples)), producers)
+    context = Context(
+        dtypes, observe(graph, watched, _enough(graph, producers, samples)), producers
+    )
     rules: dict[str, Expansion] = {
         **{kind: partial(rule, context=context) for kind, rule in IN_CONTEXT.items()},
         **ALWAYS,
@@ -71,9 +73,9 @@ def rewrite_for_integers(
     return expand_ops(graph, apply, kept)
 
 
-def _enough(graph: Graph, samples: Samples) -> Samples:
+def _enough(graph: Graph, producers: Producers, samples: Samples) -> Samples:
     """A sign that the graph does not prove must hold on every sample. The rest only picks forms."""
-    bounds = Analysis(Producers(graph.ops), assume_finite=False)
+    bounds = Analysis(producers, assume_finite=False)
     signed = (op.operands[op.kind == "DIV"] for op in graph.ops if op.kind in ("DIV", "POW"))
     if not all(bounds.of(tensor).low > 0 for tensor in signed):
         return samples
@@ -142,12 +144,12 @@ def power(out: Builder, op: Op, context: Context) -> Tensor | None:
 
 def softplus(out: Builder, op: Op, context: Context) -> Tensor | None:
     """log(1 + e^x) == relu(x) + log(1 + e^-|x|), whose power no longer outgrows every grid."""
-    total = context.producers.producer(op.operands[0])
-    if total is None or total.kind != "ADD" or total.activation != "NONE":
+    total = context.producers.made_by(op.operands[0], "ADD")
+    if total is None or total.activation != "NONE":
         return None
     one, term = sorted(total.operands, key=lambda tensor: tensor.data is None)
-    growth = context.producers.producer(term)
-    if growth is None or growth.kind != "EXP" or one.data is None or (one.data != 1).any():
+    growth = context.producers.made_by(term, "EXP")
+    if growth is None or one.data is None or (one.data != 1).any():
         return None
     x = growth.operands[0]
     decay = out.op("EXP", out.op("MUL", out.op("ABS", x), -1.0))

@@ -93,18 +93,16 @@ def probed(graph: Graph, tensors: Iterable[Tensor]) -> Iterator[Callable[[Feeds]
     made = dict.fromkeys(source for source in sources.values() if source not in fed)
     probes = {f"probe {number}": tensor for number, tensor in enumerate(made)}
 
-    def computed(feeds: Feeds) -> Values:
-        results = session.run(feeds) if probes else {}
-        known = {t: feeds[key] for t, key in fed.items()} | {
-            t: results[k] for k, t in probes.items()
-        }
+    def values(feeds: Feeds, results: Feeds) -> Values:
+        known = {tensor: feeds[key] for tensor, key in fed.items()}
+        known |= {tensor: results[key] for key, tensor in probes.items()}
         return {tensor: known[source].reshape(tensor.shape) for tensor, source in sources.items()}
 
     if not probes:
-        yield computed
+        yield lambda feeds: values(feeds, {})
         return
     with Session(serialize(prevent_overwrites(prune(replace(graph, outputs=probes))))) as session:
-        yield computed
+        yield lambda feeds: values(feeds, session.run(feeds))
 
 
 @contextmanager
